@@ -1,0 +1,1 @@
+"""A run's settings: what they are, and how they are read."""

@@ -1,0 +1,128 @@
+"""Reads a YAML file and KEY=VALUE overrides into a Config.
+
+YAML only supplies the structure. Every value reaches pydantic as text, so the setting's type decides what it means:
+YAML 1.1 alone would take 1e-3 for a string and 1:30:00 for the number 5400.
+"""
+
+import difflib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from cm6.config.settings import Config
+from cm6.errors import UserError
+
+SHIPPED = Path(__file__).parent.parent / "configs"
+
+_KEYS = tuple(Config().flat())
+_SECTIONS = tuple(Config.model_fields)
+_NOTHING = ("", "~", "null", "none")
+
+
+@dataclass(frozen=True)
+class _Setting:
+    key: str
+    value: str | list[str] | None
+    where: str
+
+
+def load_config(name: str | Path | None, overrides: Sequence[str] = ()) -> Config:
+    """Read a file, or the shipped config of that name, then apply KEY=VALUE overrides in order."""
+    settings: dict[str, _Setting] = {}
+    for setting in _read_file(_locate(name)) if name is not None else ():
+        if setting.key in settings:
+            raise UserError(f"{setting.where}: {setting.key} is repeated; {settings[setting.key].where} sets it too.")
+        settings[setting.key] = setting
+    settings.update((setting.key, setting) for setting in map(_read_override, overrides))
+    return _validate(settings)
+
+
+def config_text(config: Config) -> str:
+    """YAML that `load_config` reads back to the same Config."""
+    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+
+
+def _locate(name: str | Path) -> Path:
+    shipped = {path.stem: path for path in sorted(SHIPPED.glob("*.yaml"))}
+    path = Path(name)
+    if path.exists() and not path.is_dir():
+        return path
+    if str(name) in shipped:
+        return shipped[str(name)]
+    raise UserError(f"There is no config file {name}. Give a YAML file, or a shipped config: {', '.join(shipped)}.")
+
+
+def _read_file(path: Path) -> Iterator[_Setting]:
+    try:
+        with path.open("rb") as file:
+            root = yaml.compose(file, Loader=yaml.BaseLoader)
+    except yaml.YAMLError as error:
+        raise UserError(f"{path} is not valid YAML. Indent with spaces and save it as UTF-8.\n{error}") from error
+    if root is None:
+        raise UserError(f"{path} is empty. Add settings under {', '.join(_SECTIONS)}, or leave out --config.")
+    yield from _read_mapping(root, "", path)
+
+
+def _read_mapping(node: yaml.Node, prefix: str, path: Path) -> Iterator[_Setting]:
+    if prefix and node.value == "":
+        return
+    if not isinstance(node, yaml.MappingNode):
+        raise UserError(f"{path}, line {node.start_mark.line + 1}: expected indented `key: value` lines.")
+    sections = set()
+    for key_node, value_node in node.value:
+        key, where = f"{prefix}{key_node.value}", f"{path}, line {key_node.start_mark.line + 1}"
+        if key in sections:
+            raise UserError(f"{where}: the section {key} is repeated. Merge the two.")
+        if key in _SECTIONS:
+            sections.add(key)
+            yield from _read_mapping(value_node, f"{key}.", path)
+        else:
+            yield _Setting(_known(key, where), _value(value_node, key, where), where)
+
+
+def _read_override(text: str) -> _Setting:
+    key, equals, value = (part.strip() for part in text.partition("="))
+    where = f"--set {text}"
+    if not equals:
+        raise UserError(f"{where}: expected KEY=VALUE, such as train.lr=1e-3.")
+    if isinstance(Config().flat()[_known(key, where)], list):
+        return _Setting(key, value.strip("[]").replace(",", " ").split(), where)
+    return _Setting(key, None if value.lower() in _NOTHING else value, where)
+
+
+def _known(key: str, where: str) -> str:
+    if key in _KEYS:
+        return key
+    # The right name in the wrong section is a likelier slip than a similar name in the same one.
+    moved = [known for known in _KEYS if known.endswith("." + key.rpartition(".")[2])]
+    nearest = moved or difflib.get_close_matches(key, _KEYS + _SECTIONS, n=1, cutoff=0)
+    raise UserError(f"{where}: unknown key {key}. Did you mean {nearest[0]}?")
+
+
+def _value(node: yaml.Node, key: str, where: str) -> str | list[str] | None:
+    if isinstance(node, yaml.ScalarNode):
+        return None if not node.style and node.value.lower() in _NOTHING else node.value
+    if isinstance(node, yaml.SequenceNode) and all(isinstance(item, yaml.ScalarNode) for item in node.value):
+        return [item.value for item in node.value]
+    raise UserError(f"{where}: {key} takes a value, not further keys. Check the indentation.")
+
+
+def _validate(settings: dict[str, _Setting]) -> Config:
+    sections: dict[str, dict[str, Any]] = {}
+    for key, setting in settings.items():
+        section, name = key.split(".")
+        sections.setdefault(section, {})[name] = setting.value
+    try:
+        return Config.model_validate(sections)
+    except ValidationError as error:
+        first = error.errors()[0]
+        reason = first["msg"].removeprefix("Value error, ")
+        culprit = settings.get(".".join(map(str, first["loc"][:2])))
+        if culprit is None:
+            raise UserError(f"{reason}.") from error
+        shown = "empty" if culprit.value is None else repr(culprit.value)
+        raise UserError(f"{culprit.where}: {culprit.key} can't be {shown}: {reason}.") from error

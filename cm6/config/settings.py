@@ -1,0 +1,129 @@
+"""Every setting, with its type, range and default. docs/configuration.md explains them.
+
+`model.*` and `train.*` decide the result and are part of a run's identity. `run.*` never changes the result.
+"""
+
+import re
+from decimal import Decimal
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from cm6.config.times import deadline_time
+
+
+def _expand_exponent(value: Any) -> Any:
+    """Let 1e4 stand for a whole number."""
+    if isinstance(value, str) and re.fullmatch(r"\d+(\.\d+)?[eE]\+?\d\d?", value):
+        return format(Decimal(value), "f")
+    return value
+
+
+def _check_deadline(text: str) -> str:
+    deadline_time(text, now=0)
+    return text
+
+
+def _check_power_of_two(number: int) -> int:
+    if number & (number - 1):
+        raise ValueError("expected a power of two")
+    return number
+
+
+Natural = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_expand_exponent)]
+Count = Annotated[int, Field(ge=1, lt=2**63), BeforeValidator(_expand_exponent)]
+Positive = Annotated[float, Field(gt=0)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+BelowOne = Annotated[float, Field(ge=0, lt=1)]
+Location = Annotated[Path, AfterValidator(Path.expanduser)]
+
+
+def is_due(step: int, every: int | None) -> bool:
+    return every is not None and step % every == 0
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class ModelSettings(Section):
+    kind: Literal["board", "causal"] = "board"
+    width: Count = 64
+    layers: Count = 4
+    heads: Count = 8
+    mlp_ratio: Count = 4
+    dropout: BelowOne = 0.0
+    attention: Literal["matmul", "sdpa"] = "matmul"
+    geometry_bias: float = 4.0
+
+    @model_validator(mode="after")
+    def _heads_share_the_width(self) -> Self:
+        if self.width % self.heads:
+            raise ValueError(f"model.width ({self.width}) must be a multiple of model.heads ({self.heads})")
+        return self
+
+
+class TrainSettings(Section):
+    seed: Natural = 0
+    micro_batch: Count = 128
+    lanes: Annotated[Count, AfterValidator(_check_power_of_two)] = 2
+    split: Literal["contiguous", "strided"] = "contiguous"
+    tail: Literal["keep", "drop"] = "keep"
+    max_steps: Count | None = None
+    optimizer: Literal["muon", "adamw"] = "muon"
+    lr: Positive = 3e-3
+    muon_lr: Positive = 0.02
+    beta1: BelowOne = 0.9
+    beta2: BelowOne = 0.95
+    muon_momentum: BelowOne = 0.95
+    weight_decay: Annotated[float, Field(ge=0)] = 0.01
+    warmup_steps: Natural = 20
+    decay: Literal["linear", "cosine"] = "linear"
+    decay_fraction: Fraction = 0.6
+    final_lr_fraction: Fraction = 0.0
+    clip_norm: Positive | None = 1.0
+    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    compile: bool = False
+    threads: Count = 1
+    init_from: Location | None = None
+
+
+class RunSettings(Section):
+    data: Location | None = None
+    dir: Location | None = None
+    stage_dir: Location | None = None
+    device: Literal["auto", "cuda", "cpu"] = "auto"
+    log_every: Count = 20
+    validate_every: Count | None = 1000
+    checkpoint_every: Count | None = 1000
+    checkpoint_minutes: Positive | None = None
+    keep_last: Count = 3
+    keep_every: Count | None = None
+    keep_steps: tuple[Natural, ...] = ()
+    stop_after_step: Count | None = None
+    deadline: Annotated[str, AfterValidator(_check_deadline)] | None = None
+    allow_inexact: bool = False
+    timeout_minutes: Annotated[float, Field(gt=0, le=1e6)] = 10.0
+
+    def is_milestone(self, step: int) -> bool:
+        """Is this step's checkpoint to be written, and kept for good?"""
+        return step in self.keep_steps or is_due(step, self.keep_every)
+
+
+class Config(Section):
+    model: ModelSettings = ModelSettings()
+    train: TrainSettings = TrainSettings()
+    run: RunSettings = RunSettings()
+
+    def with_absolute_paths(self) -> Self:
+        """The same settings in a form that means the same from any working folder."""
+        sections = self.model_dump()
+        for section in sections.values():
+            section.update({key: value.absolute() for key, value in section.items() if isinstance(value, Path)})
+        return self.model_validate(sections)
+
+    def flat(self) -> dict[str, Any]:
+        """Plain values by dotted key, such as `train.lr`."""
+        sections = self.model_dump(mode="json")
+        return {f"{name}.{key}": value for name, section in sections.items() for key, value in section.items()}

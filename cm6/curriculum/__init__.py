@@ -1,0 +1,1 @@
+"""The curriculum on disk: rows, labels, ties, the schedule and the manifest."""

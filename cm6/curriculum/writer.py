@@ -1,0 +1,50 @@
+"""Writes a curriculum's arrays chunk by chunk, then seals them with the schedule and the manifest."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from cm6.curriculum.manifest import SCHEDULE, Manifest, RowFormat, write_manifest
+from cm6.curriculum.schedule import write_schedule
+from cm6.files import sha256_file
+from cm6.rows import Array
+
+
+def write_arrays(folder: Path, chunks: Iterable[Mapping[str, Array]]) -> None:
+    """Append each chunk's arrays to NAME.npy. Plain writes, because a memory map dies of SIGBUS on a full disk."""
+    files: dict[str, BinaryIO] = {}
+    headers: dict[str, dict[str, Any]] = {}
+    with ExitStack() as stack:
+        for chunk in chunks:
+            for name, strided in chunk.items():
+                array = np.ascontiguousarray(strided)
+                if name not in files:
+                    files[name] = stack.enter_context((folder / f"{name}.npy").open("xb"))
+                    headers[name] = np.lib.format.header_data_from_array_1_0(array[:0])
+                    np.lib.format.write_array_header_1_0(files[name], headers[name])
+                files[name].write(array.tobytes())
+                headers[name]["shape"] = (headers[name]["shape"][0] + len(array), *array.shape[1:])
+        for name, file in files.items():
+            file.seek(0)  # NumPy pads a header so that its first dimension can grow in place.
+            np.lib.format.write_array_header_1_0(file, headers[name])
+
+
+def seal(folder: Path, rows: RowFormat, seed: int, origin_files: list[str], preparation: dict[str, Any]) -> None:
+    """Add the schedule and an unreviewed manifest to a folder of arrays."""
+    source, kind, offsets, val_y = (
+        np.load(folder / f"{name}.npy", mmap_mode="r") for name in ("source", "kind", "offsets", "val_y")
+    )
+    summary = write_schedule(folder / SCHEDULE, source, kind, offsets, seed)
+    fields = {
+        "rows": rows,
+        "schedule_entries": summary["decision_exposures"],
+        "schedule_sha256": sha256_file(folder / SCHEDULE),
+        "dependencies": [{"path": path.name, "sha256": sha256_file(path)} for path in sorted(folder.glob("*.npy"))],
+        "origin_files": origin_files,
+        "preparation": preparation,
+        "validation_states": len(val_y),
+    }
+    write_manifest(folder, Manifest.model_validate(fields | summary))

@@ -1,0 +1,48 @@
+"""Gathers the rows of schedule entries, with their ties applied."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from cm6.curriculum.folder import Curriculum
+from cm6.errors import RunFailure
+from cm6.feed.plan import EMPTY
+from cm6.rows import NO_PROMOTION, Array, set_targets, targets_in_range
+
+
+@dataclass(frozen=True)
+class Gathered:
+    """Each array is shaped like the entries asked for, `x` and `y` with one more axis."""
+
+    ids: Array
+    ties: Array
+    x: Array
+    y: Array
+
+
+def gather(curriculum: Curriculum, indexes: Array) -> Gathered:
+    """An EMPTY index gives an EMPTY id and a blank row, so that every step has the same shape."""
+    real = indexes != EMPTY
+    entries = curriculum.schedule[indexes[real]]
+    _refuse(entries["record"] >= len(curriculum.x), "state id", indexes[real])
+    ids = entries["record"].astype(np.int64)
+    places = curriculum.offsets[ids] + entries["tie"]
+    _refuse(places >= np.minimum(curriculum.offsets[ids + 1], len(curriculum.ties)), "tie", indexes[real])
+    y = curriculum.ties.take(places.astype(np.int64), axis=0)
+    _refuse(~targets_in_range(y), "target", indexes[real])
+    x = curriculum.x.take(ids, axis=0)
+    set_targets(x, y)
+
+    def spread(values: Array, blank: int | tuple[int, ...]) -> Array:
+        if len(values) == real.size:
+            return values.reshape(real.shape + values.shape[1:])
+        full = np.full(real.shape + values.shape[1:], blank, values.dtype)
+        full[real] = values
+        return full
+
+    return Gathered(spread(ids, EMPTY), spread(entries["tie"], 0), spread(x, 0), spread(y, (0, 0, NO_PROMOTION)))
+
+
+def _refuse(bad: Array, what: str, indexes: Array) -> None:
+    if bad.any():
+        raise RunFailure(f"Schedule entry {indexes[bad.argmax()]} has a {what} out of range. Run `cm6 audit`.")

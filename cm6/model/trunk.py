@@ -1,0 +1,64 @@
+"""The pre-norm transformer that both models share."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from cm6.config.settings import ModelSettings
+
+
+class Attention(nn.Module):
+    """With a starting bias, every token sees every other through it. Without one, attention is causal."""
+
+    def __init__(self, settings: ModelSettings, bias_HTT: Tensor | None) -> None:
+        super().__init__()
+        self.heads, self.kernel = settings.heads, settings.attention
+        self.qkv = nn.Linear(settings.width, 3 * settings.width, bias=False)
+        self.out = nn.Linear(settings.width, settings.width, bias=False)
+        self.bias = None if bias_HTT is None else nn.Parameter(bias_HTT)
+
+    def forward(self, h_BTD: Tensor) -> Tensor:
+        q_BHTK, k_BHTK, v_BHTK = self.qkv(h_BTD).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4).unbind()
+        bias = None if self.bias is None else self.bias.to(q_BHTK.dtype)[None]
+        if self.kernel == "sdpa":
+            mixed_BHTK = functional.scaled_dot_product_attention(q_BHTK, k_BHTK, v_BHTK, bias, is_causal=bias is None)
+        else:
+            if bias is None:
+                tokens = h_BTD.shape[1]
+                bias = q_BHTK.new_full((tokens, tokens), -math.inf).triu(1)
+            scores_BHTT = (q_BHTK * q_BHTK.shape[-1] ** -0.5) @ k_BHTK.mT
+            mixed_BHTK = scores_BHTT.add_(bias).softmax(-1) @ v_BHTK
+        return self.out(mixed_BHTK.transpose(1, 2).flatten(2))
+
+
+class Block(nn.Module):
+    def __init__(self, settings: ModelSettings, bias_HTT: Tensor | None) -> None:
+        super().__init__()
+        width = settings.width
+        self.attention_norm = nn.LayerNorm(width)
+        self.attention = Attention(settings, bias_HTT)
+        self.mlp_norm = nn.LayerNorm(width)
+        self.up = nn.Linear(width, settings.mlp_ratio * width, bias=False)
+        self.down = nn.Linear(settings.mlp_ratio * width, width, bias=False)
+        self.dropout = nn.Dropout(settings.dropout)
+
+    def forward(self, h_BTD: Tensor) -> Tensor:
+        h_BTD = h_BTD + self.dropout(self.attention(self.attention_norm(h_BTD)))
+        return h_BTD + self.dropout(self.down(functional.gelu(self.up(self.mlp_norm(h_BTD)))))
+
+
+class Trunk(nn.Module):
+    def __init__(self, settings: ModelSettings, biases_LHTT: Tensor | None = None) -> None:
+        super().__init__()
+        biases = [None if biases_LHTT is None else biases_LHTT[layer].clone() for layer in range(settings.layers)]
+        self.blocks = nn.Sequential(*(Block(settings, bias) for bias in biases))
+        self.norm = nn.LayerNorm(settings.width)
+
+    def forward(self, h_BTD: Tensor) -> Tensor:
+        return self.norm(self.blocks(h_BTD))
+
+    def matrices(self) -> list[torch.nn.Parameter]:
+        """The weights that Muon is for."""
+        return [weight for weight in self.parameters() if weight.ndim == 2]

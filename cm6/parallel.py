@@ -1,0 +1,55 @@
+"""Work that runs ahead of its consumer, in order, on threads or on processes that die with their parent."""
+
+import ctypes
+import os
+import signal
+import sys
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Executor, Future, ProcessPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TypeVar
+
+Result = TypeVar("Result")
+
+_PR_SET_PDEATHSIG = 1
+
+
+@dataclass(frozen=True)
+class Workers:
+    executor: Executor
+    ahead: int
+
+    def run(self, jobs: Iterable[Callable[[], Result]]) -> Generator[Result, None, None]:
+        """Yield the jobs' results in order. Unlike `Executor.map`, this takes only `ahead` jobs in advance."""
+        started: deque[Future[Result]] = deque()
+        try:
+            for job in jobs:
+                started.append(self.executor.submit(job))
+                if len(started) > self.ahead:
+                    yield started.popleft().result()
+            while started:
+                yield started.popleft().result()
+        finally:
+            for future in started:
+                future.cancel()
+
+
+def die_with_parent() -> None:
+    """Have Linux kill this process when its parent ends, however that happens."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def _start_worker() -> None:
+    die_with_parent()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
+
+
+@contextmanager
+def worker_processes(count: int | None = None) -> Iterator[Workers]:
+    """Yield `count` processes, by default one for each core that this process may use."""
+    count = count or (len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1)
+    with ProcessPoolExecutor(count, initializer=_start_worker) as executor:
+        yield Workers(executor, ahead=2 * count)

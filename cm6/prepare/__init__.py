@@ -1,0 +1,1 @@
+"""Turns what the readers find into a curriculum."""

@@ -1,0 +1,177 @@
+"""Theory states: positions whose ties come from a book, a mate in one or a tablebase.
+
+A theory row must look like a row from a game, or the model would learn to treat it as a world of its own.
+So each has a real line of play behind it, and the ratings and the clock of an ordinary state of its source.
+"""
+
+import random
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
+
+import chess
+import numpy as np
+from tqdm import tqdm
+
+from cm6 import context
+from cm6.hashing import mix
+from cm6.parallel import Workers
+from cm6.prepare.recipe import Recipe
+from cm6.prepare.scan import Scan
+from cm6.prepare.states import Scratch, context_hashes, first_of_each, new_states
+from cm6.readers.books import Book, BookPosition
+from cm6.readers.encoder import Line, decode_position, encode, target_of
+from cm6.readers.mates import mating_moves
+from cm6.readers.tablebases import Tablebases, random_position
+from cm6.rows import BOOK, EXACT, PHASES, SOURCES, TARGETS, Array, set_targets
+
+POOLS = ("mates", "game_endgames", "random_endgames", "book")  # A position in several belongs to the first.
+
+_BATCH = 128
+_NO_SOURCE = SOURCES  # of a state that didn't come from a game
+_DONORS = 100_000
+
+_Labelled = tuple[Array, list[Array]]  # states, and the ties of each
+
+_tablebases = cache(Tablebases)  # A worker opens the tables once.
+
+
+@dataclass(frozen=True)
+class Theory:
+    places: Array  # in the scratch file; any prefix is a fair choice
+    pools: Array  # indexes into POOLS
+    ties: dict[int, Array]  # by place
+
+
+@dataclass(frozen=True)
+class _Pool:
+    name: str
+    size: int
+    jobs: Iterable[Callable[[], _Labelled]]
+
+
+def gather_theory(
+    scan: Scan, book: Book, files: Sequence[Path], budget: int, recipe: Recipe, scratch: Scratch, workers: Workers
+) -> Theory:
+    """At most `budget` states, in equal parts from each pool. What a small pool can't fill goes to the larger ones."""
+    pools = sorted(_pools(scan, book, files, recipe, scratch), key=lambda pool: pool.size)
+    donors = [sample.places()[:_DONORS] for sample in scan.ordinary]
+    donor_phases = [scratch.column("phase", places) for places in donors]
+    places, pool_of, ties = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)], dict[int, Array]()
+    for done, pool in enumerate(pools):
+        wanted = min(pool.size, (budget - len(ties)) // (len(pools) - done))
+        for states, their_ties in _take(pool, wanted, workers):
+            _deal(states, recipe.seed, donors, donor_phases, scratch)
+            places.append(scratch.append(states))
+            pool_of.append(np.full(len(states), POOLS.index(pool.name)))
+            ties.update(zip(places[-1].tolist(), their_ties, strict=True))
+    all_places, all_pools = np.concatenate(places), np.concatenate(pool_of)
+    kept = first_of_each(scratch.column("position", all_places), all_pools)
+    return Theory(all_places[kept], all_pools[kept], ties)
+
+
+def _pools(scan: Scan, book: Book, files: Sequence[Path], recipe: Recipe, scratch: Scratch) -> Iterator[_Pool]:
+    mates = scan.mates.places()
+    yield _Pool("mates", len(mates), (partial(_label_exact, states, None) for states in scratch.chunks(mates, _BATCH)))
+
+    keys = np.array(list(book), np.uint64)
+    chosen = [book[key] for key in keys[np.argsort(mix(keys, recipe.seed))].tolist()]
+    batches = (chosen[start : start + _BATCH] for start in range(0, len(chosen), _BATCH))
+    yield _Pool("book", len(chosen), (partial(_label_book, positions, files) for positions in batches))
+
+    if recipe.syzygy is not None:
+        endgames = scan.endgames.places()
+        jobs = (partial(_label_exact, states, recipe.syzygy) for states in scratch.chunks(endgames, _BATCH))
+        yield _Pool("game_endgames", len(endgames), jobs)
+        # Many random positions teach nothing, so try more of them than are wanted.
+        tries = (range(start, start + _BATCH) for start in range(1, 4 * recipe.random_endgames, _BATCH))
+        jobs = (partial(_label_random, numbers, recipe.syzygy, recipe.seed, len(files)) for numbers in tries)
+        yield _Pool("random_endgames", recipe.random_endgames, jobs)
+
+
+def _take(pool: _Pool, wanted: int, workers: Workers) -> Iterator[_Labelled]:
+    if wanted == 0:
+        return
+    progress = tqdm(desc=pool.name.replace("_", " "), total=wanted, unit=" states", disable=None)
+    with progress, closing(workers.run(pool.jobs)) as results:
+        for states, ties in results:
+            yield states[:wanted], ties[:wanted]
+            progress.update(min(wanted, len(states)))
+            if (wanted := wanted - len(states)) <= 0:
+                return
+
+
+def _deal(states: Array, seed: int, donors: list[Array], donor_phases: list[Array], scratch: Scratch) -> None:
+    """Deal the states to the sources. Those without a game of that source borrow its players, in the same phase."""
+    draws = mix(states["position"], seed)
+    sources = draws % SOURCES
+    for source in range(SOURCES):
+        for phase in range(len(PHASES)):
+            needy = (sources == source) & (states["source"] != source) & (states["phase"] == phase)
+            alike = donors[source][donor_phases[source] == phase]
+            alike = alike if len(alike) else donors[source]
+            lenders = scratch.column("x", alike[draws[needy] // SOURCES % len(alike)])
+            states["x"][needy, context.PLAYER_SLOTS] = lenders[:, context.PLAYER_SLOTS]
+    states["source"] = sources
+    states["context"] = context_hashes(states["x"])
+
+
+def _label_book(positions: list[BookPosition], files: Sequence[Path]) -> _Labelled:
+    lines = []
+    for position in positions:
+        lines.append(Line(chess.Board(position.start_fen)))
+        for move in position.history:
+            lines[-1].play(move)
+    states = _final_states(lines)
+    states["origin"]["file"] = [files.index(position.file) for position in positions]
+    states["origin"]["game"] = [position.game for position in positions]
+    return _with_ties(states, [position.moves for position in positions], BOOK)
+
+
+def _label_exact(states: Array, syzygy: Path | None) -> _Labelled:
+    """Label by the tables, or by mates in one without them. A position in which every move ties teaches nothing."""
+    best_moves = mating_moves if syzygy is None else _tablebases(syzygy).best_moves
+    boards = [decode_position(x) for x in states["x"]]
+    moves = [best_moves(board) for board in boards]
+    useful = [index for index, board in enumerate(boards) if 0 < len(moves[index]) < board.legal_moves.count()]
+    return _with_ties(states[useful], [moves[index] for index in useful], EXACT)
+
+
+def _label_random(numbers: range, syzygy: Path, seed: int, file: int) -> _Labelled:
+    endings = _tablebases(syzygy).endings
+    states = _final_states([_random_line(endings, random.Random(f"{seed}:{number}")) for number in numbers])
+    states["origin"]["file"], states["origin"]["game"] = file, numbers
+    return _label_exact(states, syzygy)
+
+
+def _random_line(endings: list[str], rng: random.Random) -> Line:
+    """Enough moves from a random position to fill the history, none of which changes the material."""
+    while True:
+        line = Line(random_position(rng.choice(endings), rng))
+        board = line.board
+        board.halfmove_clock = rng.randrange(20)
+        while quiet := [move for move in board.legal_moves if not move.promotion and not board.is_capture(move)]:
+            line.play(rng.choice(quiet))
+            if len(line.plies) >= context.HISTORY_MOVES:
+                if board.is_repetition(2):
+                    break
+                return line
+
+
+def _final_states(lines: list[Line]) -> Array:
+    """The position at the end of each line, as yet without a target."""
+    for line in lines:
+        line.play(chess.Move.null())
+    states = new_states(encode(lines, [0] * len(lines)))[np.cumsum([len(line.plies) for line in lines]) - 1]
+    states["source"] = _NO_SOURCE
+    return states
+
+
+def _with_ties(states: Array, moves: Sequence[Iterable[chess.Move]], kind: int) -> _Labelled:
+    ties = [np.array(sorted(map(target_of, tied)), np.uint16) for tied in moves]
+    states["kind"] = kind
+    states["y"] = np.array([targets[0] for targets in ties]).reshape(-1, TARGETS)
+    set_targets(states["x"], states["y"])
+    return states, ties

@@ -1,0 +1,39 @@
+"""`cm6 compare`: did two runs end with the same bytes, and if not, where did they part?"""
+
+from pathlib import Path
+from typing import Any
+
+from cm6.errors import UserError
+from cm6.files import read_json, sha256_file
+from cm6.run.folder import RunFolder
+from cm6.tables import table
+
+
+def compare(first: Path, second: Path) -> dict[str, Any]:
+    runs = RunFolder(first), RunFolder(second)
+    for run in runs:
+        if not (run.final_state.is_file() and run.results.is_file()):
+            raise UserError(
+                f"{run.path} has no result files yet (its state is {run.read_status().get('state')}). "
+                "Run its training command again to finish it."
+            )
+    hashes = {
+        one.name: [sha256_file(one), sha256_file(other)]
+        for one, other in zip(*((run.final_state, run.results) for run in runs), strict=True)
+    }
+    identical = all(one == other for one, other in hashes.values())
+    report = {"status": "PASS" if identical else "FAIL", "paired_byte_identical": identical, "sha256": hashes}
+    return report if identical else report | {"parting": _parting(*runs)}
+
+
+def _parting(first: RunFolder, second: RunFolder) -> dict[str, Any]:
+    # A PASS needs no torch.
+    from cm6.report.parting import find_parting
+
+    return find_parting(first, second, read_json(first.results), read_json(second.results))
+
+
+def render_comparison(report: dict[str, Any]) -> str:
+    rows = [(name, *(digest[:16] for digest in pair)) for name, pair in report["sha256"].items()]
+    verdict = "the two runs are byte-identical." if report["paired_byte_identical"] else report["parting"]["summary"]
+    return f"{table(rows, ('sha256', 'first', 'second'))}\n{report['status']}: {verdict}"

@@ -1,0 +1,39 @@
+"""The reports of `prepare` and `audit` as text."""
+
+from dataclasses import asdict
+from typing import Any
+
+from cm6.audit.review import Verdict
+from cm6.tables import Cell, table
+
+
+def render_preparation(report: dict[str, Any]) -> str:
+    games: list[tuple[Cell, ...]] = [
+        ("read", report["games_read"], ""),
+        ("used", report["games_used"], f"{report['plies']:,} plies"),
+        ("  held out", report["validation_games"], f"for {report['validation_states']:,} validation states"),
+    ]
+    if report["games_cut_at_null_move"]:
+        games.append(("  cut at a null move", report["games_cut_at_null_move"], ""))
+    for reason, count in sorted(report["skipped"].items()):
+        games.append((f"skipped: {reason}", count, f"first: {report['first_skipped'][reason]}"))
+    states: list[tuple[Cell, ...]] = [
+        (f"source {number}", source["kept"], f"of {source['plies']:,} plies; {source['cut']:,} cut")
+        for number, source in enumerate(report["sources"])
+    ]
+    for pool, count in report["theory"].items():
+        states.append(
+            (f"theory: {pool}", count, f"of {report['book_positions']:,} positions" if pool == "book" else "")
+        )
+    states.append(("all", report["states"], f"in {report['schedule_entries']:,} schedule entries"))
+    return f"{table(games, ('Games', '', ''))}\n\n{table(states, ('Training states', '', ''))}"
+
+
+def audit_report(verdict: Verdict) -> dict[str, Any]:
+    return {"status": "FAIL" if verdict.problems() else "PASS"} | asdict(verdict)
+
+
+def render_audit(report: dict[str, Any]) -> str:
+    rows = [(check["name"], "ok" if check["passed"] else "FAILED", check["detail"]) for check in report["checks"]]
+    verdict = "ready for training" if report["status"] == "PASS" else "not ready. Restore it, or prepare it again"
+    return f"{table(rows)}\n{report['status']}: the curriculum is {verdict}."

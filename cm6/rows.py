@@ -1,0 +1,36 @@
+"""What every decision row has in common, whatever its context means."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+CONTEXT_SLOTS = 120
+INPUT_SLOTS = 122  # the context, then the first two targets for teacher forcing
+TARGETS = 3  # from-square, to-square, promotion
+SERIALIZED_SLOTS = CONTEXT_SLOTS + TARGETS
+
+NO_PROMOTION = 64  # 65-68 are knight, bishop, rook and queen
+TARGET_CLASSES = 69
+
+SOURCES = 2
+PHASES = ("opening", "middlegame", "endgame")
+KINDS = ("ordinary", "book", "exact")
+OPENING, MIDDLEGAME, ENDGAME = range(3)
+ORDINARY, BOOK, EXACT = range(3)
+
+SHOWINGS = 3  # of a theory state; no state is shown more often
+
+ORIGIN = np.dtype([("file", "<u4"), ("game", "<u4"), ("ply", "<u4")])
+
+
+def targets_in_range(y: Array) -> Array:
+    """For each row of three targets: are they two squares and a promotion?"""
+    return ((y >= (0, 0, NO_PROMOTION)) & (y < (64, 64, TARGET_CLASSES))).all(axis=1)
+
+
+def set_targets(x: Array, y: Array) -> None:
+    """Write the teacher-forcing slots of `x` from the targets `y`."""
+    x[..., CONTEXT_SLOTS:] = y[..., : TARGETS - 1]

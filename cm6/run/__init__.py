@@ -1,0 +1,1 @@
+"""A run's record: the ledger, checkpoints, TensorBoard, status and results."""

@@ -1,0 +1,89 @@
+"""The checkpoint file: its checksums, and writing and reading it. docs/formats.md lists the keys."""
+
+import hashlib
+import io
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cm6.errors import RunFailure, UserError
+from cm6.files import atomic_write
+
+FORMAT = "cm6-curriculum-checkpoint-v1"
+
+Checkpoint = dict[str, Any]
+
+_KEYS = (
+    *("format", "identity", "environment", "inexact", "step", "terminal", "ended", "deadline", "deadline_setting"),
+    *("model", "optimizer", "rank_rng", "exposures", "breakdown", "metrics"),
+)
+
+
+class DamagedCheckpoint(UserError):
+    """Not the bytes that were written. An earlier checkpoint may stand in for it."""
+
+
+def snapshot(value: Any) -> Any:
+    """A copy in host memory that later steps can't change."""
+    if isinstance(value, Tensor | np.ndarray):
+        return torch.as_tensor(value).detach().to("cpu", copy=True)
+    if isinstance(value, dict):
+        return {key: snapshot(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(map(snapshot, value))
+    return value
+
+
+def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """Every tensor and plain value in nested containers, with its dotted name."""
+    if isinstance(value, dict | list | tuple):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from leaves(item, f"{name}.{key}" if name else str(key))
+    else:
+        yield name, value
+
+
+def content_hash(value: Any) -> str:
+    """A SHA-256 of names, types, shapes and values. Unlike one of the file, it doesn't depend on pickling."""
+    digest = hashlib.sha256()
+    for name, leaf in sorted(leaves(value), key=lambda pair: pair[0]):
+        if isinstance(leaf, Tensor):
+            digest.update(f"{name} {leaf.dtype} {tuple(leaf.shape)}\n".encode())
+            digest.update(leaf.detach().numpy().tobytes())
+        else:
+            digest.update(f"{name} {leaf!r}\n".encode())
+    return digest.hexdigest()
+
+
+def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
+    for name, leaf in leaves({key: checkpoint[key] for key in ("model", "optimizer")}):
+        if isinstance(leaf, Tensor) and not leaf.isfinite().all():
+            raise RunFailure(f"{name} is not finite after step {checkpoint['step']}. Try a lower learning rate.")
+    checksums = {key: content_hash(value) for key, value in checkpoint.items() if key != "checksum"}
+    # Through memory, because torch.save reports a full disk as "unexpected pos" and hides the cause.
+    content = io.BytesIO()
+    torch.save(checkpoint | {"checksum": checksums}, content)
+    with atomic_write(path) as file:
+        file.write(content.getbuffer())
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    """Load and verify a checkpoint. torch.load alone accepts a flipped bit."""
+    content = path.read_bytes()  # A file that can't be read just now is not a damaged one.
+    try:
+        checkpoint = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+        found = checkpoint if isinstance(checkpoint, dict) else {}
+        hashes = {key: content_hash(value) for key, value in found.items() if key != "checksum"}
+    except Exception as error:  # Damage can surface as nearly any type.
+        raise DamagedCheckpoint(f"{path} can't be loaded: it is cut off, damaged or no checkpoint.") from error
+    checksums = found["checksum"] if isinstance(found.get("checksum"), dict) else {}
+    if found.get("format") != FORMAT and checksums.get("format") != content_hash(FORMAT):
+        raise UserError(f"{path}: format is {found.get('format')!r}, not {FORMAT!r}. Move the file away.")
+    for key in (*_KEYS, *hashes):
+        if key not in hashes or hashes[key] != checksums.get(key):
+            raise DamagedCheckpoint(f"{path} is damaged: {key} is missing or does not match its checksum.")
+    return found

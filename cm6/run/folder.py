@@ -1,0 +1,77 @@
+"""The run folder: where each file lies, who may write there, and status.json."""
+
+import fcntl
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from cm6.errors import UserError
+from cm6.files import read_json, remove_partial_files, sync, write_json
+
+State = Literal["running", "paused", "finished", "deadline", "failed"]
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def status(self) -> Path:
+        return self.path / "status.json"
+
+    @property
+    def stop_file(self) -> Path:
+        return self.path / "stop"
+
+    @property
+    def tensorboard(self) -> Path:
+        return self.path / "tensorboard"
+
+    @property
+    def final_state(self) -> Path:
+        return self.path / "final_state.npz"
+
+    @property
+    def results(self) -> Path:
+        return self.path / "training_results.json"
+
+    def checkpoint(self, step: int) -> Path:
+        return self.path / "checkpoints" / f"step-{step:08d}.pt"
+
+    def checkpoint_steps(self) -> list[int]:
+        """The steps that have a checkpoint, oldest first."""
+        names = (re.fullmatch(r"step-(\d{8,})\.pt", path.name) for path in self.path.glob("checkpoints/*.pt"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def read_status(self) -> dict[str, Any]:
+        if not self.status.is_file():
+            raise UserError(f"{self.path} is not a run: it has no {self.status.name}. Check the path.")
+        return read_json(self.status)
+
+    def write_status(self, state: State, step: int, cursor: int, reason: str) -> None:
+        write_json(self.status, {"state": state, "step": step, "cursor": cursor, "reason": reason})
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Be the folder's only writer. The kernel drops the lock with its process, so a dead run never blocks."""
+        checkpoints = self.checkpoint(0).parent
+        checkpoints.mkdir(parents=True, exist_ok=True)
+        sync(self.path.parent)
+        with (self.path / ".lock").open("ab") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise UserError(
+                    f"Another launch is training in {self.path}. Wait for it, pause it by creating "
+                    f"{self.stop_file}, or choose another --run-dir."
+                ) from None
+            remove_partial_files(self.path)
+            remove_partial_files(checkpoints)
+            yield

@@ -1,0 +1,74 @@
+"""Finds the checkpoint to go on from, and refuses one that would not continue the same run."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+from cm6.config.settings import Config
+from cm6.config.times import same_deadline
+from cm6.errors import UserError
+from cm6.run.checkpoint import Checkpoint, DamagedCheckpoint, read_checkpoint
+from cm6.run.folder import RunFolder
+from cm6.run.identity import Identity, describe, differences
+
+
+class NoSoundCheckpoint(UserError):
+    """There are checkpoints, and all of them are damaged."""
+
+
+def newest_sound(folder: RunFolder, set_aside: bool = False) -> Checkpoint | None:
+    """None if there are no checkpoints. Damaged ones move only once a sound one is found, so a refusal repeats."""
+    damaged: dict[Path, str] = {}
+    for step in reversed(folder.checkpoint_steps()):
+        path = folder.checkpoint(step)
+        try:
+            checkpoint = read_checkpoint(path)
+        except DamagedCheckpoint as error:
+            damaged[path] = str(error)
+            continue
+        for bad, why in damaged.items():
+            moved = f" It is set aside as {bad.rename(bad.with_suffix('.pt.damaged')).name}." if set_aside else ""
+            print(f"cm6: WARNING: {why}{moved} Using {path.name} instead.", file=sys.stderr)
+        return checkpoint
+    if damaged:
+        raise NoSoundCheckpoint(
+            f"{folder.path} has no sound checkpoint. Restore one from a copy, or start again in another --run-dir.\n"
+            + "\n".join(damaged.values())
+        )
+    return None
+
+
+def check_identity(saved: Identity, identity: Identity, folder: RunFolder) -> None:
+    if changes := differences(saved, identity):
+        raise UserError(
+            f"{folder.path} is another run: the identity differs. {describe(changes, 'in the run', 'now')}. "
+            "Go back to the run's settings and data, or choose another --run-dir."
+        )
+
+
+def check_resumable(checkpoint: Checkpoint, config: Config, environment: dict[str, str]) -> list[str]:
+    """Refuse, or return the parts of the environment that have ever changed under this run."""
+    if checkpoint["terminal"]:
+        raise UserError("terminal is true, so its run has ended. Use train.init_from to train its weights further")
+    if not same_deadline(checkpoint["deadline_setting"], config.run.deadline):
+        raise UserError(
+            f"the deadline is fixed at the first launch, where run.deadline was {checkpoint['deadline_setting']}, "
+            f"and now it is {config.run.deadline}. Set it back"
+        )
+    changes = differences(checkpoint["environment"], environment)
+    if changes and not config.run.allow_inexact:
+        raise UserError(
+            f"the environment differs, so the result would not be exact. {describe(changes, 'in the run', 'now')}. "
+            "Go back to the run's environment, or set run.allow_inexact=true"
+        )
+    _check_random_states(checkpoint["rank_rng"], config.train.lanes, checkpoint["environment"]["device"])
+    return sorted({*checkpoint["inexact"], *changes})
+
+
+def _check_random_states(states: list[dict[str, Any]], lanes: int, device: str) -> None:
+    if len(states) != lanes:
+        raise UserError(f"rank_rng has {len(states)} entries for {lanes} lanes")
+    for lane, state in enumerate(states):
+        for name in ("python", "numpy", "torch", "cuda") if device.startswith("cuda") else ("python", "numpy", "torch"):
+            if state.get(name) is None:
+                raise UserError(f"rank_rng has no {name} state for lane {lane}")

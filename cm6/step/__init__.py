@@ -1,0 +1,1 @@
+"""One optimizer step on the device, with the same bytes on any number of processes."""

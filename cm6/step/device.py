@@ -1,0 +1,47 @@
+"""Chooses this process's device and makes torch repeat itself on it."""
+
+import os
+from dataclasses import dataclass
+
+import torch
+
+import cm6
+from cm6.config.settings import Config
+from cm6.errors import UserError
+from cm6.step.team import Team
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    bf16: bool
+    gradient_backend: str
+
+    @property
+    def name(self) -> str:
+        """The device type, down to what selects its kernels: the GPU model, or the CPU's vector instructions."""
+        if self.device.type == "cuda":
+            return f"cuda ({torch.cuda.get_device_name(self.device)})"
+        return f"cpu ({torch.backends.cpu.get_cpu_capability()})"
+
+    def environment(self) -> dict[str, str]:
+        """What must stay the same, beyond the settings, for a resume to be exact."""
+        return {"device": self.name, "cm6": cm6.__version__, "torch": str(torch.__version__)}
+
+
+def set_up_hardware(config: Config, team: Team) -> Hardware:
+    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"  # cuBLAS reads this when it starts.
+    torch.set_num_threads(config.train.threads)
+    torch.use_deterministic_algorithms(True)
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+
+    precision = config.train.precision
+    if config.run.device == "cpu" or (config.run.device == "auto" and not torch.cuda.is_available()):
+        return Hardware(torch.device("cpu"), precision == "bf16", "gloo")
+    if not torch.cuda.is_available():
+        raise UserError("run.device is cuda, but torch sees no GPU. Ask for one, or set run.device=cpu.")
+    device = torch.device("cuda", team.local_rank % torch.cuda.device_count())
+    torch.cuda.set_device(device)
+    bf16 = precision == "bf16" or (precision == "auto" and torch.cuda.is_bf16_supported(including_emulation=False))
+    # NCCL refuses two processes on one GPU.
+    return Hardware(device, bf16, "nccl" if team.local_size <= torch.cuda.device_count() else "gloo")

@@ -1,0 +1,26 @@
+"""Reports as aligned text."""
+
+from collections.abc import Iterable, Sequence
+
+Cell = str | int
+
+
+def table(rows: Iterable[Sequence[Cell]], header: Sequence[str] = ()) -> str:
+    """A column with any number in it is set to the right.
+
+    >>> print(table([("games", 1200), ("plies", 96000)]))
+    games   1,200
+    plies  96,000
+    """
+    cells = [header, *rows] if header else list(rows)
+    columns = []
+    for column in zip(*cells, strict=True):
+        texts = [f"{cell:,}" if isinstance(cell, int) else _printable(cell) for cell in column]
+        align = str.rjust if any(isinstance(cell, int) for cell in column) else str.ljust
+        columns.append([align(text, max(map(len, texts))) for text in texts])
+    return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))
+
+
+def _printable(text: str) -> str:
+    """Text from a user's file must not be able to steer the terminal."""
+    return "".join(character if character.isprintable() else "?" for character in text)

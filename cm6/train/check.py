@@ -1,0 +1,106 @@
+"""`train.py --check`: a trial of a few steps that writes nothing to the run folder."""
+
+import resource
+import time
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+from tqdm import tqdm
+
+from cm6.config.settings import Config
+from cm6.files import json_text
+from cm6.model.scorer import build_model
+from cm6.rows import INPUT_SLOTS
+from cm6.run.checkpoint import leaves
+from cm6.run.identity import run_identity
+from cm6.run.parent import load_parent
+from cm6.step.team import join_team
+from cm6.tables import table
+from cm6.train.training import Setup, Training, set_up
+
+_WARM_UP_STEPS = 3
+_TIMED_STEPS = 20
+
+# Dense bf16 TFLOP/s from NVIDIA's data sheets. The first name that a device's name contains applies.
+_PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
+
+
+def check(config: Config, as_json: bool) -> None:
+    with join_team(timedelta(minutes=config.run.timeout_minutes)) as team:
+        report = _trial(set_up(config, team))
+        if team.leader:
+            print(json_text(report) if as_json else _render(report) + "\n", end="")
+
+
+def _trial(setup: Setup) -> dict[str, Any]:
+    config, team, plan = setup.config, setup.team, setup.plan
+    path = config.train.init_from
+    parent = team.from_leader(lambda: load_parent(path)) if path else None
+    identity = run_identity(config, setup.curriculum.manifest, parent.sha256 if parent else None)
+    if parent:
+        parent.check_fits(identity)
+    training = Training(setup, identity, parent.weights if parent else None)
+
+    warm_up = min(_WARM_UP_STEPS, plan.steps - 1)
+    with training.batches() as batches:
+        for steps in (warm_up, min(_TIMED_STEPS, plan.steps - warm_up)):
+            started = time.perf_counter()
+            for _ in range(steps):
+                training.advance(next(batches))
+            training.commit()
+    step_seconds = (time.perf_counter() - started) / steps
+    started = time.perf_counter()
+    training.validate()
+    validations = 1 + (plan.steps - 1) // (config.run.validate_every or plan.steps)
+    run_seconds = plan.steps * step_seconds + validations * (time.perf_counter() - started)
+    tensors = [leaf for _, leaf in leaves(training.checkpoint()) if isinstance(leaf, torch.Tensor)]
+
+    cuda = setup.hardware.device.type == "cuda"
+    flops = flops_per_row(setup) * plan.step_size / step_seconds
+    peak = next((peak for name, peak in _PEAK_TFLOPS.items() if name in setup.hardware.name), None)
+    devices = team.size if setup.hardware.gradient_backend == "nccl" else torch.cuda.device_count()
+    return {
+        "device": setup.hardware.name,
+        "processes": team.size,
+        "parameters": sum(weight.numel() for weight in training.learner.model.parameters()),
+        "steps": plan.steps,
+        "steps_tried": training.step,
+        "rows_per_second": plan.step_size / step_seconds,
+        "tflops": flops / 1e12,
+        "mfu": flops / (devices * peak * 1e12) if peak and setup.hardware.bf16 else None,
+        "expected_seconds": run_seconds,
+        "host_memory_bytes": max(team.gather(1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)),
+        "gpu_memory_bytes": max(team.gather(torch.cuda.max_memory_reserved())) if cuda else None,
+        "checkpoint_bytes": sum(tensor.nbytes for tensor in tensors),
+    }
+
+
+def flops_per_row(setup: Setup) -> int:
+    """The matrix products of a forward and a backward pass, as torch counts them."""
+    settings = setup.config.model.model_copy(update={"attention": "matmul"})
+    model = build_model(settings, setup.curriculum.manifest.rows, seed=0)
+    with FlopCounterMode(display=False) as counter:
+        model(torch.zeros(1, INPUT_SLOTS, dtype=torch.int64)).sum().backward()
+    return counter.get_total_flops()
+
+
+def _render(report: dict[str, Any]) -> str:
+    def megabytes(key: str) -> str:
+        return f"{report[key] / 1e6:,.1f} MB" if report[key] else "none"
+
+    mfu = f"{report['mfu']:.1%}" if report["mfu"] else "not known for this device and precision"
+    return table(
+        [
+            ("config and data", f"sound; tried {report['steps_tried']} of {report['steps']:,} steps"),
+            ("device", f"{report['device']}, {report['processes']} process(es)"),
+            ("parameters", f"{report['parameters']:,}"),
+            ("throughput", f"{report['rows_per_second']:,.0f} rows/s, {report['tflops']:.3g} TFLOP/s"),
+            ("MFU", mfu),
+            ("expected run time", tqdm.format_interval(report["expected_seconds"])),
+            ("host memory, a process", megabytes("host_memory_bytes")),
+            ("GPU memory, a process", megabytes("gpu_memory_bytes")),
+            ("one checkpoint", megabytes("checkpoint_bytes")),
+        ]
+    )

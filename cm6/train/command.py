@@ -1,0 +1,68 @@
+"""The trainer's command line."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from cm6.errors import RunFailure, UserError, explain
+from cm6.train.signals import Signals, die_with_launcher
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See --help.")
+
+
+def _parser() -> argparse.ArgumentParser:
+    # torchrun claims any abbreviation of its own flags, even after the script: no flag here may be --run, --log or --n.
+    parser = _Parser(
+        prog="train.py",
+        description="Train, or carry on with the run in the run folder. Launch with torchrun for several processes.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--config", metavar="FILE", help="a YAML file, or the name of a shipped one, such as cpu")
+    parser.add_argument("--data", metavar="DIR", help="the curriculum (run.data)")
+    parser.add_argument("--run-dir", metavar="RUN", help="the run folder (run.dir)")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="override a setting")
+    parser.add_argument("--resume", type=Path, metavar="FILE", help="go on from this checkpoint, not the newest")
+    parser.add_argument("--check", action="store_true", help="try a few steps and report memory and run time")
+    parser.add_argument("--json", action="store_true", help="with --check, print one JSON object")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    signals = Signals()
+    signals.listen()
+    die_with_launcher()
+    try:
+        _run(_parser().parse_args(argv), signals)
+    except (UserError, RunFailure, OSError) as error:
+        # Every process meets the same mistake, so one on each node tells of it.
+        if os.environ.get("LOCAL_RANK", "0") == "0" or not isinstance(error, UserError):
+            print(f"cm6: error: {explain(error)}", file=sys.stderr, flush=True)
+        return 1 if isinstance(error, RunFailure) else 2
+    finally:
+        signals.ignore()
+    return 0
+
+
+def _run(arguments: argparse.Namespace, signals: Signals) -> None:
+    from cm6.config.loading import load_config
+
+    paths = {"run.data": arguments.data, "run.dir": arguments.run_dir}
+    overrides = [
+        *arguments.set,
+        *(f"{key}={Path(path).expanduser().absolute()}" for key, path in paths.items() if path),
+    ]
+    config = load_config(arguments.config, overrides)
+    if arguments.check:
+        from cm6.train.check import check
+
+        check(config, arguments.json)
+    else:
+        from cm6.train.launch import launch
+
+        launch(config, arguments.resume, signals)

@@ -1,0 +1,42 @@
+"""Turns signals into a request to pause, and ties a worker's life to its launcher's."""
+
+import os
+import signal
+import socket
+from dataclasses import dataclass
+
+from cm6.parallel import die_with_parent
+
+_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+
+
+@dataclass
+class Signals:
+    received: int = 0
+
+    def listen(self) -> None:
+        def note(number: int, frame: object) -> None:
+            self.received = self.received or number
+
+        for number in _SIGNALS:
+            signal.signal(number, note)
+
+    def ignore(self) -> None:
+        """Python puts the default actions back as it exits, and a late signal would turn success into failure."""
+        for number in _SIGNALS:
+            signal.signal(number, signal.SIG_IGN)
+
+
+def die_with_launcher() -> None:
+    """Otherwise, a killed torchrun leaves its workers training as orphans."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return
+    die_with_parent()
+    # The launcher may have died before that call. Its store listens before any worker starts, so a refusal tells.
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        try:
+            socket.create_connection((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])), timeout=5).close()
+        except ConnectionRefusedError:
+            raise SystemExit("cm6: the launcher has gone") from None
+        except OSError:
+            pass  # A slow or unknown host is for torch's rendezvous to retry and report.

@@ -1,0 +1,67 @@
+"""Decides between steps, with the same answer on every process, whether to save and whether to stop."""
+
+import signal
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import datetime
+
+from cm6.config.settings import is_due
+from cm6.run.folder import RunFolder, State
+from cm6.train.signals import Signals
+from cm6.train.training import Training
+
+
+@dataclass(frozen=True)
+class Stop:
+    state: State
+    reason: str
+
+    @property
+    def ends_the_run(self) -> bool:
+        return self.state != "paused"
+
+
+@dataclass(frozen=True)
+class Decision:
+    save: bool
+    stop: Stop | None
+
+
+class Votes:
+    """Signals and clocks differ between processes, so each casts a vote, and one vote carries it."""
+
+    def __init__(self, training: Training, folder: RunFolder, signals: Signals, clock: Callable[[], float]) -> None:
+        self._training, self._folder, self._signals, self._clock = training, folder, signals, clock
+        self._first_step = training.step
+        self._last_save = clock()
+
+    def decide(self) -> Decision:
+        training, now = self._training, self._clock()
+        team, settings, step = training.setup.team, training.setup.config.run, training.step
+        minutes = settings.checkpoint_minutes
+        signal_number, stop_file, too_late, time_to_save = team.maximum(
+            [
+                self._signals.received,
+                team.leader and self._folder.stop_file.exists(),
+                training.deadline is not None and now >= training.deadline,
+                minutes is not None and now - self._last_save >= 60 * minutes,
+            ]
+        )
+        save = bool(time_to_save) or is_due(step, settings.checkpoint_every) or settings.is_milestone(step)
+        if save:
+            self._last_save = now
+        if step == training.setup.plan.steps:
+            return Decision(save, Stop("finished", "every planned step is done"))
+        if too_late and training.deadline is not None:
+            return Decision(save, Stop("deadline", f"the deadline, {local_time(training.deadline)}, has passed"))
+        if signal_number:
+            return Decision(save, Stop("paused", f"received {signal.Signals(signal_number).name}"))
+        if stop_file:
+            return Decision(save, Stop("paused", "found the stop file"))
+        if step == settings.stop_after_step != self._first_step:
+            return Decision(save, Stop("paused", "reached run.stop_after_step"))
+        return Decision(save, None)
+
+
+def local_time(unix_time: float) -> str:
+    return datetime.fromtimestamp(unix_time).astimezone().isoformat(timespec="seconds")

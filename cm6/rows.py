@@ -28,7 +28,7 @@ ORIGIN = np.dtype([("file", "<u4"), ("game", "<u4"), ("ply", "<u4")])
 
 def targets_in_range(y: Array) -> Array:
     """For each row of three targets: are they two squares and a promotion?"""
-    return ((y >= (0, 0, NO_PROMOTION)) & (y < (64, 64, TARGET_CLASSES))).all(axis=1)
+    return np.asarray(((y >= (0, 0, NO_PROMOTION)) & (y < (64, 64, TARGET_CLASSES))).all(axis=1))
 
 
 def set_targets(x: Array, y: Array) -> None:

@@ -81,7 +81,7 @@ def check_ties(arrays: Arrays, manifest: Manifest) -> str:
     offsets, ties = arrays["offsets"], arrays["ties"]
     if offsets[0] != 0:
         raise Fault("offsets does not start at 0")
-    counts = np.diff(offsets.astype(np.int64))
+    counts: Array = np.diff(offsets.astype(np.int64))
     forbid((counts < 1) | (counts > 65535), "state {} does not have 1 to 65,535 ties")
     forbid((arrays["kind"] == 0) & (counts > 1), "ordinary state {} has several targets")
     for part in chunks(len(counts)):

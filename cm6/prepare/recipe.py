@@ -47,7 +47,7 @@ class Recipe:
         """The most theory states that may go with this many ordinary states from each source."""
         share = Fraction(str(self.theory_share))
         beside_the_pairs = SOURCES * pairs * share / (1 - share)
-        return int(min(beside_the_pairs, self.state_limit * share, self.max_theory_slots // SERIALIZED_SLOTS))
+        return min(int(beside_the_pairs), int(self.state_limit * share), self.max_theory_slots // SERIALIZED_SLOTS)
 
     def pair_limit(self, theory: int) -> int:
         """The most ordinary states from each source that may go with this many theory states."""

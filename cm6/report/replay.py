@@ -32,9 +32,9 @@ def replay(path: Path, first: int | None = None, last: int | None = None, data: 
         training = Training(setup, identity)
         training.restore(start)
         with training.batches() as batches:
-            for step in tqdm(range(first + 1, last + 1), "replay", unit=" steps", disable=None):
+            for _ in tqdm(range(first, last), "replay", unit=" steps", disable=None):
                 training.advance(next(batches))
-                if is_due(step, config.run.log_every):
+                if is_due(training.step, config.run.log_every):
                     training.commit()
         again = team.gather(training.checkpoint())[0]
     assert again is not None

@@ -19,7 +19,7 @@ def run_identity(config: Config, manifest: Manifest, parent_sha256: str | None) 
 
 def differences(first: dict[str, Any], second: dict[str, Any], prefix: str = "") -> dict[str, tuple[Any, Any]]:
     """Each field that differs, by dotted name, with both values."""
-    found = {}
+    found: dict[str, tuple[Any, Any]] = {}
     for key in first | second:
         one, other = first.get(key), second.get(key)
         if isinstance(one, dict) and isinstance(other, dict):

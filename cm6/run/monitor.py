@@ -32,9 +32,10 @@ class Monitor:
         started, first_step, first_cursor = self._start
         seconds = max(now - started, 1e-9)
         left = tqdm.format_interval(seconds / (step - first_step) * (self._steps - step))
+        rate = (exposure["cursor"] - first_cursor) / seconds
         line = (
             f"step {step:,}/{self._steps:,} ({step / self._steps:.0%})  loss {metrics['loss']:.4f}  "
-            f"accuracy {metrics['accuracy']:.1%}  {(exposure['cursor'] - first_cursor) / seconds:,.0f} rows/s  ETA {left}"
+            f"accuracy {metrics['accuracy']:.1%}  {rate:,.0f} rows/s  ETA {left}"
         )
         if sys.stdout.isatty():
             print(f"\r{line}\x1b[K", end="", flush=True)

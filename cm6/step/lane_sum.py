@@ -17,7 +17,7 @@ class LaneSum:
 
     def __init__(self, parameters: Sequence[nn.Parameter], group: dist.ProcessGroup) -> None:
         self._parameters, self._group = parameters, group
-        self._index = {parameter: index for index, parameter in enumerate(parameters)}
+        self._index: dict[Tensor, int] = {parameter: index for index, parameter in enumerate(parameters)}
         # Like the digits of a binary counter: the sum of each finished subtree, largest first, with its lane count.
         self._subtrees: list[tuple[int, list[Tensor]]] = []
 

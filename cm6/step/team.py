@@ -1,6 +1,8 @@
 """The processes of one launch, and how they talk to each other on the CPU."""
 
 import os
+import secrets
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from cm6.errors import UserError, explain
+from cm6.errors import RunFailure, UserError, explain
 
 Value = TypeVar("Value")
 
@@ -89,11 +91,32 @@ def join_team(timeout: timedelta) -> Iterator[Team]:
     rank, size = 0, 1
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
-        # torchrun keeps its store across --max-restarts, and gloo would dial the dead workers' addresses.
-        store = dist.PrefixStore(f"cm6/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        store = dist.PrefixStore(_name_this_attempt(store, rank, size, timeout), store)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timeout)
     local_rank, local_size = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     try:
         yield Team(rank, size, local_rank, local_size, store, timeout)
     finally:
         dist.destroy_process_group()
+
+
+def _name_this_attempt(store: dist.Store, rank: int, size: int, timeout: timedelta) -> str:
+    """A new name, the same on every process.
+
+    torchrun keeps its store across --max-restarts, and gloo would dial the dead workers' addresses in it. The restart
+    count can't tell the attempts apart, because a node counts only the failures of its own workers. Any name in the
+    store may be an old one too, so a process takes a name only from the reply to its own fresh token.
+    """
+    token = f"cm6/{secrets.token_hex(8)}"
+    if rank == 0:
+        store.set("cm6/attempt", token)
+        for other in range(1, size):
+            store.set(store.get(f"{token}/asking/{other}").decode(), token)
+        return token
+    give_up = time.monotonic() + timeout.total_seconds()
+    while not store.check([token]):
+        if time.monotonic() > give_up:
+            raise RunFailure("Rank 0 has not started within run.timeout_minutes. See the log of its node.")
+        store.set(f"{store.get('cm6/attempt').decode()}/asking/{rank}", token)
+        time.sleep(0.01)
+    return store.get(token).decode()

@@ -3,6 +3,7 @@
 import resource
 import time
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,10 +15,13 @@ from cm6.files import json_text
 from cm6.model.scorer import build_model
 from cm6.rows import INPUT_SLOTS
 from cm6.run.checkpoint import leaves
-from cm6.run.identity import run_identity
-from cm6.run.parent import load_parent
+from cm6.run.folder import RunFolder
+from cm6.run.identity import Identity
+from cm6.run.parent import Parent
+from cm6.run.resume import check_resumable, newest_sound
 from cm6.step.team import join_team
 from cm6.tables import table
+from cm6.train.start import identify
 from cm6.train.training import Setup, Training, set_up
 
 _WARM_UP_STEPS = 3
@@ -36,11 +40,7 @@ def check(config: Config, as_json: bool) -> None:
 
 def _trial(setup: Setup) -> dict[str, Any]:
     config, team, plan = setup.config, setup.team, setup.plan
-    path = config.train.init_from
-    parent = team.from_leader(lambda: load_parent(path)) if path else None
-    identity = run_identity(config, setup.curriculum.manifest, parent.sha256 if parent else None)
-    if parent:
-        parent.check_fits(identity)
+    identity, parent = team.from_leader(lambda: _identify(setup))
     training = Training(setup, identity, parent.weights if parent else None)
 
     warm_up = min(_WARM_UP_STEPS, plan.steps - 1)
@@ -75,6 +75,16 @@ def _trial(setup: Setup) -> dict[str, Any]:
         "gpu_memory_bytes": max(team.gather(torch.cuda.max_memory_reserved())) if cuda else None,
         "checkpoint_bytes": sum(tensor.nbytes for tensor in tensors),
     }
+
+
+def _identify(setup: Setup) -> tuple[Identity, Parent | None]:
+    """Refuse now what the launch would refuse after its wait in the queue."""
+    path = setup.config.run.dir
+    newest = newest_sound(RunFolder(path)) if path else None
+    found = identify(setup, RunFolder(path or Path()), [newest["identity"]] if newest else [])
+    if newest and not newest["terminal"]:
+        check_resumable(newest, setup.config, setup.hardware.environment())
+    return found
 
 
 def flops_per_row(setup: Setup) -> int:

@@ -1,0 +1,67 @@
+import itertools
+import json
+import shutil
+
+import pytest
+import torch
+
+from cm6.cli import main
+from cm6.prepare.chess import prepare_chess
+from cm6.prepare.generated import generate
+from cm6.prepare.recipe import Recipe
+from tests.harness import STATES, Run
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def games(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("generated") / "games"
+    generate(folder, 30, seed=0)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def data(games):
+    """A small curriculum. No test changes it."""
+    limits = {"max_states": STATES, "validation_share": 0.2, "validation_states": 30}
+    prepare_chess(Recipe([games / "games.pgn"], book=[games / "book.tsv"], **limits), games.parent / "data")
+    return games.parent / "data"
+
+
+@pytest.fixture
+def own_data(data, tmp_path):
+    return shutil.copytree(data, tmp_path / "data")
+
+
+@pytest.fixture(scope="session")
+def reference(data):
+    """A run that nothing disturbed. No test changes it."""
+    return Run(data.parent / "reference", data).train()
+
+
+@pytest.fixture
+def new_run(data, tmp_path):
+    numbers = itertools.count(1)
+    return lambda *settings: Run(tmp_path / f"run {next(numbers)}", data, settings)
+
+
+@pytest.fixture
+def run(new_run):
+    return new_run()
+
+
+@pytest.fixture
+def cm6(capsys):
+    """Run the cm6 command, check its exit status, and return its report, its text or its error."""
+
+    def command(*arguments, status=0):
+        capsys.readouterr()
+        assert main([str(argument) for argument in arguments]) == status
+        out, err = capsys.readouterr()
+        return err if status == 2 else json.loads(out) if "--json" in arguments else out
+
+    return command

@@ -1,0 +1,79 @@
+"""train.py with a fault planted in it. FAULT holds a function's name and its arguments, as JSON."""
+
+import json
+import os
+import signal
+import time
+from pathlib import Path
+
+from cm6.train import main
+
+
+def before_step(step, rank, action):
+    from cm6.train.training import Training
+
+    advance = Training.advance
+
+    def planted(training, batch):
+        if step in (None, training.step + 1) and rank in (None, training.setup.team.rank):
+            action()
+        advance(training, batch)
+
+    Training.advance = planted
+
+
+def send(name, step, rank, times=1):
+    before_step(step, rank, lambda: [os.kill(os.getpid(), signal.Signals[name]) for _ in range(times)])
+
+
+def die_once(step, rank, marker):
+    """Only in the first attempt, so that --max-restarts can get past it."""
+
+    def die():
+        Path(marker).touch()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    if not Path(marker).exists():
+        before_step(step, rank, die)
+
+
+def crash(step, rank):
+    before_step(step, rank, lambda: 1 / 0)
+
+
+def hold(step, gate):
+    """Wait before a step until the file `gate` exists."""
+
+    def wait():
+        while not Path(gate).exists():
+            time.sleep(0.02)
+
+    before_step(step, None, wait)
+
+
+def late_clock(step, rank):
+    """One rank's clock jumps a day ahead."""
+    from cm6.train.votes import Votes
+
+    decide = Votes.decide
+
+    def planted(votes):
+        if votes._training.step == step and votes._training.setup.team.rank == rank:
+            votes._clock = lambda: time.time() + 86400
+        return decide(votes)
+
+    Votes.decide = planted
+
+
+def full_disk(step):
+    """From this step on, the kernel refuses the process any file as large as a checkpoint."""
+    import resource
+
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    before_step(step, None, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000)))
+
+
+if __name__ == "__main__":
+    name, *arguments = json.loads(os.environ["FAULT"])
+    globals()[name](*arguments)
+    raise SystemExit(main())

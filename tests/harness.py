@@ -1,0 +1,98 @@
+"""Ways to run the trainer on the tests' small curriculum: in this process, or under a real torchrun."""
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+
+from benchmarks.job import CHECKOUT, Job, wait_for
+from cm6.config.loading import load_config
+from cm6.run.checkpoint import read_checkpoint, write_checkpoint
+from cm6.run.folder import RunFolder
+from cm6.train.launch import launch
+
+# 360 entries in steps of 16. The last step has 8, which leaves two of the four lanes empty.
+STATES, ENTRIES, STEPS = 300, 360, 23
+SETTINGS = (
+    *("model.width=16", "model.heads=2", "model.dropout=0.1", "train.lanes=4", "train.micro_batch=4"),
+    *("run.device=cpu", "run.checkpoint_every=5", "run.keep_last=100"),
+)
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
+
+SHARED_DATA = CHECKOUT.parent / "shared" / "data"
+needs_real_data = pytest.mark.skipif(not SHARED_DATA.is_dir(), reason="needs real games in ../shared/data")
+
+
+@dataclass(frozen=True)
+class Run(RunFolder):
+    data: Path
+    settings: tuple = ()
+
+    def overrides(self, *settings):
+        return [*SETTINGS, f"run.data={self.data}", *self.settings, *settings]
+
+    def arguments(self, *settings):
+        return ["--config", "tiny", "--run-dir", str(self.path), *(f"--set={s}" for s in self.overrides(*settings))]
+
+    def load(self, *settings):
+        return load_config("tiny", [*self.overrides(*settings), f"run.dir={self.path}"])
+
+    def train(self, *settings, **options):
+        launch(self.load(*settings), **options)
+        return self
+
+    def start(self, *settings, fault=None, **options):
+        """A torchrun in the background. `fault` is a function of tests/faults.py and its arguments."""
+        if fault:
+            options |= {"script": CHECKOUT / "tests/faults.py", "environment": {"FAULT": json.dumps(fault)}}
+        return Job(self.arguments(*settings), **options)
+
+    def torchrun(self, *settings, **options):
+        with self.start(*settings, **options) as job:
+            assert job.wait() == 0, job.output
+        return self
+
+    def wait_for_step(self, step):
+        def reached():
+            with suppress(FileNotFoundError):
+                status = json.loads(self.status.read_text())
+                return status["state"] == "running" and status["step"] >= step
+
+        wait_for(reached, f"step {step}")
+
+    @property
+    def state(self):
+        status = self.read_status()
+        return status["state"], status["step"]
+
+    @property
+    def result(self):
+        return self.final_state.read_bytes(), self.results.read_bytes()
+
+    @property
+    def report(self):
+        return json.loads(self.results.read_text())
+
+    def newest(self):
+        return read_checkpoint(self.checkpoint(self.checkpoint_steps()[-1]))
+
+    def rewrite_newest(self, change):
+        """Alter the newest checkpoint and give it checksums that match again."""
+        path = self.checkpoint(self.checkpoint_steps()[-1])
+        checkpoint = torch.load(path, weights_only=True)
+        change(checkpoint)
+        write_checkpoint(path, checkpoint)
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def flip_bit(path, place=None):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2 if place is None else place] ^= 1
+    path.write_bytes(data)

@@ -1,0 +1,169 @@
+import io
+import shutil
+
+import chess
+import chess.pgn
+import numpy as np
+import pytest
+
+from cm6 import context
+from cm6.curriculum.folder import open_verified
+from cm6.prepare.states import STATE, Sample, Scratch
+from cm6.readers.encoder import decode_position, target_of
+from tests.harness import SHARED_DATA, contents, needs_real_data
+from tests.readers.play import rows_of_pgn
+
+
+@pytest.fixture
+def prepare(cm6, games, tmp_path):
+    def prepare(*flags, source=games / "games.pgn", out="out"):
+        report = cm6("prepare", "chess", "--source0", source, "--out", tmp_path / out, "--json", *flags)
+        return open_verified(tmp_path / out), report
+
+    return prepare
+
+
+def read_games(path):
+    text = io.StringIO(path.read_text())
+    return list(iter(lambda: chess.pgn.read_game(text), None))
+
+
+def ties_of(curriculum, state):
+    return set(map(tuple, curriculum.ties[curriculum.offsets[state] : curriculum.offsets[state + 1]].tolist()))
+
+
+def test_every_state_from_a_game_is_what_its_origin_says(prepare, games):
+    curriculum, report = prepare("--max-states", "400")
+    played = read_games(games / "games.pgn")
+    assert (report["games_read"], report["plies"]) == (30, sum(game.end().ply() for game in played))
+    assert curriculum.manifest.origin_files[0] == "games.pgn"
+    for state, (_, game, ply) in enumerate(curriculum.origin.tolist()):
+        node = list(played[game - 1].mainline())[ply]
+        board = node.parent.board()
+        assert decode_position(curriculum.x[state]).epd() == board.epd()
+        mates = [move for move in board.legal_moves if board.gives_checkmate(move)]
+        assert ties_of(curriculum, state) == set(map(target_of, mates if curriculum.kind[state] else [node.move]))
+    assert (curriculum.kind == 2).any()
+
+
+def test_the_bytes_depend_on_the_seed_but_not_on_workers_or_paths(prepare, games, tmp_path):
+    copy = shutil.copytree(games, tmp_path / "elsewhere")
+    first, _ = prepare("--book", games / "book.tsv", "--workers", "1", out="first")
+    second, _ = prepare("--book", copy / "book.tsv", "--workers", "3", source=copy / "games.pgn", out="second")
+    third, _ = prepare("--book", games / "book.tsv", "--seed", "1", out="third")
+    assert contents(first.folder) == contents(second.folder)
+    assert first.manifest.schedule_sha256 != third.manifest.schedule_sha256
+
+
+@pytest.mark.parametrize("limit", [2, 19, 20, 101, 1000])
+def test_max_states_bounds_all_states_and_theory_keeps_a_tenth(prepare, games, limit):
+    curriculum, report = prepare("--book", games / "book.tsv", "--max-states", limit)
+    theory = np.count_nonzero(curriculum.kind)
+    assert limit - 1 <= len(curriculum.x) == report["states"] <= limit
+    assert limit // 10 - 1 <= theory <= len(curriculum.x) / 10
+
+
+def test_the_larger_source_is_cut_evenly_over_its_whole_input(prepare, games, tmp_path):
+    (tmp_path / "small.pgn").write_text("\n\n".join(map(str, read_games(games / "games.pgn")[:4])))
+    curriculum, report = prepare("--source1", tmp_path / "small.pgn", "--validation-share", "0")
+    large, small = report["sources"]
+    assert large["kept"] == small["kept"] == large["plies"] - large["cut"] < large["plies"] / 4
+    kept = curriculum.origin[(curriculum.kind == 0) & (curriculum.source == 0)]
+    assert set(kept["file"]) == {0}
+    assert 0.35 < (kept["game"] > 15).mean() < 0.65
+
+
+def test_validation_games_give_no_training_state_even_when_they_come_twice(prepare, games, tmp_path):
+    pgn = (games / "games.pgn").read_text()
+    (tmp_path / "twice.pgn").write_text(pgn + pgn.replace("1400", "2000"))
+    curriculum, report = prepare("--validation-share", "0.3", source=tmp_path / "twice.pgn")
+    trained = {(game - 1) % 30 for game in curriculum.origin["game"].tolist()}
+    assert 0 < report["validation_games"] == 2 * (30 - len(trained))
+    rows = rows_of_pgn(pgn)
+    held_out = {x[:67].tobytes() for x, game in zip(rows.x, rows.line, strict=True) if game not in trained}
+    assert {x[:67].tobytes() for x in curriculum.val_x} <= held_out
+    boards = {x[:67].tobytes() for x in curriculum.x}
+    assert curriculum.val_unseen.tolist() == [x[:67].tobytes() not in boards for x in curriculum.val_x]
+
+
+def test_book_rows_have_players_and_a_history_like_any_other(prepare, games):
+    curriculum, _ = prepare("--book", games / "book.tsv")
+    book = curriculum.kind == 1
+    players = [set(map(tuple, curriculum.x[rows, context.PLAYER_SLOTS])) for rows in (book, curriculum.kind == 0)]
+    assert players[0] == players[1]
+    known_moves = (curriculum.x[book, 96:120:3] != context.UNKNOWN).sum(axis=1)
+    assert known_moves.tolist() == curriculum.origin["ply"][book].tolist()
+
+
+def test_theory_wins_over_a_played_move_in_the_same_context(prepare, tmp_path):
+    (tmp_path / "one.pgn").write_text("1. f3 e5 2. g4 a6 *\n")
+    shutil.copy(tmp_path / "one.pgn", tmp_path / "two.pgn")
+    flags = "--source1", tmp_path / "two.pgn", "--theory-share", "0.5", "--validation-share", "0"
+    curriculum, _ = prepare(*flags, source=tmp_path / "one.pgn")
+    (theory,) = np.flatnonzero(curriculum.kind)
+    assert ties_of(curriculum, theory) == {(chess.D8, chess.H4, 64)}
+    assert (curriculum.x[:, :120] == curriculum.x[theory, :120]).all(axis=1).sum() == 1
+
+
+def test_skipped_games_are_counted_by_reason_and_a_dry_run_reports_the_same(prepare, cm6, games, tmp_path):
+    bad = '[Variant "Atomic"]\n\n1. e4 *\n\n' * 2 + '[Event "?"]\n\n1. e5 *\n\n'
+    (tmp_path / "mixed.pgn").write_text(bad + (games / "games.pgn").read_text())
+    _, report = prepare(source=tmp_path / "mixed.pgn")
+    assert (report["games_read"], report["games_used"]) == (33, 30)
+    assert report["skipped"] == {"variant": 2, "illegal_move": 1}
+    assert cm6("prepare", "chess", "--source0", tmp_path / "mixed.pgn", "--dry-run", "--json") == report
+    assert "mixed.pgn, line 9" in cm6("prepare", "chess", "--source0", tmp_path / "mixed.pgn", "--dry-run")
+
+
+@pytest.mark.parametrize(
+    ("content", "flags", "message"),
+    [
+        ("<!DOCTYPE html>\n<html>Not found</html>", [], "games.pgn is not PGN"),
+        ("", [], "games.pgn is not PGN"),
+        ('[Variant "Atomic"]\n\n1. e4 *', [], "variant: 1, first games.pgn, line 1"),
+        ("1. e4 *", ["--max-states", "2e7"], "past the ceiling of 16,260,162 states"),
+        ("1. e4 *", ["--book", "missing.tsv"], "missing.tsv does not exist"),
+    ],
+)
+def test_bad_input_is_refused_and_leaves_no_folder(cm6, tmp_path, content, flags, message):
+    (tmp_path / "games.pgn").write_text(content)
+    error = cm6("prepare", "chess", "--source0", tmp_path / "games.pgn", "--out", tmp_path / "out", *flags, status=2)
+    assert message in error
+    assert [path.name for path in tmp_path.iterdir()] == ["games.pgn"]
+
+
+def test_a_curriculum_is_never_overwritten(cm6, games, own_data, data):
+    assert "already exists" in cm6("prepare", "chess", "--source0", games, "--out", own_data, status=2)
+    assert contents(own_data) == contents(data)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_sample_depends_on_neither_order_nor_batching(tmp_path, seed):
+    rng, states = np.random.default_rng(seed), np.zeros(500, STATE)
+    states["context"], states["precedence"] = rng.integers(0, 200, 500), np.arange(500)
+
+    def sample(name, batches):
+        scratch = Scratch(tmp_path / name)
+        chosen = Sample(scratch, "context", 30, seed)
+        for batch in batches:
+            chosen.offer(batch)
+        return scratch.read(chosen.places())[["context", "precedence"]].tolist()
+
+    whole = sample("whole", [states])
+    assert sample("pieces", np.array_split(rng.permutation(states), 40)) == whole
+    assert [states["context"].tolist().index(key) for key, _ in whole] == [first for _, first in whole]
+    assert len(set(whole)) == 30
+
+
+@needs_real_data
+def test_real_games_books_and_tables_make_a_curriculum_that_passes_a_full_audit(prepare, cm6):
+    curriculum, report = prepare(
+        *("--source1", SHARED_DATA / "engine/tcec-cup10-final-comments.pgn.zst", "--syzygy", SHARED_DATA / "syzygy"),
+        *("--book", SHARED_DATA / "openings/a.tsv", SHARED_DATA / "openings/lasker-trap.bin"),
+        source=SHARED_DATA / "human/lichess-db-slices.pgn.zst",
+    )
+    assert (report["games_read"], report["plies"]) == (1356 + 12, 90043 + 1620)
+    assert min(report["theory"].values()) > 0
+    random_endgames = curriculum.origin["file"] == len(curriculum.manifest.origin_files) - 1
+    assert (curriculum.x[random_endgames][:, [69, 70, *range(96, 120)]] != context.UNKNOWN).all()
+    assert cm6("audit", curriculum.folder, "--full", "--json")["status"] == "PASS"

@@ -1,0 +1,154 @@
+"""Damaged, foreign and altered checkpoints: each is set aside or refused by name, and nothing restarts silently."""
+
+import random
+import shutil
+
+import pytest
+import torch
+
+import cm6
+from cm6.errors import UserError
+from cm6.run.checkpoint import DamagedCheckpoint, content_hash, read_checkpoint
+from tests.harness import STEPS, contents, flip_bit
+
+
+def flip_a_weight(path):
+    weight = torch.load(path, weights_only=True)["model"]["squares"]
+    flip_bit(path, path.read_bytes().index(weight.numpy().tobytes()))
+    torch.load(path, weights_only=True)  # torch sees nothing wrong.
+
+
+DAMAGE = {
+    "truncated": lambda path: path.write_bytes(path.read_bytes()[:-1000]),
+    "bit-flipped": flip_a_weight,
+    "empty": lambda path: path.write_bytes(b""),
+    "text": lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\n"),
+}
+
+
+@pytest.fixture
+def paused(run):
+    return run.train("run.stop_after_step=12")
+
+
+def test_a_checkpoint_has_the_documented_keys(reference):
+    checkpoint = torch.load(reference.checkpoint(15), weights_only=True)
+    assert (checkpoint["format"], checkpoint["terminal"]) == ("cm6-curriculum-checkpoint-v1", False)
+    assert checkpoint["deadline"] is None
+    assert [set(lane) for lane in checkpoint["rank_rng"]] == [{"python", "numpy", "torch", "cuda"}] * 4
+    exposures = checkpoint["exposures"]
+    assert {"counts_sha256", "order_hash"} < set(exposures)
+    assert exposures["cursor"] == exposures["decision_exposures"] == exposures["counts"].sum() == 240
+    assert exposures["unique_states_seen"] == exposures["counts"].count_nonzero() < 240
+    assert exposures["counts"].dtype == torch.uint8
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_newest_checkpoint_is_set_aside_loudly(paused, reference, damage, capsys):
+    DAMAGE[damage](paused.checkpoint(12))
+    assert paused.train().result == reference.result
+    out, err = capsys.readouterr()
+    assert "set aside as step-00000012.pt.damaged. Using step-00000010.pt" in err
+    assert "Resuming after step 10" in out
+    assert paused.checkpoint(12).with_suffix(".pt.damaged").exists()
+
+
+def test_a_damaged_terminal_checkpoint_is_computed_again(run, reference):
+    flip_a_weight(run.train().checkpoint(STEPS))
+    assert run.train().result == reference.result
+    assert run.newest()["terminal"]
+
+
+def test_no_flipped_bit_gives_other_contents(reference, tmp_path):
+    path, rng = shutil.copy(reference.checkpoint(5), tmp_path / "copy.pt"), random.Random(0)
+    expected, caught = content_hash(read_checkpoint(path)), 0
+    for place in rng.sample(range(path.stat().st_size), 150):
+        flip_bit(path, place)
+        try:
+            assert content_hash(read_checkpoint(path)) == expected  # The bit was in the archive's padding.
+        except DamagedCheckpoint:
+            caught += 1
+        flip_bit(path, place)
+    assert caught > 100
+
+
+def test_with_no_sound_checkpoint_every_launch_refuses(paused):
+    for step in paused.checkpoint_steps():
+        DAMAGE["truncated"](paused.checkpoint(step))
+    before = contents(paused.path)
+    for _ in range(2):
+        with pytest.raises(UserError, match="no sound checkpoint"):
+            paused.train()
+    assert contents(paused.path) == before
+
+
+def test_a_run_whose_checkpoints_are_gone_does_not_start_again(paused):
+    shutil.rmtree(paused.path / "checkpoints")
+    with pytest.raises(UserError, match="its checkpoints are gone"):
+        paused.train()
+
+
+def test_another_programs_checkpoint_is_refused(paused):
+    torch.save({"model": {"weight": torch.ones(3)}, "iter_num": 15}, paused.checkpoint(15))
+    with pytest.raises(UserError, match=r"step-00000015\.pt: format is None"):
+        paused.train()
+
+
+def test_another_runs_checkpoint_is_refused(paused, new_run):
+    shutil.copy(new_run("train.seed=1").train().checkpoint(15), paused.checkpoint(15))
+    with pytest.raises(UserError, match=r"train\.seed is 1 in the run and 0 now"):
+        paused.train()
+
+
+@pytest.mark.parametrize(
+    "setting", ["model.dropout=0.2", "train.lanes=2", "train.precision=bf16", "train.compile=true", "train.threads=2"]
+)
+def test_a_changed_setting_is_refused_by_name(paused, setting):
+    before = contents(paused.path)
+    with pytest.raises(UserError, match=f"identity differs. {setting.partition('=')[0]} is"):
+        paused.train(setting)
+    assert contents(paused.path) == before
+
+
+ALTERATIONS = {
+    "format is 'v0'": lambda checkpoint: checkpoint.update(format="v0"),
+    "rank_rng has 3 entries for 4 lanes": lambda checkpoint: checkpoint["rank_rng"].pop(),
+    "no numpy state for lane 2": lambda checkpoint: checkpoint["rank_rng"][2].pop("numpy"),
+    "no cuda state for lane 0": lambda checkpoint: checkpoint["environment"].update(device="cuda (H100)"),
+    "exposures.cursor": lambda checkpoint: checkpoint["exposures"].update(cursor=191),
+    "exposures.counts ": lambda checkpoint: checkpoint["exposures"]["counts"][0].add_(1),
+    "exposures.counts_sha256": lambda checkpoint: checkpoint["exposures"].update(counts_sha256="0"),
+    "exposures.unique_states_seen": lambda checkpoint: checkpoint["exposures"].update(unique_states_seen=192),
+    "exposures.decision_exposures": lambda checkpoint: checkpoint["exposures"].update(decision_exposures=1),
+    "exposures.order_hash": lambda checkpoint: checkpoint["exposures"].update(order_hash="0"),
+    "step is 11": lambda checkpoint: checkpoint.update(step=11),
+}
+
+
+@pytest.mark.parametrize("message", ALTERATIONS)
+def test_a_checkpoint_that_contradicts_itself_is_refused_by_field(paused, message):
+    paused.rewrite_newest(ALTERATIONS[message])
+    with pytest.raises(UserError, match=message):
+        paused.train("run.allow_inexact=true")
+
+
+def test_another_environment_needs_consent_and_is_recorded(paused, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(cm6, "__version__", "9.9")
+        with pytest.raises(UserError, match=r"cm6 is \S+ in the run and 9.9 now.*run.allow_inexact"):
+            paused.train()
+        paused.train("run.allow_inexact=true", "run.stop_after_step=14")
+        report = paused.train().report
+    assert (report["exact"], report["inexact"]) == (False, ["cm6"])
+
+
+def test_resume_names_a_checkpoint_but_not_a_terminal_one(new_run, reference):
+    assert new_run().train(resume=reference.checkpoint(10)).result == reference.result
+    with pytest.raises(UserError, match="terminal is true"):
+        new_run().train(resume=reference.checkpoint(STEPS))
+
+
+def test_a_named_checkpoint_that_is_damaged_is_refused(paused):
+    flip_a_weight(paused.checkpoint(10))
+    with pytest.raises(UserError, match="model is missing or does not match its checksum"):
+        paused.train(resume=paused.checkpoint(10))

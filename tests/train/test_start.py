@@ -1,0 +1,123 @@
+"""What happens before the first step: the command line, the gate, staging, --check and train.init_from."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from benchmarks.job import CHECKOUT, Job
+from cm6.errors import UserError
+from cm6.train.check import check
+from tests.harness import STEPS, Run, contents, flip_bit
+
+
+def python(*arguments):
+    return subprocess.run([sys.executable, CHECKOUT / "train.py", *arguments], capture_output=True, text=True)
+
+
+def test_plain_python_is_one_process(run, reference):
+    done = python(*run.arguments())
+    assert done.returncode == 0, done.stderr
+    assert "on 1 process" in done.stdout
+    assert "ETA" in done.stdout
+    assert run.result == reference.result
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [(["--set", "train.lrr=1"], "Did you mean train.lr?"), (["--confg", "tiny"], "unrecognized arguments")],
+)
+def test_a_mistake_exits_2_with_one_line(arguments, message):
+    done = python(*arguments)
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+    assert message in done.stderr
+
+
+def test_under_torchrun_a_mistake_is_told_once(run):
+    with run.start("train.lanes=1") as job:
+        assert job.wait() == 1
+        assert job.output.count("cm6: error: train.lanes is 1, which 2 processes can't share evenly") == 1
+    assert not run.path.exists()
+
+
+@pytest.mark.parametrize("name", ["schedule.bin", "x.npy", "ties.npy", "val_y.npy"])
+def test_a_changed_file_of_the_curriculum_is_refused_and_costs_nothing(own_data, tmp_path, reference, name):
+    run = Run(tmp_path / "run", own_data).train("run.stop_after_step=4")
+    before = contents(run.path)
+    flip_bit(own_data / name)
+    with pytest.raises(UserError, match=f"{name} has changed"):
+        run.train()
+    assert contents(run.path) == before
+    flip_bit(own_data / name)
+    assert run.train().result == reference.result
+
+
+def test_another_curriculum_is_another_run(run, games, tmp_path, cm6):
+    cm6("prepare", "chess", "--source0", games / "games.pgn", "--out", tmp_path / "other")
+    run.train("run.stop_after_step=4")
+    with pytest.raises(UserError, match=r"curriculum\.sha256\.schedule\.bin is"):
+        run.train(f"run.data={tmp_path / 'other'}")
+
+
+def test_two_ranks_stage_one_copy_and_a_damaged_copy_is_made_again(new_run, data, reference, tmp_path):
+    run = new_run(f"run.stage_dir={tmp_path / 'local'}").torchrun("run.stop_after_step=6")
+    (copy,) = (path for path in (tmp_path / "local").iterdir() if path.is_dir())
+    made = (copy / "x.npy").stat().st_mtime_ns
+    run.train("run.stop_after_step=9")
+    assert (copy / "x.npy").stat().st_mtime_ns == made
+    flip_bit(copy / "x.npy")
+    assert run.train().result == reference.result
+    assert contents(copy) == contents(data)
+
+
+def test_staging_blames_a_damaged_original(own_data, tmp_path):
+    flip_bit(own_data / "x.npy")
+    with pytest.raises(UserError, match=f"{own_data}/x.npy has changed"):
+        Run(tmp_path / "run", own_data).train(f"run.stage_dir={tmp_path / 'local'}")
+
+
+def test_check_reports_time_and_memory_and_makes_no_run_folder(run):
+    with Job([*run.arguments(), "--check", "--json"]) as job:
+        assert job.wait() == 0, job.output
+        report = json.loads(job.output[job.output.index("{") :])
+    assert (report["steps"], report["processes"], report["mfu"]) == (STEPS, 2, None)
+    assert min(report["expected_seconds"], report["host_memory_bytes"], report["rows_per_second"]) > 0
+    assert not run.path.exists()
+
+
+def test_check_leaves_a_paused_run_alone_and_finds_a_changed_setting(run, capsys):
+    before = contents(run.train("run.stop_after_step=4").path)
+    check(run.load(), as_json=False)
+    assert "expected run time" in capsys.readouterr().out
+    with pytest.raises(UserError, match=r"train\.lr is 0.003 in the run and 0.1 now"):
+        check(run.load("train.lr=0.1"), as_json=False)
+    assert contents(run.path) == before
+
+
+def test_init_from_starts_at_the_parents_weights_and_records_its_hash(new_run, reference):
+    child = new_run(f"train.init_from={reference.path}", "run.deadline=2001-01-01T00:00").train()
+    assert child.result[0] == reference.result[0]
+    assert child.report["identity"]["train"]["init_from"] == reference.report["final_state_sha256"]
+
+
+def test_a_child_resumes_after_its_parent_has_gone(new_run, reference, tmp_path):
+    parent = tmp_path / "parent.pt"
+    parent.write_bytes(reference.checkpoint(STEPS).read_bytes())
+    child = new_run(f"train.init_from={parent}").train("run.stop_after_step=4")
+    parent.unlink()
+    assert child.train().result == new_run(f"train.init_from={reference.path}").train().result
+    assert child.report["metrics"]["train"]["loss"] < reference.report["metrics"]["train"]["loss"]
+
+
+def test_a_parent_of_another_shape_is_refused(run, reference):
+    with pytest.raises(UserError, match=r"model\.width is 16 in the parent and 32 here"):
+        run.train(f"train.init_from={reference.path}", "model.width=32")
+
+
+def test_the_final_state_is_plain_finite_arrays(reference):
+    weights = reference.newest()["model"]
+    with np.load(reference.final_state, allow_pickle=False) as arrays:
+        assert list(arrays) == sorted(weights)
+        assert all(np.isfinite(arrays[name]).all() and np.array_equal(arrays[name], weights[name]) for name in arrays)

@@ -18,7 +18,7 @@ from cm6.train.launch import launch
 STATES, ENTRIES, STEPS = 300, 360, 23
 SETTINGS = (
     *("model.width=16", "model.heads=2", "model.dropout=0.1", "train.lanes=4", "train.micro_batch=4"),
-    *("run.device=cpu", "run.checkpoint_every=5", "run.keep_last=100"),
+    *("train.precision=fp32", "run.device=cpu", "run.checkpoint_every=5", "run.keep_last=100"),
 )
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]

@@ -31,5 +31,5 @@ def differences(first: dict[str, Any], second: dict[str, Any], prefix: str = "")
 
 def describe(changes: dict[str, tuple[Any, Any]], first: str, second: str) -> str:
     """Such as `train.lr is 0.001 in the checkpoint and 0.002 now`, for the first few changes."""
-    parts = [f"{name} is {one!s:.32} {first} and {other!s:.32} {second}" for name, (one, other) in changes.items()]
+    parts = [f"{name} is {one!s:.64} {first} and {other!s:.64} {second}" for name, (one, other) in changes.items()]
     return "; ".join(parts[:3]) + (f"; also {', '.join(list(changes)[3:])}" if parts[3:] else "")

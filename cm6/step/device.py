@@ -19,14 +19,20 @@ class Hardware:
 
     @property
     def name(self) -> str:
-        """The device type, down to what selects its kernels: the GPU model, or the CPU's vector instructions."""
+        """The device type, down to what selects its kernels: the model, and a CPU's vector instructions too."""
         if self.device.type == "cuda":
             return f"cuda ({torch.cuda.get_device_name(self.device)})"
-        return f"cpu ({torch.backends.cpu.get_cpu_capability()})"
+        features = [torch.cpu.get_capabilities().get("cpu_name"), torch.backends.cpu.get_cpu_capability(), *_cpu_bf16()]
+        return f"cpu ({', '.join(filter(None, features))})"
 
     def environment(self) -> dict[str, str]:
         """What must stay the same, beyond the settings, for a resume to be exact."""
         return {"device": self.name, "cm6": cm6.__version__, "torch": str(torch.__version__)}
+
+
+def _cpu_bf16() -> list[str]:
+    """The CPU's instructions for bf16. Without any, it is emulated and slower than fp32."""
+    return [name for name in ("avx512_bf16", "amx_bf16") if torch.cpu.get_capabilities().get(name)]
 
 
 def set_up_hardware(config: Config, team: Team) -> Hardware:
@@ -37,7 +43,7 @@ def set_up_hardware(config: Config, team: Team) -> Hardware:
 
     precision = config.train.precision
     if config.run.device == "cpu" or (config.run.device == "auto" and not torch.cuda.is_available()):
-        return Hardware(torch.device("cpu"), precision == "bf16", "gloo")
+        return Hardware(torch.device("cpu"), precision == "bf16" or (precision == "auto" and bool(_cpu_bf16())), "gloo")
     if not torch.cuda.is_available():
         raise UserError("run.device is cuda, but torch sees no GPU. Ask for one, or set run.device=cpu.")
     device = torch.device("cuda", team.local_rank % torch.cuda.device_count())

@@ -32,7 +32,7 @@ def test_a_run_sees_the_whole_schedule_and_ends_in_a_terminal_checkpoint(referen
 @pytest.mark.parametrize(
     "settings",
     [
-        "",
+        "train.precision=auto",
         "model.kind=causal train.optimizer=adamw train.split=strided",
         "model.kind=causal model.attention=sdpa train.precision=bf16",
         "model.attention=sdpa train.precision=fp32 train.decay=cosine",

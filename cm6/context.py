@@ -14,6 +14,7 @@ LAYOUT = "cm6-chess-v1"
 UNKNOWN = TARGET_CLASSES
 
 RATING_STEP = 50
+DEFAULT_RATING = 2300  # that a model plays as: strong, and still common among online games
 CLOCK_SECONDS = (0, 1, 2, 3, 5, 7, 10, 15, 20, 30, 45, 60, 90, 120, 180, 240, 300, 420, 600, 900, 1200, 1800, 3600)
 
 

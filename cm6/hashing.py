@@ -22,3 +22,11 @@ def hash_slots(slots: Array) -> Array:
     for word in padded.view("<u8").T:
         hashes = mix(hashes, word)
     return hashes
+
+
+def among(hashes: Array, others: Array) -> Array:
+    """For each hash, is it one of the others? Unlike `np.isin`, this sorts only the others."""
+    if len(others) == 0:
+        return np.zeros(len(hashes), bool)
+    others = np.sort(others)
+    return others.take(np.searchsorted(others, hashes), mode="clip") == hashes

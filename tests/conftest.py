@@ -1,3 +1,4 @@
+import functools
 import itertools
 import json
 import shutil
@@ -41,6 +42,17 @@ def own_data(data, tmp_path):
 def reference(data):
     """A run that nothing disturbed. No test changes it."""
     return Run(data.parent / "reference", data).train()
+
+
+@pytest.fixture(scope="session")
+def trained(games):
+    """A run of each kind of model that has learned enough to prefer some moves, on a curriculum with more theory."""
+    data = games.parent / "larger"
+    prepare_chess(Recipe([games / "games.pgn"], book=[games / "book.tsv"], validation_share=0.2), data)
+    settings = "train.micro_batch=16", "train.lanes=1", "train.lr=0.02", "run.checkpoint_every=50", "run.probe_every=25"
+    return functools.cache(
+        lambda kind="board": Run(games.parent / kind, data, (*settings, f"model.kind={kind}", "model.layers=2")).train()
+    )
 
 
 @pytest.fixture

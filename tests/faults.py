@@ -37,6 +37,22 @@ def die_once(step, rank, marker):
         before_step(step, rank, die)
 
 
+def die_after_flushing(step):
+    """The worst case for a resume: all that was done since the last checkpoint has reached the disk."""
+    from cm6.train.recorder import Recorder
+
+    check_saves = Recorder.check_saves
+
+    def planted(recorder):
+        check_saves(recorder)
+        if recorder._training.step == step - 1 and recorder._training.setup.team.leader:
+            recorder._saver.wait()
+            recorder._observer.flush()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    Recorder.check_saves = planted
+
+
 def crash(step, rank):
     before_step(step, rank, lambda: 1 / 0)
 
@@ -49,6 +65,22 @@ def hold(step, gate):
             time.sleep(0.02)
 
     before_step(step, None, wait)
+
+
+def spy(folder):
+    """Write down each row that reaches the model in training, and the loss that it gets, by rank."""
+    from cm6.model.scorer import Scorer
+
+    forward = Scorer.forward
+
+    def planted(scorer, x, y):
+        loss, correct = forward(scorer, x, y)
+        if scorer.training:
+            with Path(folder, f"rank{os.environ['RANK']}").open("a") as file:
+                print(json.dumps([x.tolist(), y.tolist(), loss.mean(1).tolist()]), file=file)
+        return loss, correct
+
+    Scorer.forward = planted
 
 
 def late_clock(step, rank):

@@ -25,6 +25,8 @@ FLOW = [
         "step",
         "run",
         "train",
+        "play",
+        "evaluate",
         "report",
         "cli",
         "__main__",
@@ -60,7 +62,7 @@ def test_preparing_and_inspecting_need_no_torch(games, reference, tmp_path):
     for arguments in (
         ["prepare", "chess", "--source0", games / "games.pgn", "--out", tmp_path / "data"],
         ["inspect", tmp_path / "data"],
-        ["inspect", reference.path],
+        ["trace", reference.path, "--step", "3"],
         ["compare", reference.path, reference.path],
     ):
         done = without(["torch"], "cm6.cli", *arguments)

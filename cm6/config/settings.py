@@ -96,6 +96,7 @@ class RunSettings(Section):
     device: Literal["auto", "cuda", "cpu"] = "auto"
     log_every: Count = 20
     validate_every: Count | None = 1000
+    probe_every: Count | None = 500
     checkpoint_every: Count | None = 1000
     checkpoint_minutes: Positive | None = None
     keep_last: Count = 3

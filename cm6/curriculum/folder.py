@@ -41,6 +41,9 @@ class Curriculum:
     val_phase: Array
     val_unseen: Array
 
+    def ties_of(self, state: int) -> Array:
+        return self.ties[self.offsets[state] : self.offsets[state + 1]]
+
 
 def open_curriculum(folder: Path) -> Curriculum:
     """Open a curriculum without checking it, for reports."""

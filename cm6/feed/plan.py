@@ -47,6 +47,15 @@ class Plan:
         ordered[self._offsets()] = by_lane
         return ordered
 
+    def steps_of(self, entries: range) -> range:
+        """The steps that take these entries, if the run goes so far."""
+        return range(entries[0] // self.step_size + 1, entries[-1] // self.step_size + 2)
+
+    def locate(self, entries: Array) -> tuple[Array, Array]:
+        """The step and the lane of each entry: the inverse of `entries`."""
+        lanes = self.in_schedule_order(np.indices(self._offsets().shape)[0])
+        return entries // self.step_size + 1, lanes[entries % self.step_size]
+
     def _offsets(self) -> Array:
         order = np.arange(self.step_size)
         if self.settings.split == "strided":

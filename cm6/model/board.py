@@ -1,5 +1,7 @@
 """A transformer over the 64 squares, for cm6's own chess rows."""
 
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -7,7 +9,7 @@ from torch.nn import functional
 from cm6.config.settings import ModelSettings
 from cm6.model import features
 from cm6.model.geometry import geometry_biases
-from cm6.model.trunk import Trunk
+from cm6.model.trunk import Continuations, Trunk
 from cm6.rows import CONTEXT_SLOTS, NO_PROMOTION, TARGET_CLASSES
 
 _PROMOTIONS = TARGET_CLASSES - NO_PROMOTION
@@ -31,21 +33,25 @@ class BoardModel(nn.Module):
 
     def forward(self, x_BT: Tensor) -> Tensor:
         """The trunk reads only the context. The teacher-forcing slots just say which squares to read off."""
-        context_BT, black_B = x_BT[:, :CONTEXT_SLOTS], features.black_to_move(x_BT)
+        return self.read(x_BT[:, :CONTEXT_SLOTS])(x_BT[:, None, CONTEXT_SLOTS:])[:, 0]
+
+    def read(self, context_BT: Tensor) -> Continuations:
         game_BD = self.game_in(features.game_features(context_BT))
         h_BTD = self.trunk(self.squares + self.square_in(features.square_features(context_BT)) + game_BD[:, None])
+        return partial(self._read_off, h_BTD, features.black_to_move(context_BT))
 
-        # The from-square's token, then the to-square's.
-        moved_BYD = features.square_flags(black_B, x_BT[:, CONTEXT_SLOTS:]).mT.to(h_BTD.dtype) @ h_BTD
-        piece_BD = moved_BYD[:, 0]
-        from_BT = self.origin(h_BTD)[..., 0]
-        to_BT = (self.query(piece_BD)[:, None] @ h_BTD.mT)[:, 0] * h_BTD.shape[-1] ** -0.5 + self.reach(piece_BD)
-        squares_BYT = torch.stack([features.mirror_where(black_B, logits) for logits in (from_BT, to_BT)], 1)
-        promotion_BC = self.promotion(moved_BYD.flatten(1))
+    def _read_off(self, h_BTD: Tensor, black_B: Tensor, squares_BM2: Tensor) -> Tensor:
+        flags_BFT = features.square_flags(black_B, squares_BM2.flatten(1)).mT
+        moved_BM2D = (flags_BFT.to(h_BTD.dtype) @ h_BTD).unflatten(1, (-1, 2))  # the two squares' tokens
+        piece_BMD = moved_BM2D[:, :, 0]
+        to_BMT = self.query(piece_BMD) @ h_BTD.mT * h_BTD.shape[-1] ** -0.5 + self.reach(piece_BMD)
+        from_BMT = self.origin(h_BTD).mT.expand_as(to_BMT)
+        squares_BM2T = features.mirror_where(black_B[:, None, None], torch.stack([from_BMT, to_BMT], 2))
+        promotion_BMC = self.promotion(moved_BM2D.flatten(2))
         return torch.cat(
             [
-                functional.pad(squares_BYT.float(), (0, _PROMOTIONS), value=_IMPOSSIBLE),
-                functional.pad(promotion_BC.float(), (NO_PROMOTION, 0), value=_IMPOSSIBLE)[:, None],
+                functional.pad(squares_BM2T.float(), (0, _PROMOTIONS), value=_IMPOSSIBLE),
+                functional.pad(promotion_BMC.float(), (NO_PROMOTION, 0), value=_IMPOSSIBLE)[:, :, None],
             ],
-            1,
+            2,
         )

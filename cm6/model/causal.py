@@ -1,11 +1,14 @@
 """A GPT over a row's raw slots. It assumes nothing about what the context means."""
 
+import math
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 
 from cm6.config.settings import ModelSettings
-from cm6.model.trunk import Trunk
-from cm6.rows import INPUT_SLOTS, TARGET_CLASSES, TARGETS
+from cm6.model.trunk import Continuations, Trunk
+from cm6.rows import CONTEXT_SLOTS, INPUT_SLOTS, TARGET_CLASSES, TARGETS
 
 
 class CausalModel(nn.Module):
@@ -20,3 +23,17 @@ class CausalModel(nn.Module):
     def forward(self, x_BT: Tensor) -> Tensor:
         """The outputs at the last context slot and the two teacher-forcing slots predict the three targets."""
         return self.head(self.trunk(self.tokens(x_BT) + self.slots)[:, -TARGETS:]).float()
+
+    def read(self, context_BT: Tensor) -> Continuations:
+        return partial(self._branches, context_BT)
+
+    def _branches(self, context_BT: Tensor, squares_BM2: Tensor) -> Tensor:
+        """All pairs follow the context in one sequence. Each takes the last two slots, and sees none of the others."""
+        pairs = squares_BM2.shape[1]
+        context_BTD = self.tokens(context_BT) + self.slots[:CONTEXT_SLOTS]
+        pairs_BTD = (self.tokens(squares_BM2) + self.slots[CONTEXT_SLOTS:]).flatten(1, 2)
+        place_T = torch.arange(CONTEXT_SLOTS + 2 * pairs, device=context_BT.device)
+        sees_TT = (place_T[:, None] >= place_T) & ((place_T < CONTEXT_SLOTS) | (place_T[:, None] // 2 == place_T // 2))
+        h_BTD = self.trunk(torch.cat([context_BTD, pairs_BTD], 1), torch.where(sees_TT, 0.0, -math.inf))
+        first_BM1D = h_BTD[:, CONTEXT_SLOTS - 1, None, None].expand(-1, pairs, -1, -1)
+        return self.head(torch.cat([first_BM1D, h_BTD[:, CONTEXT_SLOTS:].unflatten(1, (pairs, 2))], 2)).float()

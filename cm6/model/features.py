@@ -30,9 +30,9 @@ def black_to_move(x_BT: Tensor) -> Tensor:
     return _value(x_BT, context.TURN) == 1
 
 
-def mirror_where(black_B: Tensor, by_square_BT: Tensor) -> Tensor:
-    """Turn the board round for Black. This is its own inverse."""
-    return torch.where(black_B[:, None], by_square_BT.unflatten(1, (8, 8)).flip(1).flatten(1), by_square_BT)
+def mirror_where(black: Tensor, by_square: Tensor) -> Tensor:
+    """Turn the board, which is the last axis, round for Black. This is its own inverse."""
+    return torch.where(black[..., None], by_square.unflatten(-1, (8, 8)).flip(-2).flatten(-2), by_square)
 
 
 def square_flags(black_B: Tensor, squares_BF: Tensor) -> Tensor:
@@ -48,7 +48,7 @@ def square_features(x_BT: Tensor) -> Tensor:
     pieces_BT = torch.where(black_B[:, None] & (pieces_BT > 0), (pieces_BT + 5) % 12 + 1, pieces_BT)
     bits = _range(4, x_BT)
     corners = (1 - bits % 2) * 7 + bits // 2 * _MIRROR  # h1, a1, h8, a8
-    rooks_BF = torch.where(_value(x_BT, context.CASTLING)[:, None] >> bits & 1 == 1, corners, context.UNKNOWN)
+    rooks_BF = torch.where(_value(x_BT, context.CASTLING)[:, None] & 2**bits > 0, corners, context.UNKNOWN)
     file_B = _value(x_BT, context.EN_PASSANT) - 1
     en_passant_B = torch.where(file_B >= 0, 40 + file_B, context.UNKNOWN)  # always the mover's sixth rank
     planes = (

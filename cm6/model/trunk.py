@@ -1,6 +1,7 @@
 """The pre-norm transformer that both models share."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -8,9 +9,13 @@ from torch.nn import functional
 
 from cm6.config.settings import ModelSettings
 
+# What a model makes of a batch of contexts: given M pairs of from- and to-square for each, the logits of the three
+# targets along each pair. Training asks about one pair, and choosing a move asks about all the legal ones at once.
+Continuations = Callable[[Tensor], Tensor]
+
 
 class Attention(nn.Module):
-    """With a starting bias, every token sees every other through it. Without one, attention is causal."""
+    """With a starting bias, every token sees every other through it. Without one, attention is causal or masked."""
 
     def __init__(self, settings: ModelSettings, bias_HTT: Tensor | None) -> None:
         super().__init__()
@@ -19,9 +24,9 @@ class Attention(nn.Module):
         self.out = nn.Linear(settings.width, settings.width, bias=False)
         self.bias = None if bias_HTT is None else nn.Parameter(bias_HTT)
 
-    def forward(self, h_BTD: Tensor) -> Tensor:
+    def forward(self, h_BTD: Tensor, mask_TT: Tensor | None) -> Tensor:
         q_BHTK, k_BHTK, v_BHTK = self.qkv(h_BTD).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4).unbind()
-        bias = None if self.bias is None else self.bias.to(q_BHTK.dtype)[None]
+        bias = mask_TT if self.bias is None else self.bias.to(q_BHTK.dtype)[None]
         if self.kernel == "sdpa":
             mixed_BHTK = functional.scaled_dot_product_attention(q_BHTK, k_BHTK, v_BHTK, bias, is_causal=bias is None)
         else:
@@ -44,8 +49,8 @@ class Block(nn.Module):
         self.down = nn.Linear(settings.mlp_ratio * width, width, bias=False)
         self.dropout = nn.Dropout(settings.dropout)
 
-    def forward(self, h_BTD: Tensor) -> Tensor:
-        h_BTD = h_BTD + self.dropout(self.attention(self.attention_norm(h_BTD)))
+    def forward(self, h_BTD: Tensor, mask_TT: Tensor | None) -> Tensor:
+        h_BTD = h_BTD + self.dropout(self.attention(self.attention_norm(h_BTD), mask_TT))
         return h_BTD + self.dropout(self.down(functional.gelu(self.up(self.mlp_norm(h_BTD)))))
 
 
@@ -53,11 +58,13 @@ class Trunk(nn.Module):
     def __init__(self, settings: ModelSettings, biases_LHTT: Tensor | None = None) -> None:
         super().__init__()
         biases = [None if biases_LHTT is None else biases_LHTT[layer].clone() for layer in range(settings.layers)]
-        self.blocks = nn.Sequential(*(Block(settings, bias) for bias in biases))
+        self.blocks = nn.ModuleList(Block(settings, bias) for bias in biases)
         self.norm = nn.LayerNorm(settings.width)
 
-    def forward(self, h_BTD: Tensor) -> Tensor:
-        return self.norm(self.blocks(h_BTD))
+    def forward(self, h_BTD: Tensor, mask_TT: Tensor | None = None) -> Tensor:
+        for block in self.blocks:
+            h_BTD = block(h_BTD, mask_TT)
+        return self.norm(h_BTD)
 
     def matrices(self) -> list[torch.nn.Parameter]:
         """The weights that Muon is for."""

@@ -14,6 +14,7 @@ from cm6.curriculum.manifest import RowFormat
 from cm6.curriculum.writer import seal, write_arrays
 from cm6.errors import RunFailure, UserError
 from cm6.files import atomic_folder
+from cm6.hashing import among
 from cm6.parallel import worker_processes
 from cm6.prepare.baselines import baselines
 from cm6.prepare.recipe import Recipe
@@ -82,6 +83,7 @@ def _choose(recipe: Recipe, scratch: Scratch, worker_count: int | None) -> _Choi
 
     training, validation = (places[np.argsort(scratch.column("context", places))] for places in (training, validation))
     report = _report(scan, theory, pairs) | {"book_positions": len(book), "validation_states": len(validation)}
+    report["validation_share"] = recipe.validation_share
     spread = training[:: 1 + len(training) // _BASELINE_STATES]
     report["baselines"] = baselines(scratch.column("y", spread), scratch.read(validation))
     return _Choice(training, validation, theory.ties, [*(file.name for file in files), _RANDOM_ENDGAMES], report)
@@ -97,21 +99,15 @@ def _require_both_sources(ordinary: list[Array], scan: Scan, games: list[GameFil
         if len(places) == 0:
             names = ", ".join(str(file.path) for file in games if file.source in (source, None))
             counts, tally = scan.tally.games, scan.tally
-            skipped = "".join(f"\n  {why}: {n:,}, first {tally.first_skipped[why]}" for why, n in tally.skipped.items())
             raise UserError(
                 f"Source {source} has no usable training game in {names}. Give it more games of standard chess. "
                 f"Of {counts['read']:,} games in all, {counts['validation']:,} went to validation "
-                f"and {tally.skipped.total():,} were skipped.{skipped}"
+                f"and {tally.skipped.total():,} were skipped.{tally.explain_skips()}"
             )
 
 
 def _without_contexts(places: Array, others: Array, scratch: Scratch) -> Array:
-    return places[~_among(scratch.column("context", places), scratch.column("context", others))]
-
-
-def _among(hashes: Array, others: Array) -> Array:
-    others = np.sort(others)
-    return np.searchsorted(others, hashes, side="left") < np.searchsorted(others, hashes, side="right")
+    return places[~among(scratch.column("context", places), scratch.column("context", others))]
 
 
 def _report(scan: Scan, theory: Theory, pairs: int) -> dict[str, Any]:
@@ -150,4 +146,4 @@ def _chunks(choice: _Choice, scratch: Scratch) -> Iterator[dict[str, Array]]:
 
     states = scratch.read(choice.validation)
     yield {f"val_{name}": states[name] for name in ("x", "y", "source", "phase")}
-    yield {"val_unseen": ~_among(states["position"], scratch.column("position", choice.training))}
+    yield {"val_unseen": ~among(states["position"], scratch.column("position", choice.training))}

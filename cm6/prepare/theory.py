@@ -22,7 +22,7 @@ from cm6.prepare.recipe import Recipe
 from cm6.prepare.scan import Scan
 from cm6.prepare.states import Scratch, context_hashes, first_of_each, new_states
 from cm6.readers.books import Book, BookPosition
-from cm6.readers.encoder import Line, decode_position, encode, target_of
+from cm6.readers.encoder import Line, decode_position, encode_next, target_of
 from cm6.readers.mates import mating_moves
 from cm6.readers.tablebases import Tablebases, random_position
 from cm6.rows import BOOK, EXACT, PHASES, SOURCES, TARGETS, Array, set_targets
@@ -162,9 +162,7 @@ def _random_line(endings: list[str], rng: random.Random) -> Line:
 
 def _final_states(lines: list[Line]) -> Array:
     """The position at the end of each line, as yet without a target."""
-    for line in lines:
-        line.play(chess.Move.null())
-    states = new_states(encode(lines, [0] * len(lines)))[np.cumsum([len(line.plies) for line in lines]) - 1]
+    states = new_states(encode_next(lines))
     states["source"] = _NO_SOURCE
     return states
 

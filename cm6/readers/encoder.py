@@ -22,6 +22,11 @@ def target_of(move: chess.Move) -> Target:
     return move.from_square, move.to_square, NO_PROMOTION + (move.promotion or chess.PAWN) - chess.PAWN
 
 
+def move_of(target: Sequence[int]) -> chess.Move:
+    origin, destination, promotion = target
+    return chess.Move(origin, destination, None if promotion == NO_PROMOTION else chess.PAWN + promotion - NO_PROMOTION)
+
+
 class Line:
     """Moves played from some position. Each becomes one row: the position before it, with the move as the target."""
 
@@ -86,6 +91,14 @@ def encode(lines: Sequence[Line], sources: Sequence[int]) -> Rows:
     set_targets(x, y)
     first_ply = np.array([min(line.first_ply, _OPENING_PLIES) for line in lines], np.int64)
     return Rows(x, y, _phase(pieces, first_ply[line_of] + ply), line_of, ply)
+
+
+def encode_next(lines: Sequence[Line], source: int = 0, clock: float = NOT_KNOWN) -> Rows:
+    """One row for the position at the end of each line. A null move, which this adds, stands in for its target."""
+    for line in lines:
+        line.play(chess.Move.null(), clock)
+    rows, last = encode(lines, [source] * len(lines)), np.cumsum([len(line.plies) for line in lines]) - 1
+    return Rows(rows.x[last], rows.y[last], rows.phase[last], rows.line[last], rows.ply[last])
 
 
 def _pieces(bitboards: Array) -> Array:

@@ -58,8 +58,11 @@ def start_position(text: GameText) -> chess.Board:
     if variant.strip().lower() not in _STANDARD:
         raise Unusable("variant", f"the variant is {variant!r}")
     fen = text.tags.get("FEN", "").strip()
-    if not fen:
-        return chess.Board()
+    return read_fen(fen) if fen else chess.Board()
+
+
+def read_fen(fen: str) -> chess.Board:
+    """A legal position of standard chess."""
     try:
         board = chess.Board(fen)
     except ValueError as error:

@@ -3,88 +3,94 @@
 from pathlib import Path
 from typing import Any
 
-from cm6.config.loading import load_config
-from cm6.curriculum.breakdown import Breakdown, scheduled_breakdown
-from cm6.curriculum.folder import open_curriculum
-from cm6.curriculum.manifest import MANIFEST, read_manifest
+import numpy as np
+
+from cm6.curriculum.breakdown import scheduled_breakdown
+from cm6.curriculum.folder import Curriculum, open_curriculum
+from cm6.curriculum.manifest import MANIFEST
+from cm6.curriculum.places import entries_of, theory_windows
 from cm6.errors import UserError
 from cm6.files import read_json
-from cm6.rows import KINDS, PHASES
+from cm6.report.showings import describe_entries
+from cm6.rows import BOOK, EXACT, KINDS, SHOWINGS
 from cm6.run.folder import RunFolder
-from cm6.tables import Cell, table
+from cm6.run.losses import read_losses
+from cm6.run.record import Record, open_record
 
-_COUNTS = ("unique_states", "decision_exposures", "prediction_targets")
+_CURVE_POINTS = 200
+_HARDEST = 12
 
 
-def inspect(path: Path) -> dict[str, Any]:
+def inspect(path: Path, data: Path | None = None) -> dict[str, Any]:
     if (path / MANIFEST).exists():
         curriculum = open_curriculum(path)
         manifest = curriculum.manifest.model_dump(exclude={"dependencies"})
-        return {"type": "curriculum"} | manifest | {"breakdown": scheduled_breakdown(curriculum)}
+        contents = {"breakdown": scheduled_breakdown(curriculum), "theory_windows": _windows(curriculum)}
+        return {"type": "curriculum"} | manifest | contents
     folder = RunFolder(path)
     if not folder.status.exists():
         raise UserError(f"{path} is neither a curriculum nor a run: it has no {MANIFEST} or {folder.status.name}.")
-    record = read_json(folder.results) if folder.results.exists() else _from_checkpoint(folder)
-    return {"type": "run", "status": folder.read_status(), "baselines": _baselines(folder, record)} | record
+    report = {"type": "run", "status": folder.read_status()} | _from_checkpoint(folder)
+    try:
+        record = open_record(path, data)
+    except UserError as error:
+        if data:
+            raise
+        return report | {"note": f"Some parts are left out. {error}"}
+    # A live run may have saved again since its checkpoint was read.
+    return report | _from_curriculum(Record(folder, record.curriculum, record.plan, report["steps"]))
 
 
 def _from_checkpoint(folder: RunFolder) -> dict[str, Any]:
-    # Only a run that is still under way needs torch.
+    # Only a run needs torch.
     from cm6.run.results import summary
     from cm6.run.resume import newest_sound
 
     checkpoint = newest_sound(folder)
+    results = read_json(folder.results) if folder.results.exists() else {}
     if checkpoint is None:
-        raise UserError(f"{folder.path} has no checkpoint yet. Its status.json says how far it is.")
-    return summary(checkpoint)
+        if not results:
+            raise UserError(f"{folder.path} has no checkpoint yet. Its status.json says how far it is.")
+        return results | {"curves": {"train": [], "validations": [], "probes": []}}
+    metrics = checkpoint["metrics"]
+    losses = metrics["steps"]["loss"].numpy()
+    stretches = np.array_split(np.arange(len(losses)), _CURVE_POINTS)
+    curves = {"train": [{"step": int(at[-1]) + 1, "loss": float(losses[at].mean())} for at in stretches if len(at)]}
+    for name in ("validations", "probes"):
+        curves[name] = [{"step": step} | scores for step, scores in sorted(metrics[name].items()) if scores]
+    return summary(checkpoint) | results | {"curves": curves}
 
 
-def _baselines(folder: RunFolder, record: dict[str, Any]) -> dict[str, float]:
-    """They are in the curriculum, so they are left out once that has moved."""
-    try:
-        data = load_config(folder.config).run.data
-        manifest = read_manifest(data) if data else None
-    except UserError:
-        return {}
-    same = manifest is not None and manifest.hashes() == record["identity"]["curriculum"]["sha256"]
-    return manifest.preparation.get("baselines", {}) if manifest and same else {}
+def _from_curriculum(record: Record) -> dict[str, Any]:
+    windows = _windows(record.curriculum)
+    for window in windows:
+        steps = record.plan.steps_of(range(window["first_entry"], window["last_entry"] + 1))
+        window.update(first_step=steps[0], last_step=steps[-1])
+    return {
+        "planned_steps": record.plan.steps,
+        "baselines": record.curriculum.manifest.preparation.get("baselines", {}),
+        "theory_windows": windows,
+        "loss_by_showing": {KINDS[kind]: _loss_by_showing(record, kind) for kind in (BOOK, EXACT)},
+        "hardest": _hardest(record),
+    }
 
 
-def render_inspection(report: dict[str, Any]) -> str:
-    if report["type"] == "curriculum":
-        keys = ("readiness", "seed", "theory_layout", "schedule_entries", "schedule_sha256", "validation_states")
-        facts = table((key, f"{report[key]}") for key in keys)
-        return f"{facts}\n\n{_breakdown_table(report['breakdown'])}"
-    status, exposures = report["status"], report["exposures"]
-    entries = exposures["cursor"] + exposures["entries_not_trained"]
-    facts = table(
-        [
-            ("state", f"{status['state']}: {status['reason']}"),
-            ("committed", f"step {report['steps']:,}, cursor {exposures['cursor']:,} of {entries:,}"),
-            ("order_hash", exposures["order_hash"]),
-            ("exact", "yes" if report["exact"] else f"no: its {' and '.join(report['inexact'])} changed"),
-        ]
-    )
-    return "\n\n".join(filter(None, [facts, _breakdown_table(report["breakdown"]), _scores_table(report)]))
+def _windows(curriculum: Curriculum) -> list[dict[str, int]]:
+    windows = enumerate(theory_windows(curriculum))
+    return [{"showing": showing, "first_entry": at[0], "last_entry": at[-1]} for showing, at in windows]
 
 
-def _breakdown_table(breakdown: Breakdown) -> str:
-    rows: list[tuple[Cell, ...]] = []
-    for cell, counts in sorted(breakdown.items()):
-        _, phase, kind = map(int, cell.split("/"))
-        rows.append((cell, f"{PHASES[phase]}, {KINDS[kind]}", *(counts[name] for name in _COUNTS)))
-    rows.append(("all", "", *(sum(counts[name] for counts in breakdown.values()) for name in _COUNTS)))
-    return table(rows, ("source/phase/kind", "", *(name.replace("_", " ") for name in _COUNTS)))
+def _loss_by_showing(record: Record, kind: int) -> list[float | None]:
+    entries = np.concatenate(list(entries_of(record.curriculum, record.curriculum.kind == kind)))
+    entries = entries[entries < record.cursor]
+    losses, showings = read_losses(record.folder.losses, entries), record.curriculum.schedule["ordinal"][entries]
+    parts = (losses[(showings == showing) & ~np.isnan(losses)] for showing in range(SHOWINGS))
+    return [float(part.mean(dtype=np.float64)) if len(part) else None for part in parts]
 
 
-def _scores_table(report: dict[str, Any]) -> str:
-    rows: list[tuple[Cell, ...]] = []
-    if recent := report["metrics"]["train"]:
-        rows.append(("training, last steps", "", f"{recent['loss']:.4f}", f"{recent['accuracy']:6.1%}"))
-    if validation := report["metrics"]["validation"]:
-        for part, score in sorted(validation.items()):
-            name = f"validation, {part.replace('_', ' ')}"
-            rows.append((name, score["states"], f"{score['loss']:.4f}", f"{score['accuracy']:6.1%}"))
-        for name, accuracy in report["baselines"].items():
-            rows.append((f"baseline: {name.replace('_', ' ')}", validation["all"]["states"], "", f"{accuracy:6.1%}"))
-    return table(rows, ("", "states", "loss", "accuracy")) if rows else ""
+def _hardest(record: Record) -> list[dict[str, Any]]:
+    """From the later half of the run, because at first everything is hard."""
+    entries = np.arange(record.cursor // 2, record.cursor)
+    losses = read_losses(record.folder.losses, entries)
+    hardest = np.argsort(-losses, kind="stable")[:_HARDEST]
+    return describe_entries(record, entries[hardest[~np.isnan(losses[hardest])]])

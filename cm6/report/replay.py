@@ -36,6 +36,7 @@ def replay(path: Path, first: int | None = None, last: int | None = None, data: 
                 training.advance(next(batches))
                 if is_due(training.step, config.run.log_every):
                     training.commit()
+        training.commit()
         again = team.gather(training.checkpoint())[0]
     assert again is not None
     step, tensor = first_differing_step(end, again), first_differing_value(end, again)

@@ -27,6 +27,14 @@ class RunFolder:
         return self.path / "status.json"
 
     @property
+    def identity(self) -> Path:
+        return self.path / "identity.json"
+
+    @property
+    def losses(self) -> Path:
+        return self.path / "exposure_losses.bin"
+
+    @property
     def stop_file(self) -> Path:
         return self.path / "stop"
 

@@ -37,6 +37,7 @@ class Ledger:
         self._schedule, self._cells = curriculum.schedule, state_cells(curriculum)
         self._fed, self._scheduled = _Book(len(self._cells)), _Book(len(self._cells))
         self._unique_states, self._exposures = np.zeros((2, len(CELLS)), np.int64)
+        self.states_by_times_seen = np.array([len(self._cells)] + [0] * SHOWINGS)
 
     @property
     def cursor(self) -> int:
@@ -50,6 +51,8 @@ class Ledger:
             raise RunFailure(f"Ledger: state {states[over.argmax()]} was fed more than {SHOWINGS} times.")
         self._unique_states += tally(self._cells[states[before == 0]])
         self._exposures += tally(self._cells[ids])
+        self.states_by_times_seen += np.bincount(before + showings, minlength=SHOWINGS + 1)
+        self.states_by_times_seen -= np.bincount(before, minlength=SHOWINGS + 1)
         self._fed.add(ids, ties)
 
     def totals(self) -> dict[str, int]:
@@ -87,6 +90,7 @@ class Ledger:
         self._fed.entries = cursor
         by_count = [tally(self._cells[self._fed.counts >= times]) for times in range(1, SHOWINGS + 1)]
         self._unique_states, self._exposures = by_count[0], np.sum(by_count, axis=0)
+        self.states_by_times_seen = -np.diff([len(self._cells), *np.sum(by_count, axis=1), 0])
         for name, expected in self._summary().items():
             if not np.array_equal(saved.get(name, ()), expected):
                 raise UserError(f"exposures.{name} disagrees with the schedule at the checkpoint's step")

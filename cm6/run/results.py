@@ -43,7 +43,7 @@ def summary(checkpoint: Checkpoint) -> dict[str, Any]:
         "inexact": checkpoint["inexact"],
         "metrics": {
             "train": {name: fmean(values) for name, values in recent.items() if values},
-            "validation": metrics["validation"],
+            "validation": metrics["validations"].get(checkpoint["step"]),
         },
         "exposures": {name: value for name, value in checkpoint["exposures"].items() if name != "counts"},
         "breakdown": checkpoint["breakdown"],

@@ -1,9 +1,11 @@
 """Writes checkpoints in the background and removes the ones no longer wanted."""
 
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from cm6.config.settings import RunSettings
 from cm6.errors import RunFailure, explain
+from cm6.files import sync
 from cm6.run.checkpoint import Checkpoint, write_checkpoint
 from cm6.run.folder import RunFolder
 
@@ -14,29 +16,29 @@ class Saver:
     def __init__(self, folder: RunFolder, settings: RunSettings) -> None:
         self._folder, self._settings = folder, settings
         self._thread = ThreadPoolExecutor(1, "checkpoint")
-        self._writing: Future[None] | None = None
+        self._writing: Future[float] | None = None
 
     def save(self, checkpoint: Checkpoint) -> None:
         self.wait()
         self._writing = self._thread.submit(self._write, checkpoint)
 
-    def check(self) -> None:
-        if self._writing and self._writing.done():
-            self.wait()
+    def check(self) -> float | None:
+        """If a write has ended since the last call, the seconds that it took."""
+        return self.wait() if self._writing and self._writing.done() else None
 
-    def wait(self) -> None:
+    def wait(self) -> float | None:
         writing, self._writing = self._writing, None
-        if writing:
-            writing.result()
+        return writing.result() if writing else None
 
     def close(self) -> None:
         """Let a write under way finish: even when the run has failed, what it is saving was sound."""
         self._thread.shutdown()
 
-    def _write(self, checkpoint: Checkpoint) -> None:
-        step = checkpoint["step"]
+    def _write(self, checkpoint: Checkpoint) -> float:
+        started, step = time.perf_counter(), checkpoint["step"]
         path = self._folder.checkpoint(step)
         try:
+            sync(self._folder.losses)  # so that no checkpoint's cursor is ever ahead of them
             write_checkpoint(path, checkpoint)
         except OSError as error:
             raise RunFailure(
@@ -45,6 +47,7 @@ class Saver:
             ) from error
         for old in unwanted_steps(self._folder.checkpoint_steps(), step, self._settings):
             self._folder.checkpoint(old).unlink(missing_ok=True)
+        return time.perf_counter() - started
 
 
 def unwanted_steps(steps: list[int], newest: int, settings: RunSettings) -> list[int]:

@@ -7,18 +7,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils.flop_counter import FlopCounterMode
 from tqdm import tqdm
 
 from cm6.config.settings import Config
 from cm6.files import json_text
-from cm6.model.scorer import build_model
-from cm6.rows import INPUT_SLOTS
 from cm6.run.checkpoint import leaves
 from cm6.run.folder import RunFolder
 from cm6.run.identity import Identity
-from cm6.run.parent import Parent
 from cm6.run.resume import check_resumable, newest_sound
+from cm6.run.weights import Weights
+from cm6.step.flops import flops_per_row, peak_flops
 from cm6.step.team import join_team
 from cm6.tables import table
 from cm6.train.start import identify
@@ -26,9 +24,6 @@ from cm6.train.training import Setup, Training, set_up
 
 _WARM_UP_STEPS = 3
 _TIMED_STEPS = 20
-
-# Dense bf16 TFLOP/s from NVIDIA's data sheets. The first name that a device's name contains applies.
-_PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
 
 
 def check(config: Config, as_json: bool) -> None:
@@ -41,7 +36,7 @@ def check(config: Config, as_json: bool) -> None:
 def _trial(setup: Setup) -> dict[str, Any]:
     config, team, plan = setup.config, setup.team, setup.plan
     identity, parent = team.from_leader(lambda: _identify(setup))
-    training = Training(setup, identity, parent.weights if parent else None)
+    training = Training(setup, identity, parent.tensors if parent else None)
 
     warm_up = min(_WARM_UP_STEPS, plan.steps - 1)
     with training.batches() as batches:
@@ -58,9 +53,8 @@ def _trial(setup: Setup) -> dict[str, Any]:
     tensors = [leaf for _, leaf in leaves(training.checkpoint()) if isinstance(leaf, torch.Tensor)]
 
     cuda = setup.hardware.device.type == "cuda"
-    flops = flops_per_row(setup) * plan.step_size / step_seconds
-    peak = next((peak for name, peak in _PEAK_TFLOPS.items() if name in setup.hardware.name), None)
-    devices = team.size if setup.hardware.gradient_backend == "nccl" else torch.cuda.device_count()
+    flops = flops_per_row(config.model, setup.curriculum.manifest.rows) * plan.step_size / step_seconds
+    peak = peak_flops(setup.hardware, team)
     return {
         "device": setup.hardware.name,
         "processes": team.size,
@@ -69,7 +63,7 @@ def _trial(setup: Setup) -> dict[str, Any]:
         "steps_tried": training.step,
         "rows_per_second": plan.step_size / step_seconds,
         "tflops": flops / 1e12,
-        "mfu": flops / (devices * peak * 1e12) if peak and setup.hardware.bf16 else None,
+        "mfu": peak and flops / peak,
         "expected_seconds": run_seconds,
         "host_memory_bytes": max(team.gather(1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)),
         "gpu_memory_bytes": max(team.gather(torch.cuda.max_memory_reserved())) if cuda else None,
@@ -77,7 +71,7 @@ def _trial(setup: Setup) -> dict[str, Any]:
     }
 
 
-def _identify(setup: Setup) -> tuple[Identity, Parent | None]:
+def _identify(setup: Setup) -> tuple[Identity, Weights | None]:
     """Refuse now what the launch would refuse after its wait in the queue."""
     path = setup.config.run.dir
     newest = newest_sound(RunFolder(path)) if path else None
@@ -85,15 +79,6 @@ def _identify(setup: Setup) -> tuple[Identity, Parent | None]:
     if newest and not newest["terminal"]:
         check_resumable(newest, setup.config, setup.hardware.environment())
     return found
-
-
-def flops_per_row(setup: Setup) -> int:
-    """The matrix products of a forward and a backward pass, as torch counts them."""
-    settings = setup.config.model.model_copy(update={"attention": "matmul"})
-    model = build_model(settings, setup.curriculum.manifest.rows, seed=0)
-    with FlopCounterMode(display=False) as counter:
-        model(torch.zeros(1, INPUT_SLOTS, dtype=torch.int64)).sum().backward()
-    return counter.get_total_flops()
 
 
 def _render(report: dict[str, Any]) -> str:

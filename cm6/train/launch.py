@@ -11,6 +11,7 @@ from cm6.errors import RunFailure, UserError, explain
 from cm6.run.folder import RunFolder
 from cm6.step.team import join_team
 from cm6.train.loop import train
+from cm6.train.observer import Observer
 from cm6.train.recorder import Recorder
 from cm6.train.signals import Signals
 from cm6.train.start import find_start, resume_from
@@ -35,9 +36,10 @@ def launch(
         training.deadline = start.deadline
         if (checkpoint := start.checkpoint) is not None:
             team.together(lambda: resume_from(training, checkpoint, resume or folder.checkpoint(checkpoint["step"])))
-        recorder = held.enter_context(closing(Recorder(training, folder)))
+        observer = held.enter_context(closing(Observer(training, folder)))
+        recorder = held.enter_context(closing(Recorder(training, folder, observer)))
         try:
-            train(training, recorder, Votes(training, folder, signals or Signals(), clock))
+            train(training, observer, recorder, Votes(training, folder, signals or Signals(), clock))
         except Exception as error:
             own = _reason(error, team.rank)
             first = team.first_failure(own)

@@ -11,9 +11,9 @@ from cm6.files import read_json
 from cm6.run.checkpoint import Checkpoint, read_checkpoint
 from cm6.run.folder import RunFolder
 from cm6.run.identity import Identity, run_identity
-from cm6.run.parent import Parent, load_parent
 from cm6.run.results import write_results
 from cm6.run.resume import NoSoundCheckpoint, check_identity, check_resumable, newest_sound
+from cm6.run.weights import Weights, load_parent
 from cm6.train.training import Setup, Training
 
 
@@ -49,10 +49,10 @@ def find_start(setup: Setup, folder: RunFolder, resume: Path | None, now: float)
             "Restore one from a copy, or start again in another --run-dir."
         )
     deadline = deadline_time(config.run.deadline, now) if config.run.deadline else None
-    return Start(identity, None, parent.weights if parent else None, deadline)
+    return Start(identity, None, parent.tensors if parent else None, deadline)
 
 
-def identify(setup: Setup, folder: RunFolder, earlier: list[Identity]) -> tuple[Identity, Parent | None]:
+def identify(setup: Setup, folder: RunFolder, earlier: list[Identity]) -> tuple[Identity, Weights | None]:
     """This launch's identity, which must equal the `earlier` ones that the folder holds."""
     config = setup.config
     path = config.train.init_from

@@ -20,11 +20,12 @@ from cm6.run import checkpoint as checkpoints
 from cm6.run.checkpoint import Checkpoint
 from cm6.run.identity import Identity
 from cm6.run.ledger import Ledger
+from cm6.run.losses import Exposures
 from cm6.step.device import Hardware, set_up_hardware
 from cm6.step.learner import Learner, Outcome
 from cm6.step.optimizer import lr_scale
 from cm6.step.team import Team
-from cm6.step.validation import Scores, validate
+from cm6.step.validation import Scores, probe, validate
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,8 @@ class Training:
         self.learner = Learner(model, config.train, setup.hardware, setup.team)
         self.ledger = Ledger(setup.curriculum)
         self.history: dict[str, list[float]] = {"loss": [], "accuracy": [], "gradient_norm": []}  # by committed step
+        self.validations: dict[int, Scores] = {}  # by step
+        self.probes: dict[int, Scores] = {}
         self.deadline: float | None = None
         self.inexact: list[str] = []
         self._uncommitted: list[Outcome] = []
@@ -90,11 +93,11 @@ class Training:
     def advance(self, batch: Batch) -> None:
         self._uncommitted.append(self.learner.step(batch, self.lr_scale(self.step + 1)))
 
-    def commit(self) -> None:
+    def commit(self) -> Exposures | None:
         """Enter the steps since the last commit in the ledger and the history. Only this waits for the device."""
         outcomes, self._uncommitted = self._uncommitted, []
         if not outcomes:
-            return
+            return None
         own = (
             np.stack([outcome.ids for outcome in outcomes]),
             np.stack([outcome.ties for outcome in outcomes]),
@@ -103,6 +106,7 @@ class Training:
         )
         norms = torch.stack([outcome.gradient_norm for outcome in outcomes]).tolist()
         all_lanes = [np.concatenate(by_rank, axis=1) for by_rank in zip(*self.setup.team.gather(own), strict=True)]
+        start, steps = self.ledger.cursor, []
         for index, norm in enumerate(norms):
             ids, ties, loss, correct = (self.setup.plan.in_schedule_order(column[index]) for column in all_lanes)
             fed = ids != EMPTY
@@ -111,22 +115,27 @@ class Training:
             self.history["loss"].append(float(loss[fed].astype(np.float64).mean()))
             self.history["accuracy"].append(float(correct[fed].mean()))
             self.history["gradient_norm"].append(norm)
+            steps.append((ids[fed], loss[fed], correct[fed]))
+        return Exposures(start, *map(np.concatenate, zip(*steps, strict=True)))
 
     def validate(self) -> Scores:
-        self.commit()
-        scores = validate(self.learner, self.setup.curriculum, self.setup.team)
+        scores = self.validations[self.step] = validate(self.learner, self.setup.curriculum, self.setup.team)
         if scores and not np.isfinite(scores["all"]["loss"]):
             raise RunFailure(f"The validation loss is not finite after step {self.step}. Try a lower learning rate.")
         return scores
 
-    def checkpoint(self, ended: str | None = None, validation: Scores | None = None) -> Checkpoint | None:
-        """A snapshot of this step, for the leader alone."""
-        self.commit()
+    def probe(self) -> Scores:
+        scores = self.probes[self.step] = probe(self.learner, self.setup.curriculum, self.setup.team)
+        return scores
+
+    def checkpoint(self, ended: str | None = None) -> Checkpoint | None:
+        """A snapshot of this step, which must be committed, for the leader alone."""
         setup, learner = self.setup, self.learner
         random_states = [state for states in setup.team.gather(learner.random_states) for state in states]
         if not setup.team.leader:
             return None
         exposures = self.ledger.reconciled(setup.plan.cursor(self.step))
+        history = {name: np.array(row) for name, row in self.history.items()}
         contents: dict[str, Any] = {
             "format": checkpoints.FORMAT,
             "identity": self.identity,
@@ -142,12 +151,13 @@ class Training:
             "rank_rng": random_states,
             "exposures": exposures | {"entries_not_trained": setup.plan.schedule_entries - self.ledger.cursor},
             "breakdown": self.ledger.breakdown(),
-            "metrics": {"steps": {name: np.array(row) for name, row in self.history.items()}, "validation": validation},
+            "metrics": {"steps": history, "validations": self.validations, "probes": self.probes},
         }
         return checkpoints.snapshot(contents)
 
     def restore(self, checkpoint: Checkpoint) -> None:
         self.history = {name: row.tolist() for name, row in checkpoint["metrics"]["steps"].items()}
+        self.validations, self.probes = (dict(checkpoint["metrics"][name]) for name in ("validations", "probes"))
         if checkpoint["step"] != self.step or self.step > self.setup.plan.steps:
             raise UserError(f"step is {checkpoint['step']}, but it has the metrics of {self.step} steps")
         exposures = checkpoint["exposures"]

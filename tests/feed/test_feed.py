@@ -23,6 +23,8 @@ def test_steps_take_each_entry_once_and_deal_it_to_the_right_lane(seed):
         for lane, row in enumerate(plan.entries(step)):
             expected = taken[lane::lanes] if split == "strided" else taken[lane * size : (lane + 1) * size]
             assert row.tolist() == expected + [EMPTY] * (size - len(expected))
+            steps, places = plan.locate(row[row != EMPTY])
+            assert set(zip(steps, places, strict=True)) <= {(step, lane)}
         assert plan.in_schedule_order(plan.entries(step))[: len(taken)].tolist() == taken
         assert plan.cursor(step) == entries - len(left)
     assert len(left) == (entries % (lanes * size) if tail == "drop" else 0)

@@ -67,3 +67,11 @@ def test_the_board_model_sees_a_mirrored_game_alike(seed):
 def test_the_board_model_refuses_rows_of_another_layout():
     with pytest.raises(UserError, match="Use causal"):
         build_model(ModelSettings(), RowFormat(layout="other", vocabulary=500), 0)
+
+
+@pytest.mark.parametrize(("kind", "attention"), list(itertools.product(["board", "causal"], ["matmul", "sdpa"])))
+def test_asking_about_many_moves_at_once_equals_a_row_for_each(x, kind, attention):
+    net = model(kind=kind, attention=attention)
+    squares = torch.randint(64, (len(x), 7, 2), generator=torch.Generator().manual_seed(0))
+    one_by_one = [net(torch.cat([x[:, :120], pair], 1)) for pair in squares.unbind(1)]
+    torch.testing.assert_close(net.read(x[:, :120])(squares), torch.stack(one_by_one, 1))

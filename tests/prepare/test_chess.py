@@ -1,8 +1,6 @@
-import io
 import shutil
 
 import chess
-import chess.pgn
 import numpy as np
 import pytest
 
@@ -11,7 +9,7 @@ from cm6.curriculum.folder import open_verified
 from cm6.prepare.states import STATE, Sample, Scratch
 from cm6.readers.encoder import decode_position, target_of
 from tests.harness import SHARED_DATA, contents, needs_real_data
-from tests.readers.play import rows_of_pgn
+from tests.readers.play import read_games, rows_of_pgn
 
 
 @pytest.fixture
@@ -23,13 +21,8 @@ def prepare(cm6, games, tmp_path):
     return prepare
 
 
-def read_games(path):
-    text = io.StringIO(path.read_text())
-    return list(iter(lambda: chess.pgn.read_game(text), None))
-
-
 def ties_of(curriculum, state):
-    return set(map(tuple, curriculum.ties[curriculum.offsets[state] : curriculum.offsets[state + 1]].tolist()))
+    return set(map(tuple, curriculum.ties_of(state).tolist()))
 
 
 def test_every_state_from_a_game_is_what_its_origin_says(prepare, games):

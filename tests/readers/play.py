@@ -4,6 +4,7 @@ import random
 from pathlib import Path
 
 import chess
+import chess.pgn
 
 from cm6.readers.encoder import Line, encode
 from cm6.readers.games import replay
@@ -32,3 +33,9 @@ def texts_of(pgn):
 def rows_of_pgn(pgn):
     lines = [replay(text).line for text in texts_of(pgn)]
     return encode(lines, [0] * len(lines))
+
+
+def read_games(path):
+    """With python-chess's reader, not cm6's."""
+    with path.open() as file:
+        return list(iter(lambda: chess.pgn.read_game(file), None))

@@ -4,14 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from cm6.curriculum.breakdown import scheduled_breakdown
 from cm6.curriculum.folder import open_curriculum
 from cm6.errors import RunFailure
 from cm6.feed import prefetch
 from cm6.run.ledger import Ledger
-from tests.harness import STEPS
 
 
 def feed_instead(monkeypatch, substitutes):
@@ -59,16 +57,3 @@ def test_no_state_passes_three_showings(data):
 
 def test_a_whole_run_has_seen_what_the_schedule_holds(reference, data):
     assert reference.report["breakdown"] == scheduled_breakdown(open_curriculum(data))
-
-
-def test_tensorboard_follows_the_ledger_and_shows_a_redone_step_once(run, reference):
-    run.train("run.stop_after_step=17", "run.log_every=1")
-    for step in (15, 17):
-        run.checkpoint(step).unlink()
-    events = EventAccumulator(str(run.train("run.log_every=1").tensorboard)).Reload()
-    assert [(event.step, event.value) for event in events.Scalars("exposure/cursor")] == [
-        (step, min(16 * step, 360)) for step in range(1, STEPS + 1)
-    ]
-    losses = reference.newest()["metrics"]["steps"]["loss"]
-    assert [event.value for event in events.Scalars("train/loss")] == losses.float().tolist()
-    assert events.Scalars("exposure/unique_states_seen")[-1].value == 300

@@ -1,0 +1,39 @@
+"""The `cm6` command. Each subcommand imports what it needs when it runs, so that few of them load torch."""
+
+import argparse
+import signal
+import sys
+from collections.abc import Sequence
+
+from cm6 import __version__
+from cm6.cli import curricula, models, runs
+from cm6.errors import RunFailure, UserError, explain
+from cm6.files import json_text
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        report, text = arguments.answer(arguments)
+    except (UserError, RunFailure, OSError) as error:
+        print(f"cm6: error: {explain(error)}", file=sys.stderr)
+        return 1 if isinstance(error, RunFailure) else 2
+    except KeyboardInterrupt:
+        return 130
+    try:
+        print(json_text(report) if arguments.json else text and text + "\n", end="", flush=True)
+    except BrokenPipeError:  # The reader, such as `head`, has all it wants.
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGPIPE)
+    return 1 if report.get("status") == "FAIL" else 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="cm6", description="The tools around training. To train: torchrun --nproc_per_node=2 -m cm6.train --help"
+    )
+    parser.add_argument("--version", action="version", version=f"cm6 {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for group in (curricula, runs, models):
+        group.add_commands(commands)
+    return parser

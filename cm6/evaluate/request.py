@@ -1,0 +1,56 @@
+"""What `cm6 eval` is asked to score, and the doing of it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from cm6.context import DEFAULT_RATING
+from cm6.errors import UserError
+from cm6.evaluate.curriculum import evaluate_theory, evaluate_validation
+from cm6.evaluate.games import Protocol, evaluate_games
+from cm6.evaluate.puzzles import evaluate_puzzles
+from cm6.parallel import worker_processes
+from cm6.play.policy import Policy
+from cm6.readers.streams import find_files
+from cm6.run.record import find_curriculum
+from cm6.run.weights import load_weights
+
+
+@dataclass(frozen=True)
+class Request:
+    model: Path
+    games: Sequence[Path] = ()
+    all_moves: bool = False
+    held_out: bool = False
+    puzzles: Path | None = None
+    rating: int = DEFAULT_RATING
+    theory: bool = False
+    source: int = 0
+    device: str = "auto"
+    data: Path | None = None
+
+
+def evaluate(request: Request) -> dict[str, Any]:
+    if (request.all_moves or request.held_out) and not request.games:
+        raise UserError("--all-moves and --held-out apply to --games. Name the games too.")
+    games = find_files(request.games, [".pgn"])
+    weights = load_weights(request.model)
+    policy, by_default = Policy(weights, request.device), not (games or request.puzzles or request.theory)
+    report: dict[str, Any] = {"step": weights.step, "final_state_sha256": weights.sha256}
+    split = None
+    if by_default or request.theory or request.held_out:
+        curriculum = find_curriculum(request.model, weights.identity, request.data)
+        if request.held_out:
+            split = curriculum.manifest.seed, curriculum.manifest.preparation["validation_share"]
+        if by_default:
+            report["validation"] = evaluate_validation(policy, curriculum)
+        if by_default or request.theory:
+            report["theory"] = evaluate_theory(policy, curriculum)
+    with worker_processes() as workers:
+        if request.puzzles:
+            report["puzzles"] = evaluate_puzzles(policy, request.puzzles, request.rating, request.source, workers)
+        if games:
+            protocol = Protocol(request.source, request.all_moves, split)
+            report["games"] = evaluate_games(policy, games, protocol, workers)
+    return report

@@ -1,0 +1,44 @@
+"""Chooses a legal move for a game in progress, from the same row that training would have made of it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import chess
+import numpy as np
+
+from cm6.context import DEFAULT_RATING
+from cm6.readers.encoder import NOT_KNOWN, Line, encode_next, target_of
+from cm6.rows import Array
+
+if TYPE_CHECKING:
+    from cm6.play.policy import Policy
+
+
+@dataclass(frozen=True)
+class Situation:
+    board: chess.Board  # with the game so far on its move stack
+    rating: int = DEFAULT_RATING
+    opponent_rating: int = DEFAULT_RATING
+    clock: float = NOT_KNOWN
+    source: int = 0
+
+    def row(self) -> Array:
+        ratings = self.rating, self.opponent_rating
+        line = Line(self.board.root(), ratings if self.board.turn else ratings[::-1])
+        for move in self.board.move_stack:
+            line.play(move)
+            if not move:  # No row in training has a null move behind it.
+                line = Line(line.board, line.ratings)
+        return encode_next([line], self.source, self.clock).x[0]
+
+
+def choose(
+    policy: "Policy", situation: Situation, moves: Sequence[chess.Move], temperature: float, rng: np.random.Generator
+) -> tuple[chess.Move, float]:
+    """One of `moves`, and its share of their probability. At temperature 0 it is the likeliest."""
+    moves = sorted(moves, key=target_of)
+    log_probs = policy.read(situation.row()[None]).log_probs(np.array([[target_of(move) for move in moves]]))[0]
+    # Adding Gumbel noise and taking the largest draws from the softmax at that temperature.
+    best = int((log_probs + temperature * rng.gumbel(size=len(moves))).argmax())
+    return moves[best], float(np.exp(log_probs[best] - np.logaddexp.reduce(log_probs)))

@@ -1,0 +1,65 @@
+"""What a trained model thinks of whole moves, in fp32."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cm6 import context
+from cm6.config.settings import ModelSettings
+from cm6.curriculum.manifest import RowFormat
+from cm6.errors import UserError
+from cm6.model.scorer import Model, build_model
+from cm6.model.trunk import Continuations
+from cm6.rows import CONTEXT_SLOTS, Array
+from cm6.run.weights import Weights
+
+
+def trained_model(weights: Weights) -> Model:
+    curriculum = weights.identity["curriculum"]
+    rows = RowFormat(layout=curriculum["layout"], vocabulary=curriculum["vocabulary"])
+    model = build_model(ModelSettings.model_validate(weights.identity["model"]), rows, seed=0)
+    model.load_state_dict(weights.tensors)
+    return model.eval().requires_grad_(False)
+
+
+def joint_log_probs(continuations: Continuations, moves_BMY: Tensor) -> Tensor:
+    """log p(from) + log p(to | from) + log p(promotion | both), for each of M moves in each context."""
+    return continuations(moves_BMY[..., :2]).log_softmax(3).gather(3, moves_BMY[..., None])[..., 0].sum(2)
+
+
+class Policy:
+    def __init__(self, weights: Weights, device: str = "cpu") -> None:
+        if (layout := weights.identity["curriculum"]["layout"]) != context.LAYOUT:
+            raise UserError(f"This model was trained on {layout} rows. Only one for {context.LAYOUT} can play chess.")
+        if device == "cuda" and not torch.cuda.is_available():
+            raise UserError("--device is cuda, but torch sees no GPU. Ask for one, or use --device cpu.")
+        self._device = torch.device("cuda" if device != "cpu" and torch.cuda.is_available() else "cpu")
+        self._model = trained_model(weights).to(self._device)
+
+    def read(self, x: Array) -> "Reading":
+        context_BT = torch.from_numpy(x[:, :CONTEXT_SLOTS].astype(np.int64)).to(self._device)
+        return Reading(self._model.read(context_BT), len(x), self._device)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A batch of contexts that the model has read."""
+
+    continuations: Continuations
+    size: int
+    device: torch.device
+
+    def log_probs(self, moves: Array) -> Array:
+        moves_BMY = torch.from_numpy(moves.astype(np.int64)).to(self.device)
+        return joint_log_probs(self.continuations, moves_BMY).cpu().numpy()
+
+    def unmasked_choices(self) -> Array:
+        """With no knowledge of the rules: the likeliest of all 4,096 pairs of squares, with its likeliest promotion."""
+        every_origin_BM2 = torch.arange(64, device=self.device)[:, None].expand(self.size, 64, 2)
+        log_probs_BMYC = self.continuations(every_origin_BM2).log_softmax(3)[..., :64]
+        pair_B = (log_probs_BMYC[:, 0, 0, :, None] + log_probs_BMYC[:, :, 1]).flatten(1).argmax(1)
+        squares_B2 = torch.stack([pair_B // 64, pair_B % 64], 1)
+        promotion_B = 64 + self.continuations(squares_B2[:, None])[:, 0, 2, 64:].argmax(1)
+        return torch.column_stack([squares_B2, promotion_B]).cpu().numpy()

@@ -1,0 +1,35 @@
+"""The report of `cm6 eval` as text."""
+
+from typing import Any
+
+from cm6.tables import Cell, table
+
+
+def render_evaluation(report: dict[str, Any]) -> str:
+    parts = [f"The weights after step {report['step']:,}. Intervals are 95%."]
+    if games := report.get("games"):
+        moves = "every move" if games["all_moves"] else "without the first 10 plies and moves under 30 seconds"
+        skipped = "".join(f"; {count:,} skipped ({reason})" for reason, count in sorted(games["skipped"].items()))
+        parts.append(f"{games['games_scored']:,} of {games['games_read']:,} games, {moves}{skipped}.")
+        by_rating = {f"rating {band}": score for band, score in games["by_rating"].items()}
+        parts.append(_moves_table("Games", {"all": games} | games["by_phase"] | by_rating))
+    parts += [_moves_table(name.capitalize(), report[name]) for name in ("validation", "theory") if report.get(name)]
+    if puzzles := report.get("puzzles"):
+        scores = {"all": puzzles} | {f"rating {band}": score for band, score in puzzles["by_rating"].items()}
+        rows = [(name, score["puzzles"], _figure(score, "solved")) for name, score in scores.items()]
+        parts.append(table(rows, ("Puzzles", "puzzles", "solved")))
+    return "\n\n".join(parts)
+
+
+def _moves_table(title: str, scores: dict[str, dict[str, Any]]) -> str:
+    rows: list[tuple[Cell, ...]] = [
+        (name, score["positions"], *(_figure(score, key) for key in ("top1", "top3", "legal", "loss")))
+        for name, score in scores.items()
+    ]
+    return table(rows, (title, "positions", "top-1", "top-3", "unmasked is legal", "loss"))
+
+
+def _figure(score: dict[str, Any], key: str) -> str:
+    scale, digits, unit = (1, 3, "") if key == "loss" else (100, 1, "%")
+    ends = "-".join(f"{scale * end:.{digits}f}" for end in score[f"{key}_interval"] or ())
+    return f"{scale * score[key]:5.{digits}f}{unit}" + (f" ({ends})" if ends else "")

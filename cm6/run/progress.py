@@ -1,0 +1,40 @@
+"""The progress line. In a terminal it rewrites itself, and in a log file it appears now and then."""
+
+import sys
+import time
+
+from tqdm import tqdm
+
+_SECONDS_BETWEEN_LOG_LINES = 20
+
+
+class Progress:
+    def __init__(self, step: int, cursor: int, steps: int) -> None:
+        self._steps = steps
+        self._start = (time.monotonic(), step, cursor)
+        self._last_line = -float("inf")
+        self._line_is_open = False
+
+    def show(self, step: int, cursor: int, loss: float, accuracy: float) -> None:
+        now = time.monotonic()
+        started, first_step, first_cursor = self._start
+        left = tqdm.format_interval((now - started) / (step - first_step) * (self._steps - step))
+        line = (
+            f"step {step:,}/{self._steps:,} ({step / self._steps:.0%})  loss {loss:.4f}  accuracy {accuracy:.1%}  "
+            f"{(cursor - first_cursor) / (now - started):,.0f} rows/s  ETA {left}"
+        )
+        if sys.stdout.isatty():
+            print(f"\r{line}\x1b[K", end="", flush=True)
+            self._line_is_open = True
+        elif now - self._last_line >= _SECONDS_BETWEEN_LOG_LINES or step == self._steps:
+            print(line, flush=True)
+            self._last_line = now
+
+    def say(self, message: str) -> None:
+        self.end_line()
+        print(message, flush=True)
+
+    def end_line(self) -> None:
+        if self._line_is_open:
+            print(flush=True)
+            self._line_is_open = False

@@ -1,0 +1,120 @@
+"""Watches a run without changing it: reports, validations and probes. Every process calls it; the leader's writes."""
+
+from contextlib import suppress
+from statistics import fmean
+
+from cm6.config.loading import config_text
+from cm6.config.settings import is_due
+from cm6.curriculum.places import theory_windows
+from cm6.run.dashboard import Dashboard, Scalars, ledger_scalars, score_scalars, slice_scalars
+from cm6.run.folder import RunFolder
+from cm6.run.losses import fit_losses, write_losses
+from cm6.run.progress import Progress
+from cm6.train.pace import Pace
+from cm6.train.training import Training
+from cm6.train.votes import local_time
+
+
+class Observer:
+    def __init__(self, training: Training, folder: RunFolder) -> None:
+        self._training, self._folder = training, folder
+        setup = training.setup
+        self.pace = Pace(setup)
+        self.progress = Progress(training.step, training.ledger.cursor, setup.plan.steps)
+        self._dashboard: Dashboard | None = None  # only the leader has one
+        self._windows = [setup.plan.steps_of(window) for window in theory_windows(setup.curriculum)]
+        self._probe_steps = {0, *(step for window in self._windows for step in (window[0] - 1, window[-1]))}
+
+    def start(self) -> None:
+        training, setup = self._training, self._training.setup
+        if setup.team.leader:
+            # After --resume FILE the folder may hold later checkpoints, and their losses stay with them.
+            saved = self._folder.checkpoint_steps()
+            fit_losses(self._folder.losses, setup.plan.cursor(max([training.step, *saved])))
+            self._dashboard = Dashboard(self._folder.tensorboard, training.step + bool(training.step or saved))
+            self._dashboard.add_text("config", config_text(setup.config))
+            windows = (f"showing {n}: steps {steps[0]:,} to {steps[-1]:,}\n" for n, steps in enumerate(self._windows))
+            self._dashboard.add_text("theory_windows", "".join(windows) or "no theory")
+            self.progress.say(_introduction(training))
+        if training.step == 0:
+            self._probe()
+
+    def after_step(self) -> None:
+        step, settings = self._training.step, self._training.setup.config.run
+        if is_due(step, settings.log_every):
+            self.report()
+        if is_due(step, settings.validate_every):
+            self._validate()
+        if is_due(step, settings.probe_every) or step in self._probe_steps:
+            self._probe()
+
+    def after_last_step(self) -> None:
+        self._probe()
+        self._validate()
+
+    def report(self) -> None:
+        """Commit the steps since the last report, and write down what they showed."""
+        training, setup = self._training, self._training.setup
+        before = training.committed_step
+        exposures = training.commit()
+        if exposures is None or self._dashboard is None:
+            return
+        write_losses(self._folder.losses, exposures)
+        means = {name: fmean(row[before:]) for name, row in training.history.items()}
+        settings, scale = setup.config.train, training.lr_scale(training.step)
+        scalars = {f"train/{name}": mean for name, mean in means.items()} | {"train/learning_rate": scale * settings.lr}
+        if settings.optimizer == "muon":
+            scalars["train/muon_learning_rate"] = scale * settings.muon_lr
+        scalars |= ledger_scalars(training.ledger) | slice_scalars(exposures, setup.curriculum)
+        self.add(scalars | self.pace.scalars(len(exposures.ids)))
+        self.progress.show(training.step, training.ledger.cursor, means["loss"], means["accuracy"])
+
+    def add(self, scalars: Scalars) -> None:
+        if self._dashboard:
+            self._dashboard.add(self._training.step, scalars)
+
+    def flush(self) -> None:
+        if self._dashboard:
+            self._dashboard.flush()
+
+    def close(self) -> None:
+        self.progress.end_line()
+        if self._dashboard:
+            with suppress(OSError):  # A stop has flushed already, so this can only repeat a reported failure.
+                self._dashboard.close()
+
+    def _validate(self) -> None:
+        training = self._training
+        if training.step not in training.validations:
+            self.report()
+            scores = training.validate()
+            self.add(score_scalars("validation", scores))
+            if scores and self._dashboard:
+                loss, accuracy = scores["all"]["loss"], scores["all"]["accuracy"]
+                self.progress.say(f"step {training.step:,}  validation loss {loss:.4f}  accuracy {accuracy:.1%}")
+
+    def _probe(self) -> None:
+        training = self._training
+        if training.setup.config.run.probe_every and training.step not in training.probes:
+            self.report()
+            self.add(score_scalars("probe", training.probe()))
+
+
+def _introduction(training: Training) -> str:
+    setup, plan = training.setup, training.setup.plan
+    parameters = sum(weight.numel() for weight in training.learner.model.parameters())
+    lines = [
+        f"Training a {setup.config.model.kind} model of {parameters:,} parameters on {setup.hardware.name}, "
+        f"{plan.settings.lanes} lanes of {plan.settings.micro_batch:,} rows on {setup.team.size} process(es), "
+        f"{plan.steps:,} steps."
+    ]
+    if left_out := plan.schedule_entries - plan.cursor(plan.steps):
+        cause = "train.max_steps" if plan.steps == plan.settings.max_steps else "train.tail: drop"
+        lines.append(f"The last {left_out:,} of {plan.schedule_entries:,} entries are left out ({cause}).")
+    if training.step:
+        lines.append(f"Resuming after step {training.step:,}, at cursor {training.ledger.cursor:,}.")
+    if training.deadline is not None:
+        lines.append(f"The deadline is {local_time(training.deadline)}.")
+    if training.inexact:
+        lines.append(f"WARNING: this run is not exact, because its {' and '.join(training.inexact)} changed.")
+    return "\n".join(lines)

@@ -19,5 +19,6 @@ status=0
 
 "$PYTHON" -m cm6 generate --games 600 --out "$scratch/games"
 "$PYTHON" -m cm6 prepare chess --source0 "$scratch/games/games.pgn" --out "$scratch/data" >/dev/null
-PROCESSES=$((gpus > 1 ? 2 : 1)) launch/local.sh --config configs/two-gpu.yaml --data "$scratch/data" --check
+PROCESSES=$((gpus > 1 ? 2 : 1)) launch/local.sh --config configs/two-gpu.yaml --check \
+    --data "$scratch/data" --run-dir "$scratch/run"
 exit "$status"

@@ -31,8 +31,9 @@ run=${run/#\~\//$HOME/}
 
 # The warning becomes a file, which is safe even while Python is starting. Sent on as a signal, it would kill torchrun.
 warned=0 cancelled=0
-mkdir -p -- "$run" && rm -f -- "$run/stop" || exit 2
-trap 'warned=1; touch -- "$run/stop"' USR1
+mkdir -p -- "$run" || exit 2
+flock --nonblock "$run/.lock" rm -f -- "$run/stop" # A stale one goes, but not one meant for a live launch.
+trap '((warned++)) || touch -- "$run/stop"' USR1
 trap 'cancelled=1' TERM
 
 [[ -x .venv/bin/python ]] && python=.venv/bin/python || python=python3

@@ -6,6 +6,7 @@ import signal
 import time
 from pathlib import Path
 
+import cm6
 from cm6.train import main
 
 
@@ -51,6 +52,11 @@ def die_after_flushing(step):
             os.kill(os.getpid(), signal.SIGKILL)
 
     Recorder.check_saves = planted
+
+
+def other_version(rank):
+    if os.environ["RANK"] == str(rank):
+        cm6.__version__ = "9.9"
 
 
 def crash(step, rank):

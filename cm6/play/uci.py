@@ -83,7 +83,7 @@ class _Engine:
         self._withheld: str | None = None
         self.handlers: dict[str, Callable[[list[str]], object]] = {
             "uci": self._identify,
-            "isready": lambda words: self._policy and say("readyok"),
+            "isready": self._get_ready,
             "setoption": self._set_option,
             "ucinewgame": lambda words: None,
             "position": self._set_position,
@@ -108,6 +108,10 @@ class _Engine:
         opponent = "option name UCI_Opponent type string default <empty>"
         for line in (f"id name cm6 {__version__}", "id author the cm6 project", *declarations, opponent, "uciok"):
             self._say(line)
+
+    def _get_ready(self, words: list[str]) -> None:
+        if self._policy:
+            self._say("readyok")
 
     def _set_option(self, words: list[str]) -> None:
         name, _, text = " ".join(words[1:]).partition(" value ")

@@ -30,7 +30,7 @@ def inspect(path: Path, data: Path | None = None) -> dict[str, Any]:
     folder = RunFolder(path)
     if not folder.status.exists():
         raise UserError(f"{path} is neither a curriculum nor a run: it has no {MANIFEST} or {folder.status.name}.")
-    report = {"type": "run", "status": folder.read_status()} | _from_checkpoint(folder)
+    report: dict[str, Any] = {"type": "run", "status": folder.read_status()} | _from_checkpoint(folder)
     try:
         record = open_record(path, data)
     except UserError as error:

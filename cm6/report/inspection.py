@@ -33,7 +33,7 @@ def facts(report: Report) -> Table:
         ("state", f"{status['state']}: {status['reason']}"),
         ("committed", f"step {report['steps']:,}, cursor {exposures['cursor']:,} of {schedule_entries(report):,}"),
         ("order_hash", exposures["order_hash"]),
-        ("exact", "yes" if report["exact"] else f"no: its {' and '.join(report['inexact'])} changed"),
+        ("exact", "yes" if report["exact"] else f"no: it had more than one {' and '.join(report['inexact'])}"),
     ]
     return Table((), [*rows, ("note", report["note"])] if "note" in report else rows)
 

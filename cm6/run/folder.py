@@ -35,6 +35,10 @@ class RunFolder:
         return self.path / "exposure_losses.bin"
 
     @property
+    def resumed_from(self) -> Path:
+        return self.path / "resumed_from.json"
+
+    @property
     def stop_file(self) -> Path:
         return self.path / "stop"
 
@@ -65,6 +69,11 @@ class RunFolder:
 
     def write_status(self, state: State, step: int, cursor: int, reason: str) -> None:
         write_json(self.status, {"state": state, "step": step, "cursor": cursor, "reason": reason})
+
+    def write_failure(self, reason: str) -> None:
+        """The step and the cursor stay those of the last status, which each save writes."""
+        last = read_json(self.status) if self.status.exists() else {}
+        self.write_status("failed", last.get("step", 0), last.get("cursor", 0), reason)
 
     @contextmanager
     def locked(self) -> Iterator[None]:

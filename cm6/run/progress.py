@@ -1,5 +1,6 @@
 """The progress line. In a terminal it rewrites itself, and in a log file it appears now and then."""
 
+import os
 import sys
 import time
 
@@ -24,17 +25,25 @@ class Progress:
             f"{(cursor - first_cursor) / (now - started):,.0f} rows/s  ETA {left}"
         )
         if sys.stdout.isatty():
-            print(f"\r{line}\x1b[K", end="", flush=True)
+            _write(f"\r{line}\x1b[K")
             self._line_is_open = True
         elif now - self._last_line >= _SECONDS_BETWEEN_LOG_LINES or step == self._steps:
-            print(line, flush=True)
+            _write(line + "\n")
             self._last_line = now
 
     def say(self, message: str) -> None:
         self.end_line()
-        print(message, flush=True)
+        _write(message + "\n")
 
     def end_line(self) -> None:
         if self._line_is_open:
-            print(flush=True)
+            _write("\n")
             self._line_is_open = False
+
+
+def _write(text: str) -> None:
+    """A closed terminal or pipe must not cost the run its last save. Later output, and the final flush, go nowhere."""
+    try:
+        print(text, end="", flush=True)
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

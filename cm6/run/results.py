@@ -3,15 +3,18 @@
 import hashlib
 import io
 import zipfile
+from contextlib import suppress
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from cm6.files import atomic_write, write_json
+from cm6.errors import UserError
+from cm6.files import atomic_write, read_json, write_json
 from cm6.run.checkpoint import Checkpoint
 from cm6.run.folder import RunFolder
+from cm6.run.resume import newest_sound
 
 FORMAT = "cm6-training-results-v1"
 
@@ -50,11 +53,28 @@ def summary(checkpoint: Checkpoint) -> dict[str, Any]:
     }
 
 
-def write_results(folder: RunFolder, terminal: Checkpoint, only_missing: bool = False) -> None:
+def write_results(folder: RunFolder, terminal: Checkpoint) -> None:
+    """The run has ended once training_results.json exists, so that comes last and is never replaced."""
     final_state = final_state_bytes(terminal["model"])
-    if not (only_missing and folder.final_state.exists()):
-        with atomic_write(folder.final_state) as file:
-            file.write(final_state)
-    if not (only_missing and folder.results.exists()):
+    with atomic_write(folder.final_state) as file:
+        file.write(final_state)
+    if not folder.results.exists():
         sha256 = hashlib.sha256(final_state).hexdigest()
         write_json(folder.results, summary(terminal) | {"format": FORMAT, "final_state_sha256": sha256})
+
+
+def complete_results(folder: RunFolder) -> None:
+    """Write whatever an ended run lacks, as after a kill that came right after its terminal checkpoint."""
+    if not (folder.results.exists() and folder.final_state.exists()):
+        terminal = newest_sound(folder)
+        if not (terminal and terminal["terminal"]):
+            raise UserError(
+                f"{folder.path} has ended, but has lost {folder.final_state.name} and its terminal checkpoint. "
+                f"Restore either, or delete {folder.results.name} to train on from an earlier checkpoint."
+            )
+        write_results(folder, terminal)
+    results = read_json(folder.results)
+    with suppress(UserError):
+        if folder.read_status().get("state") == results["ended"]:
+            return
+    folder.write_status(results["ended"], results["steps"], results["exposures"]["cursor"], "the results are written")

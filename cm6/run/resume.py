@@ -7,7 +7,8 @@ from typing import Any
 from cm6.config.settings import Config
 from cm6.config.times import same_deadline
 from cm6.errors import UserError
-from cm6.run.checkpoint import Checkpoint, DamagedCheckpoint, read_checkpoint
+from cm6.files import read_json, sha256_file, sync, write_json
+from cm6.run.checkpoint import Checkpoint, DamagedCheckpoint, read_checkpoint, write_checkpoint
 from cm6.run.folder import RunFolder
 from cm6.run.identity import Identity, describe, differences
 
@@ -38,6 +39,27 @@ def newest_sound(folder: RunFolder, set_aside: bool = False) -> Checkpoint | Non
     return None
 
 
+def was_resumed_from(folder: RunFolder, named: Path) -> bool:
+    """Has the run gone on from this file already? It may have been deleted since."""
+    if not (folder.resumed_from.exists() and folder.checkpoint_steps()):
+        return False
+    record = read_json(folder.resumed_from)
+    if named.is_file() and named.parent.resolve() != folder.checkpoint(0).parent.resolve():
+        return record["sha256"] == sha256_file(named)
+    return record["path"] == str(named.resolve())
+
+
+def adopt(folder: RunFolder, named: Path, checkpoint: Checkpoint) -> None:
+    """Make the checkpoint that --resume names the folder's newest. Later ones are set aside, and not deleted."""
+    record = {"path": str(named.resolve()), "sha256": sha256_file(named)}
+    write_checkpoint(folder.checkpoint(checkpoint["step"]), checkpoint)
+    for step in folder.checkpoint_steps():
+        if step > checkpoint["step"]:
+            folder.checkpoint(step).replace(folder.checkpoint(step).with_suffix(".pt.superseded"))
+    sync(folder.checkpoint(0).parent)
+    write_json(folder.resumed_from, record)
+
+
 def check_identity(saved: Identity, identity: Identity, folder: RunFolder) -> None:
     if changes := differences(saved, identity):
         raise UserError(
@@ -48,8 +70,6 @@ def check_identity(saved: Identity, identity: Identity, folder: RunFolder) -> No
 
 def check_resumable(checkpoint: Checkpoint, config: Config, environment: dict[str, str]) -> list[str]:
     """Refuse, or return the parts of the environment that have ever changed under this run."""
-    if checkpoint["terminal"]:
-        raise UserError("terminal is true, so its run has ended. Use train.init_from to train its weights further")
     if not same_deadline(checkpoint["deadline_setting"], config.run.deadline):
         raise UserError(
             f"the deadline is fixed at the first launch, where run.deadline was {checkpoint['deadline_setting']}, "

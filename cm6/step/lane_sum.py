@@ -45,6 +45,8 @@ class LaneSum:
 
         def add_parts(done: Future[Tensor]) -> Tensor:
             done.value()  # raises if the collective failed
+            for part in parts if buffer.is_cuda else ():
+                part.record_stream(torch.cuda.current_stream())  # A callback runs on a stream of its own.
             return buffer.copy_(pairwise_sum(parts))
 
         return dist.all_gather(parts, buffer, group=self._group, async_op=True).get_future().then(add_parts)

@@ -96,8 +96,11 @@ def join_team(timeout: timedelta) -> Iterator[Team]:
     local_rank, local_size = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     try:
         yield Team(rank, size, local_rank, local_size, store, timeout)
-    finally:
-        dist.destroy_process_group()
+    except BaseException:
+        if size == 1:  # With others, this would wait for them, and they may be waiting in a collective.
+            dist.destroy_process_group()
+        raise
+    dist.destroy_process_group()
 
 
 def _name_this_attempt(store: dist.Store, rank: int, size: int, timeout: timedelta) -> str:

@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
@@ -39,14 +40,23 @@ def main(argv: Sequence[str] | None = None) -> int:
     die_with_launcher()
     try:
         _run(_parser().parse_args(argv), signals)
+        return 0
+    except KeyboardInterrupt:
+        status = 130
     except (UserError, RunFailure, OSError) as error:
         # Every process meets the same mistake, so one on each node tells of it.
         if os.environ.get("LOCAL_RANK", "0") == "0" or not isinstance(error, UserError):
             print(f"cm6: error: {explain(error)}", file=sys.stderr, flush=True)
-        return 1 if isinstance(error, RunFailure) else 2
+        status = 1 if isinstance(error, RunFailure) else 2
+    except Exception:
+        traceback.print_exc()
+        status = 1
     finally:
         signals.ignore()
-    return 0
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        # An orderly exit shuts NCCL down, which waits for the other processes while they wait for this one.
+        os._exit(status)
+    return status
 
 
 def _run(arguments: argparse.Namespace, signals: Signals) -> None:
@@ -61,7 +71,8 @@ def _run(arguments: argparse.Namespace, signals: Signals) -> None:
     if arguments.check:
         from cm6.train.check import check
 
-        check(config, arguments.json)
+        signals.release()  # There is nothing to save.
+        check(config, arguments.resume, arguments.json)
     else:
         from cm6.train.launch import launch
 

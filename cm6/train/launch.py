@@ -1,21 +1,25 @@
 """One launch of a run: take the folder, start afresh or resume, train, and record how it went."""
 
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
+
+import torch
 
 from cm6.config.settings import Config
 from cm6.errors import RunFailure, UserError, explain
 from cm6.run.folder import RunFolder
-from cm6.step.team import join_team
+from cm6.run.results import complete_results
+from cm6.run.resume import adopt
+from cm6.step.team import Team, join_team
 from cm6.train.loop import train
 from cm6.train.observer import Observer
 from cm6.train.recorder import Recorder
 from cm6.train.signals import Signals
-from cm6.train.start import find_start, resume_from
-from cm6.train.training import Training, set_up
+from cm6.train.start import begin, find_start
+from cm6.train.training import set_up
 from cm6.train.votes import Votes
 
 
@@ -30,30 +34,49 @@ def launch(
         setup = set_up(config, team)
         team.from_leader(lambda: held.enter_context(folder.locked()))
         start = team.from_leader(lambda: find_start(setup, folder, resume, clock()))
-        if start is None:
+        if start.ended:
+            team.from_leader(lambda: complete_results(folder))
+            if team.leader:
+                print(f"The run in {folder.path} has ended, so there is nothing to train. Results: {folder.results}")
             return
-        training = Training(setup, start.identity, start.weights)
-        training.deadline = start.deadline
-        if (checkpoint := start.checkpoint) is not None:
-            team.together(lambda: resume_from(training, checkpoint, resume or folder.checkpoint(checkpoint["step"])))
-        observer = held.enter_context(closing(Observer(training, folder)))
-        recorder = held.enter_context(closing(Recorder(training, folder, observer)))
-        try:
+        with reporting_failure(team, folder):
+            training = begin(setup, start)
+            if (named := start.named) and (checkpoint := start.checkpoint):
+                team.from_leader(lambda: adopt(folder, named, checkpoint))
+            observer = held.enter_context(closing(Observer(training, folder)))
+            recorder = held.enter_context(closing(Recorder(training, folder, observer)))
             train(training, observer, recorder, Votes(training, folder, signals or Signals(), clock))
-        except Exception as error:
-            own = _reason(error, team.rank)
-            first = team.first_failure(own)
-            recorder.fail(first)
-            if first == own and not isinstance(error, RunFailure | OSError) and not _lost_contact(error):
-                raise  # A fault in the code: show where.
-            raise RunFailure(first) from error
 
 
-def _lost_contact(error: Exception) -> bool:
-    return isinstance(error, RuntimeError) and "gloo" in str(error).lower()
+@contextmanager
+def reporting_failure(team: Team, folder: RunFolder | None) -> Iterator[None]:
+    """Turn a fault into one reason, the first process's, and put it in the status. A refusal changes no status."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        expected = _expected_reason(error, team.rank)
+        own = expected or f"Rank {team.rank} failed: {explain(error)}"
+        first = team.first_failure(own)
+        if folder:
+            with suppress(OSError, UserError):  # On a full disk the message on standard error is all that is left.
+                folder.write_failure(first)
+        if first == own and not expected:
+            raise  # A fault in the code: show where.
+        raise RunFailure(first) from error
 
 
-def _reason(error: Exception, rank: int) -> str:
-    if _lost_contact(error):
+def _expected_reason(error: Exception, rank: int) -> str | None:
+    if isinstance(error, RunFailure):
+        return explain(error)
+    if isinstance(error, OSError):
+        return f"Rank {rank} failed: {explain(error)}"
+    if isinstance(error, torch.OutOfMemoryError):
+        return (
+            f"Rank {rank} ran out of GPU memory. Free the GPU, or start a new run with half the train.micro_batch "
+            "and twice the train.lanes, which keeps the size of a step."
+        )
+    if isinstance(error, RuntimeError) and "gloo" in str(error).lower():
         return f"Rank {rank} lost contact with another process, which was killed or hangs. The same command carries on."
-    return explain(error) if isinstance(error, RunFailure) else f"Rank {rank} failed: {explain(error)}"
+    return None

@@ -28,10 +28,9 @@ class Observer:
     def start(self) -> None:
         training, setup = self._training, self._training.setup
         if setup.team.leader:
-            # After --resume FILE the folder may hold later checkpoints, and their losses stay with them.
-            saved = self._folder.checkpoint_steps()
-            fit_losses(self._folder.losses, setup.plan.cursor(max([training.step, *saved])))
-            self._dashboard = Dashboard(self._folder.tensorboard, training.step + bool(training.step or saved))
+            fit_losses(self._folder.losses, training.ledger.cursor)
+            resumed = self._folder.checkpoint(training.step).exists()
+            self._dashboard = Dashboard(self._folder.tensorboard, training.step + 1 if resumed else 0)
             self._dashboard.add_text("config", config_text(setup.config))
             windows = (f"showing {n}: steps {steps[0]:,} to {steps[-1]:,}\n" for n, steps in enumerate(self._windows))
             self._dashboard.add_text("theory_windows", "".join(windows) or "no theory")
@@ -116,5 +115,7 @@ def _introduction(training: Training) -> str:
     if training.deadline is not None:
         lines.append(f"The deadline is {local_time(training.deadline)}.")
     if training.inexact:
-        lines.append(f"WARNING: this run is not exact, because its {' and '.join(training.inexact)} changed.")
+        lines.append(
+            f"WARNING: this run is not exact, because it has had more than one {' and '.join(training.inexact)}."
+        )
     return "\n".join(lines)

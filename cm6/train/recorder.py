@@ -1,7 +1,5 @@
 """Keeps a run's durable record: checkpoints, status and results. Every process calls it; the leader's writes."""
 
-from contextlib import suppress
-
 from cm6.config.loading import config_text
 from cm6.files import atomic_write, write_json
 from cm6.run.checkpoint import Checkpoint
@@ -21,13 +19,13 @@ class Recorder:
     def start(self) -> None:
         training, setup = self._training, self._training.setup
         if setup.team.leader:
+            write_json(self._folder.identity, training.identity)  # first, since it marks the folder as a run's
             with atomic_write(self._folder.config) as file:
                 file.write(config_text(setup.config).encode())
-            write_json(self._folder.identity, training.identity)
             self._status("running", "training")
         self._observer.start()
-        if not setup.team.from_leader(self._folder.checkpoint(training.step).exists):
-            # For a new run, this fixes the deadline before step one.
+        if not setup.team.from_leader(self._folder.checkpoint_steps):
+            # This fixes the deadline before step one.
             self.save()
             self._saver.wait()
 
@@ -56,10 +54,6 @@ class Recorder:
             after = f"Results: {self._folder.results}" if stop.ends_the_run else "The same command carries on."
             self._observer.progress.say(f"Stopped at step {training.step:,} ({stop.state}): {stop.reason}. {after}")
         training.setup.team.gather(None)  # No process reports success before the checkpoint is durable.
-
-    def fail(self, reason: str) -> None:
-        with suppress(OSError):  # On a full disk the message on standard error is all that is left.
-            self._status("failed", reason)
 
     def close(self) -> None:
         self._saver.close()

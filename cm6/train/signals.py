@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from cm6.parallel import die_with_parent
 
-_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 
 
 @dataclass
@@ -19,7 +19,15 @@ class Signals:
             self.received = self.received or number
 
         for number in _SIGNALS:
-            signal.signal(number, note)
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                signal.signal(number, note)
+
+    def release(self) -> None:
+        """Let signals end the process after all, also one that has come already."""
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, signal.default_int_handler)
+        if self.received:
+            raise KeyboardInterrupt
 
     def ignore(self) -> None:
         """Python puts the default actions back as it exits, and a late signal would turn success into failure."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from cm6.model.scorer import build_model
 from cm6.rows import Array
 from cm6.run import checkpoint as checkpoints
 from cm6.run.checkpoint import Checkpoint
-from cm6.run.identity import Identity
+from cm6.run.identity import Identity, describe, differences
 from cm6.run.ledger import Ledger
 from cm6.run.losses import Exposures
 from cm6.step.device import Hardware, set_up_hardware
@@ -37,6 +37,7 @@ class Setup:
     hardware: Hardware
     curriculum: Curriculum
     plan: Plan
+    mixed: list[str]  # the parts of the environment that differ between the processes
 
 
 def set_up(config: Config, team: Team) -> Setup:
@@ -45,6 +46,7 @@ def set_up(config: Config, team: Team) -> Setup:
         raise UserError("No curriculum is named. Pass --data DIR, or set run.data.")
     team.own_lanes(config.train.lanes)
     hardware = team.together(lambda: set_up_hardware(config, team))
+    hardware, mixed = _agree_on(hardware, team, config.run.allow_inexact)
     curriculum = team.together(lambda: open_verified(data) if stage_dir is None else open_staged(data, stage_dir))
     if any(hashes != curriculum.manifest.hashes() for hashes in team.gather(curriculum.manifest.hashes())):
         raise UserError(f"{data} holds different curricula on different nodes. Copy one of them to all.")
@@ -54,7 +56,22 @@ def set_up(config: Config, team: Team) -> Setup:
             f"The schedule's {plan.schedule_entries:,} entries don't fill one step of {plan.step_size:,}, "
             "and train.tail is drop. Lower train.micro_batch, or keep the tail."
         )
-    return Setup(config, team, hardware, curriculum, plan)
+    return Setup(config, team, hardware, curriculum, plan, mixed)
+
+
+def _agree_on(hardware: Hardware, team: Team, allow_inexact: bool) -> tuple[Hardware, list[str]]:
+    """One gradient backend for all, and the parts of the environment in which the processes differ."""
+    environments, backends = zip(*team.gather((hardware.environment(), hardware.gradient_backend)), strict=True)
+    mixed: set[str] = set()
+    for rank, environment in enumerate(environments):
+        changes = differences(environments[0], environment)
+        if changes and not allow_inexact:
+            raise UserError(
+                f"The result would not be exact: {describe(changes, 'on rank 0', f'on rank {rank}')}. "
+                "Ask for nodes of one kind, or set run.allow_inexact=true."
+            )
+        mixed.update(changes)
+    return replace(hardware, gradient_backend="gloo") if "gloo" in backends else hardware, sorted(mixed)
 
 
 class Training:
@@ -72,7 +89,7 @@ class Training:
         self.validations: dict[int, Scores] = {}  # by step
         self.probes: dict[int, Scores] = {}
         self.deadline: float | None = None
-        self.inexact: list[str] = []
+        self.inexact = setup.mixed
         self._uncommitted: list[Outcome] = []
 
     @property

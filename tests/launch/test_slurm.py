@@ -67,6 +67,9 @@ def test_two_requeues_end_as_a_straight_run_does(run, straight):
     for count in (1, 2):
         run.wait_for_step(run.state[1] + 2 if count > 1 else 2)
         job.warn()
+        if count == 2:  # One more warning, after the save and before the workers have exited, changes nothing.
+            wait_for(lambda: run.state[0] == "paused" and not run.stop_file.exists(), "the pause")
+            job.warn()
         job.wait_for_requeue(count)
         assert run.state[0] == "paused"
     assert job.wait() == ("COMPLETED", 2), job.log.read_text()
@@ -84,8 +87,9 @@ def test_two_nodes_requeue_and_end_as_one_process_does(run, straight):
     assert run.result == straight.result
 
 
-def test_scancel_saves_and_stays_cancelled(run, straight):
-    job = BatchJob(run)
+@pytest.mark.parametrize("flags", ["--nodes=1", "--nodes=2 --gres=gpu:1"])
+def test_scancel_saves_and_stays_cancelled(run, straight, flags):
+    job = BatchJob(run, *flags.split())
     run.wait_for_step(2)
     slurm("scancel", job.id)
     assert job.wait() == ("CANCELLED", 0)

@@ -1,6 +1,7 @@
 """Damaged, foreign and altered checkpoints: each is set aside or refused by name, and nothing restarts silently."""
 
 import random
+import re
 import shutil
 
 import pytest
@@ -53,10 +54,23 @@ def test_a_damaged_newest_checkpoint_is_set_aside_loudly(paused, reference, dama
     assert paused.checkpoint(12).with_suffix(".pt.damaged").exists()
 
 
-def test_a_damaged_terminal_checkpoint_is_computed_again(run, reference):
-    flip_a_weight(run.train().checkpoint(STEPS))
-    assert run.train().result == reference.result
-    assert run.newest()["terminal"]
+def test_an_ended_run_keeps_its_results_whatever_becomes_of_its_checkpoints(new_run):
+    run = new_run("run.deadline=1h").train("run.stop_after_step=12", clock=lambda: 0.0)
+    result = run.train().result
+    with pytest.raises(UserError, match="choose another --run-dir"):
+        run.train(resume=run.checkpoint(5))
+    flip_a_weight(run.checkpoint(12))
+    run.status.write_bytes(b"")
+    assert (run.train().result, run.state) == (result, ("deadline", 12))
+    run.final_state.unlink()
+    with pytest.raises(UserError, match=r"has lost final_state\.npz and its terminal checkpoint"):
+        run.train()
+
+
+def test_a_lost_result_file_is_written_again(run, reference):
+    for lost in (run.train().final_state, run.results):
+        lost.unlink()
+        assert run.train().result == reference.result
 
 
 def test_no_flipped_bit_gives_other_contents(reference, tmp_path):
@@ -146,6 +160,27 @@ def test_resume_names_a_checkpoint_but_not_a_terminal_one(new_run, reference):
     assert new_run().train(resume=reference.checkpoint(10)).result == reference.result
     with pytest.raises(UserError, match="terminal is true"):
         new_run().train(resume=reference.checkpoint(STEPS))
+
+
+@pytest.mark.parametrize("from_a_copy", [False, True])
+def test_repeating_a_command_with_resume_goes_back_only_once(paused, reference, tmp_path, from_a_copy, capsys):
+    named = shutil.copy(paused.checkpoint(5), tmp_path / "copy.pt") if from_a_copy else paused.checkpoint(5)
+    paused.train("run.stop_after_step=7", resume=named)
+    assert paused.checkpoint_steps() == [0, 5, 7]
+    assert paused.checkpoint(12).with_suffix(".pt.superseded").exists()
+    paused.train("run.stop_after_step=9", resume=named)
+    named.unlink()
+    for _ in range(2):
+        assert paused.train(resume=named).result == reference.result
+    assert re.findall(r"Resuming after step (\d+)", capsys.readouterr().out) == ["5", "7", "9"]
+    assert paused.losses.read_bytes() == reference.losses.read_bytes()
+
+
+def test_resume_does_not_take_over_another_runs_folder(new_run, reference):
+    other = new_run().train("train.seed=1", "run.stop_after_step=12")
+    with pytest.raises(UserError, match=r"train\.seed is 1 in the run and 0 now"):
+        other.train(resume=reference.checkpoint(5))
+    assert other.checkpoint_steps() == [0, 5, 10, 12]
 
 
 def test_a_named_checkpoint_that_is_damaged_is_refused(paused):

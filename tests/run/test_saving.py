@@ -66,7 +66,15 @@ STAGES = ("half written", "written", "synced", "renamed", "durable")
     [
         *itertools.product(["step-00000010.pt", f"step-{STEPS:08d}.pt"], STAGES),
         *itertools.product(
-            ["step-00000000.pt", "final_state.npz", "training_results.json", "status.json"], ["half written", "renamed"]
+            [
+                "identity.json",
+                "config.yaml",
+                "step-00000000.pt",
+                "final_state.npz",
+                "training_results.json",
+                "status.json",
+            ],
+            ["half written", "renamed"],
         ),
         ("step-00000005.pt", "deleted"),
     ],
@@ -182,7 +190,7 @@ def test_a_non_finite_loss_names_its_step_and_state_and_reaches_no_checkpoint(ru
     state = open_curriculum(data).schedule["record"][7 * 16 + 4 + 2]
     with pytest.raises(RunFailure, match=rf"loss is not finite at step 8, on states {state}\. "):
         run.train("run.log_every=1000")
-    assert (run.state, run.checkpoint_steps()) == (("failed", 7), [0, 5])
+    assert (run.state, run.checkpoint_steps()) == (("failed", 5), [0, 5])
 
 
 def test_a_non_finite_gradient_in_the_last_step_gives_no_result(run, monkeypatch):

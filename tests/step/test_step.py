@@ -8,6 +8,7 @@ import torch
 from torch.nn import functional
 
 from cm6.feed.gather import gather
+from cm6.feed.plan import EMPTY
 from cm6.feed.prefetch import prefetch
 from cm6.model.scorer import build_model
 from cm6.step.randomness import drawing_from, seeded_state
@@ -24,11 +25,10 @@ def training_of(config):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("kind", ["board", "causal"])
-@pytest.mark.parametrize(("micro_batch", "split"), [(4, "contiguous"), (7, "contiguous"), (179, "strided")])
-def test_a_short_last_step_with_an_empty_lane_has_the_gradient_of_one_batch(run, device, kind, micro_batch, split):
-    settings = f"model.kind={kind} train.micro_batch={micro_batch} train.split={split} run.device={device}".split()
-    lanes = 2 if split == "strided" else 4
-    config = run.load(*settings, "model.dropout=0", "train.clip_norm=", "train.precision=fp32", f"train.lanes={lanes}")
+@pytest.mark.parametrize("micro_batch", [4, 17, 179])
+def test_a_short_last_step_with_an_empty_lane_has_the_gradient_of_one_batch(run, device, kind, micro_batch):
+    settings = f"model.kind={kind} train.micro_batch={micro_batch} run.device={device}".split()
+    config = run.load(*settings, "model.dropout=0", "train.clip_norm=", "train.precision=fp32")
     with training_of(config) as training:
         setup, learner = training.setup, training.learner
         last = setup.plan.steps
@@ -36,7 +36,7 @@ def test_a_short_last_step_with_an_empty_lane_has_the_gradient_of_one_batch(run,
             learner.step(next(batches), lr_scale=0)
 
     rows = gather(setup.curriculum, np.arange(setup.plan.cursor(last - 1), ENTRIES))
-    assert len(rows.x) < setup.plan.step_size
+    assert (setup.plan.entries(last) == EMPTY).all(axis=1).any()
     plain = build_model(config.model, setup.curriculum.manifest.rows, config.train.seed)
     x, y = (torch.tensor(slots.astype(int)) for slots in (rows.x, rows.y))
     functional.cross_entropy(plain(x).flatten(0, 1), y.flatten()).backward()
@@ -104,7 +104,7 @@ def test_compiling_gives_one_graph_that_serves_the_short_step_too(run, kind, mon
 @pytest.mark.cuda
 def test_a_step_never_waits_for_the_gpu(run):
     with training_of(run.load("run.device=cuda")) as training, training.batches() as batches:
-        for _ in range(3):  # DDP rearranges its buckets at first.
+        for _ in range(12):  # At first, DDP rearranges its buckets and times itself.
             training.advance(next(batches))
         torch.cuda.set_sync_debug_mode("error")
         try:

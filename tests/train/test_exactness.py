@@ -5,6 +5,9 @@ import shutil
 import pytest
 import torch
 
+from benchmarks.job import Job
+from cm6.report.compare import compare
+from cm6.run.folder import RunFolder
 from cm6.step import lane_sum
 from cm6.step.learner import Learner
 from tests.harness import DEVICES, ENTRIES, STEPS, Run
@@ -87,9 +90,16 @@ def test_a_run_can_move_between_one_process_and_two(new_run, device):
 
 
 @pytest.mark.cuda
-def test_two_lanes_on_one_process_equal_two_ranks_with_a_compiled_model(new_run):
-    settings = ["run.device=cuda", "train.lanes=2", "train.micro_batch=8", "train.compile=true"]
-    assert new_run(*settings).torchrun().result == paused_three_times(new_run(*settings)).result
+def test_the_real_runs_kernels_give_the_same_bytes_on_one_process_and_two(trained, tmp_path):
+    """Kernels depend on sizes, so this is two-gpu.yaml's model and batch. Each run compiles them for itself."""
+    two, one = RunFolder(tmp_path / "two"), RunFolder(tmp_path / "one")
+    for run, processes, pause in ((two, 2, ""), (one, 1, 1), (one, 1, "")):
+        arguments = ["--config=two-gpu", "--data", trained().data, "--run-dir", run.path, "--set=model.layers=2"]
+        arguments += ["--set=model.dropout=0.1", f"--set=run.stop_after_step={pause}"]
+        with Job(arguments, processes, environment={"TORCHINDUCTOR_CACHE_DIR": f"{run.path}-kernels"}) as job:
+            assert job.wait() == 0, job.output
+    assert one.read_status()["step"] == 2
+    assert compare(one.path, two.path)["status"] == "PASS"
 
 
 def test_run_settings_and_paths_leave_the_result_alone(reference, own_data, tmp_path):

@@ -6,9 +6,11 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 
 from benchmarks.job import CHECKOUT, Job
-from cm6.errors import UserError
+from cm6.errors import RunFailure, UserError
+from cm6.step.learner import Learner
 from cm6.train.check import check
 from tests.harness import STEPS, Run, contents, flip_bit
 
@@ -54,6 +56,32 @@ def test_a_changed_file_of_the_curriculum_is_refused_and_costs_nothing(own_data,
     assert run.train().result == reference.result
 
 
+def test_a_users_own_config_in_the_run_folder_is_not_overwritten(run):
+    run.path.mkdir()
+    run.config.write_text("# mine")
+    with pytest.raises(UserError, match="would overwrite"):
+        run.train()
+    assert run.config.read_text() == "# mine"
+
+
+def test_ranks_in_different_environments_need_consent_and_are_recorded(run):
+    with run.start(fault=["other_version", 1]) as job:
+        assert job.wait() == 1
+        assert "on rank 0 and 9.9 on rank 1" in job.output
+    assert run.torchrun("run.allow_inexact=true", fault=["other_version", 1]).report["inexact"] == ["cm6"]
+
+
+def test_running_out_of_memory_at_the_start_is_explained_in_the_status(run, monkeypatch):
+    def too_large(*arguments):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    run.train("run.stop_after_step=4")
+    monkeypatch.setattr(Learner, "__init__", too_large)
+    with pytest.raises(RunFailure, match="ran out of GPU memory"):
+        run.train()
+    assert run.state == ("failed", 4)
+
+
 def test_another_curriculum_is_another_run(run, games, tmp_path, cm6):
     cm6("prepare", "chess", "--source0", games / "games.pgn", "--out", tmp_path / "other")
     run.train("run.stop_after_step=4")
@@ -89,10 +117,10 @@ def test_check_reports_time_and_memory_and_makes_no_run_folder(run):
 
 def test_check_leaves_a_paused_run_alone_and_finds_a_changed_setting(run, capsys):
     before = contents(run.train("run.stop_after_step=4").path)
-    check(run.load(), as_json=False)
-    assert "expected run time" in capsys.readouterr().out
+    check(run.load(), None, as_json=False)
+    assert "tried 19 of the 19 steps to go" in capsys.readouterr().out
     with pytest.raises(UserError, match=r"train\.lr is 0.003 in the run and 0.1 now"):
-        check(run.load("train.lr=0.1"), as_json=False)
+        check(run.load("train.lr=0.1"), None, as_json=False)
     assert contents(run.path) == before
 
 

@@ -1,15 +1,19 @@
 """Signals, the stop file, the lock, dead workers and the deadline, with real processes where it matters."""
 
+import json
+import os
 import signal
 import socket
+import subprocess
+import sys
 import time
 
 import pytest
 
-from benchmarks.job import is_alive, wait_for
+from benchmarks.job import CHECKOUT, is_alive, wait_for
 from benchmarks.soak import soak
 from cm6.errors import UserError
-from tests.harness import STEPS, contents
+from tests.harness import DEVICES, STEPS, contents
 
 
 @pytest.mark.parametrize(("name", "rank", "times"), [("SIGTERM", 1, 1), ("SIGINT", None, 3), ("SIGUSR1", 0, 2)])
@@ -41,12 +45,27 @@ def test_workers_die_with_their_launcher_and_leave_no_lock(run, reference, tmp_p
     assert run.train().result == reference.result
 
 
-def test_when_one_rank_fails_all_exit_and_the_status_says_why(run, reference):
+def test_a_closed_terminal_pauses_the_run(run, reference, tmp_path):
+    """The hang-up comes when the output already has nowhere to go."""
+    environment = os.environ | {"FAULT": json.dumps(["hold", 8, str(tmp_path / "gate")])}
+    command = [sys.executable, CHECKOUT / "tests/faults.py", *run.arguments()]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as trainer:
+        run.wait_for_step(5)
+        trainer.stdout.close()
+        trainer.send_signal(signal.SIGHUP)
+        (tmp_path / "gate").touch()
+    assert (trainer.returncode, run.read_status()["reason"]) == (0, "received SIGHUP")
+    assert run.train().result == reference.result
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_when_one_rank_fails_all_exit_and_the_status_says_why(new_run, device):
+    run = new_run(f"run.device={device}")
     with run.start(fault=["crash", 8, 1]) as job:
-        assert job.wait() == 1
+        assert job.wait() == 1  # Its own limit is half of run.timeout_minutes.
     assert run.read_status()["state"] == "failed"
     assert run.read_status()["reason"] == "Rank 1 failed: ZeroDivisionError: division by zero"
-    assert run.train().result == reference.result
+    assert run.train().result == new_run(f"run.device={device}").train().result
 
 
 @pytest.mark.parametrize("rank", [0, 1])

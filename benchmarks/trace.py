@@ -13,11 +13,12 @@ from pathlib import Path
 import chess
 import numpy as np
 
-from cm6.audit.review import audit
 from cm6.config.loading import load_config
 from cm6.curriculum.folder import Curriculum, open_curriculum
-from cm6.curriculum.writer import seal, write_arrays
+from cm6.curriculum.schedule import Order, paired_entries
+from cm6.curriculum.writer import seal, stored_labels, write_arrays
 from cm6.prepare.chess import prepare_chess
+from cm6.prepare.finishing import pass_audit
 from cm6.prepare.generated import generate
 from cm6.prepare.recipe import Recipe
 from cm6.readers.encoder import decode_position
@@ -44,9 +45,10 @@ def enlarge(small: Curriculum, states: int, out: Path) -> None:
 
     out.mkdir()
     write_arrays(out, chunks())
-    seal(out, small.manifest.rows, small.manifest.seed, small.manifest.origin_files, {})
-    if problems := audit(out).problems():
-        raise AssertionError(problems)
+    labels, manifest = stored_labels(out), small.manifest
+    entries = paired_entries(labels, Order())
+    seal(out, manifest.rows, labels, Order(), entries, manifest.origin_files, {"validation_states": len(small.val_y)})
+    pass_audit(out)
 
 
 def _seconds(run: Path, query: list[str]) -> tuple[float, int]:

@@ -26,11 +26,6 @@ SHOWINGS = 3  # of a theory state; no state is shown more often
 ORIGIN = np.dtype([("file", "<u4"), ("game", "<u4"), ("ply", "<u4")])
 
 
-def targets_in_range(y: Array) -> Array:
-    """For each row of three targets: are they two squares and a promotion?"""
-    return np.asarray(((y >= (0, 0, NO_PROMOTION)) & (y < (64, 64, TARGET_CLASSES))).all(axis=1))
-
-
 def set_targets(x: Array, y: Array) -> None:
-    """Write the teacher-forcing slots of `x` from the targets `y`."""
-    x[..., CONTEXT_SLOTS:] = y[..., : TARGETS - 1]
+    """Write the teacher-forcing slots of `x`, its last ones, from all but the last of the targets `y`."""
+    x[..., x.shape[-1] - y.shape[-1] + 1 :] = y[..., :-1]

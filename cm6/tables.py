@@ -15,12 +15,12 @@ def table(rows: Iterable[Sequence[Cell]], header: Sequence[str] = ()) -> str:
     cells = [header, *rows] if header else list(rows)
     columns = []
     for column in zip(*cells, strict=True):
-        texts = [f"{cell:,}" if isinstance(cell, int) else _printable(cell) for cell in column]
+        texts = [f"{cell:,}" if isinstance(cell, int) else printable(cell) for cell in column]
         align = str.rjust if any(isinstance(cell, int) for cell in column) else str.ljust
         columns.append([align(text, max(map(len, texts))) for text in texts])
     return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))
 
 
-def _printable(text: str) -> str:
+def printable(text: str, keep: str = "") -> str:
     """Text from a user's file must not be able to steer the terminal."""
-    return "".join(character if character.isprintable() else "?" for character in text)
+    return "".join(character if character.isprintable() or character in keep else "?" for character in text)

@@ -10,6 +10,7 @@ from cm6.cli import main
 from cm6.prepare.chess import prepare_chess
 from cm6.prepare.generated import generate
 from cm6.prepare.recipe import Recipe
+from cm6.prepare.tokens import prepare_tokens
 from tests.harness import STATES, Run
 
 
@@ -53,6 +54,13 @@ def trained(games):
     return functools.cache(
         lambda kind="board": Run(games.parent / kind, data, (*settings, f"model.kind={kind}", "model.layers=2")).train()
     )
+
+
+@pytest.fixture(scope="session")
+def text_data(games):
+    (games.parent / "rhyme.txt").write_text("one two, buckle my shoe;\nthree four, knock at the door.\n" * 30)
+    prepare_tokens(games.parent / "rhyme.txt", games.parent / "text", block_size=8, stride=3)
+    return games.parent / "text"
 
 
 @pytest.fixture

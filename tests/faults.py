@@ -79,12 +79,12 @@ def spy(folder):
 
     forward = Scorer.forward
 
-    def planted(scorer, x, y):
-        loss, correct = forward(scorer, x, y)
+    def planted(scorer, x, y, *short):
+        loss, *rest = forward(scorer, x, y, *short)
         if scorer.training:
             with Path(folder, f"rank{os.environ['RANK']}").open("a") as file:
                 print(json.dumps([x.tolist(), y.tolist(), loss.mean(1).tolist()]), file=file)
-        return loss, correct
+        return loss, *rest
 
     Scorer.forward = planted
 

@@ -5,11 +5,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 from benchmarks.job import CHECKOUT, Job, wait_for
 from cm6.config.loading import load_config
+from cm6.curriculum.schedule import ENTRY
+from cm6.files import sha256_file
 from cm6.run.checkpoint import read_checkpoint, write_checkpoint
 from cm6.run.folder import RunFolder
 from cm6.train.launch import launch
@@ -86,6 +89,27 @@ class Run(RunFolder):
         checkpoint = torch.load(path, weights_only=True)
         change(checkpoint)
         write_checkpoint(path, checkpoint)
+
+
+class Tamper:
+    """A curriculum's files, open for writing."""
+
+    def __init__(self, folder):
+        self.folder, self.manifest = folder, json.loads((folder / "manifest.json").read_text())
+        self.schedule = np.memmap(folder / "schedule.bin", ENTRY)
+        for path in folder.glob("*.npy"):
+            setattr(self, path.stem, np.load(path, mmap_mode="r+"))
+
+    def reseal(self):
+        self.manifest["schedule_sha256"] = sha256_file(self.folder / "schedule.bin")
+        for file in self.manifest["dependencies"]:
+            file["sha256"] = sha256_file(self.folder / file["path"])
+        (self.folder / "manifest.json").write_text(json.dumps(self.manifest))
+
+
+def spied(folder, rank):
+    """What the fault `spy` wrote down: x, y and the losses of each call."""
+    return list(map(json.loads, (folder / f"rank{rank}").read_text().splitlines()))
 
 
 def contents(folder):

@@ -5,13 +5,24 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from cm6.audit import chess_rows, structure
-from cm6.audit.structure import Arrays, Fault
+from cm6.audit import chess_rows, order, structure, windows
+from cm6.audit.structure import Arrays, Caution, Fault
 from cm6.curriculum.manifest import READY, Manifest, read_manifest, write_manifest
 from cm6.files import sha256_file
 
 REVIEWER = "the cm6 audit program; no person"
 FAILED = "audit_failed"
+
+_WINDOW_CHECKS = {"tokens": windows.check_tokens, "windows": windows.check_windows}
+_DECISION_CHECKS = {
+    "labels": structure.check_labels,
+    "rows": structure.check_rows,
+    "ties": structure.check_ties,
+    "balance": structure.check_balance,
+    "showings": order.check_showings,
+    "spacing": order.check_spacing,
+    "summary": structure.check_summary,
+}
 
 
 @dataclass(frozen=True)
@@ -19,6 +30,7 @@ class Check:
     name: str
     passed: bool
     detail: str
+    warning: bool = False
 
 
 @dataclass(frozen=True)
@@ -36,6 +48,8 @@ def audit(folder: Path, full: bool = False) -> Verdict:
     for name, check in _checks(folder, manifest, full):
         try:
             verdict.checks.append(Check(name, True, check()))
+        except Caution as caution:
+            verdict.checks.append(Check(name, True, str(caution), warning=True))
         except Fault as fault:
             verdict.checks.append(Check(name, False, str(fault)))
             break
@@ -50,20 +64,18 @@ def audit(folder: Path, full: bool = False) -> Verdict:
 def _checks(folder: Path, manifest: Manifest, full: bool) -> Iterator[tuple[str, Callable[[], str]]]:
     arrays: Arrays = {}
 
+    own_chess = manifest.rows.layout == chess_rows.LAYOUT
+
     def check_arrays() -> str:
-        arrays.update(structure.load_arrays(folder, manifest))
+        arrays.update((windows.load_streams if manifest.rows.block_size else structure.load_arrays)(folder, manifest))
         return "types and lengths agree with the manifest"
 
     yield "hashes", partial(_check_hashes, folder, manifest)
     yield "arrays", check_arrays
-    yield "labels", partial(structure.check_labels, arrays, manifest)
-    yield "rows", partial(structure.check_rows, arrays, manifest)
-    yield "ties", partial(structure.check_ties, arrays, manifest)
-    yield "balance", partial(structure.check_balance, arrays, manifest)
-    yield "showings", partial(structure.check_showings, arrays, manifest)
-    yield "spacing", partial(structure.check_spacing, arrays, manifest)
-    yield "summary", partial(structure.check_summary, arrays, manifest)
-    if manifest.rows.layout == chess_rows.LAYOUT:
+    checks = _WINDOW_CHECKS if manifest.rows.block_size else _DECISION_CHECKS
+    yield from ((name, partial(check, arrays, manifest)) for name, check in checks.items())
+    yield "mixing", partial(order.check_mixing, arrays, manifest, by_game=own_chess)
+    if own_chess:
         yield "contexts", partial(chess_rows.check_contexts, arrays, manifest)
         yield "legality", partial(chess_rows.check_legality, arrays, manifest, full)
 

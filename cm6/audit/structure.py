@@ -1,4 +1,4 @@
-"""The checks that hold for any curriculum: arrays, labels, ties, balance, showings and their spacing."""
+"""The checks that hold for any curriculum of decisions: arrays, labels, rows, ties, balance and totals."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,6 +18,10 @@ class Fault(Exception):
     """What a check found."""
 
 
+class Caution(Exception):
+    """What a check found that is allowed, but probably unwanted."""
+
+
 def chunks(length: int) -> Iterator[slice]:
     return (slice(start, min(start + _CHUNK, length)) for start in range(0, length, _CHUNK))
 
@@ -28,23 +32,33 @@ def forbid(bad: Array, what: str, start: int = 0) -> None:
         raise Fault(what.format(start + int(bad.argmax())))
 
 
+def load_schedule(folder: Path, manifest: Manifest) -> Array:
+    if (folder / "schedule.bin").stat().st_size != 11 * manifest.schedule_entries or manifest.schedule_entries < 1:
+        raise Fault("the length of schedule.bin is not 11 bytes times schedule_entries")
+    return np.memmap(folder / "schedule.bin", _ENTRY, mode="r")
+
+
+def load_array(folder: Path, manifest: Manifest, name: str, dtype: np.typing.DTypeLike, *shape: int) -> Array:
+    """With no shape given, it is flat and of any length."""
+    if f"{name}.npy" not in manifest.hashes():
+        raise Fault(f"{name}.npy is not among the manifest's dependencies")
+    try:
+        array = np.load(folder / f"{name}.npy", mmap_mode="r")
+    except (ValueError, EOFError) as error:
+        raise Fault(f"{name}.npy can't be read: {error}") from error
+    if array.dtype != dtype or array.shape != (shape := shape or (array.size,)):
+        raise Fault(f"{name}.npy is {array.dtype} {array.shape}, not {np.dtype(dtype)} {shape}")
+    return array
+
+
 def load_arrays(folder: Path, manifest: Manifest) -> Arrays:
     states, held_out = manifest.unique_states, manifest.validation_states
     if states < 1:
         raise Fault("there are no states")
-    if (folder / "schedule.bin").stat().st_size != 11 * manifest.schedule_entries or manifest.schedule_entries < 1:
-        raise Fault("the length of schedule.bin is not 11 bytes times schedule_entries")
-    arrays: Arrays = {"schedule": np.memmap(folder / "schedule.bin", _ENTRY, mode="r")}
+    arrays: Arrays = {"schedule": load_schedule(folder, manifest)}
 
     def load(name: str, dtype: np.typing.DTypeLike, *shape: int) -> None:
-        if f"{name}.npy" not in manifest.hashes():
-            raise Fault(f"{name}.npy is not among the manifest's dependencies")
-        try:
-            array = arrays[name] = np.load(folder / f"{name}.npy", mmap_mode="r")
-        except (ValueError, EOFError) as error:
-            raise Fault(f"{name}.npy can't be read: {error}") from error
-        if array.dtype != dtype or array.shape != shape:
-            raise Fault(f"{name}.npy is {array.dtype} {array.shape}, not {np.dtype(dtype)} {shape}")
+        arrays[name] = load_array(folder, manifest, name, dtype, *shape)
 
     for prefix, rows in (("", states), ("val_", held_out)):
         load(f"{prefix}x", "<u2", rows, 122)
@@ -106,54 +120,24 @@ def check_balance(arrays: Arrays, manifest: Manifest) -> str:
     return f"{first:,} ordinary states from each source"
 
 
-def check_showings(arrays: Arrays, manifest: Manifest) -> str:
-    schedule, kind, offsets = arrays["schedule"], arrays["kind"], arrays["offsets"]
-    shown = np.zeros((3, len(kind)), bool)
-    ordinary_so_far = 0
-    for part in chunks(len(schedule)):
-        ids, showing, tie = (schedule[name][part] for name in ("id", "showing", "tie"))
-        forbid(ids >= len(kind), "entry {} names a state that doesn't exist", part.start)
-        theory = kind[ids] > 0
-        forbid(showing > 2 * theory, "entry {} has too high an ordinal", part.start)
-        counts = offsets[ids + 1] - offsets[ids]
-        expected = (ids + showing + np.uint64(manifest.seed) % counts) % counts
-        forbid(tie != expected, "entry {} has the wrong tie", part.start)
-        turn = ordinary_so_far + np.cumsum(~theory) - 1
-        forbid(~theory & (arrays["source"][ids] != turn % 2), "entry {} breaks the sources' alternation", part.start)
-        ordinary_so_far += int((~theory).sum())
-        shown[showing, ids] = True
-    forbid(shown.sum(axis=0) != np.where(kind > 0, 3, 1), "state {} lacks a showing")
-    if shown.sum() != len(schedule):
-        raise Fault("a showing is in the schedule twice")
-    return "ordinary states once, theory states three times"
-
-
-def check_spacing(arrays: Arrays, manifest: Manifest) -> str:
-    schedule, theory = arrays["schedule"], np.flatnonzero(arrays["kind"])
-    if len(theory) == 0:
-        return "no theory"
-    places = np.zeros((3, len(theory)), np.int64)
-    for part in chunks(len(schedule)):
-        entries = schedule[part]
-        here = np.flatnonzero(arrays["kind"][entries["id"]])
-        places[entries["showing"][here], np.searchsorted(theory, entries["id"][here])] = part.start + here
-    gaps = np.diff(places, axis=0).min(axis=0)
-    if gaps.min() < max(1, len(schedule) // 3 - 1):
-        raise Fault(f"showings of state {theory[gaps.argmin()]} are less than a third of the schedule apart")
-    return f"showings at least {gaps.min():,} entries apart"
-
-
 def check_summary(arrays: Arrays, manifest: Manifest) -> str:
     entries, states, theory = len(arrays["schedule"]), len(arrays["kind"]), int(np.count_nonzero(arrays["kind"]))
+    require_summary(manifest, entries, states, theory, (states - theory) // 2, inputs=122, targets=3)
+    return f"{entries:,} entries"
+
+
+def require_summary(
+    manifest: Manifest, entries: int, states: int, theory: int, per_source: int, inputs: int, targets: int
+) -> None:
     for name, counted in (
+        ("unique_states", states),
         ("theory_states", theory),
-        ("ordinary_positions_per_source", (states - theory) // 2),
+        ("ordinary_positions_per_source", per_source),
         ("decision_exposures", entries),
-        ("prediction_targets", 3 * entries),
-        ("input_slots", 122 * entries),
-        ("unique_serialized_slots", 123 * states),
+        ("prediction_targets", targets * entries),
+        ("input_slots", inputs * entries),
+        ("unique_serialized_slots", (inputs + 1) * states),
         ("schedule_bytes", 11 * entries),
     ):
         if getattr(manifest, name) != counted:
             raise Fault(f"the manifest's {name} is {getattr(manifest, name):,}, but the files have {counted:,}")
-    return f"{entries:,} entries"

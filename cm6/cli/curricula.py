@@ -1,17 +1,23 @@
 """The subcommands that make and check curricula."""
 
 import argparse
-from dataclasses import fields
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
 from cm6.cli.commands import FILES, Answer, add_command, whole_number
+from cm6.curriculum import windows
+from cm6.curriculum.schedule import SHUFFLES, THEORY_LAYOUTS
 from cm6.prepare.recipe import Recipe
+from cm6.report.preparation import render_audit, render_counts, render_preparation
 
 
 def add_commands(commands: Any) -> None:
     kinds = commands.add_parser("prepare", help="make a curriculum").add_subparsers(required=True, metavar="KIND")
     _add_chess_flags(add_command(kinds, "chess", _prepare_chess, "make a curriculum from games, books and tablebases"))
+
+    _add_rows_flags(add_command(kinds, "rows", _prepare_rows, "make a curriculum from states that you have encoded"))
+    _add_tokens_flags(add_command(kinds, "tokens", _prepare_tokens, "make a curriculum of windows of tokens or text"))
 
     generate = add_command(commands, "generate", _generate, "generate games and a book to try cm6 with")
     generate.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new folder")
@@ -36,29 +42,77 @@ def _add_chess_flags(parser: argparse.ArgumentParser) -> None:
     target.add_argument("--dry-run", action="store_true", help="only report what it would hold")
     parser.add_argument("--max-states", type=whole_number, metavar="N", help="at most this many training states")
     for name, about in (
-        ("seed", "of every choice and of the schedule"),
         ("theory_share", "theory's largest share of the states"),
         ("random_endgames", "at most this many random tablebase positions"),
         ("validation_share", "the share of games held out"),
         ("validation_states", "at most this many validation states"),
-        ("max_slots", "the ceiling on serialized slots, 123 to a state"),
-        ("max_theory_slots", "the ceiling on theory's slots"),
     ):
-        default = getattr(Recipe, name)
-        number, metavar = (float, "FRACTION") if isinstance(default, float) else (whole_number, "N")
-        flag = f"--{name.replace('_', '-')}"
-        parser.add_argument(flag, type=number, default=default, metavar=metavar, help=f"{about} (default: {default})")
+        _add_recipe_flag(parser, name, about)
+    _add_schedule_flags(parser)
     parser.add_argument("--workers", type=whole_number, metavar="N", help="processes (default: one for each core)")
+
+
+def _add_rows_flags(parser: argparse.ArgumentParser) -> None:
+    about = "an .npz or a folder of .npy files: x, y, source, phase, kind, offsets, ties; perhaps val_x and val_y"
+    parser.add_argument("arrays", type=Path, metavar="ARRAYS", help=about)
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="the new curriculum")
+    parser.add_argument("--composite-schedule", type=Path, metavar="FILE", help="your own order, in 7-byte entries")
+    _add_schedule_flags(parser)
+
+
+def _add_tokens_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", type=Path, metavar="FOLDER_OR_TEXT", help="with train.bin and val.bin, or UTF-8 text")
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="the new curriculum")
+    parser.add_argument("--block-size", type=whole_number, required=True, metavar="N", help="tokens in a window")
+    parser.add_argument("--stride", type=whole_number, metavar="N", help="between windows (default: the block size)")
+    parser.add_argument("--order", choices=windows.ORDERS, default="permuted", help="default: %(default)s")
+    seed: dict[str, Any] = {"type": whole_number, "default": windows.DEFAULT_SEED, "help": "default: %(default)s"}
+    parser.add_argument("--seed", metavar="N", **seed)
+
+
+def _add_schedule_flags(parser: argparse.ArgumentParser) -> None:
+    about = "each showing of theory as one block, or spread evenly through its stage (default: %(default)s)"
+    parser.add_argument("--theory-layout", choices=THEORY_LAYOUTS, default=Recipe.theory_layout, help=about)
+    about = "a fixed stride through the states, or a real permutation (default: %(default)s)"
+    parser.add_argument("--shuffle", choices=SHUFFLES, default=Recipe.shuffle, help=about)
+    _add_recipe_flag(parser, "seed", "of every choice and of the schedule")
+    _add_recipe_flag(parser, "max_slots", "the ceiling on serialized slots, 123 to a state")
+    _add_recipe_flag(parser, "max_theory_slots", "the ceiling on theory's slots")
+
+
+def _add_recipe_flag(parser: argparse.ArgumentParser, name: str, about: str) -> None:
+    default = getattr(Recipe, name)
+    number, metavar = (float, "FRACTION") if isinstance(default, float) else (whole_number, "N")
+    flag = f"--{name.replace('_', '-')}"
+    parser.add_argument(flag, type=number, default=default, metavar=metavar, help=f"{about} (default: {default})")
+
+
+def _prepare_rows(arguments: argparse.Namespace) -> Answer:
+    from cm6.prepare.rows import prepare_rows
+
+    names = ("seed", "theory_layout", "shuffle", "composite_schedule", "max_slots", "max_theory_slots")
+    report = prepare_rows(arguments.arrays, arguments.out, **{name: getattr(arguments, name) for name in names})
+    return report, _ready(render_counts(report), arguments.out)
+
+
+def _prepare_tokens(arguments: argparse.Namespace) -> Answer:
+    from cm6.prepare.tokens import prepare_tokens
+
+    names = ("source", "out", "block_size", "stride", "order", "seed")
+    report = prepare_tokens(**{name: getattr(arguments, name) for name in names})
+    return report, _ready(render_counts(report), arguments.out)
+
+
+def _ready(text: str, out: Path | None) -> str:
+    return f"{text}\n\n" + (f"{out} has passed the audit and is ready." if out else "Nothing was written.")
 
 
 def _prepare_chess(arguments: argparse.Namespace) -> Answer:
     from cm6.prepare.chess import prepare_chess
-    from cm6.report.preparation import render_preparation
 
     recipe = Recipe(**{field.name: getattr(arguments, field.name) for field in fields(Recipe)})
     report = prepare_chess(recipe, arguments.out, arguments.workers)
-    outcome = f"{arguments.out} has passed the audit and is ready." if arguments.out else "Nothing was written."
-    return report, f"{render_preparation(report)}\n\n{outcome}"
+    return report, _ready(render_preparation(report), arguments.out)
 
 
 def _generate(arguments: argparse.Namespace) -> Answer:
@@ -71,7 +125,7 @@ def _generate(arguments: argparse.Namespace) -> Answer:
 
 def _audit(arguments: argparse.Namespace) -> Answer:
     from cm6.audit.review import audit
-    from cm6.report.preparation import audit_report, render_audit
 
-    report = audit_report(audit(arguments.folder, arguments.full))
+    verdict = audit(arguments.folder, arguments.full)
+    report = {"status": "FAIL" if verdict.problems() else "PASS"} | asdict(verdict)
     return report, render_audit(report)

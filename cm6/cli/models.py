@@ -9,8 +9,10 @@ from typing import Any
 
 from cm6.cli.commands import FILES, Answer, add_command, add_data_flag, whole_number
 from cm6.context import DEFAULT_RATING
+from cm6.tables import printable
 
 _MODEL: dict[str, Any] = {"type": Path, "metavar": "RUN", "help": "a run, one checkpoint, or the folder of an export"}
+_LOOPS: dict[str, Any] = {"type": whole_number, "metavar": "M", "help": "a smaller budget for a looped model"}
 
 
 def add_commands(commands: Any) -> None:
@@ -26,9 +28,21 @@ def add_commands(commands: Any) -> None:
     score.add_argument("--theory", action="store_true", help="a sample of the curriculum's theory")
     score.add_argument("--source", type=int, choices=(0, 1), default=0, help="of the games and puzzles (default: 0)")
     score.add_argument("--device", choices=("auto", "cuda", "cpu"), default="auto")
+    score.add_argument("--loops", **_LOOPS)
     add_data_flag(score)
 
-    add_command(commands, "uci", _uci, "play chess as a UCI engine", reports=False).add_argument("model", **_MODEL)
+    uci = add_command(commands, "uci", _uci, "play chess as a UCI engine", reports=False)
+    uci.add_argument("model", **_MODEL)
+    uci.add_argument("--loops", **_LOOPS)
+
+    sample = add_command(commands, "sample", _sample, "generate text from a model of token windows")
+    sample.add_argument("model", **_MODEL)
+    sample.add_argument("--prompt", metavar="TEXT", help="or token ids, if the tokens aren't characters")
+    sample.add_argument("--tokens", type=whole_number, default=500, metavar="N", help="default: %(default)s")
+    sample.add_argument("--temperature", type=float, default=0.8, metavar="T", help="default: %(default)s")
+    sample.add_argument("--top-k", type=whole_number, metavar="K", help="draw from only the likeliest tokens")
+    sample.add_argument("--seed", type=whole_number, default=0, metavar="N", help="default: %(default)s")
+    sample.add_argument("--loops", **_LOOPS)
 
     export = add_command(commands, "export", _export, "write the weights as safetensors with their config")
     export.add_argument("model", **_MODEL)
@@ -48,8 +62,18 @@ def _uci(arguments: argparse.Namespace) -> Answer:
     from cm6.play.uci import serve
 
     # A GUI may send a player's name in any encoding.
-    serve(arguments.model, (line.decode(errors="replace") for line in sys.stdin.buffer), partial(print, flush=True))
+    commands = (line.decode(errors="replace") for line in sys.stdin.buffer)
+    serve(arguments.model, commands, partial(print, flush=True), arguments.loops)
     return {}, ""
+
+
+def _sample(arguments: argparse.Namespace) -> Answer:
+    from cm6.play.sample import sample
+    from cm6.run.weights import load_weights
+
+    options = {name: getattr(arguments, name) for name in ("prompt", "tokens", "temperature", "top_k", "seed", "loops")}
+    report = sample(load_weights(arguments.model), **options)
+    return report, printable(report["text"], keep="\n\t")
 
 
 def _export(arguments: argparse.Namespace) -> Answer:

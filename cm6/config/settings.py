@@ -51,6 +51,7 @@ class ModelSettings(Section):
     kind: Literal["board", "causal"] = "board"
     width: Count = 64
     layers: Count = 4
+    loops: Annotated[Count, Field(ge=2, le=256)] | None = None
     heads: Count = 8
     mlp_ratio: Count = 4
     dropout: BelowOne = 0.0

@@ -5,7 +5,7 @@ from itertools import product
 import numpy as np
 
 from cm6.curriculum.folder import Curriculum
-from cm6.rows import KINDS, PHASES, SOURCES, TARGETS, Array
+from cm6.rows import KINDS, PHASES, SOURCES, Array
 
 CELLS = tuple("/".join(map(str, cell)) for cell in product(range(SOURCES), range(len(PHASES)), range(len(KINDS))))
 
@@ -21,10 +21,10 @@ def tally(cells: Array) -> Array:
     return np.bincount(cells, minlength=len(CELLS))
 
 
-def breakdown(unique_states: Array, exposures: Array) -> Breakdown:
+def breakdown(unique_states: Array, exposures: Array, targets: int) -> Breakdown:
     """Two tallies as a table by `source/phase/kind`."""
     return {
-        cell: {"unique_states": unique, "decision_exposures": shown, "prediction_targets": shown * TARGETS}
+        cell: {"unique_states": unique, "decision_exposures": shown, "prediction_targets": shown * targets}
         for cell, unique, shown in zip(CELLS, unique_states.tolist(), exposures.tolist(), strict=True)
     }
 
@@ -33,4 +33,6 @@ def scheduled_breakdown(curriculum: Curriculum) -> Breakdown:
     """What a run over the whole schedule will have seen."""
     cells = state_cells(curriculum)
     ids = curriculum.schedule["record"]
-    return breakdown(tally(cells[ids[curriculum.schedule["ordinal"] == 0]]), tally(cells[ids]))
+    shown = np.zeros(len(cells), bool)
+    shown[ids] = True
+    return breakdown(tally(cells[shown]), tally(cells[ids]), curriculum.manifest.rows.targets)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from cm6.curriculum import windows
 from cm6.curriculum.manifest import READY, SCHEDULE, Manifest, read_manifest
 from cm6.curriculum.schedule import ENTRY
 from cm6.errors import UserError
@@ -50,11 +51,17 @@ def open_curriculum(folder: Path) -> Curriculum:
     manifest = read_manifest(folder)
     try:
         # Plain arrays over the maps: indexing an np.memmap costs a Python call each time.
-        arrays = {name: np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r")) for name in _ARRAYS}
+        arrays = {name: np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r")) for name in _stored(manifest)}
+        if manifest.rows.block_size and manifest.stride:
+            arrays = windows.window_arrays(**arrays, block_size=manifest.rows.block_size, stride=manifest.stride)
         schedule = np.asarray(np.memmap(folder / SCHEDULE, ENTRY, mode="r"))
     except (OSError, ValueError, EOFError) as error:
         raise UserError(f"{folder} has a missing or damaged file ({error}). {_REMEDY}") from error
     return Curriculum(folder, manifest, schedule, **arrays)
+
+
+def _stored(manifest: Manifest) -> tuple[str, ...]:
+    return windows.FILES if manifest.rows.block_size else _ARRAYS
 
 
 def ready_manifest(folder: Path) -> Manifest:
@@ -68,7 +75,7 @@ def open_verified(folder: Path) -> Curriculum:
     """Open a curriculum for training: it has passed the audit, and no byte of it has changed since."""
     manifest = ready_manifest(folder)
     hashes = manifest.hashes()
-    for name in (SCHEDULE, *(f"{array}.npy" for array in _ARRAYS), *hashes):
+    for name in (SCHEDULE, *(f"{array}.npy" for array in _stored(manifest)), *hashes):
         if name not in hashes or not (folder / name).is_file():
             raise UserError(f"{folder / name} is missing from the folder or from its manifest. {_REMEDY}")
     size, expected = (folder / SCHEDULE).stat().st_size, manifest.schedule_entries * ENTRY.itemsize

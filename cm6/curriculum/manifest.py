@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from cm6.errors import UserError
 from cm6.files import read_json, write_json
+from cm6.rows import INPUT_SLOTS, NO_PROMOTION, TARGET_CLASSES, TARGETS
 
 FORMAT = "cm6-curriculum-v1"
 MANIFEST = "manifest.json"
@@ -25,10 +26,33 @@ class Dependency(_Part):
 
 
 class RowFormat(_Part):
-    """What a model must know about the rows."""
+    """What the trainer must know about the rows: decisions, or with a block size, windows of tokens."""
 
     layout: str
     vocabulary: int
+    block_size: int | None = None
+    alphabet: str | None = None  # the character of each token, if they are characters
+
+    @property
+    def inputs(self) -> int:
+        return self.block_size or INPUT_SLOTS
+
+    @property
+    def targets(self) -> int:
+        """The outputs at the last so many inputs predict them."""
+        return self.block_size or TARGETS
+
+    @property
+    def classes(self) -> int:
+        return self.vocabulary if self.block_size else TARGET_CLASSES
+
+    @property
+    def target_range(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """For each target, or for all alike, its lowest value and the first past its highest."""
+        return ((0,), (self.vocabulary,)) if self.block_size else ((0, 0, NO_PROMOTION), (64, 64, TARGET_CLASSES))
+
+    def text_of(self, tokens: list[int]) -> str:
+        return "".join(self.alphabet[token] for token in tokens) if self.alphabet else " ".join(map(str, tokens))
 
 
 class Manifest(_Part):
@@ -44,6 +68,8 @@ class Manifest(_Part):
 
     seed: int
     theory_layout: str
+    shuffle: str = "affine"
+    stride: int | None = None  # between token windows
     unique_states: int
     ordinary_positions_per_source: int
     theory_states: int

@@ -18,14 +18,14 @@ def entries_of(curriculum: Curriculum, wanted: Array) -> Iterator[Array]:
         yield start + np.flatnonzero(wanted[ids[start : start + _CHUNK].astype(np.int64)])
 
 
-def theory_windows(curriculum: Curriculum) -> list[range]:
+def theory_windows(curriculum: Curriculum) -> dict[int, range]:
     """For each showing, the entries from its first theory state to its last. Without theory there are none."""
     edges: list[list[int]] = [[] for _ in range(SHOWINGS)]
     for entries in entries_of(curriculum, curriculum.kind != ORDINARY):
         showings = curriculum.schedule["ordinal"][entries]
         for showing in np.unique(showings).tolist():
             edges[showing] += entries[showings == showing][[0, -1]].tolist()
-    return [range(found[0], found[-1] + 1) for found in edges if found]
+    return {showing: range(found[0], found[-1] + 1) for showing, found in enumerate(edges) if found}
 
 
 def theory_sample(curriculum: Curriculum, kind: int, size: int, most_ties: int = 64) -> Array:

@@ -2,15 +2,16 @@
 
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from cm6.curriculum.manifest import SCHEDULE, Manifest, RowFormat, write_manifest
-from cm6.curriculum.schedule import write_schedule
+from cm6.curriculum.schedule import ENTRY, Labels, Order, write_schedule
 from cm6.files import sha256_file
-from cm6.rows import Array
+from cm6.rows import ORDINARY, Array
 
 
 def write_arrays(folder: Path, chunks: Iterable[Mapping[str, Array]]) -> None:
@@ -32,19 +33,45 @@ def write_arrays(folder: Path, chunks: Iterable[Mapping[str, Array]]) -> None:
             np.lib.format.write_array_header_1_0(file, headers[name])
 
 
-def seal(folder: Path, rows: RowFormat, seed: int, origin_files: list[str], preparation: dict[str, Any]) -> None:
+def seal(
+    folder: Path,
+    rows: RowFormat,
+    labels: Labels,
+    order: Order,
+    entries: Iterable[Array],
+    origin_files: list[str],
+    preparation: dict[str, Any],
+    stride: int | None = None,
+) -> Manifest:
     """Add the schedule and an unreviewed manifest to a folder of arrays."""
-    source, kind, offsets, val_y = (
-        np.load(folder / f"{name}.npy", mmap_mode="r") for name in ("source", "kind", "offsets", "val_y")
-    )
-    summary = write_schedule(folder / SCHEDULE, source, kind, offsets, seed)
+    count = write_schedule(folder / SCHEDULE, entries)
     fields = {
         "rows": rows,
-        "schedule_entries": summary["decision_exposures"],
+        "stride": stride,
+        "schedule_entries": count,
         "schedule_sha256": sha256_file(folder / SCHEDULE),
         "dependencies": [{"path": path.name, "sha256": sha256_file(path)} for path in sorted(folder.glob("*.npy"))],
         "origin_files": origin_files,
         "preparation": preparation,
-        "validation_states": len(val_y),
+        "validation_states": preparation["validation_states"],
     }
-    write_manifest(folder, Manifest.model_validate(fields | summary))
+    manifest = Manifest.model_validate(fields | asdict(order) | totals(rows, labels, count))
+    write_manifest(folder, manifest)
+    return manifest
+
+
+def stored_labels(folder: Path) -> Labels:
+    return Labels(*(np.load(folder / f"{name}.npy", mmap_mode="r") for name in ("source", "kind", "offsets")))
+
+
+def totals(rows: RowFormat, labels: Labels, entries: int) -> dict[str, int]:
+    return {
+        "unique_states": len(labels.kind),
+        "ordinary_positions_per_source": int(np.count_nonzero((labels.kind == ORDINARY) & (labels.source == 0))),
+        "theory_states": int(np.count_nonzero(labels.kind != ORDINARY)),
+        "decision_exposures": entries,
+        "prediction_targets": entries * rows.targets,
+        "input_slots": entries * rows.inputs,
+        "unique_serialized_slots": len(labels.kind) * (rows.inputs + 1),
+        "schedule_bytes": entries * ENTRY.itemsize,
+    }

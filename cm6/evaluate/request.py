@@ -28,6 +28,7 @@ class Request:
     theory: bool = False
     source: int = 0
     device: str = "auto"
+    loops: int | None = None
     data: Path | None = None
 
 
@@ -36,7 +37,10 @@ def evaluate(request: Request) -> dict[str, Any]:
         raise UserError("--all-moves and --held-out apply to --games. Name the games too.")
     games = find_files(request.games, [".pgn"])
     weights = load_weights(request.model)
-    policy, by_default = Policy(weights, request.device), not (games or request.puzzles or request.theory)
+    policy, by_default = (
+        Policy(weights, request.device, request.loops),
+        not (games or request.puzzles or request.theory),
+    )
     report: dict[str, Any] = {"step": weights.step, "final_state_sha256": weights.sha256}
     split = None
     if by_default or request.theory or request.held_out:

@@ -7,7 +7,7 @@ import numpy as np
 from cm6.curriculum.folder import Curriculum
 from cm6.errors import RunFailure
 from cm6.feed.plan import EMPTY
-from cm6.rows import NO_PROMOTION, Array, set_targets, targets_in_range
+from cm6.rows import Array, set_targets
 
 
 @dataclass(frozen=True)
@@ -28,9 +28,10 @@ def gather(curriculum: Curriculum, indexes: Array) -> Gathered:
     ids = entries["record"].astype(np.int64)
     places = curriculum.offsets[ids] + entries["tie"]
     _refuse(places >= np.minimum(curriculum.offsets[ids + 1], len(curriculum.ties)), "tie", indexes[real])
-    y = curriculum.ties.take(places.astype(np.int64), axis=0)
-    _refuse(~targets_in_range(y), "target", indexes[real])
-    x = curriculum.x.take(ids, axis=0)
+    y = curriculum.ties[places.astype(np.int64)]
+    lowest, past = curriculum.manifest.rows.target_range
+    _refuse(((y < lowest) | (y >= past)).any(axis=1), "target", indexes[real])
+    x = curriculum.x[ids]
     set_targets(x, y)
 
     def spread(values: Array, blank: int | tuple[int, ...]) -> Array:
@@ -40,7 +41,7 @@ def gather(curriculum: Curriculum, indexes: Array) -> Gathered:
         full[real] = values
         return full
 
-    return Gathered(spread(ids, EMPTY), spread(entries["tie"], 0), spread(x, 0), spread(y, (0, 0, NO_PROMOTION)))
+    return Gathered(spread(ids, EMPTY), spread(entries["tie"], 0), spread(x, 0), spread(y, lowest))
 
 
 def _refuse(bad: Array, what: str, indexes: Array) -> None:

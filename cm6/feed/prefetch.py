@@ -14,7 +14,7 @@ from cm6.curriculum.folder import Curriculum
 from cm6.feed.gather import gather
 from cm6.feed.plan import EMPTY, Plan
 from cm6.parallel import Workers
-from cm6.rows import TARGETS, Array
+from cm6.rows import Array
 
 _STEPS_AHEAD = 4
 
@@ -42,7 +42,7 @@ def prefetch(
 
 def _batch(curriculum: Curriculum, plan: Plan, lanes: range, step: int, device: torch.device) -> Batch:
     rows = gather(curriculum, plan.entries(step)[lanes.start : lanes.stop])
-    weight = (rows.ids != EMPTY) / (TARGETS * (plan.cursor(step) - plan.cursor(step - 1)))
+    weight = (rows.ids != EMPTY) / (rows.y.shape[-1] * (plan.cursor(step) - plan.cursor(step - 1)))
     x, y = (host_tensor(slots, torch.int32, device) for slots in (rows.x, rows.y))
     return Batch(rows.ids, rows.ties, x, y, host_tensor(weight, torch.float32, device))
 

@@ -9,14 +9,15 @@ from torch.nn import functional
 from cm6.config.settings import ModelSettings
 from cm6.model import features
 from cm6.model.geometry import geometry_biases
-from cm6.model.trunk import Continuations, Trunk
+from cm6.model.interface import Continuations, Model
+from cm6.model.trunk import Trunk
 from cm6.rows import CONTEXT_SLOTS, NO_PROMOTION, TARGET_CLASSES
 
 _PROMOTIONS = TARGET_CLASSES - NO_PROMOTION
 _IMPOSSIBLE = -1e4  # the logit of a class that a target can't be; finite, so that a weight of 0 cancels it
 
 
-class BoardModel(nn.Module):
+class BoardModel(Model):
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__()
         width = settings.width
@@ -31,14 +32,18 @@ class BoardModel(nn.Module):
         self.reach = nn.Linear(width, 64, bias=False)
         self.promotion = nn.Linear(2 * width, _PROMOTIONS)
 
-    def forward(self, x_BT: Tensor) -> Tensor:
-        """The trunk reads only the context. The teacher-forcing slots just say which squares to read off."""
-        return self.read(x_BT[:, :CONTEXT_SLOTS])(x_BT[:, None, CONTEXT_SLOTS:])[:, 0]
+    def embed(self, x_BT: Tensor) -> Tensor:
+        """The trunk reads only the context."""
+        context_BT = x_BT[:, :CONTEXT_SLOTS]
+        game_BD = self.game_in(features.game_features(context_BT))
+        return self.squares + self.square_in(features.square_features(context_BT)) + game_BD[:, None]
+
+    def predict(self, h_BTD: Tensor, x_BT: Tensor) -> Tensor:
+        """The teacher-forcing slots just say which squares to read off."""
+        return self._read_off(h_BTD, features.black_to_move(x_BT), x_BT[:, None, CONTEXT_SLOTS:])[:, 0]
 
     def read(self, context_BT: Tensor) -> Continuations:
-        game_BD = self.game_in(features.game_features(context_BT))
-        h_BTD = self.trunk(self.squares + self.square_in(features.square_features(context_BT)) + game_BD[:, None])
-        return partial(self._read_off, h_BTD, features.black_to_move(context_BT))
+        return partial(self._read_off, self.trunk(self.embed(context_BT)), features.black_to_move(context_BT))
 
     def _read_off(self, h_BTD: Tensor, black_B: Tensor, squares_BM2: Tensor) -> Tensor:
         flags_BFT = features.square_flags(black_B, squares_BM2.flatten(1)).mT

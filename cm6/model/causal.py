@@ -7,22 +7,28 @@ import torch
 from torch import Tensor, nn
 
 from cm6.config.settings import ModelSettings
-from cm6.model.trunk import Continuations, Trunk
-from cm6.rows import CONTEXT_SLOTS, INPUT_SLOTS, TARGET_CLASSES, TARGETS
+from cm6.curriculum.manifest import RowFormat
+from cm6.model.interface import Continuations, Model
+from cm6.model.trunk import Trunk
+from cm6.rows import CONTEXT_SLOTS
 
 
-class CausalModel(nn.Module):
-    def __init__(self, settings: ModelSettings, vocabulary: int) -> None:
+class CausalModel(Model):
+    def __init__(self, settings: ModelSettings, rows: RowFormat) -> None:
         super().__init__()
-        self.tokens = nn.Embedding(vocabulary, settings.width)
+        self.targets = rows.targets
+        self.tokens = nn.Embedding(rows.vocabulary, settings.width)
         nn.init.normal_(self.tokens.weight, std=0.2)
-        self.slots = nn.Parameter(0.2 * torch.randn(INPUT_SLOTS, settings.width))
+        self.slots = nn.Parameter(0.2 * torch.randn(rows.inputs, settings.width))
         self.trunk = Trunk(settings)
-        self.head = nn.Linear(settings.width, TARGET_CLASSES)
+        self.head = nn.Linear(settings.width, rows.classes)
 
-    def forward(self, x_BT: Tensor) -> Tensor:
-        """The outputs at the last context slot and the two teacher-forcing slots predict the three targets."""
-        return self.head(self.trunk(self.tokens(x_BT) + self.slots)[:, -TARGETS:]).float()
+    def embed(self, x_BT: Tensor) -> Tensor:
+        return self.tokens(x_BT) + self.slots[: x_BT.shape[1]]
+
+    def predict(self, h_BTD: Tensor, x_BT: Tensor) -> Tensor:
+        """For a decision, the outputs at the last context slot and the two after it. For a window, all of them."""
+        return self.head(h_BTD[:, -self.targets :]).float()
 
     def read(self, context_BT: Tensor) -> Continuations:
         return partial(self._branches, context_BT)
@@ -30,10 +36,9 @@ class CausalModel(nn.Module):
     def _branches(self, context_BT: Tensor, squares_BM2: Tensor) -> Tensor:
         """All pairs follow the context in one sequence. Each takes the last two slots, and sees none of the others."""
         pairs = squares_BM2.shape[1]
-        context_BTD = self.tokens(context_BT) + self.slots[:CONTEXT_SLOTS]
         pairs_BTD = (self.tokens(squares_BM2) + self.slots[CONTEXT_SLOTS:]).flatten(1, 2)
         place_T = torch.arange(CONTEXT_SLOTS + 2 * pairs, device=context_BT.device)
         sees_TT = (place_T[:, None] >= place_T) & ((place_T < CONTEXT_SLOTS) | (place_T[:, None] // 2 == place_T // 2))
-        h_BTD = self.trunk(torch.cat([context_BTD, pairs_BTD], 1), torch.where(sees_TT, 0.0, -math.inf))
+        h_BTD = self.trunk(torch.cat([self.embed(context_BT), pairs_BTD], 1), torch.where(sees_TT, 0.0, -math.inf))
         first_BM1D = h_BTD[:, CONTEXT_SLOTS - 1, None, None].expand(-1, pairs, -1, -1)
         return self.head(torch.cat([first_BM1D, h_BTD[:, CONTEXT_SLOTS:].unflatten(1, (pairs, 2))], 2)).float()

@@ -1,17 +1,14 @@
 """The pre-norm transformer that both models share."""
 
 import math
-from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from cm6.config.settings import ModelSettings
-
-# What a model makes of a batch of contexts: given M pairs of from- and to-square for each, the logits of the three
-# targets along each pair. Training asks about one pair, and choosing a move asks about all the legal ones at once.
-Continuations = Callable[[Tensor], Tensor]
+from cm6.model.loops import Modulation, even_trajectory
 
 
 class Attention(nn.Module):
@@ -49,9 +46,12 @@ class Block(nn.Module):
         self.down = nn.Linear(settings.mlp_ratio * width, width, bias=False)
         self.dropout = nn.Dropout(settings.dropout)
 
-    def forward(self, h_BTD: Tensor, mask_TT: Tensor | None) -> Tensor:
-        h_BTD = h_BTD + self.dropout(self.attention(self.attention_norm(h_BTD), mask_TT))
-        return h_BTD + self.dropout(self.down(functional.gelu(self.up(self.mlp_norm(h_BTD)))))
+    def forward(self, h_BTD: Tensor, mask_TT: Tensor | None, modulation_4D: Tensor | None) -> Tensor:
+        def times(value_BTD: Tensor, row: int) -> Tensor:
+            return value_BTD if modulation_4D is None else value_BTD * modulation_4D[row]
+
+        h_BTD = h_BTD + times(self.dropout(self.attention(times(self.attention_norm(h_BTD), 0), mask_TT)), 1)
+        return h_BTD + times(self.dropout(self.down(functional.gelu(self.up(times(self.mlp_norm(h_BTD), 2))))), 3)
 
 
 class Trunk(nn.Module):
@@ -60,12 +60,20 @@ class Trunk(nn.Module):
         biases = [None if biases_LHTT is None else biases_LHTT[layer].clone() for layer in range(settings.layers)]
         self.blocks = nn.ModuleList(Block(settings, bias) for bias in biases)
         self.norm = nn.LayerNorm(settings.width)
+        self.modulation = Modulation(settings.width, settings.layers, settings.loops) if settings.loops else None
+        self.budget = settings.loops or 1  # how often the blocks run when no trajectory is given
 
-    def forward(self, h_BTD: Tensor, mask_TT: Tensor | None = None) -> Tensor:
-        for block in self.blocks:
-            h_BTD = block(h_BTD, mask_TT)
+    def forward(self, h_BTD: Tensor, mask_TT: Tensor | None = None, trajectory_S2: Tensor | None = None) -> Tensor:
+        passes: Any = [[None] * len(self.blocks)]
+        if self.modulation is not None:
+            if trajectory_S2 is None:
+                trajectory_S2 = even_trajectory(self.modulation.loops, self.budget, h_BTD.device)
+            passes = self.modulation(trajectory_S2)
+        for modulation_L4D in passes:
+            for block, modulation_4D in zip(self.blocks, modulation_L4D, strict=True):
+                h_BTD = block(h_BTD, mask_TT, modulation_4D)
         return self.norm(h_BTD)
 
     def matrices(self) -> list[torch.nn.Parameter]:
         """The weights that Muon is for."""
-        return [weight for weight in self.parameters() if weight.ndim == 2]
+        return [weight for weight in self.blocks.parameters() if weight.ndim == 2]

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from cm6.errors import UserError
 from cm6.files import atomic_folder, json_text, sha256_file
-from cm6.model.scorer import Model
-from cm6.play.policy import joint_log_probs, trained_model
+from cm6.model.interface import Model
+from cm6.play.policy import joint_log_probs, row_format, trained_model
 from cm6.rows import CONTEXT_SLOTS, TARGETS
 from cm6.run.weights import EXPORT_CONFIG, EXPORT_FORMAT, EXPORT_WEIGHTS, load_weights
 
@@ -31,6 +31,8 @@ def export(path: Path, out: Path, onnx: bool) -> dict[str, Any]:
     if onnx and not importlib.util.find_spec("onnxscript"):
         raise UserError("--onnx needs cm6's onnx extra. In cm6's checkout, run: pip install '.[onnx]'")
     weights = load_weights(path)
+    if onnx and row_format(weights).block_size:
+        raise UserError("--onnx exports a scorer of moves, and this model is for token windows. Leave the flag out.")
     with atomic_folder(out) as folder:
         (folder / EXPORT_WEIGHTS).write_bytes(safetensors.torch.save(weights.tensors))
         config = {

@@ -8,6 +8,7 @@ import chess
 import numpy as np
 
 from cm6.context import DEFAULT_RATING
+from cm6.play.drawing import draw
 from cm6.readers.encoder import NOT_KNOWN, Line, encode_next, target_of
 from cm6.rows import Array
 
@@ -39,6 +40,5 @@ def choose(
     """One of `moves`, and its share of their probability. At temperature 0 it is the likeliest."""
     moves = sorted(moves, key=target_of)
     log_probs = policy.read(situation.row()[None]).log_probs(np.array([[target_of(move) for move in moves]]))[0]
-    # Adding Gumbel noise and taking the largest draws from the softmax at that temperature.
-    best = int((log_probs + temperature * rng.gumbel(size=len(moves))).argmax())
+    best = draw(log_probs, temperature, rng)
     return moves[best], float(np.exp(log_probs[best] - np.logaddexp.reduce(log_probs)))

@@ -10,17 +10,29 @@ from cm6 import context
 from cm6.config.settings import ModelSettings
 from cm6.curriculum.manifest import RowFormat
 from cm6.errors import UserError
-from cm6.model.scorer import Model, build_model
-from cm6.model.trunk import Continuations
+from cm6.model.interface import Continuations, Model
+from cm6.model.scorer import build_model
 from cm6.rows import CONTEXT_SLOTS, Array
 from cm6.run.weights import Weights
 
 
-def trained_model(weights: Weights) -> Model:
-    curriculum = weights.identity["curriculum"]
-    rows = RowFormat(layout=curriculum["layout"], vocabulary=curriculum["vocabulary"])
-    model = build_model(ModelSettings.model_validate(weights.identity["model"]), rows, seed=0)
+def row_format(weights: Weights) -> RowFormat:
+    return RowFormat.model_validate(
+        {key: item for key, item in weights.identity["curriculum"].items() if key != "sha256"}
+    )
+
+
+def trained_model(weights: Weights, loops: int | None = None) -> Model:
+    """`loops` is a smaller budget for a looped model."""
+    settings = ModelSettings.model_validate(weights.identity["model"])
+    model = build_model(settings, row_format(weights), seed=0)
     model.load_state_dict(weights.tensors)
+    if loops is not None:
+        if settings.loops is None:
+            raise UserError("--loops is for a model that was trained with model.loops, and this one was not.")
+        if not 1 <= loops <= settings.loops:
+            raise UserError(f"--loops must be from 1 to {settings.loops}, this model's model.loops.")
+        model.trunk.budget = loops
     return model.eval().requires_grad_(False)
 
 
@@ -30,13 +42,15 @@ def joint_log_probs(continuations: Continuations, moves_BMY: Tensor) -> Tensor:
 
 
 class Policy:
-    def __init__(self, weights: Weights, device: str = "cpu") -> None:
+    def __init__(self, weights: Weights, device: str = "cpu", loops: int | None = None) -> None:
         if (layout := weights.identity["curriculum"]["layout"]) != context.LAYOUT:
-            raise UserError(f"This model was trained on {layout} rows. Only one for {context.LAYOUT} can play chess.")
+            raise UserError(
+                f"This model is for the layout {layout!r}. Only one from `cm6 prepare chess` reads positions."
+            )
         if device == "cuda" and not torch.cuda.is_available():
             raise UserError("--device is cuda, but torch sees no GPU. Ask for one, or use --device cpu.")
         self._device = torch.device("cuda" if device != "cpu" and torch.cuda.is_available() else "cpu")
-        self._model = trained_model(weights).to(self._device)
+        self._model = trained_model(weights, loops).to(self._device)
 
     def read(self, x: Array) -> "Reading":
         context_BT = torch.from_numpy(x[:, :CONTEXT_SLOTS].astype(np.int64)).to(self._device)

@@ -52,10 +52,10 @@ _OPTIONS = {
 }
 
 
-def serve(path: Path, commands: Iterable[str], say: Callable[[str], None]) -> None:
+def serve(path: Path, commands: Iterable[str], say: Callable[[str], None], loops: int | None = None) -> None:
     if not path.exists():
         raise UserError(f"{path} does not exist. Give a run's absolute path: a GUI starts engines in another folder.")
-    engine = _Engine(path, say)
+    engine = _Engine(path, say, loops)
     for command in commands:
         words = command.split()
         # The protocol says to skip unknown words, and to try the rest of the line.
@@ -74,8 +74,8 @@ def serve(path: Path, commands: Iterable[str], say: Callable[[str], None]) -> No
 
 
 class _Engine:
-    def __init__(self, path: Path, say: Callable[[str], None]) -> None:
-        self._path, self._say = path, say
+    def __init__(self, path: Path, say: Callable[[str], None], loops: int | None) -> None:
+        self._path, self._say, self._loops = path, say, loops
         self._values: dict[str, float] = {name: option.default for name, option in _OPTIONS.items()}
         self._rng = np.random.default_rng()
         self._board: chess.Board | None = chess.Board()  # None after a position that can't be read
@@ -101,7 +101,7 @@ class _Engine:
         from cm6.run.weights import load_weights
 
         torch.set_num_threads(1)  # One position gains nothing from more, and the count would change the sums.
-        return Policy(load_weights(self._path))
+        return Policy(load_weights(self._path), loops=self._loops)
 
     def _identify(self, words: list[str]) -> None:
         declarations = [option.declaration() for option in _OPTIONS.values()]

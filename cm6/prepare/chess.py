@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 
 from cm6 import context
-from cm6.audit.review import audit
 from cm6.curriculum.manifest import RowFormat
-from cm6.curriculum.writer import seal, write_arrays
-from cm6.errors import RunFailure, UserError
+from cm6.curriculum.schedule import Order, paired_entries
+from cm6.curriculum.writer import seal, stored_labels, write_arrays
+from cm6.errors import UserError
 from cm6.files import atomic_folder
 from cm6.hashing import among
 from cm6.parallel import worker_processes
 from cm6.prepare.baselines import baselines
+from cm6.prepare.finishing import pass_audit
 from cm6.prepare.recipe import Recipe
 from cm6.prepare.scan import GameFile, Scan, scan_games
 from cm6.prepare.states import Scratch
@@ -52,9 +53,9 @@ def prepare_chess(recipe: Recipe, out: Path | None, workers: int | None = None) 
         write_arrays(folder, _chunks(choice, scratch))
         (folder / "scratch").unlink()
         rows = RowFormat(layout=context.LAYOUT, vocabulary=context.VOCABULARY)
-        seal(folder, rows, recipe.seed, choice.origin_files, choice.report)
-        if problems := audit(folder).problems():
-            raise RunFailure(f"The new curriculum failed its audit, which is a fault in cm6: {'; '.join(problems)}")
+        labels, order = stored_labels(folder), Order(recipe.seed, recipe.theory_layout, recipe.shuffle)
+        seal(folder, rows, labels, order, paired_entries(labels, order), choice.origin_files, choice.report)
+        pass_audit(folder)
     return choice.report
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 
-from cm6.curriculum.schedule import DEFAULT_SEED
+from cm6.curriculum.schedule import DEFAULT_SEED, Order
 from cm6.errors import UserError
 from cm6.rows import SERIALIZED_SLOTS, SOURCES
 
@@ -17,6 +17,8 @@ class Recipe:
     book: Sequence[Path] = ()
     syzygy: Path | None = None
     seed: int = DEFAULT_SEED
+    theory_layout: str = "windows"
+    shuffle: str = "affine"
     max_states: int | None = None
     theory_share: float = 0.1
     random_endgames: int = 20_000
@@ -29,8 +31,7 @@ class Recipe:
         for name in ("theory_share", "validation_share"):
             if not 0 <= getattr(self, name) < 1:
                 raise UserError(f"--{name.replace('_', '-')} must be at least 0 and less than 1.")
-        if not 0 <= self.seed < 2**63:
-            raise UserError("--seed must be at least 0 and less than 2**63.")
+        Order(self.seed, self.theory_layout, self.shuffle).check()
         if self.state_limit < SOURCES:
             raise UserError("--max-states and --max-slots must leave room for one state from each source.")
         if self.state_limit * SERIALIZED_SLOTS > self.max_slots:

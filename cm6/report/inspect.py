@@ -76,7 +76,7 @@ def _from_curriculum(record: Record) -> dict[str, Any]:
 
 
 def _windows(curriculum: Curriculum) -> list[dict[str, int]]:
-    windows = enumerate(theory_windows(curriculum))
+    windows = theory_windows(curriculum).items()
     return [{"showing": showing, "first_entry": at[0], "last_entry": at[-1]} for showing, at in windows]
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from cm6.report.showings import origin_text
+from cm6.report.showings import origin_text, short_target
 from cm6.rows import KINDS, PHASES, SHOWINGS
 from cm6.tables import Cell, table
 
@@ -26,7 +26,15 @@ def render_inspection(report: Report) -> str:
 
 def facts(report: Report) -> Table:
     if report["type"] == "curriculum":
-        keys = ("readiness", "seed", "theory_layout", "schedule_entries", "schedule_sha256", "validation_states")
+        keys = (
+            "readiness",
+            "seed",
+            "theory_layout",
+            "shuffle",
+            "schedule_entries",
+            "schedule_sha256",
+            "validation_states",
+        )
         return Table((), [(key, f"{report[key]}") for key in keys])
     status, exposures = report["status"], report["exposures"]
     rows = [
@@ -83,7 +91,7 @@ def probes(report: Report) -> Table:
 
 def hardest(report: Report) -> Table:
     rows = [
-        (str(at["state"]), f"{at['loss']:.2f}", at["target"], at["fen"], origin_text(at))
+        (str(at["state"]), f"{at['loss']:.2f}", short_target(at), at["fen"] or "", origin_text(at))
         for at in report.get("hardest", [])[:3]
     ]
     return Table(("Hardest states", "loss", "target", "FEN", "origin"), rows)

@@ -16,6 +16,7 @@ from cm6.parallel import worker_processes
 from cm6.readers.batches import GameBatch, Tally, game_batches
 from cm6.readers.encoder import encode
 from cm6.readers.streams import find_files
+from cm6.report.showings import require_chess
 from cm6.rows import CONTEXT_SLOTS, OPENING, PHASES, Array
 from cm6.run.record import Record
 from cm6.tables import table
@@ -25,6 +26,7 @@ _MOVE = np.dtype([*((name, "u8") for name in _MATCHES), ("game", "i8"), ("phase"
 
 
 def trace_games(record: Record, paths: Sequence[Path]) -> dict[str, Any]:
+    require_chess(record.curriculum, "--games")
     tally, parts = Tally(), []
     with worker_processes() as workers:
         for counted, part in workers.run(partial(_read, games) for games in game_batches(find_files(paths, [".pgn"]))):

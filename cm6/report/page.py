@@ -57,7 +57,9 @@ def _sections(report: Report) -> Iterator[tuple[str, str]]:
         tables = _table(inspection.probes(report)), _table(inspection.showings(report))
         yield "Learning and forgetting theory", about + _columns(*plots, *tables)
     yield "Breakdown", _breakdown(inspection.breakdown(report))
-    if hardest := report.get("hardest"):
+    if (hardest := report.get("hardest")) and not hardest[0]["fen"]:
+        yield "The hardest states", _table(inspection.hardest(report))
+    elif hardest:
         about = "<p>The highest losses in the later half of the run, seen from the mover's side.</p>"
         yield "The hardest positions", f'{about}<div class="boards">{"".join(map(_board, hardest))}</div>'
 

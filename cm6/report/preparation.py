@@ -1,9 +1,7 @@
 """The reports of `prepare` and `audit` as text."""
 
-from dataclasses import asdict
 from typing import Any
 
-from cm6.audit.review import Verdict
 from cm6.tables import Cell, table
 
 
@@ -29,11 +27,14 @@ def render_preparation(report: dict[str, Any]) -> str:
     return f"{table(games, ('Games', '', ''))}\n\n{table(states, ('Training states', '', ''))}"
 
 
-def audit_report(verdict: Verdict) -> dict[str, Any]:
-    return {"status": "FAIL" if verdict.problems() else "PASS"} | asdict(verdict)
+def render_counts(report: dict[str, int]) -> str:
+    return table((name.replace("_", " "), count) for name, count in report.items())
 
 
 def render_audit(report: dict[str, Any]) -> str:
-    rows = [(check["name"], "ok" if check["passed"] else "FAILED", check["detail"]) for check in report["checks"]]
+    rows = [
+        (check["name"], "WARNING" if check["warning"] else "ok" if check["passed"] else "FAILED", check["detail"])
+        for check in report["checks"]
+    ]
     verdict = "ready for training" if report["status"] == "PASS" else "not ready. Restore it, or prepare it again"
     return f"{table(rows)}\n{report['status']}: the curriculum is {verdict}."

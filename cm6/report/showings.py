@@ -4,7 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from cm6 import context
 from cm6.curriculum.folder import Curriculum
+from cm6.errors import UserError
 from cm6.readers.encoder import decode_position, move_of
 from cm6.rows import KINDS, PHASES, Array
 from cm6.run.losses import read_losses
@@ -29,7 +31,7 @@ def describe_entries(record: Record, entries: Array) -> list[dict[str, Any]]:
             "lane": lane if entry < planned else None,
             "showing": showing,
             "tie": tie,
-            "target": move_of(curriculum.ties_of(state)[tie].tolist()).uci(),
+            "target": _target_text(curriculum, curriculum.ties_of(state)[tie].tolist()),
             "loss": None if np.isnan(loss) else loss,
             "committed": entry < record.cursor,
         }
@@ -38,22 +40,41 @@ def describe_entries(record: Record, entries: Array) -> list[dict[str, Any]]:
 
 
 def _describe_state(curriculum: Curriculum, state: int) -> dict[str, Any]:
+    """Only cm6's own chess rows have a FEN and a game. A window has its first token, and other rows only a file."""
+    manifest, fen = curriculum.manifest, None
     file, game, ply = curriculum.origin[state].tolist()
-    board = decode_position(curriculum.x[state])
-    board.fullmove_number = 1 + ply // 2
+    origin = {"file": manifest.origin_files[file]} | ({"token": state * manifest.stride} if manifest.stride else {})
+    if manifest.rows.layout == context.LAYOUT:
+        board = decode_position(curriculum.x[state])
+        board.fullmove_number = 1 + ply // 2
+        fen, origin = board.fen(), origin | {"game": game, "ply": ply}
     return {
         "state": state,
-        "fen": board.fen(),
-        "ties": [move_of(target).uci() for target in curriculum.ties_of(state).tolist()],
+        "fen": fen,
+        "ties": [_target_text(curriculum, target) for target in curriculum.ties_of(state).tolist()],
         "source": int(curriculum.source[state]),
         "phase": PHASES[curriculum.phase[state]],
         "kind": KINDS[curriculum.kind[state]],
-        "origin": {"file": curriculum.manifest.origin_files[file], "game": game, "ply": ply},
+        "origin": origin,
     }
 
 
+def _target_text(curriculum: Curriculum, target: list[int]) -> str:
+    rows = curriculum.manifest.rows
+    return rows.text_of(target) if rows.block_size else move_of(target).uci()
+
+
+def require_chess(curriculum: Curriculum, flag: str) -> None:
+    if curriculum.manifest.rows.layout != context.LAYOUT:
+        raise UserError(f"{flag} needs a curriculum from `cm6 prepare chess`. On this one, use --step or --state.")
+
+
 def origin_text(showing: dict[str, Any]) -> str:
-    return "{file}, game {game}, ply {ply}".format_map(showing["origin"])
+    return ", ".join(value if key == "file" else f"{key} {value}" for key, value in showing["origin"].items())
+
+
+def short_target(showing: dict[str, Any]) -> str:
+    return showing["target"][:40].replace("\n", "\\n")
 
 
 def showings_table(showings: list[dict[str, Any]]) -> str:
@@ -63,10 +84,10 @@ def showings_table(showings: list[dict[str, Any]]) -> str:
             *("never" if showing[key] is None else str(showing[key]) for key in ("step", "lane", "state")),
             f"{showing['kind']} {showing['showing']}" if showing["kind"] != "ordinary" else "ordinary",
             f"{showing['tie']} of {len(showing['ties'])}",
-            showing["target"],
+            short_target(showing),
             "" if showing["loss"] is None else f"{showing['loss']:.4f}",
             "yes" if showing["committed"] else "no",
-            showing["fen"],
+            showing["fen"] or "",
             origin_text(showing),
         )
         for showing in showings

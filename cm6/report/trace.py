@@ -11,7 +11,7 @@ from cm6.feed.plan import EMPTY
 from cm6.hashing import hash_slots
 from cm6.readers.encoder import Line, encode_next
 from cm6.readers.games import Unusable, read_fen
-from cm6.report.showings import describe_entries, showings_table
+from cm6.report.showings import describe_entries, require_chess, showings_table
 from cm6.rows import Array
 from cm6.run.record import Record
 
@@ -31,6 +31,7 @@ def trace_state(record: Record, state: int) -> dict[str, Any]:
 
 def trace_fen(record: Record, fen: str) -> dict[str, Any]:
     """Every state with this board, turn, castling and en passant, whatever its history, players and counters."""
+    require_chess(record.curriculum, "--fen")
     if len(fen.split()) < 3:
         raise UserError("--fen needs the side to move and the castling rights too. Put the whole FEN in quotes.")
     try:

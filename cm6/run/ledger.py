@@ -8,7 +8,7 @@ import numpy as np
 from cm6.curriculum.breakdown import CELLS, Breakdown, breakdown, state_cells, tally
 from cm6.curriculum.folder import Curriculum
 from cm6.errors import RunFailure, UserError
-from cm6.rows import SHOWINGS, TARGETS, Array
+from cm6.rows import SHOWINGS, Array
 
 _FED = np.dtype([("id", "<u8"), ("tie", "<u2")])
 _CHUNK = 1 << 20
@@ -35,6 +35,7 @@ class Ledger:
 
     def __init__(self, curriculum: Curriculum) -> None:
         self._schedule, self._cells = curriculum.schedule, state_cells(curriculum)
+        self._targets = curriculum.manifest.rows.targets
         self._fed, self._scheduled = _Book(len(self._cells)), _Book(len(self._cells))
         self._unique_states, self._exposures = np.zeros((2, len(CELLS)), np.int64)
         self.states_by_times_seen = np.array([len(self._cells)] + [0] * SHOWINGS)
@@ -61,11 +62,11 @@ class Ledger:
             "cursor": self.cursor,
             "unique_states_seen": int(self._unique_states.sum()),
             "decision_exposures": exposures,
-            "prediction_targets": exposures * TARGETS,
+            "prediction_targets": exposures * self._targets,
         }
 
     def breakdown(self) -> Breakdown:
-        return breakdown(self._unique_states, self._exposures)
+        return breakdown(self._unique_states, self._exposures, self._targets)
 
     def reconciled(self, cursor: int) -> dict[str, Any]:
         """A checkpoint's `exposures`, once the model is shown to have seen the schedule up to `cursor` exactly."""

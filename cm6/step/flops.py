@@ -5,8 +5,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from cm6.config.settings import ModelSettings
 from cm6.curriculum.manifest import RowFormat
-from cm6.model.scorer import build_model
-from cm6.rows import INPUT_SLOTS
+from cm6.model.loops import even_trajectory
+from cm6.model.scorer import Scorer, build_model
 from cm6.step.device import Hardware
 from cm6.step.team import Team
 
@@ -15,10 +15,12 @@ _PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989,
 
 
 def flops_per_row(settings: ModelSettings, rows: RowFormat) -> int:
-    """The matrix products of a forward and a backward pass, as torch counts them."""
+    """The matrix products of a forward and a backward pass, as torch counts them. A short trajectory counts as half."""
     model = build_model(settings.model_copy(update={"attention": "matmul", "dropout": 0.0}), rows, seed=0)
+    x, y = (torch.zeros(1, size, dtype=torch.int64) for size in (rows.inputs, rows.targets))
+    short = even_trajectory(settings.loops, settings.loops // 2, x.device) if settings.loops else None
     with FlopCounterMode(display=False) as counter:
-        model(torch.zeros(1, INPUT_SLOTS, dtype=torch.int64)).sum().backward()
+        Scorer(model, rows, bf16=False)(x, y, short)[2].sum().backward()
     return counter.get_total_flops()
 
 

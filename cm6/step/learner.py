@@ -5,14 +5,16 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from cm6.config.settings import TrainSettings
-from cm6.feed.prefetch import Batch
-from cm6.model.scorer import Model, Scorer
+from cm6.feed.prefetch import Batch, host_tensor
+from cm6.model.loops import short_trajectory, with_elapsed
+from cm6.model.scorer import Scorer
 from cm6.rows import Array
 from cm6.step.device import Hardware
 from cm6.step.lane_sum import LaneSum
@@ -33,17 +35,19 @@ class Outcome:
 
 
 class Learner:
-    def __init__(self, model: Model, settings: TrainSettings, hardware: Hardware, team: Team) -> None:
+    def __init__(self, scorer: Scorer, settings: TrainSettings, hardware: Hardware, team: Team) -> None:
         self.settings, self.device = settings, hardware.device
         self.lanes = team.own_lanes(settings.lanes)
-        self.model = model.to(self.device)
-        self.scorer = Scorer(model, hardware.bf16)
+        self.scorer = scorer.to(self.device)
+        self.model = model = scorer.model
+        self._loops = model.trunk.modulation.loops if model.trunk.modulation else None
         self.optimizers = build_optimizers(model, settings)
         self.random_states = [seeded_state(settings.seed, lane, self.device) for lane in self.lanes]
 
         trained: Any = self.scorer
         if settings.compile:
             torch._dynamo.config.optimize_ddp = False  # One graph, instead of one for each of DDP's buckets.
+            torch._dynamo.config.recompile_limit = max(8, self._loops or 0)  # Each length of trajectory is a graph.
             trained = torch.compile(self.scorer, fullgraph=True, dynamic=False)
         group = dist.new_group(backend=hardware.gradient_backend, timeout=team.timeout)
         # Gradients stay outside the buckets. DDP rearranges those after a launch's first step, and the order of a
@@ -72,13 +76,19 @@ class Learner:
             last = lane == len(self.lanes) - 1
             with drawing_from(random_state, self.device), nullcontext() if last else self._ddp.no_sync():
                 # Copies, because a lane's slice is aligned differently for each number of lanes in a process.
-                loss_BY, correct_B = self._ddp(x[lane].clone(), y[lane].clone())
-                (loss_BY * weight[lane, :, None]).sum().backward()
+                loss_BY, correct_B, objective_BY = self._ddp(x[lane].clone(), y[lane].clone(), self._draw_short())
+                (objective_BY * weight[lane, :, None]).sum().backward()
             if not last:
                 self._lane_sum.keep_lane()
             losses.append(loss_BY.detach().mean(1))
             corrects.append(correct_B)
         return torch.stack(losses), torch.stack(corrects)
+
+    def _draw_short(self) -> Tensor | None:
+        if self._loops is None:
+            return None
+        trajectory = np.array(with_elapsed(short_trajectory(self._loops)))
+        return host_tensor(trajectory, torch.int64, self.device).to(self.device, non_blocking=True)
 
     def restore(self, model: dict[str, Tensor], optimizers: dict[str, Any], rank_rng: list[RandomState]) -> None:
         self.model.load_state_dict(model)

@@ -7,7 +7,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from cm6.config.settings import TrainSettings
-from cm6.model.scorer import Model
+from cm6.model.interface import Model
 
 
 def build_optimizers(model: Model, settings: TrainSettings) -> dict[str, Optimizer]:

@@ -6,7 +6,7 @@ import torch
 from cm6.curriculum.folder import Curriculum
 from cm6.curriculum.places import theory_sample
 from cm6.feed.prefetch import host_tensor
-from cm6.rows import BOOK, EXACT, KINDS, SOURCES, TARGETS, Array, set_targets
+from cm6.rows import BOOK, EXACT, KINDS, SOURCES, Array, set_targets
 from cm6.step.learner import Learner
 from cm6.step.team import Team
 
@@ -18,7 +18,8 @@ _PROBED_STATES = 512  # of each kind
 def validate(learner: Learner, curriculum: Curriculum, team: Team) -> Scores:
     loss, correct = _score_rows(learner, curriculum.val_x, curriculum.val_y, team)
     parts = {"all": np.ones(len(loss), bool), "unseen_boards": curriculum.val_unseen}
-    parts |= {f"source{source}": curriculum.val_source == source for source in range(SOURCES)}
+    if curriculum.val_source.any():  # Ready-made rows and token windows have no sources here.
+        parts |= {f"source{source}": curriculum.val_source == source for source in range(SOURCES)}
     return {name: _score(loss[part], correct[part]) for name, part in parts.items() if part.any()}
 
 
@@ -32,7 +33,7 @@ def probe(learner: Learner, curriculum: Curriculum, team: Team) -> Scores:
             x, y, starts = curriculum.x[ids].repeat(counts, axis=0), np.concatenate(ties), np.cumsum(counts) - counts
             set_targets(x, y)
             loss, correct = _score_rows(learner, x, y, team)
-            together = -np.logaddexp.reduceat(-TARGETS * loss, starts) / TARGETS
+            together = -np.logaddexp.reduceat(-y.shape[1] * loss, starts) / y.shape[1]
             scores[KINDS[kind]] = _score(together, np.maximum.reduceat(correct, starts))
     return scores
 
@@ -53,7 +54,7 @@ def _score_rows(learner: Learner, x: Array, y: Array, team: Team) -> Array:
     with torch.no_grad():
         for start in starts[team.rank :: team.size]:
             rows = (host_tensor(slots[start : start + size], torch.int32, device) for slots in (x, y))
-            loss_BY, correct_B = learner.scorer(*(slots.to(device, non_blocking=True) for slots in rows))
+            loss_BY, correct_B, _ = learner.scorer(*(slots.to(device, non_blocking=True) for slots in rows))
             results.append(torch.stack([loss_BY.mean(1), correct_B]))
     learner.scorer.train()
     by_rank = team.gather([result.cpu().numpy() for result in results])

@@ -22,8 +22,8 @@ class Observer:
         self.pace = Pace(setup)
         self.progress = Progress(training.step, training.ledger.cursor, setup.plan.steps)
         self._dashboard: Dashboard | None = None  # only the leader has one
-        self._windows = [setup.plan.steps_of(window) for window in theory_windows(setup.curriculum)]
-        self._probe_steps = {0, *(step for window in self._windows for step in (window[0] - 1, window[-1]))}
+        self._windows = {n: setup.plan.steps_of(window) for n, window in theory_windows(setup.curriculum).items()}
+        self._probe_steps = {0, *(step for steps in self._windows.values() for step in (steps[0] - 1, steps[-1]))}
 
     def start(self) -> None:
         training, setup = self._training, self._training.setup
@@ -32,7 +32,7 @@ class Observer:
             resumed = self._folder.checkpoint(training.step).exists()
             self._dashboard = Dashboard(self._folder.tensorboard, training.step + 1 if resumed else 0)
             self._dashboard.add_text("config", config_text(setup.config))
-            windows = (f"showing {n}: steps {steps[0]:,} to {steps[-1]:,}\n" for n, steps in enumerate(self._windows))
+            windows = (f"showing {n}: steps {steps[0]:,} to {steps[-1]:,}\n" for n, steps in self._windows.items())
             self._dashboard.add_text("theory_windows", "".join(windows) or "no theory")
             self.progress.say(_introduction(training))
         if training.step == 0:

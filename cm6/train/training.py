@@ -14,7 +14,7 @@ from cm6.curriculum.staging import open_staged
 from cm6.errors import RunFailure, UserError
 from cm6.feed.plan import EMPTY, Plan
 from cm6.feed.prefetch import Batch, prefetch
-from cm6.model.scorer import build_model
+from cm6.model.scorer import Scorer, build_model
 from cm6.rows import Array
 from cm6.run import checkpoint as checkpoints
 from cm6.run.checkpoint import Checkpoint
@@ -78,12 +78,12 @@ class Training:
     """Every process holds one and calls its methods in the same order: most of them are collectives."""
 
     def __init__(self, setup: Setup, identity: Identity, weights: dict[str, torch.Tensor] | None = None) -> None:
-        config = setup.config
+        config, rows = setup.config, setup.curriculum.manifest.rows
         self.setup, self.identity = setup, identity
-        model = build_model(config.model, setup.curriculum.manifest.rows, config.train.seed)
+        model = build_model(config.model, rows, config.train.seed)
         if weights is not None:
             model.load_state_dict(weights)
-        self.learner = Learner(model, config.train, setup.hardware, setup.team)
+        self.learner = Learner(Scorer(model, rows, setup.hardware.bf16), config.train, setup.hardware, setup.team)
         self.ledger = Ledger(setup.curriculum)
         self.history: dict[str, list[float]] = {"loss": [], "accuracy": [], "gradient_norm": []}  # by committed step
         self.validations: dict[int, Scores] = {}  # by step
@@ -130,7 +130,7 @@ class Training:
             _require_finite(self.committed_step + 1, ids[fed], loss[fed], norm)
             self.ledger.record(ids[fed], ties[fed])
             self.history["loss"].append(float(loss[fed].astype(np.float64).mean()))
-            self.history["accuracy"].append(float(correct[fed].mean()))
+            self.history["accuracy"].append(float(correct[fed].mean(dtype=np.float64)))
             self.history["gradient_norm"].append(norm)
             steps.append((ids[fed], loss[fed], correct[fed]))
         return Exposures(start, *map(np.concatenate, zip(*steps, strict=True)))

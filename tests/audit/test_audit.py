@@ -1,31 +1,21 @@
 """Each check is shown a curriculum with one planted fault, under hashes that match it."""
 
-import json
+import re
+import shutil
 
 import numpy as np
 import pytest
 
 from cm6.curriculum.folder import open_verified
-from cm6.curriculum.schedule import ENTRY
 from cm6.errors import UserError
-from cm6.files import sha256_file
-from tests.harness import contents, flip_bit
+from tests.harness import Tamper, contents, flip_bit
 
 
-class Tamper:
+class ChessTamper(Tamper):
     def __init__(self, folder):
-        self.folder, self.manifest = folder, json.loads((folder / "manifest.json").read_text())
-        self.schedule = np.memmap(folder / "schedule.bin", ENTRY)
-        for path in folder.glob("*.npy"):
-            setattr(self, path.stem, np.load(path, mmap_mode="r+"))
+        super().__init__(folder)
         self.ordinary, self.theory = np.flatnonzero(self.kind == 0), np.flatnonzero(self.kind)
         self.window = np.flatnonzero(self.kind[self.schedule["record"]])
-
-    def reseal(self):
-        self.manifest["schedule_sha256"] = sha256_file(self.folder / "schedule.bin")
-        for file in self.manifest["dependencies"]:
-            file["sha256"] = sha256_file(self.folder / file["path"])
-        (self.folder / "manifest.json").write_text(json.dumps(self.manifest))
 
 
 def put(array, where, value):
@@ -76,13 +66,21 @@ FAULTS = {
 
 @pytest.mark.parametrize("message", FAULTS)
 def test_a_planted_fault_fails_the_audit_and_closes_the_gate(own_data, cm6, message):
-    curriculum = Tamper(own_data)
+    curriculum = ChessTamper(own_data)
     FAULTS[message](curriculum)
     curriculum.reseal()
     last = cm6("audit", own_data, "--json", status=1)["checks"][-1]
     assert message in f"{last['name']}: {last['detail']}"
     with pytest.raises(UserError, match="is not ready"):
         open_verified(own_data)
+
+
+def test_entries_that_cluster_by_game_get_a_warning_and_still_pass(trained, tmp_path, cm6):
+    curriculum = Tamper(shutil.copytree(trained().data, tmp_path / "data"))
+    assert "WARNING" not in cm6("audit", curriculum.folder)
+    curriculum.origin["game"][curriculum.schedule["record"]] = np.arange(len(curriculum.schedule)) // 5
+    curriculum.reseal()
+    assert re.search(r"mixing +WARNING +consecutive entries cluster.* games", cm6("audit", curriculum.folder))
 
 
 def test_a_mended_curriculum_gets_the_very_same_stamp(own_data, data, cm6):

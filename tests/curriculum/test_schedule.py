@@ -7,16 +7,19 @@ import numpy as np
 import pytest
 
 from cm6.curriculum import schedule
-from cm6.curriculum.schedule import ENTRY, write_schedule
+from cm6.curriculum.manifest import RowFormat
+from cm6.curriculum.schedule import ENTRY, Labels, Order, paired_entries, write_schedule
+from cm6.curriculum.writer import totals
 from cm6.errors import UserError
 
 VECTORS = json.loads((Path(__file__).parent.parent / "vectors/schedule.json").read_text())
 
 
-def build(path, source, kind, tie_counts, seed):
+def build(path, source, kind, tie_counts, seed, **order):
     offsets = np.concatenate([[0], np.cumsum(tie_counts)]).astype(np.uint64)
-    summary = write_schedule(path, np.array(source, np.uint8), np.array(kind, np.uint8), offsets, seed)
-    return np.fromfile(path, ENTRY), summary
+    labels = Labels(np.array(source, np.uint8), np.array(kind, np.uint8), offsets)
+    count = write_schedule(path, paired_entries(labels, Order(seed, **order)))
+    return np.fromfile(path, ENTRY), totals(RowFormat(layout="rows", vocabulary=64), labels, count) | {"seed": seed}
 
 
 def labels(case):
@@ -31,7 +34,7 @@ def labels(case):
 def test_schedules_equal_the_reference(case, tmp_path):
     entries, summary = build(tmp_path / "schedule.bin", *labels(case), case["seed"])
     assert hashlib.sha256(entries.tobytes()).hexdigest() == case["sha256"]
-    assert summary == case["summary"] | {"theory_layout": "windows"}
+    assert summary == case["summary"]
     if "entries" in case:
         assert [list(entry) for entry in entries.tolist()] == case["entries"]
 
@@ -44,14 +47,36 @@ def test_any_labels_give_the_right_showings_whatever_the_chunk_size(seed, tmp_pa
     rng.shuffle(states)
     source, kind, tie_counts = zip(*states, strict=True)
     seed = rng.randrange(2**63)
-    entries, _ = build(tmp_path / "whole", source, kind, tie_counts, seed)
+    order = {"theory_layout": rng.choice(["windows", "spread"]), "shuffle": rng.choice(["affine", "full"])}
+    entries, _ = build(tmp_path / "whole", source, kind, tie_counts, seed, **order)
     assert sorted(entries.tolist()) == [
         (state, showing, (state + seed + showing) % tie_counts[state])
         for state in range(len(states))
         for showing in range(3 if kind[state] else 1)
     ]
     monkeypatch.setattr(schedule, "_CHUNK", rng.randint(1, 4))
-    assert build(tmp_path / "chunks", source, kind, tie_counts, seed)[0].tolist() == entries.tolist()
+    assert build(tmp_path / "chunks", source, kind, tie_counts, seed, **order)[0].tolist() == entries.tolist()
+
+
+def test_spreading_keeps_both_orders_and_gives_every_stretch_its_share_of_theory(tmp_path):
+    source, kind, tie_counts = labels({"rule": "", "states": 3010})
+    windows, spread = (
+        build(tmp_path / name, source, kind, tie_counts, 5, theory_layout=name)[0] for name in ("windows", "spread")
+    )
+    in_windows, in_spread = (kind[entries["record"]] > 0 for entries in (windows, spread))
+    assert windows[in_windows].tolist() == spread[in_spread].tolist()
+    assert windows[~in_windows].tolist() == spread[~in_spread].tolist()
+    in_each_stretch = np.convolve(in_spread, np.ones(70), "valid")
+    assert 29 <= in_each_stretch.min() <= in_each_stretch.max() <= 31
+
+
+def test_a_full_shuffle_has_no_fixed_stride(tmp_path):
+    def strides(shuffle):
+        entries, _ = build(tmp_path / shuffle, [0, 1] * 1000, [0] * 2000, [1] * 2000, 5, shuffle=shuffle)
+        return len(set(np.diff(entries["record"][::2].astype(int)) % 2000))
+
+    assert strides("affine") == 1
+    assert 580 < strides("full") < 680  # 1,000 random draws from 1,000 values give 632.
 
 
 def test_a_schedule_never_overwrites_a_file(tmp_path):

@@ -65,7 +65,7 @@ def test_the_board_model_sees_a_mirrored_game_alike(seed):
 
 
 def test_the_board_model_refuses_rows_of_another_layout():
-    with pytest.raises(UserError, match="Use causal"):
+    with pytest.raises(UserError, match="kind=causal"):
         build_model(ModelSettings(), RowFormat(layout="other", vocabulary=500), 0)
 
 

@@ -1,11 +1,9 @@
-import json
-
 import chess
 import pytest
 
 from cm6.curriculum.folder import open_curriculum
 from cm6.readers.encoder import target_of
-from tests.harness import STEPS, Run
+from tests.harness import STEPS, Run, spied
 from tests.readers.play import read_games
 
 
@@ -14,7 +12,7 @@ def test_a_step_lists_what_two_real_ranks_fed_to_the_model(cm6, run, data, tmp_p
     """The spy sees only rows. Contexts are unique, so they give the ids without any help from the trainer."""
     run.torchrun(f"train.split={split}", fault=["spy", str(tmp_path)])
     state_of = {tuple(x[:120]): state for state, x in enumerate(open_curriculum(data).x.tolist())}
-    calls = [map(json.loads, (tmp_path / f"rank{rank}").read_text().splitlines()) for rank in range(2)]
+    calls = [iter(spied(tmp_path, rank)) for rank in range(2)]
     for step in range(1, STEPS + 1):
         fed = [
             (step, lane, state_of[tuple(x[:120])], tuple(y), loss)

@@ -178,15 +178,15 @@ def test_a_disk_that_really_fills_up_costs_only_the_unsaved_steps(run, reference
 
 
 def test_a_non_finite_loss_names_its_step_and_state_and_reaches_no_checkpoint(run, data, monkeypatch):
-    forward, calls = BoardModel.forward, itertools.count()
+    predict, calls = BoardModel.predict, itertools.count()
 
-    def poisoned(model, x):
-        logits = forward(model, x)
-        if next(calls) == 4 * 7 + 1:  # step 8, lane 1
+    def poisoned(model, h, x):
+        logits = predict(model, h, x)
+        if model.training and next(calls) == 4 * 7 + 1:  # step 8, lane 1
             logits[2] = logits[2] * float("nan")
         return logits
 
-    monkeypatch.setattr(BoardModel, "forward", poisoned)
+    monkeypatch.setattr(BoardModel, "predict", poisoned)
     state = open_curriculum(data).schedule["record"][7 * 16 + 4 + 2]
     with pytest.raises(RunFailure, match=rf"loss is not finite at step 8, on states {state}\. "):
         run.train("run.log_every=1000")

@@ -8,11 +8,12 @@ import numpy as np
 from cm6.rows import Array
 
 _Z = 1.959964
+_FEWEST_GROUPS = 10
 _RATING_BAND = 400
 
 
 def interval(values: Array, groups: Array) -> list[float] | None:
-    """The groups are independent, and the values within one need not be. One group says nothing of the spread.
+    """The groups are independent, and the values within one need not be. Too few say too little of the spread.
 
     For booleans this is Wilson's interval, on as many independent trials as would vary as much.
 
@@ -21,9 +22,10 @@ def interval(values: Array, groups: Array) -> list[float] | None:
     """
     mean = float(values.mean(dtype=np.float64))
     residuals = np.bincount(np.unique(groups, return_inverse=True)[1], values - np.float64(mean))
-    if (count := len(residuals)) < 2:
+    if (count := len(residuals)) < _FEWEST_GROUPS:
         return None
     variance = float(residuals @ residuals) / len(values) ** 2 * count / (count - 1)
+    variance *= (1 + (_Z**2 + 1) / (4 * (count - 2))) ** 2  # Student's t over z, to within 1% from ten groups up
     if values.dtype != bool:
         return [mean - _Z * math.sqrt(variance), mean + _Z * math.sqrt(variance)]
     trials = min(len(values), mean * (1 - mean) / variance) if variance > 1e-20 else count

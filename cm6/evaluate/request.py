@@ -51,6 +51,9 @@ def evaluate(request: Request) -> dict[str, Any]:
             report["validation"] = evaluate_validation(policy, curriculum)
         if by_default or request.theory:
             report["theory"] = evaluate_theory(policy, curriculum)
+        if (by_default or request.theory) and not (report["theory"] or report.get("validation")):
+            lacks = "no theory and no validation set" if by_default else "no theory"
+            raise UserError(f"The curriculum has {lacks} to score. Give --games or --puzzles instead.")
     with worker_processes() as workers:
         if request.puzzles:
             report["puzzles"] = evaluate_puzzles(policy, request.puzzles, request.rating, request.source, workers)

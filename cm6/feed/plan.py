@@ -48,8 +48,8 @@ class Plan:
         return ordered
 
     def steps_of(self, entries: range) -> range:
-        """The steps that take these entries, if the run goes so far."""
-        return range(entries[0] // self.step_size + 1, entries[-1] // self.step_size + 2)
+        """The steps that take these entries, as far as the run goes."""
+        return range(entries[0] // self.step_size + 1, min(entries[-1] // self.step_size + 1, self.steps) + 1)
 
     def locate(self, entries: Array) -> tuple[Array, Array]:
         """The step and the lane of each entry: the inverse of `entries`."""

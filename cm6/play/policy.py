@@ -1,9 +1,11 @@
 """What a trained model thinks of whole moves, in fp32."""
 
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from pydantic import BaseModel, ValidationError
 from torch import Tensor
 
 from cm6 import context
@@ -15,16 +17,26 @@ from cm6.model.scorer import build_model
 from cm6.rows import CONTEXT_SLOTS, Array
 from cm6.run.weights import Weights
 
+Form = TypeVar("Form", bound=BaseModel)
+
 
 def row_format(weights: Weights) -> RowFormat:
-    return RowFormat.model_validate(
-        {key: item for key, item in weights.identity["curriculum"].items() if key != "sha256"}
+    return _understood(
+        RowFormat, {key: item for key, item in weights.identity["curriculum"].items() if key != "sha256"}
     )
+
+
+def _understood(form: type[Form], fields: dict[str, Any]) -> Form:
+    try:
+        return form.model_validate(fields)
+    except ValidationError as error:
+        field = ".".join(map(str, error.errors()[0]["loc"]))
+        raise UserError(f"This cm6 doesn't understand the model's {field}. Use the version that trained it.") from error
 
 
 def trained_model(weights: Weights, loops: int | None = None) -> Model:
     """`loops` is a smaller budget for a looped model."""
-    settings = ModelSettings.model_validate(weights.identity["model"])
+    settings = _understood(ModelSettings, weights.identity["model"])
     model = build_model(settings, row_format(weights), seed=0)
     model.load_state_dict(weights.tensors)
     if loops is not None:

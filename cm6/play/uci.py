@@ -50,6 +50,14 @@ _OPTIONS = {
         _Option("Seed", 0, 2**31 - 1),
     )
 }
+# These do nothing. lichess-bot's stock configuration sets them, and its client refuses options that aren't declared.
+_IDLE_OPTIONS = {
+    "Threads": "spin default 1 min 1 max 1024",
+    "Hash": "spin default 1 min 1 max 1048576",
+    "Move Overhead": "spin default 0 min 0 max 100000",
+    "SyzygyPath": "string default <empty>",
+    "UCI_ShowWDL": "check default false",
+}
 
 
 def serve(path: Path, commands: Iterable[str], say: Callable[[str], None], loops: int | None = None) -> None:
@@ -105,6 +113,7 @@ class _Engine:
 
     def _identify(self, words: list[str]) -> None:
         declarations = [option.declaration() for option in _OPTIONS.values()]
+        declarations += [f"option name {name} type {kind}" for name, kind in _IDLE_OPTIONS.items()]
         opponent = "option name UCI_Opponent type string default <empty>"
         for line in (f"id name cm6 {__version__}", "id author the cm6 project", *declarations, opponent, "uciok"):
             self._say(line)
@@ -114,7 +123,7 @@ class _Engine:
             self._say("readyok")
 
     def _set_option(self, words: list[str]) -> None:
-        name, _, text = " ".join(words[1:]).partition(" value ")
+        name, _, text = (part.strip() for part in " ".join(words[1:]).partition(" value"))
         if (key := name.lower()) == "uci_opponent":  # such as: GM 2800 human Name
             rating = "".join(text.split()[1:2])
             self._announced_rating = min(int(rating), 4000) if rating.isdecimal() else 0
@@ -122,7 +131,7 @@ class _Engine:
             self._values[key] = _OPTIONS[key].read(text)
             if key == "seed":
                 self._rng = np.random.default_rng(int(self._values[key]) or None)
-        else:
+        elif key not in map(str.lower, _IDLE_OPTIONS):
             raise ValueError(f"there is no option {name!r}")
 
     def _set_position(self, words: list[str]) -> None:

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from cm6.errors import UserError
-from cm6.files import read_json, sha256_file
+from cm6.files import sha256_file
 from cm6.run.folder import RunFolder
 from cm6.tables import table
 
@@ -30,7 +30,7 @@ def _parting(first: RunFolder, second: RunFolder) -> dict[str, Any]:
     # A PASS needs no torch.
     from cm6.report.parting import find_parting
 
-    return find_parting(first, second, read_json(first.results), read_json(second.results))
+    return find_parting(first, second, first.read_results(), second.read_results())
 
 
 def render_comparison(report: dict[str, Any]) -> str:

@@ -1,5 +1,6 @@
 """`cm6 inspect`: what a curriculum holds, or what a run has seen and learned."""
 
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,6 @@ from cm6.curriculum.folder import Curriculum, open_curriculum
 from cm6.curriculum.manifest import MANIFEST
 from cm6.curriculum.places import entries_of, theory_windows
 from cm6.errors import UserError
-from cm6.files import read_json
 from cm6.report.showings import describe_entries
 from cm6.rows import BOOK, EXACT, KINDS, SHOWINGS
 from cm6.run.folder import RunFolder
@@ -30,7 +30,8 @@ def inspect(path: Path, data: Path | None = None) -> dict[str, Any]:
     folder = RunFolder(path)
     if not folder.status.exists():
         raise UserError(f"{path} is neither a curriculum nor a run: it has no {MANIFEST} or {folder.status.name}.")
-    report: dict[str, Any] = {"type": "run", "status": folder.read_status()} | _from_checkpoint(folder)
+    report: dict[str, Any] = {"type": "run", "live": folder.is_live(), "status": folder.read_status()}
+    report |= _from_checkpoint(folder)
     try:
         record = open_record(path, data)
     except UserError as error:
@@ -44,10 +45,11 @@ def inspect(path: Path, data: Path | None = None) -> dict[str, Any]:
 def _from_checkpoint(folder: RunFolder) -> dict[str, Any]:
     # Only a run needs torch.
     from cm6.run.results import summary
-    from cm6.run.resume import newest_sound
+    from cm6.run.resume import NoSoundCheckpoint, newest_sound
 
-    checkpoint = newest_sound(folder)
-    results = read_json(folder.results) if folder.results.exists() else {}
+    results, checkpoint = folder.read_results() if folder.results.exists() else {}, None
+    with suppress(NoSoundCheckpoint) if results else nullcontext():
+        checkpoint = newest_sound(folder)
     if checkpoint is None:
         if not results:
             raise UserError(f"{folder.path} has no checkpoint yet. Its status.json says how far it is.")
@@ -64,8 +66,8 @@ def _from_checkpoint(folder: RunFolder) -> dict[str, Any]:
 def _from_curriculum(record: Record) -> dict[str, Any]:
     windows = _windows(record.curriculum)
     for window in windows:
-        steps = record.plan.steps_of(range(window["first_entry"], window["last_entry"] + 1))
-        window.update(first_step=steps[0], last_step=steps[-1])
+        if steps := record.plan.steps_of(range(window["first_entry"], window["last_entry"] + 1)):
+            window.update(first_step=steps[0], last_step=steps[-1])
     return {
         "planned_steps": record.plan.steps,
         "baselines": record.curriculum.manifest.preparation.get("baselines", {}),

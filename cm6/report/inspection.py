@@ -37,8 +37,9 @@ def facts(report: Report) -> Table:
         )
         return Table((), [(key, f"{report[key]}") for key in keys])
     status, exposures = report["status"], report["exposures"]
+    killed = status["state"] == "running" and not report["live"]
     rows = [
-        ("state", f"{status['state']}: {status['reason']}"),
+        ("state", "killed: the same command carries on" if killed else f"{status['state']}: {status['reason']}"),
         ("committed", f"step {report['steps']:,}, cursor {exposures['cursor']:,} of {schedule_entries(report):,}"),
         ("order_hash", exposures["order_hash"]),
         ("exact", "yes" if report["exact"] else f"no: it had more than one {' and '.join(report['inexact'])}"),
@@ -52,7 +53,9 @@ def schedule_entries(report: Report) -> int:
 
 def windows(report: Report) -> Table:
     keys = ["first_entry", "last_entry", *(["first_step", "last_step"] if report["type"] == "run" else [])]
-    rows = [(f"showing {at['showing']}", *(at[key] for key in keys)) for at in report.get("theory_windows", ())]
+    rows = [
+        (f"showing {at['showing']}", *(at.get(key, "never") for key in keys)) for at in report.get("theory_windows", ())
+    ]
     return Table(("Theory windows", *(key.replace("_", " ") for key in keys)), rows)
 
 
@@ -79,8 +82,8 @@ def probes(report: Report) -> Table:
     taken = report.get("curves", {}).get("probes", [])
     moments = {probe["step"]: "latest" for probe in taken[-1:]}
     for window in report.get("theory_windows", ()) if taken else ():
-        moments[window["first_step"] - 1] = f"before showing {window['showing']}"
-        moments[window["last_step"]] = f"after showing {window['showing']}"
+        moments[window.get("first_step", 0) - 1] = f"before showing {window['showing']}"
+        moments[window.get("last_step", -1)] = f"after showing {window['showing']}"
     rows = [
         (moments[at["step"]], at["step"], *(f"{at[kind]['accuracy']:6.1%}" if kind in at else "" for kind in KINDS[1:]))
         for at in taken
@@ -98,15 +101,20 @@ def hardest(report: Report) -> Table:
 
 
 def scores(report: Report) -> Table:
-    return Table(("Scores", "states", "loss", "accuracy"), list(_scores(report)) if "metrics" in report else [])
+    return Table(
+        ("Scores", "states", "loss", "unmasked accuracy"), list(_scores(report)) if "metrics" in report else []
+    )
 
 
 def _scores(report: Report) -> Iterator[tuple[Cell, ...]]:
     if recent := report["metrics"]["train"]:
         yield "training, last steps", "", f"{recent['loss']:.4f}", f"{recent['accuracy']:6.1%}"
-    if validation := report["metrics"]["validation"]:
+    at_the_end = report["metrics"]["validation"]
+    latest = [{"step": report["steps"]} | at_the_end] if at_the_end else report["curves"]["validations"][-1:]
+    for validation in map(dict, latest):
+        step = validation.pop("step")
         for part, score in sorted(validation.items()):
-            name = f"validation, {part.replace('_', ' ')}"
+            name = f"validation at step {step:,}, {part.replace('_', ' ')}"
             yield name, score["states"], f"{score['loss']:.4f}", f"{score['accuracy']:6.1%}"
         for name, accuracy in report.get("baselines", {}).items():
             yield f"baseline: {name.replace('_', ' ')}", validation["all"]["states"], "", f"{accuracy:6.1%}"

@@ -82,9 +82,10 @@ def render_overlap(report: dict[str, Any]) -> str:
         for name, part in ({"all": report} | report["by_phase"]).items()
         if part["plies"]
     ]
+    skipped = "".join(f"\n{count:,} game(s) skipped: {reason}." for reason, count in sorted(report["skipped"].items()))
     header = f"Trained on by step {report['committed_step']:,}", "plies", *_MATCHES.values()
     return (
         f"{table(rows, header)}\n\n"
         f"{report['games_trained']:,} of the {report['games_used']:,} usable games have a move past the opening "
-        "that was trained on in this very context."
+        f"that was trained on in this very context.{skipped}"
     )

@@ -37,16 +37,14 @@ def _sections(report: Report) -> Iterator[tuple[str, str]]:
     yield "Timeline", about + timeline(inspection.schedule_entries(report), spans, cursor)
 
     def plot(title: str, lines: dict[str, Points]) -> str:
-        shaded = [(window["first_step"] - 1, window["last_step"]) for window in windows]
+        shaded = [(window["first_step"] - 1, window["last_step"]) for window in windows if "last_step" in window]
         lines = {name: points for name, points in lines.items() if points}
         return line_plot(title, lines, report["steps"], shaded, percent=title == "Accuracy") if lines else ""
 
     curves = report.get("curves", {})
-    if train := curves.get("train"):
-        losses = {
-            "validation": _points(curves["validations"], "all", "loss"),
-            "training": [(at["step"], at["loss"]) for at in train],
-        }
+    if curves:
+        train = [(at["step"], at["loss"]) for at in curves["train"]]
+        losses = {"validation": _points(curves["validations"], "all", "loss"), "training": train}
         yield "Learning", _columns(plot("Loss", losses), _table(inspection.scores(report)))
     if probes := curves.get("probes"):
         plots = (

@@ -83,7 +83,7 @@ def showings_table(showings: list[dict[str, Any]]) -> str:
         (
             *("never" if showing[key] is None else str(showing[key]) for key in ("step", "lane", "state")),
             f"{showing['kind']} {showing['showing']}" if showing["kind"] != "ordinary" else "ordinary",
-            f"{showing['tie']} of {len(showing['ties'])}",
+            *(str(number) for number in (showing["tie"], len(showing["ties"]))),
             short_target(showing),
             "" if showing["loss"] is None else f"{showing['loss']:.4f}",
             "yes" if showing["committed"] else "no",
@@ -92,4 +92,6 @@ def showings_table(showings: list[dict[str, Any]]) -> str:
         )
         for showing in showings
     ]
-    return table(rows, ("step", "lane", "state", "showing", "tie", "target", "loss", "committed", "FEN", "origin"))
+    return table(
+        rows, ("step", "lane", "state", "showing", "tie", "ties", "target", "loss", "committed", "FEN", "origin")
+    )

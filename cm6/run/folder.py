@@ -2,14 +2,17 @@
 
 import fcntl
 import re
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, BinaryIO, Literal
 
 from cm6.errors import UserError
 from cm6.files import read_json, remove_partial_files, sync, write_json
+
+RESULTS_FORMAT = "cm6-training-results-v1"
 
 State = Literal["running", "paused", "finished", "deadline", "failed"]
 
@@ -67,6 +70,18 @@ class RunFolder:
             raise UserError(f"{self.path} is not a run: it has no {self.status.name}. Check the path.")
         return read_json(self.status)
 
+    def read_results(self) -> dict[str, Any]:
+        results = read_json(self.results)
+        if results.get("format") != RESULTS_FORMAT:
+            raise UserError(f"{self.results}: format is not {RESULTS_FORMAT!r}. Move the file away.")
+        return results
+
+    def is_live(self) -> bool:
+        """Is a launch on this machine, or on one that shares its locks, training here?"""
+        with suppress(FileNotFoundError), (self.path / ".lock").open("rb") as lock:
+            return not _try_lock(lock, fcntl.LOCK_SH)
+        return False
+
     def write_status(self, state: State, step: int, cursor: int, reason: str) -> None:
         write_json(self.status, {"state": state, "step": step, "cursor": cursor, "reason": reason})
 
@@ -82,13 +97,21 @@ class RunFolder:
         checkpoints.mkdir(parents=True, exist_ok=True)
         sync(self.path.parent)
         with (self.path / ".lock").open("ab") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
+            # `is_live` holds the lock for an instant, which a second try outlasts.
+            if not _try_lock(lock, fcntl.LOCK_EX, tries=5):
                 raise UserError(
                     f"Another launch is training in {self.path}. Wait for it, pause it by creating "
                     f"{self.stop_file}, or choose another --run-dir."
-                ) from None
+                )
             remove_partial_files(self.path)
             remove_partial_files(checkpoints)
             yield
+
+
+def _try_lock(file: BinaryIO, kind: int, tries: int = 1) -> bool:
+    for attempt in range(tries):
+        time.sleep(0.05 * attempt)
+        with suppress(BlockingIOError):
+            fcntl.flock(file, kind | fcntl.LOCK_NB)
+            return True
+    return False

@@ -1,5 +1,6 @@
 """A run as others read it, live or ended, without torch: its curriculum, its plan, and how far it has committed."""
 
+import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,7 +20,7 @@ class Record:
     folder: RunFolder
     curriculum: Curriculum
     plan: Plan
-    step: int  # of the newest checkpoint. Later steps would be done again after a kill
+    step: int  # of the newest intact checkpoint. Later steps would be done again after a kill
 
     @property
     def cursor(self) -> int:
@@ -32,13 +33,24 @@ def open_record(path: Path, data: Path | None = None) -> Record:
     identity = read_json(folder.identity)
     curriculum = find_curriculum(path, identity, data)
     plan = Plan(len(curriculum.schedule), TrainSettings.model_validate(identity["train"]))
-    step = read_json(folder.results)["steps"] if folder.results.exists() else max(folder.checkpoint_steps(), default=0)
-    return Record(folder, curriculum, plan, step)
+    if folder.results.exists():
+        return Record(folder, curriculum, plan, folder.read_results()["steps"])
+    intact = (step for step in reversed(folder.checkpoint_steps()) if _is_intact(folder.checkpoint(step)))
+    return Record(folder, curriculum, plan, next(intact, 0))
+
+
+def _is_intact(checkpoint: Path) -> bool:
+    """A checkpoint is a ZIP archive, whose CRCs show damage without torch."""
+    try:
+        with zipfile.ZipFile(checkpoint) as archive:
+            return archive.testzip() is None
+    except Exception:  # Damage can surface as nearly any type, and a live run may just have deleted the file.
+        return False
 
 
 def find_curriculum(path: Path, identity: Identity, data: Path | None) -> Curriculum:
     """The curriculum of a run or of a checkpoint in one. Its manifest must be the run's; its files are not hashed."""
-    config = RunFolder(path.absolute().parent.parent if path.is_file() else path).config
+    config = RunFolder(path.absolute().parents[path.suffix == ".pt"] if path.is_file() else path).config
     if data is None and config.is_file():
         data = load_config(config).run.data
     if data is None or not (data / MANIFEST).is_file():

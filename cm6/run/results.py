@@ -11,12 +11,10 @@ import numpy as np
 from torch import Tensor
 
 from cm6.errors import UserError
-from cm6.files import atomic_write, read_json, write_json
+from cm6.files import atomic_write, write_json
 from cm6.run.checkpoint import Checkpoint
-from cm6.run.folder import RunFolder
+from cm6.run.folder import RESULTS_FORMAT, RunFolder
 from cm6.run.resume import newest_sound
-
-FORMAT = "cm6-training-results-v1"
 
 _RECENT_STEPS = 100
 _UNIX = 3
@@ -60,7 +58,7 @@ def write_results(folder: RunFolder, terminal: Checkpoint) -> None:
         file.write(final_state)
     if not folder.results.exists():
         sha256 = hashlib.sha256(final_state).hexdigest()
-        write_json(folder.results, summary(terminal) | {"format": FORMAT, "final_state_sha256": sha256})
+        write_json(folder.results, summary(terminal) | {"format": RESULTS_FORMAT, "final_state_sha256": sha256})
 
 
 def complete_results(folder: RunFolder) -> None:
@@ -73,7 +71,7 @@ def complete_results(folder: RunFolder) -> None:
                 f"Restore either, or delete {folder.results.name} to train on from an earlier checkpoint."
             )
         write_results(folder, terminal)
-    results = read_json(folder.results)
+    results = folder.read_results()
     with suppress(UserError):
         if folder.read_status().get("state") == results["ended"]:
             return

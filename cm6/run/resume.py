@@ -40,18 +40,31 @@ def newest_sound(folder: RunFolder, set_aside: bool = False) -> Checkpoint | Non
 
 
 def was_resumed_from(folder: RunFolder, named: Path) -> bool:
-    """Has the run gone on from this file already? It may have been deleted since."""
-    if not (folder.resumed_from.exists() and folder.checkpoint_steps()):
+    """Has the run gone on from this file already, and can it carry on? The file may have been deleted since."""
+    if not folder.resumed_from.exists():
         return False
-    record = read_json(folder.resumed_from)
-    if named.is_file() and named.parent.resolve() != folder.checkpoint(0).parent.resolve():
-        return record["sha256"] == sha256_file(named)
-    return record["path"] == str(named.resolve())
+    record, name = read_json(folder.resumed_from), _name_from(folder, named)
+    # The folder's own checkpoints are written again, and a file elsewhere may be replaced by another.
+    same = (
+        record["sha256"] == sha256_file(named)
+        if name.is_absolute() and named.is_file()
+        else record["path"] == str(name)
+    )
+    try:
+        return same and (folder.results.exists() or newest_sound(folder) is not None)
+    except NoSoundCheckpoint:
+        return False
+
+
+def _name_from(folder: RunFolder, path: Path) -> Path:
+    """Relative for a file inside the run, so that the run can move."""
+    path, run = path.resolve(), folder.path.resolve()
+    return path.relative_to(run) if path.is_relative_to(run) else path
 
 
 def adopt(folder: RunFolder, named: Path, checkpoint: Checkpoint) -> None:
     """Make the checkpoint that --resume names the folder's newest. Later ones are set aside, and not deleted."""
-    record = {"path": str(named.resolve()), "sha256": sha256_file(named)}
+    record = {"path": str(_name_from(folder, named)), "sha256": sha256_file(named)}
     write_checkpoint(folder.checkpoint(checkpoint["step"]), checkpoint)
     for step in folder.checkpoint_steps():
         if step > checkpoint["step"]:

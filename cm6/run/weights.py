@@ -42,6 +42,8 @@ class Weights:
 
 def load_weights(path: Path) -> Weights:
     """A run gives its final state, or until it has ended, its newest sound checkpoint."""
+    if path.name in (EXPORT_WEIGHTS, RunFolder(path).final_state.name):
+        path = path.parent
     folder = RunFolder(path)
     if path.is_file():
         return _from_checkpoint(read_checkpoint(path))
@@ -66,7 +68,7 @@ def _from_checkpoint(checkpoint: Checkpoint) -> Weights:
 
 
 def _from_results(folder: RunFolder) -> Weights:
-    results = read_json(folder.results)
+    results = folder.read_results()
     if sha256_file(folder.final_state) != results["final_state_sha256"]:
         raise UserError(f"{folder.final_state} has changed since its run wrote it. Name one of the run's checkpoints.")
     with np.load(folder.final_state) as arrays:

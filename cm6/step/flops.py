@@ -1,5 +1,7 @@
 """How much arithmetic a row costs, and what share of the GPUs' peak a rate of rows is."""
 
+import re
+
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -26,7 +28,7 @@ def flops_per_row(settings: ModelSettings, rows: RowFormat) -> int:
 
 def peak_flops(hardware: Hardware, team: Team) -> float | None:
     """Of all the team's GPUs together, if it is known."""
-    peak = next((peak for name, peak in _PEAK_TFLOPS.items() if name in hardware.name), None)
+    peak = next((peak for name, peak in _PEAK_TFLOPS.items() if re.search(rf"\b{name}\b", hardware.name)), None)
     if peak is None or not hardware.bf16:
         return None
     return 1e12 * peak * team.size * min(1, torch.cuda.device_count() / team.local_size)

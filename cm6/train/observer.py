@@ -22,7 +22,8 @@ class Observer:
         self.pace = Pace(setup)
         self.progress = Progress(training.step, training.ledger.cursor, setup.plan.steps)
         self._dashboard: Dashboard | None = None  # only the leader has one
-        self._windows = {n: setup.plan.steps_of(window) for n, window in theory_windows(setup.curriculum).items()}
+        windows = theory_windows(setup.curriculum).items()
+        self._windows = {showing: steps for showing, at in windows if (steps := setup.plan.steps_of(at))}
         self._probe_steps = {0, *(step for steps in self._windows.values() for step in (steps[0] - 1, steps[-1]))}
 
     def start(self) -> None:

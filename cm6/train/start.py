@@ -1,5 +1,6 @@
 """Where a launch begins: afresh, from a checkpoint, or not at all because the run has ended."""
 
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,12 +28,14 @@ class Start:
 def find_start(setup: Setup, folder: RunFolder, resume: Path | None, now: float, set_aside: bool = True) -> Start:
     """Refuse, or say where to begin. This changes nothing in the folder, except to set damaged checkpoints aside."""
     if resume and was_resumed_from(folder, resume):
-        resume = None  # A requeue repeats the command, and must not take the run back again.
+        # A requeue repeats the command, and must not take the run back again.
+        print(f"cm6: note: --resume has been applied. To go back again, delete {folder.resumed_from}.", file=sys.stderr)
+        resume = None
     if folder.results.exists():
         if resume:
             _read_resumable(resume)
             raise UserError(f"The run in {folder.path} has ended. To resume from {resume}, choose another --run-dir.")
-        return Start(_identify(setup, folder, [read_json(folder.results)["identity"]])[0], ended=True)
+        return Start(_identify(setup, folder, [folder.read_results()["identity"]])[0], ended=True)
 
     checkpoint = _read_resumable(resume) if resume else newest_sound(folder, set_aside)
     earlier = [checkpoint["identity"]] if checkpoint else []

@@ -9,7 +9,7 @@ from cm6.play.policy import Reading, trained_model
 from cm6.readers.encoder import Line, decode_position, encode, move_of, target_of
 from cm6.run.weights import load_weights
 from tests.evaluate import plain
-from tests.harness import DEVICES, SHARED_DATA, needs_real_data
+from tests.harness import DEVICES, SHARED_DATA, Run, needs_real_data
 from tests.readers.play import random_line, read_games, rows_of_pgn
 
 
@@ -187,10 +187,19 @@ def test_input_that_cannot_be_scored_is_refused(cm6, reference, tmp_path, flag, 
     assert message in cm6("eval", reference.path, flag, tmp_path / "input", status=2)
 
 
-def test_intervals_cover_the_truth_when_moves_of_a_game_are_alike():
-    rng, games, covered = np.random.default_rng(0), np.repeat(np.arange(60), 30), []
-    for _ in range(400):
-        hits = rng.random(len(games)) < rng.beta(2, 3, 60)[games]
+def test_a_curriculum_with_nothing_to_score_is_refused(cm6, games, tmp_path):
+    flags = "--max-states", 50, "--theory-share", 0, "--validation-share", 0, "--out", tmp_path / "data"
+    cm6("prepare", "chess", "--source0", games, *flags)
+    run = Run(tmp_path / "run", tmp_path / "data").train()
+    assert "no theory and no validation set" in cm6("eval", run.final_state, status=2)
+
+
+@pytest.mark.parametrize("count", [10, 60])
+def test_intervals_cover_the_truth_when_moves_of_a_game_are_alike(count):
+    rng, games, covered = np.random.default_rng(0), np.repeat(np.arange(count), 30), []
+    assert interval(games[:270] > 3, games[:270]) is None
+    for _ in range(1000):
+        hits = rng.random(len(games)) < rng.beta(2, 3, count)[games]
         ends = interval(hits, games), interval(hits.astype(float), games), interval(hits, np.arange(len(hits)))
         covered.append([low < 0.4 < high for low, high in ends])
     by_game, of_a_mean, as_if_independent = np.mean(covered, axis=0)

@@ -86,8 +86,8 @@ def test_a_temperature_samples_from_the_tempered_probabilities_and_a_seed_repeat
 
 @pytest.mark.parametrize(("go", "release"), [("go infinite", "stop"), ("go ponder wtime -5", "ponderhit")])
 def test_an_open_ended_search_answers_only_when_told_to(talk, go, release):
-    answers = [line.split()[0] for line in talk(go, "isready", release, "stop") if not line.startswith("info")]
-    assert answers == ["readyok", "bestmove"]
+    answers = [line.split()[0] for line in talk(go, "isready", release, "isready") if not line.startswith("info")]
+    assert answers == ["readyok", "bestmove", "readyok"]
 
 
 @pytest.mark.parametrize(
@@ -108,11 +108,21 @@ def test_odd_commands_get_one_answer(talk, commands, move):
     assert best_moves(talk(*commands)) == [move]
 
 
-@pytest.mark.parametrize("option", ["Temperature value nan", "Rating value 9000", "Rating", "Hash value 16"])
+@pytest.mark.parametrize(
+    "option", ["Temperature value nan", "Rating value 9000", "Rating", "Rating value", "Contempt value 16"]
+)
 def test_a_bad_option_is_told_and_changes_nothing(talk, option):
     complaint, *rest = talk(f"setoption name {option}", "go")
     assert complaint.startswith("info string error")
     assert rest == talk("go")
+
+
+def test_weights_from_a_later_cm6_are_refused_and_leave_no_gui_waiting(cm6, trained, tmp_path):
+    cm6("export", trained().path, "--out", tmp_path)
+    config = tmp_path / "config.json"
+    config.write_text(config.read_text().replace('"layers"', '"experts": 8, "layers"'))
+    with pytest.raises(UserError, match="doesn't understand the model's experts"):
+        serve(tmp_path / "model.safetensors", ["isready"], print)
 
 
 def test_missing_weights_are_told_to_the_gui_too(tmp_path):

@@ -5,6 +5,7 @@ from html.parser import HTMLParser
 import numpy as np
 import pytest
 
+from benchmarks.job import is_alive, wait_for
 from cm6.curriculum.folder import open_curriculum
 from tests.harness import Run
 
@@ -58,15 +59,21 @@ def test_a_curriculum_and_a_run_at_any_stage_have_a_page(page_of, new_run, data)
     assert "cursor 0 of 360" in page_of(new_run("run.deadline=2001-01-01T00:00").train().path).text
     run = new_run().train("run.stop_after_step=1")
     assert "cursor 16 of 360" in page_of(run.path).text
-    shutil.rmtree(run.train().path / "checkpoints")
-    assert "cursor 360 of 360" in page_of(run.path).text
+    assert "validation at step 4, all" in page_of(run.train("run.validate_every=4", "run.stop_after_step=6").path).text
+    for step in run.train().checkpoint_steps():
+        run.checkpoint(step).write_bytes(b"")
+    assert "validation at step 23, all" in page_of(run.path).text
+    assert "showing 2 284 313 never never" in page_of(new_run("train.max_steps=12").train().path).text
 
 
 def test_a_live_run_can_be_inspected(cm6, run, tmp_path):
-    with run.start(fault=["hold", 8, str(tmp_path / "never")]):
+    with run.start(fault=["hold", 8, str(tmp_path / "never")]) as job:
         run.wait_for_step(5)
         report = cm6("inspect", run.path, "--json")
-    assert report["status"]["state"] == "running"
+        workers = job.workers().values()
+    wait_for(lambda: not any(map(is_alive, workers)), "the workers to die")
+    assert (report["live"], report["status"]["state"]) == (True, "running")
+    assert "killed" in cm6("inspect", run.path)
     assert report["exposures"]["cursor"] in (0, 80)
 
 

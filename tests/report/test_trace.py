@@ -3,7 +3,7 @@ import pytest
 
 from cm6.curriculum.folder import open_curriculum
 from cm6.readers.encoder import target_of
-from tests.harness import STEPS, Run, spied
+from tests.harness import STEPS, Run, flip_bit, spied
 from tests.readers.play import read_games
 
 
@@ -45,7 +45,7 @@ def test_a_state_shows_what_is_committed_what_is_not_and_what_will_never_come(cm
         return [(at["showing"], at["step"], at["lane"], at["loss"] is not None, at["committed"]) for at in showings]
 
     assert traced() == [(0, 4, 0, True, True), (1, 11, 2, True, True), (2, None, None, False, False)]
-    run.checkpoint(12).unlink()  # as if killed before that save
+    flip_bit(run.checkpoint(12), run.checkpoint(12).read_bytes().index(b"order_hash"))
     assert traced()[1] == (1, 11, 2, True, False)
 
 

@@ -10,7 +10,7 @@ import torch
 import cm6
 from cm6.errors import UserError
 from cm6.run.checkpoint import DamagedCheckpoint, content_hash, read_checkpoint
-from tests.harness import STEPS, contents, flip_bit
+from tests.harness import STEPS, Run, contents, flip_bit
 
 
 def flip_a_weight(path):
@@ -174,6 +174,24 @@ def test_repeating_a_command_with_resume_goes_back_only_once(paused, reference, 
         assert paused.train(resume=named).result == reference.result
     assert re.findall(r"Resuming after step (\d+)", capsys.readouterr().out) == ["5", "7", "9"]
     assert paused.losses.read_bytes() == reference.losses.read_bytes()
+
+
+def test_resume_stays_applied_in_a_moved_run_and_applies_again_if_nothing_else_is_sound(paused, reference, tmp_path):
+    paused.train("run.stop_after_step=7", resume=paused.checkpoint(5))
+    moved = Run(paused.path.rename(tmp_path / "moved"), paused.data)
+    assert moved.train("run.stop_after_step=6", resume=moved.checkpoint(5)).state == ("finished", STEPS)
+
+    run = Run(tmp_path / "other", paused.data).train("run.stop_after_step=7", resume=reference.checkpoint(5))
+    for step in run.checkpoint_steps():
+        DAMAGE["truncated"](run.checkpoint(step))
+    assert run.train(resume=reference.checkpoint(5)).result == reference.result
+
+
+def test_another_programs_results_are_refused(run):
+    run.path.mkdir()
+    run.results.write_text('{"accuracy": 1}')
+    with pytest.raises(UserError, match=r"training_results\.json: format is not"):
+        run.train()
 
 
 def test_resume_does_not_take_over_another_runs_folder(new_run, reference):

@@ -88,6 +88,17 @@ def test_the_slices_are_means_of_the_right_exposures(killed, data):
     assert shares == {3: 4 / 16, 4: 1, 5: 10 / 16, 11: 12 / 16, 12: 1, 13: 2 / 16, 18: 4 / 16, 19: 1, 20: 10 / 16}
 
 
+def test_the_accuracy_of_the_slices_adds_up_to_the_whole(trained):
+    """A report with no theory has as many rows from one source as from the other."""
+    events = events_of(trained())
+    whole, first, second = (
+        dict(curve(events, tag)) for tag in ("train/accuracy", "accuracy/source_0", "accuracy/source_1")
+    )
+    steps = [step for step, share in curve(events, "schedule/theory_share")[:-1] if share == 0]
+    assert any(first[step] != second[step] for step in steps)
+    assert [(first[step] + second[step]) / 2 for step in steps] == pytest.approx([whole[step] for step in steps])
+
+
 def test_every_chart_of_the_layout_has_a_line_and_the_config_is_there(run, monkeypatch):
     monkeypatch.setattr(pace, "peak_flops", lambda hardware, team: 1e12)
     events = events_of(run.train())

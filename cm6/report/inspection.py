@@ -1,6 +1,6 @@
 """The tables of `cm6 inspect`, which the terminal and the HTML page share."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -101,20 +101,19 @@ def hardest(report: Report) -> Table:
 
 
 def scores(report: Report) -> Table:
-    return Table(
-        ("Scores", "states", "loss", "unmasked accuracy"), list(_scores(report)) if "metrics" in report else []
-    )
-
-
-def _scores(report: Report) -> Iterator[tuple[Cell, ...]]:
+    """The baselines know the legal moves, and the model's accuracy here does not."""
+    if "metrics" not in report:
+        return Table((), [])
+    rows: list[tuple[Cell, ...]] = []
     if recent := report["metrics"]["train"]:
-        yield "training, last steps", "", f"{recent['loss']:.4f}", f"{recent['accuracy']:6.1%}"
-    at_the_end = report["metrics"]["validation"]
-    latest = [{"step": report["steps"]} | at_the_end] if at_the_end else report["curves"]["validations"][-1:]
-    for validation in map(dict, latest):
-        step = validation.pop("step")
-        for part, score in sorted(validation.items()):
-            name = f"validation at step {step:,}, {part.replace('_', ' ')}"
-            yield name, score["states"], f"{score['loss']:.4f}", f"{score['accuracy']:6.1%}"
-        for name, accuracy in report.get("baselines", {}).items():
-            yield f"baseline: {name.replace('_', ' ')}", validation["all"]["states"], "", f"{accuracy:6.1%}"
+        rows.append(("training, last steps", "", f"{recent['loss']:.4f}", f"{recent['accuracy']:6.1%}"))
+    latest = (report["curves"]["validations"] or [{}])[-1]
+    step, validation = report["steps"], report["metrics"]["validation"]
+    if not validation:
+        step, validation = latest.get("step"), {part: score for part, score in latest.items() if part != "step"}
+    for part, score in sorted(validation.items()):
+        name = f"validation at step {step:,}" if part == "all" else f"  {part.replace('_', ' ')}"
+        rows.append((name, score["states"], f"{score['loss']:.4f}", f"{score['accuracy']:6.1%}"))
+    for name, accuracy in report.get("baselines", {}).items() if validation else ():
+        rows.append((name.replace("_", " "), validation["all"]["states"], "", f"{accuracy:6.1%}"))
+    return Table(("Scores, unmasked", "states", "loss", "accuracy"), rows)

@@ -59,10 +59,10 @@ def test_a_curriculum_and_a_run_at_any_stage_have_a_page(page_of, new_run, data)
     assert "cursor 0 of 360" in page_of(new_run("run.deadline=2001-01-01T00:00").train().path).text
     run = new_run().train("run.stop_after_step=1")
     assert "cursor 16 of 360" in page_of(run.path).text
-    assert "validation at step 4, all" in page_of(run.train("run.validate_every=4", "run.stop_after_step=6").path).text
+    assert "validation at step 4 30" in page_of(run.train("run.validate_every=4", "run.stop_after_step=6").path).text
     for step in run.train().checkpoint_steps():
         run.checkpoint(step).write_bytes(b"")
-    assert "validation at step 23, all" in page_of(run.path).text
+    assert "validation at step 23 30" in page_of(run.path).text
     assert "showing 2 284 313 never never" in page_of(new_run("train.max_steps=12").train().path).text
 
 

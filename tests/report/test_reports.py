@@ -88,7 +88,7 @@ def test_inspect_counts_what_a_paused_run_has_seen_in_18_cells(cm6, run, data):
 def test_inspect_prints_tables_for_a_curriculum_and_a_run(cm6, data, reference, tmp_path):
     for folder in (data, reference.path):
         assert ["all", "300", "360", "1,080"] in [line.split() for line in cm6("inspect", folder).splitlines()]
-    assert "baseline: random legal move" in cm6("inspect", reference.path)
+    assert "random legal move" in cm6("inspect", reference.path)
     assert "neither a curriculum nor a run" in cm6("inspect", tmp_path, status=2)
 
 

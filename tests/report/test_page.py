@@ -54,7 +54,7 @@ def test_the_hardest_states_and_the_loss_by_showing_come_from_the_loss_file(cm6,
     ]
 
 
-def test_a_curriculum_and_a_run_at_any_stage_have_a_page(page_of, new_run, data):
+def test_a_curriculum_and_a_run_at_any_stage_have_a_page(page_of, cm6, new_run, data):
     assert "theory, showing 2" in page_of(data).text
     assert "cursor 0 of 360" in page_of(new_run("run.deadline=2001-01-01T00:00").train().path).text
     run = new_run().train("run.stop_after_step=1")
@@ -63,7 +63,9 @@ def test_a_curriculum_and_a_run_at_any_stage_have_a_page(page_of, new_run, data)
     for step in run.train().checkpoint_steps():
         run.checkpoint(step).write_bytes(b"")
     assert "validation at step 23 30" in page_of(run.path).text
-    assert "showing 2 284 313 never never" in page_of(new_run("train.max_steps=12").train().path).text
+    short = new_run("train.max_steps=12").train()
+    assert "cursor 192 of 360" in page_of(short.path).text
+    assert "showing 1 164 193 11 12 showing 2 284 313 never never" in " ".join(cm6("inspect", short.path).split())
 
 
 def test_a_live_run_can_be_inspected(cm6, run, tmp_path):

@@ -64,11 +64,13 @@ def soak(folder: Path, kills: int, seed: int) -> Counter[str]:
 def _kill(job: Job, run: RunFolder, processes: int, moment: str, victim: str, rng: random.Random) -> bool:
     """False if the run came to its end first."""
     rank = 0 if victim != "another rank" else rng.randrange(1, processes)
-    delay = rng.uniform(0, 3 if moment == "start-up" else 0.4)
+    delay = rng.uniform(0, 3 if moment == "start-up" else 0.05)
+    step = _saved_step(run) + rng.randrange(-5, 25)
     wait_for(lambda: len(job.workers()) == processes or not job.running, "the workers to start")
     workers = job.workers()
     if moment != "start-up":
         wait_for(lambda: "Training a" in job.output or not job.running, "training to start")
+        wait_for(lambda: _saved_step(run) >= step or not job.running, f"step {step}")
     time.sleep(delay)
     if moment == "save":
         wait_for(lambda: _saving(run) or not job.running, "a save", pause=0)
@@ -79,6 +81,10 @@ def _kill(job: Job, run: RunFolder, processes: int, moment: str, victim: str, rn
     code = job.wait()
     wait_for(lambda: not any(map(is_alive, workers.values())), "the workers to die with their launcher", seconds=30)
     return code != 0
+
+
+def _saved_step(run: RunFolder) -> int:
+    return max(run.checkpoint_steps(), default=0)
 
 
 def _saving(run: RunFolder) -> bool:

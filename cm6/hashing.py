@@ -1,26 +1,41 @@
 """Fast 64-bit hashes of whole arrays, for sampling, ordering and lookup. Integrity is SHA-256's job."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from cm6.rows import Array
 
+_ROWS = 4096  # at a time, to stay in the CPU's cache
+
 
 def mix(values: Array, salt: Array | int = 0) -> Array:
     """Scramble 64-bit values one to one, with the finalizer of SplitMix64."""
-    mixed = (values.astype(np.uint64) ^ np.asarray(salt).astype(np.uint64)) + np.uint64(0x9E3779B97F4A7C15)
-    mixed = (mixed ^ mixed >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-    mixed = (mixed ^ mixed >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    return mixed ^ mixed >> np.uint64(31)
+    mixed = values.astype(np.uint64, copy=False) ^ np.asarray(salt).astype(np.uint64, copy=False)
+    mixed += np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        mixed ^= mixed >> np.uint64(shift)
+        mixed *= np.uint64(factor)
+    mixed ^= mixed >> np.uint64(31)
+    return mixed
+
+
+def hash_words(words: Sequence[Array] | Array) -> Array:
+    """One hash for each column of 64-bit words."""
+    hashes = np.zeros(len(words[0]), np.uint64)
+    for word in words:
+        hashes = mix(hashes, word)
+    return hashes
 
 
 def hash_slots(slots: Array) -> Array:
     """One hash for each row of 16-bit slots."""
     rows, width = slots.shape
-    padded = np.zeros((rows, width + -width % 4), "<u2")
-    padded[:, :width] = slots
-    hashes = np.zeros(rows, np.uint64)
-    for word in padded.view("<u8").T:
-        hashes = mix(hashes, word)
+    hashes, padded = np.empty(rows, np.uint64), np.zeros((min(rows, _ROWS), width + -width % 4), "<u2")
+    for start in range(0, rows, _ROWS):
+        part = padded[: rows - start]
+        part[:, :width] = slots[start : start + _ROWS]
+        hashes[start : start + _ROWS] = hash_words(part.view("<u8").T)
     return hashes
 
 

@@ -8,7 +8,9 @@ from typing import Any
 from cm6.cli.commands import FILES, Answer, add_command, whole_number
 from cm6.curriculum import windows
 from cm6.curriculum.schedule import SHUFFLES, THEORY_LAYOUTS
-from cm6.prepare.recipe import Recipe
+from cm6.errors import UserError
+from cm6.prepare.filters import SPEEDS, Filters
+from cm6.prepare.recipe import READERS, Recipe
 from cm6.report.preparation import render_audit, render_counts, render_preparation
 
 
@@ -31,7 +33,7 @@ def add_commands(commands: Any) -> None:
 
 def _add_chess_flags(parser: argparse.ArgumentParser) -> None:
     for flag, about in (
-        ("--source0", "PGN files (.pgn, .zst, .gz, .bz2), or folders of them"),
+        ("--source0", "PGN files, plain or as .zst, .gz, .bz2, .xz or .zip; folders of them; or - for standard input"),
         ("--source1", "the second source's; without it, the first one's games are dealt to both"),
         ("--book", "opening books: Polyglot .bin, Lichess openings .tsv, .pgn repertoires, or folders of them"),
     ):
@@ -50,6 +52,37 @@ def _add_chess_flags(parser: argparse.ArgumentParser) -> None:
         _add_recipe_flag(parser, name, about)
     _add_schedule_flags(parser)
     parser.add_argument("--workers", type=whole_number, metavar="N", help="processes (default: one for each core)")
+    about = "arrays replays many games at once; python-chess gives the same bytes, slowly (default: %(default)s)"
+    parser.add_argument("--reader", choices=READERS, default=Recipe.reader, help=about)
+    _add_filter_flags(parser)
+
+
+def _add_filter_flags(parser: argparse.ArgumentParser) -> None:
+    about = "Each applies to both sources. With 0 or 1 after its name, as in --skip-plies1, it applies to that one."
+    group = parser.add_argument_group("filters", about)
+    number: dict[str, Any] = {"type": whole_number, "metavar": "N"}
+    names: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "NAME"}
+    for flag, form, about in (
+        ("--min-rating", number, "only games in which both players are rated at least this"),
+        ("--max-rating", number, "and at most this"),
+        ("--time-control", names, f"only games at {', '.join(SPEEDS)}, or with a tag such as 180+2"),
+        ("--no-bots", {"action": "store_true"}, "no games with a player who is marked as a program"),
+        ("--player", names, "only the moves of these players"),
+        ("--skip-plies", number, "none of the first N plies of a game"),
+        ("--min-clock", number, "no moves made with under N seconds left"),
+    ):
+        for source in ("", "0", "1"):
+            group.add_argument(flag + source, default=None, help=argparse.SUPPRESS if source else about, **form)
+
+
+def _filters(arguments: argparse.Namespace, source: int) -> Filters:
+    given = {}
+    for name in (field.name for field in fields(Filters)):
+        both, own = getattr(arguments, name), getattr(arguments, f"{name}{source}")
+        if own is not None and source == 1 and not arguments.source1:
+            raise UserError(f"--{name.replace('_', '-')}1 filters the files of --source1. Name them, or drop the 1.")
+        given[name] = both if own is None else own
+    return Filters(**{name: value for name, value in given.items() if value is not None})
 
 
 def _add_rows_flags(parser: argparse.ArgumentParser) -> None:
@@ -110,6 +143,7 @@ def _ready(text: str, out: Path | None) -> str:
 def _prepare_chess(arguments: argparse.Namespace) -> Answer:
     from cm6.prepare.chess import prepare_chess
 
+    arguments.filters = _filters(arguments, 0), _filters(arguments, 1)
     recipe = Recipe(**{field.name: getattr(arguments, field.name) for field in fields(Recipe)})
     report = prepare_chess(recipe, arguments.out, arguments.workers)
     return report, _ready(render_preparation(report), arguments.out)

@@ -26,7 +26,7 @@ def write_arrays(folder: Path, chunks: Iterable[Mapping[str, Array]]) -> None:
                     files[name] = stack.enter_context((folder / f"{name}.npy").open("xb"))
                     headers[name] = np.lib.format.header_data_from_array_1_0(array[:0])
                     np.lib.format.write_array_header_1_0(files[name], headers[name])
-                files[name].write(array.tobytes())
+                files[name].write(array.reshape(-1).view(np.uint8).data)
                 headers[name]["shape"] = (headers[name]["shape"][0] + len(array), *array.shape[1:])
         for name, file in files.items():
             file.seek(0)  # NumPy pads a header so that its first dimension can grow in place.

@@ -23,6 +23,8 @@ from cm6.rows import PHASES, Array
 _OPENING_PLIES = 10
 _LEAST_SECONDS = 30
 
+_BATCH_GAMES = 200
+
 _LABEL = np.dtype([("game", "i8"), ("phase", "u1"), ("rating", "i2")])
 
 
@@ -35,7 +37,7 @@ class Protocol:
 
 def evaluate_games(policy: Policy, paths: Sequence[Path], protocol: Protocol, workers: Workers) -> dict[str, Any]:
     tally, graded, labelled = Tally(), [], []
-    jobs = (partial(_ask, games, protocol) for games in game_batches(paths))
+    jobs = (partial(_ask, games, protocol) for games in game_batches(paths, _BATCH_GAMES))
     for counted, asked, their_labels in workers.run(jobs):
         tally.add(counted)
         graded.append(grade(policy, asked))
@@ -59,21 +61,21 @@ def evaluate_games(policy: Policy, paths: Sequence[Path], protocol: Protocol, wo
 
 
 def _ask(games: GameBatch, protocol: Protocol) -> tuple[Tally, Questions, Array]:
-    tally, lines = games.replay()
+    replayed = games.replay()
+    tally, lines, ids = replayed.tally, replayed.lines, replayed.ids
     if protocol.held_out:
         seed, share = protocol.held_out
-        unseen = is_held_out(game_hashes(lines.values(), seed), share)
-        lines = {number: line for (number, line), wanted in zip(lines.items(), unseen, strict=True) if wanted}
+        unseen = np.flatnonzero(is_held_out(game_hashes(lines, seed), share))
+        lines, ids = lines.take(unseen), ids[unseen]
     tally.games["chosen"] = len(lines)
-    rows = encode(list(lines.values()), [protocol.source] * len(lines))
+    rows = encode(lines, protocol.source)
 
     labels = np.zeros(len(rows.x), _LABEL)
-    labels["game"], labels["phase"] = games.ids(lines)[rows.line], rows.phase
+    labels["game"], labels["phase"] = ids[lines.line], rows.phase
     labels["rating"] = context.RATING_STEP * (
         rows.x[:, context.MOVER_RATING.slot].astype(int) - context.MOVER_RATING.first
     )
-    plies = np.array([line.first_ply for line in lines.values()], np.int64)[rows.line] + rows.ply
-    clocks = np.array([clock for line in lines.values() for clock in line.clocks])
+    plies, clocks = lines.first_ply[lines.line] + lines.ply, lines.clocks
     kept = protocol.all_moves | ((plies >= _OPENING_PLIES) & ((clocks < 0) | (clocks >= _LEAST_SECONDS)))
     return tally, questions(rows.x[kept], rows.y[kept, None]), labels[kept]
 
@@ -84,6 +86,6 @@ def _nothing_to_score(tally: Tally) -> str:
             f"Every move is in the first {_OPENING_PLIES} plies or was made with under {_LEAST_SECONDS} seconds. "
             "Pass --all-moves to keep those."
         )
-    if tally.games["used"]:
-        return f"None of the {tally.games['used']:,} games is one that the curriculum holds out. Drop --held-out."
+    if tally.used:
+        return f"None of the {tally.used:,} games is one that the curriculum holds out. Drop --held-out."
     return tally.explain_none_used()

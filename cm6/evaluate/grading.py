@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from cm6.play.policy import Policy
-from cm6.readers.encoder import decode_position, target_of
+from cm6.readers.encoder import decode_boards
+from cm6.readers.moves import legal_moves
 from cm6.rows import NO_PROMOTION, TARGETS, Array
 
 GRADE = np.dtype([("top1", "?"), ("top3", "?"), ("legal", "?"), ("loss", "f4"), ("choice", "u1", TARGETS)])
@@ -26,13 +27,12 @@ class Questions:
 
 def questions(x: Array, answers: Sequence[Array] | Array) -> Questions:
     """`answers` has each position's right targets, any of which will do."""
-    by_position = [sorted(map(target_of, decode_position(row).legal_moves)) for row in x]
+    by_position = legal_moves(decode_boards(x)).by_position(len(x))
     shape = len(x), max(map(len, by_position), default=0)
     moves, (legal, right) = np.full((*shape, TARGETS), (0, 0, NO_PROMOTION), np.uint8), np.zeros((2, *shape), bool)
     for row, (targets, answer) in enumerate(zip(by_position, answers, strict=True)):
-        tied = set(map(tuple, answer.tolist()))
         moves[row, : len(targets)], legal[row, : len(targets)] = targets, True
-        right[row, : len(targets)] = [target in tied for target in targets]
+        right[row, : len(targets)] = (targets[:, None] == answer).all(axis=2).any(axis=1)
     return Questions(x, moves, legal, right)
 
 

@@ -12,9 +12,10 @@ from cm6.evaluate.grading import Questions, grade, questions
 from cm6.evaluate.intervals import interval, rating_bands
 from cm6.parallel import Workers
 from cm6.play.policy import Policy
-from cm6.readers.encoder import Line, Target, decode_position, encode, target_of
+from cm6.readers.encoder import decode_boards, encode
 from cm6.readers.games import read_fen
-from cm6.readers.mates import mating_moves
+from cm6.readers.lines import Line, Lines, Target
+from cm6.readers.moves import mating_moves
 from cm6.readers.puzzles import Puzzle, read_puzzles
 from cm6.rows import Array
 
@@ -44,9 +45,10 @@ def _ask(puzzles: list[Puzzle], rating: int, source: int) -> tuple[list[Puzzle],
     for line, puzzle in zip(lines, puzzles, strict=True):
         for move in puzzle.moves:
             line.play(move)
-    rows = encode(lines, [source] * len(lines))
-    x, y = (slots[rows.ply % 2 == 1] for slots in (rows.x, rows.y))  # The first move is the opponent's.
-    return puzzles, questions(x, y[:, None]), [set(map(target_of, mating_moves(decode_position(row)))) for row in x]
+    played = Lines.of(lines)
+    rows = encode(played, source).take(np.flatnonzero(played.ply % 2))  # The first move is the opponent's.
+    mates = mating_moves(decode_boards(rows.x)).by_position(len(rows.x))
+    return puzzles, questions(rows.x, rows.y[:, None]), [set(map(tuple, targets.tolist())) for targets in mates]
 
 
 def _summary(solved: Array) -> dict[str, Any]:

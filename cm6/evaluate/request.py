@@ -12,7 +12,7 @@ from cm6.evaluate.games import Protocol, evaluate_games
 from cm6.evaluate.puzzles import evaluate_puzzles
 from cm6.parallel import worker_processes
 from cm6.play.policy import Policy
-from cm6.readers.streams import find_files
+from cm6.readers.batches import find_games
 from cm6.run.record import find_curriculum
 from cm6.run.weights import load_weights
 
@@ -35,7 +35,7 @@ class Request:
 def evaluate(request: Request) -> dict[str, Any]:
     if (request.all_moves or request.held_out) and not request.games:
         raise UserError("--all-moves and --held-out apply to --games. Name the games too.")
-    games = find_files(request.games, [".pgn"])
+    games = find_games(request.games)
     weights = load_weights(request.model)
     policy, by_default = (
         Policy(weights, request.device, request.loops),

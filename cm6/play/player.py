@@ -9,7 +9,8 @@ import numpy as np
 
 from cm6.context import DEFAULT_RATING
 from cm6.play.drawing import draw
-from cm6.readers.encoder import NOT_KNOWN, Line, encode_next, target_of
+from cm6.readers.encoder import encode_next
+from cm6.readers.lines import NOT_KNOWN, Line, target_of
 from cm6.rows import Array
 
 if TYPE_CHECKING:

@@ -15,8 +15,8 @@ from cm6 import __version__
 from cm6.context import DEFAULT_RATING
 from cm6.errors import UserError
 from cm6.play.player import Situation, choose
-from cm6.readers.encoder import NOT_KNOWN
 from cm6.readers.games import Unusable, read_fen
+from cm6.readers.lines import NOT_KNOWN
 
 if TYPE_CHECKING:
     from cm6.play.policy import Policy

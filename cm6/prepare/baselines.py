@@ -1,21 +1,28 @@
 """What two trivial players score on the validation set, to set a model's accuracy beside."""
 
-from collections import Counter
+import numpy as np
 
-from cm6.readers.encoder import decode_position, target_of
-from cm6.rows import Array
+from cm6.readers.encoder import decode_boards
+from cm6.readers.moves import legal_moves
+from cm6.rows import TARGET_CLASSES, Array
+
+_SHAPE = 64, 64, TARGET_CLASSES
+_CHUNK = 1024
 
 
 def baselines(training_targets: Array, validation: Array) -> dict[str, float]:
     """Top-1 of a random legal move, and of always playing the legal move that is most frequent in training."""
     if len(validation) == 0:
         return {}
-    frequency = Counter(map(tuple, training_targets.tolist()))
+    frequency = np.bincount(np.ravel_multi_index(tuple(training_targets.T), _SHAPE), minlength=int(np.prod(_SHAPE)))
     by_chance = by_frequency = 0.0
-    for state in validation:
-        legal = [target_of(move) for move in decode_position(state["x"]).legal_moves]
-        by_chance += 1 / len(legal)
-        by_frequency += max(legal, key=lambda target: (frequency[target], target)) == tuple(state["y"])
+    for start in range(0, len(validation), _CHUNK):
+        states = validation[start : start + _CHUNK]
+        legal = legal_moves(decode_boards(states["x"]))
+        moves, best = np.ravel_multi_index(legal[1:], _SHAPE), np.zeros(len(states), np.int64)
+        np.maximum.at(best, legal.position, frequency[moves] * len(frequency) + moves)
+        by_chance += float((1 / np.bincount(legal.position)).sum())
+        by_frequency += int((best % len(frequency) == np.ravel_multi_index(tuple(states["y"].T), _SHAPE)).sum())
     return {
         "random_legal_move": round(by_chance / len(validation), 6),
         "most_frequent_legal_move": round(by_frequency / len(validation), 6),

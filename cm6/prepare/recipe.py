@@ -7,7 +7,10 @@ from pathlib import Path
 
 from cm6.curriculum.schedule import DEFAULT_SEED, Order
 from cm6.errors import UserError
+from cm6.prepare.filters import Filters
 from cm6.rows import SERIALIZED_SLOTS, SOURCES
+
+READERS = ("arrays", "python-chess")
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,8 @@ class Recipe:
     source1: Sequence[Path] = ()
     book: Sequence[Path] = ()
     syzygy: Path | None = None
+    filters: tuple[Filters, Filters] = (Filters(), Filters())  # for the files of each source
+    reader: str = READERS[0]  # It changes only the speed.
     seed: int = DEFAULT_SEED
     theory_layout: str = "windows"
     shuffle: str = "affine"
@@ -31,6 +36,8 @@ class Recipe:
         for name in ("theory_share", "validation_share"):
             if not 0 <= getattr(self, name) < 1:
                 raise UserError(f"--{name.replace('_', '-')} must be at least 0 and less than 1.")
+        if self.reader not in READERS:
+            raise UserError(f"--reader must be one of {READERS}.")
         Order(self.seed, self.theory_layout, self.shuffle).check()
         if self.state_limit < SOURCES:
             raise UserError("--max-states and --max-slots must leave room for one state from each source.")

@@ -19,11 +19,14 @@ from cm6 import context
 from cm6.hashing import mix
 from cm6.parallel import Workers
 from cm6.prepare.recipe import Recipe
+from cm6.prepare.sampling import Handles, first_of_each, keys_of
 from cm6.prepare.scan import Scan
-from cm6.prepare.states import Scratch, context_hashes, first_of_each, new_states
+from cm6.prepare.states import Scratch, context_hashes, new_states
+from cm6.readers.bitboards import board_of
 from cm6.readers.books import Book, BookPosition
-from cm6.readers.encoder import Line, decode_position, encode_next, target_of
-from cm6.readers.mates import mating_moves
+from cm6.readers.encoder import decode_boards, encode_next
+from cm6.readers.lines import Line, target_of
+from cm6.readers.moves import legal_moves, mating_moves
 from cm6.readers.tablebases import Tablebases, random_position
 from cm6.rows import BOOK, EXACT, PHASES, SOURCES, TARGETS, Array, set_targets
 
@@ -40,8 +43,7 @@ _tablebases = cache(Tablebases)  # A worker opens the tables once.
 
 @dataclass(frozen=True)
 class Theory:
-    places: Array  # in the scratch file; any prefix is a fair choice
-    pools: Array  # indexes into POOLS
+    states: Handles  # Any prefix is a fair choice. A state's precedence is its pool's index.
     ties: dict[int, Array]  # by place
 
 
@@ -57,24 +59,23 @@ def gather_theory(
 ) -> Theory:
     """At most `budget` states, in equal parts from each pool. What a small pool can't fill goes to the larger ones."""
     pools = sorted(_pools(scan, book, files, recipe, scratch), key=lambda pool: pool.size)
-    donors = [sample.places()[:_DONORS] for sample in scan.ordinary]
+    donors = [handles.place[:_DONORS] for handles in scan.ordinary]
     donor_phases = [scratch.column("phase", places) for places in donors]
-    places, pool_of, ties = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)], dict[int, Array]()
+    parts, ties = [], dict[int, Array]()
     for done, pool in enumerate(pools):
         wanted = min(pool.size, (budget - len(ties)) // (len(pools) - done))
         for states, their_ties in _take(pool, wanted, workers):
             _deal(states, recipe.seed, donors, donor_phases, scratch)
-            places.append(scratch.append(states))
-            pool_of.append(np.full(len(states), POOLS.index(pool.name)))
-            ties.update(zip(places[-1].tolist(), their_ties, strict=True))
-    all_places, all_pools = np.concatenate(places), np.concatenate(pool_of)
-    kept = first_of_each(scratch.column("position", all_places), all_pools)
-    return Theory(all_places[kept], all_pools[kept], ties)
+            keys, places = keys_of(context_hashes(states["x"]), recipe.seed), scratch.append(states)
+            parts.append(Handles(keys, np.full(len(states), POOLS.index(pool.name), np.uint64), places))
+            ties.update(zip(places.tolist(), their_ties, strict=True))
+    found = Handles.joined(parts)
+    return Theory(found[first_of_each(scratch.column("position", found.place), found.precedence)], ties)
 
 
 def _pools(scan: Scan, book: Book, files: Sequence[Path], recipe: Recipe, scratch: Scratch) -> Iterator[_Pool]:
-    mates = scan.mates.places()
-    yield _Pool("mates", len(mates), (partial(_label_exact, states, None) for states in scratch.chunks(mates, _BATCH)))
+    mates = scratch.chunks(scan.mates, 16 * _BATCH)
+    yield _Pool("mates", len(scan.mates), (partial(_label_mates, states) for states in mates))
 
     keys = np.array(list(book), np.uint64)
     chosen = [book[key] for key in keys[np.argsort(mix(keys, recipe.seed))].tolist()]
@@ -82,9 +83,8 @@ def _pools(scan: Scan, book: Book, files: Sequence[Path], recipe: Recipe, scratc
     yield _Pool("book", len(chosen), (partial(_label_book, positions, files) for positions in batches))
 
     if recipe.syzygy is not None:
-        endgames = scan.endgames.places()
-        jobs = (partial(_label_exact, states, recipe.syzygy) for states in scratch.chunks(endgames, _BATCH))
-        yield _Pool("game_endgames", len(endgames), jobs)
+        jobs = (partial(_label_endgames, states, recipe.syzygy) for states in scratch.chunks(scan.endgames, _BATCH))
+        yield _Pool("game_endgames", len(scan.endgames), jobs)
         # Many random positions teach nothing, so try more of them than are wanted.
         tries = (range(start, start + _BATCH) for start in range(1, 4 * recipe.random_endgames, _BATCH))
         jobs = (partial(_label_random, numbers, recipe.syzygy, recipe.seed, len(files)) for numbers in tries)
@@ -115,7 +115,6 @@ def _deal(states: Array, seed: int, donors: list[Array], donor_phases: list[Arra
             lenders = scratch.column("x", alike[draws[needy] // SOURCES % len(alike)])
             states["x"][needy, context.PLAYER_SLOTS] = lenders[:, context.PLAYER_SLOTS]
     states["source"] = sources
-    states["context"] = context_hashes(states["x"])
 
 
 def _label_book(positions: list[BookPosition], files: Sequence[Path]) -> _Labelled:
@@ -127,23 +126,30 @@ def _label_book(positions: list[BookPosition], files: Sequence[Path]) -> _Labell
     states = _final_states(lines)
     states["origin"]["file"] = [files.index(position.file) for position in positions]
     states["origin"]["game"] = [position.game for position in positions]
-    return _with_ties(states, [position.moves for position in positions], BOOK)
+    return _with_ties(states, [_targets(position.moves) for position in positions], BOOK)
 
 
-def _label_exact(states: Array, syzygy: Path | None) -> _Labelled:
-    """Label by the tables, or by mates in one without them. A position in which every move ties teaches nothing."""
-    best_moves = mating_moves if syzygy is None else _tablebases(syzygy).best_moves
-    boards = [decode_position(x) for x in states["x"]]
-    moves = [best_moves(board) for board in boards]
-    useful = [index for index, board in enumerate(boards) if 0 < len(moves[index]) < board.legal_moves.count()]
-    return _with_ties(states[useful], [moves[index] for index in useful], EXACT)
+def _label_mates(states: Array) -> _Labelled:
+    return _label_exact(states, mating_moves(decode_boards(states["x"])).by_position(len(states)))
+
+
+def _label_endgames(states: Array, syzygy: Path) -> _Labelled:
+    boards = decode_boards(states["x"]).T.tolist()
+    return _label_exact(states, [_targets(_tablebases(syzygy).best_moves(board_of(words))) for words in boards])
+
+
+def _label_exact(states: Array, ties: list[Array]) -> _Labelled:
+    """A position in which every move ties teaches nothing."""
+    legal = np.bincount(legal_moves(decode_boards(states["x"])).position, minlength=len(states))
+    useful = [index for index, tied in enumerate(ties) if 0 < len(tied) < legal[index]]
+    return _with_ties(states[useful], [ties[index] for index in useful], EXACT)
 
 
 def _label_random(numbers: range, syzygy: Path, seed: int, file: int) -> _Labelled:
     endings = _tablebases(syzygy).endings
     states = _final_states([_random_line(endings, random.Random(f"{seed}:{number}")) for number in numbers])
     states["origin"]["file"], states["origin"]["game"] = file, numbers
-    return _label_exact(states, syzygy)
+    return _label_endgames(states, syzygy)
 
 
 def _random_line(endings: list[str], rng: random.Random) -> Line:
@@ -163,12 +169,15 @@ def _random_line(endings: list[str], rng: random.Random) -> Line:
 def _final_states(lines: list[Line]) -> Array:
     """The position at the end of each line, as yet without a target."""
     states = new_states(encode_next(lines))
-    states["source"] = _NO_SOURCE
+    states["source"], states["origin"]["ply"] = _NO_SOURCE, [len(line.plies) - 1 for line in lines]
     return states
 
 
-def _with_ties(states: Array, moves: Sequence[Iterable[chess.Move]], kind: int) -> _Labelled:
-    ties = [np.array(sorted(map(target_of, tied)), np.uint16) for tied in moves]
+def _targets(moves: Iterable[chess.Move]) -> Array:
+    return np.array(sorted(map(target_of, moves)), np.uint16)
+
+
+def _with_ties(states: Array, ties: list[Array], kind: int) -> _Labelled:
     states["kind"] = kind
     states["y"] = np.array([targets[0] for targets in ties]).reshape(-1, TARGETS)
     set_targets(states["x"], states["y"])

@@ -1,7 +1,7 @@
 """Cuts PGN files into batches of games for worker processes, and keeps count of what became of each game."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,27 +10,36 @@ import numpy as np
 from tqdm import tqdm
 
 from cm6.errors import UserError
-from cm6.readers.encoder import Line
-from cm6.readers.games import Unusable, replay
-from cm6.readers.pgn import GameText, split_games
-from cm6.readers.streams import read_lines
+from cm6.readers.games import Start, Unusable, read_start, replay
+from cm6.readers.lines import Lines
+from cm6.readers.lockstep import replay_together
+from cm6.readers.pgn import GameText, tokens
+from cm6.readers.splitter import split_games
+from cm6.readers.streams import Advance, find_files, read_texts
 from cm6.rows import Array
 
-_BATCH_CHARACTERS = 100_000
+_BATCH_GAMES = 2000
+_BATCH_CHARACTERS = 8 << 20
 
 
 @dataclass
 class Tally:
-    games: Counter[str] = field(default_factory=Counter)  # read, used, cut_at_null_move, and whatever callers add
+    games: Counter[str] = field(default_factory=Counter)  # read, and whatever callers add
     skipped: Counter[str] = field(default_factory=Counter)
     first_skipped: dict[str, str] = field(default_factory=dict)
-    plies: int = 0
+
+    @property
+    def used(self) -> int:
+        return self.games["read"] - self.skipped.total()
+
+    def skip(self, reason: str, example: str, count: int = 1) -> None:
+        self.skipped[reason] += count
+        self.first_skipped.setdefault(reason, example)
 
     def add(self, other: "Tally") -> None:
         self.games += other.games
         self.skipped += other.skipped
         self.first_skipped = other.first_skipped | self.first_skipped
-        self.plies += other.plies
 
     def explain_skips(self) -> str:
         return "".join(f"\n  {why}: {count:,}, first {self.first_skipped[why]}" for why, count in self.skipped.items())
@@ -40,59 +49,94 @@ class Tally:
 
 
 @dataclass(frozen=True)
-class GameBatch:
-    file: int  # an index into the paths
-    name: str
-    first_game: int  # its number in the file, from 1
+class Replayed:
+    """A batch's usable games, in order."""
+
+    tally: Tally
+    lines: Lines
     texts: list[GameText]
+    file: Array
+    number: Array
+    cut_at_null_move: Array
 
-    def replay(self) -> tuple[Tally, dict[int, Line]]:
-        """The usable games, by their number in the file."""
-        tally, lines = Tally(Counter(read=len(self.texts))), {}
-        for number, text in enumerate(self.texts, self.first_game):
+    @property
+    def ids(self) -> Array:
+        """Numbers for these games that no other game of any file has."""
+        return (self.file << 32) + self.number
+
+
+@dataclass
+class GameBatch:
+    texts: list[GameText] = field(default_factory=list)
+    files: list[int] = field(default_factory=list)  # indexes into the paths
+    numbers: list[int] = field(default_factory=list)  # in their files, from 1
+
+    def replay(self, screen: Callable[[int, GameText], None] = lambda *_: None, together: bool = True) -> Replayed:
+        """`screen` gets each game with its file, and may raise Unusable. `together` changes only the speed."""
+        starts: dict[int, Start] = {}
+        refused: dict[int, Unusable] = {}
+        for index, text in enumerate(self.texts):
             try:
-                game = replay(text)
+                start = read_start(text)
+                screen(self.files[index], text)
+                starts[index] = start
             except Unusable as why:
-                tally.skipped[why.reason] += 1
-                tally.first_skipped.setdefault(why.reason, f"{self.name}, line {text.line}: {why}")
-            else:
-                tally.games.update(used=1, cut_at_null_move=int(game.cut_at_null_move))
-                tally.plies += len(game.line.plies)
-                lines[number] = game.line
-        return tally, lines
+                refused[index] = why
 
-    def ids(self, numbers: Iterable[int]) -> Array:
-        """Numbers for these games that no game of another file has."""
-        return (self.file << 32) + np.fromiter(numbers, np.int64)
+        used, lines = np.array(list(starts), np.int64), Lines.of([])
+        plain = used[:0]
+        if together and starts:
+            found, lines = replay_together(list(starts.values()), [self.texts[index].movetext for index in starts])
+            plain = used[found]
+        others, cut = {}, np.zeros(len(self.texts), bool)
+        for index in np.setdiff1d(used, plain).tolist():
+            try:
+                others[index], cut[index] = replay(self.texts[index])
+            except Unusable as why:
+                refused[index] = why
+        used = np.array([*plain.tolist(), *others], np.int64)
+        if others:
+            lines, used = (lines + Lines.of(list(others.values()))).take(np.argsort(used)), np.sort(used)
+
+        tally = Tally(Counter(read=len(self.texts)))
+        for index in sorted(refused):
+            tally.skip(refused[index].reason, f"{self.texts[index].place}: {refused[index]}")
+        files, numbers = np.array([self.files, self.numbers], np.int64)[:, used]
+        return Replayed(tally, lines, [self.texts[index] for index in used.tolist()], files, numbers, cut[used])
 
 
-def game_batches(paths: Sequence[Path]) -> Iterator[GameBatch]:
-    """Every game of the files in order, under a progress bar."""
-    size, games = sum(path.stat().st_size for path in paths), 0
+def find_games(paths: Sequence[Path]) -> list[Path]:
+    return find_files(paths, [".pgn", ".zip"])
+
+
+def game_batches(paths: Sequence[Path], games: int = _BATCH_GAMES) -> Iterator[GameBatch]:
+    """Every game of the files in order, under a progress bar. A batch may span files."""
+    size = sum(path.stat().st_size for path in paths) if all(path.is_file() for path in paths) else None
+    batch, characters, read = GameBatch(), 0, 0
     with tqdm(desc="games", total=size, unit="B", unit_scale=True, disable=None) as progress:
         for file, path in enumerate(paths):
-            for first_game, texts in _split_file(path, progress.update):
-                games += len(texts)
-                progress.set_postfix_str(f"{games:,} read", refresh=False)
-                yield GameBatch(file, path.name, first_game, texts)
+            for number, text in enumerate(_games_in(path, progress.update), 1):
+                if len(batch.texts) == games or characters > _BATCH_CHARACTERS:
+                    progress.set_postfix_str(f"{(read := read + len(batch.texts)):,} read")
+                    yield batch
+                    batch, characters = GameBatch(), 0
+                batch.texts.append(text)
+                batch.files.append(file)
+                batch.numbers.append(number)
+                characters += len(text.header) + len(text.movetext)
+    yield batch
 
 
-def _split_file(path: Path, advance: Callable[[int], object]) -> Iterator[tuple[int, list[GameText]]]:
-    """A file's games in batches, each with the number of its first game."""
-    texts: list[GameText] = []
-    first_game, characters, is_pgn = 1, 0, False
-    for text in split_games(read_lines(path, advance), path):
-        is_pgn = is_pgn or bool(text.tags) or _starts_with_a_move(text)
-        texts.append(text)
-        characters += 100 + sum(map(len, text.lines))
-        if characters > _BATCH_CHARACTERS:
-            yield first_game, texts
-            texts, first_game, characters = [], first_game + len(texts), 0
-    if not is_pgn:
-        raise UserError(f"{path} is not PGN: it has neither tags nor moves. Check what it holds.")
-    yield first_game, texts
+def _games_in(path: Path, advance: Advance) -> Iterator[GameText]:
+    for name, blocks in read_texts(path, ".pgn", advance):
+        is_pgn = False
+        for text in split_games(blocks, name):
+            is_pgn = is_pgn or '"]' in text.header or _starts_with_a_move(text)
+            yield text
+        if not is_pgn:
+            raise UserError(f"{name} is not PGN: it has neither tags nor moves. Check what it holds.")
 
 
 def _starts_with_a_move(text: GameText) -> bool:
-    first_word = next((token for kind, token in text.tokens() if kind == "move"), "")
+    first_word = next((token for kind, token in tokens(text.movetext) if kind == "move"), "")
     return bool(chess.SAN_REGEX.match(first_word))

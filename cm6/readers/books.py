@@ -11,7 +11,8 @@ import chess.polyglot
 
 from cm6.errors import UserError
 from cm6.readers.games import Unusable, checked_tokens, read_move, start_position
-from cm6.readers.pgn import GameText, split_games
+from cm6.readers.pgn import GameText
+from cm6.readers.splitter import split_games
 from cm6.readers.streams import content_suffix, read_lines
 
 SUFFIXES = (".bin", ".tsv", ".pgn")
@@ -49,7 +50,7 @@ def read_books(paths: Sequence[Path]) -> Book:
 
 
 def _text_positions(path: Path) -> Iterator[tuple[int, BookPosition]]:
-    texts = _tsv_lines(path) if content_suffix(path) == ".tsv" else split_games(read_lines(path), path)
+    texts = _tsv_lines(path) if content_suffix(path) == ".tsv" else split_games(read_lines(path), str(path))
     for game, text in enumerate(texts, 1):
         try:
             start = start_position(text)
@@ -71,7 +72,7 @@ def _tsv_lines(path: Path) -> Iterator[GameText]:
             elif column is not None and any(names):
                 if column >= len(row):
                     raise csv.Error("the row ends before the pgn column")
-                yield GameText(rows.line_num, lines=[row[column]])
+                yield GameText(str(path), rows.line_num, "", row[column])
     except csv.Error as error:
         raise UserError(f"{path}, line {rows.line_num}: {error}. Mend that row, or remove it.") from error
     if column is None:

@@ -1,17 +1,18 @@
-"""Replays a game's text under the rules of chess, or says why it can't be used."""
+"""Replays one game's text with python-chess, or says why it can't be used."""
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import chess
 
-from cm6.readers.encoder import NOT_KNOWN, Line
-from cm6.readers.pgn import GameText
+from cm6.readers.bitboards import words_of
+from cm6.readers.lines import NOT_KNOWN, Line, counters_of
+from cm6.readers.pgn import GameText, seconds_left, tokens
 
 _STANDARD = ("", "standard", "chess", "classical", "normal", "from position")
 _FIGURINES = str.maketrans("♔♕♖♗♘♚♛♜♝♞", "KQRBN" * 2, "♙♟")
-_CLOCK = re.compile(r"\[%clk\s+(\d{1,4}):(\d\d?):(\d\d?(?:\.\d+)?)")
+_USUAL_START = words_of(chess.Board()), counters_of(chess.Board())
 _BASE_TIME = re.compile(r"(?:\d+/)?(\d{1,7})(?:[+:]|$)")
 _RATING = re.compile(r"\s*([1-9]\d{0,4})(?:\.\d*)?\s*")
 
@@ -24,21 +25,29 @@ class Unusable(Exception):
         self.reason = reason
 
 
-@dataclass(frozen=True)
-class Game:
-    line: Line
-    cut_at_null_move: bool
+class Start(NamedTuple):
+    """What a game's tags say of its first position and its players."""
+
+    words: tuple[int, ...]
+    counters: tuple[int, int]
+    ratings: tuple[int, int]
+    seconds: float  # on each clock
 
 
-def replay(text: GameText) -> Game:
-    """The main line, with ratings and clocks."""
-    line = Line(start_position(text), (_rating(text, "WhiteElo"), _rating(text, "BlackElo")))
+def read_start(text: GameText) -> Start:
+    fen = _start_fen(text)
+    board = read_fen(fen) if fen else None
+    position = (words_of(board), counters_of(board)) if board else _USUAL_START
+    base_time = _BASE_TIME.match(text.tags.get("timecontrol", ""))
+    seconds = float(base_time[1]) if base_time and "%clk" in text.movetext else NOT_KNOWN
+    return Start(*position, ratings_of(text), seconds)
+
+
+def replay(text: GameText) -> tuple[Line, bool]:
+    """The main line, with ratings and clocks, and whether a null move cut it short."""
+    start = read_start(text)
+    line, clocks, cut = Line(start_position(text), start.ratings), [start.seconds] * 2, False
     board = line.board
-    # A comment gives the time left after its move. A state gets the time left before, which can't hint at the move.
-    base_time = _BASE_TIME.match(text.tags.get("TimeControl", ""))
-    has_clocks = any("%clk" in movetext for movetext in text.lines)
-    clocks = [float(base_time[1]) if base_time and has_clocks else NOT_KNOWN] * 2
-    cut = False
     for kind, token in _main_line(text):
         if kind == "move":
             move = read_move(board, token)
@@ -46,19 +55,23 @@ def replay(text: GameText) -> Game:
                 break
             clock, clocks[board.turn] = clocks[board.turn], NOT_KNOWN
             line.play(move, clock)
-        elif line.plies and (left := _CLOCK.search(token)):
-            clocks[not board.turn] = 3600 * int(left[1]) + 60 * int(left[2]) + float(left[3])
+        elif line.plies and (left := seconds_left(token)) is not None:
+            clocks[not board.turn] = left
     if not line.plies:
         raise Unusable("no_moves", "the game has no moves")
-    return Game(line, cut)
+    return line, cut
 
 
 def start_position(text: GameText) -> chess.Board:
-    variant = text.tags.get("Variant", "")
-    if variant.strip().lower() not in _STANDARD:
-        raise Unusable("variant", f"the variant is {variant!r}")
-    fen = text.tags.get("FEN", "").strip()
+    fen = _start_fen(text)
     return read_fen(fen) if fen else chess.Board()
+
+
+def _start_fen(text: GameText) -> str:
+    variant = text.tags.get("variant", "")
+    if variant.strip().lower() not in _STANDARD:
+        raise Unusable("variant", f"the variant is {variant[:40]!r}")
+    return text.tags.get("fen", "").strip()
 
 
 def read_fen(fen: str) -> chess.Board:
@@ -92,10 +105,10 @@ def read_move(board: chess.Board, token: str) -> chess.Move:
 def checked_tokens(text: GameText) -> Iterator[tuple[int, str, str]]:
     """Moves, comments and brackets as (depth of variation, kind, text), with the brackets known to match."""
     depth, ended = 0, False
-    for kind, token in text.tokens():
+    for kind, token in tokens(text.movetext):
         depth += (kind == "open") - (kind == "close")
         if kind == "unclosed":
-            raise Unusable("unclosed_comment", "a { is never closed")
+            raise Unusable("unclosed_comment", f"the {{ in line {text.line_of(token)} is never closed")
         if depth < 0:
             raise Unusable("unbalanced_variation", "a ) closes nothing")
         if kind == "move" and ended:
@@ -112,6 +125,6 @@ def _main_line(text: GameText) -> Iterator[tuple[str, str]]:
     return ((kind, token) for depth, kind, token in checked_tokens(text) if depth == 0 and kind != "close")
 
 
-def _rating(text: GameText, tag: str) -> int:
-    match = _RATING.fullmatch(text.tags.get(tag, ""))
-    return int(match[1]) if match else NOT_KNOWN
+def ratings_of(text: GameText) -> tuple[int, int]:
+    white, black = (_RATING.fullmatch(text.tags.get(tag, "")) for tag in ("whiteelo", "blackelo"))
+    return int(white[1]) if white else NOT_KNOWN, int(black[1]) if black else NOT_KNOWN

@@ -1,87 +1,77 @@
-"""PGN as text: cuts a file into games and a game into tokens. It knows no rules of chess.
+"""One game's PGN as text: its tags and its tokens. This knows no rules of chess.
 
 python-chess's own reader skips what it doesn't recognise, which turns the German Sf3 into the pawn move f3.
 Here every word of the movetext reaches the caller, who must either understand it or give up the game.
 """
 
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
 
-from cm6.errors import UserError
+RESULT = r"1-0|0-1|1/2-1/2|½-½|\*"
+REMARK = r";.*+|%(?<=\n%).*+"  # a comment to the end of its line, or an escaped line
+COMMENT = rf"\{{[^}}]*\}}?|{REMARK}"
 
-MAX_GAME = 4 << 20  # characters
+# A value may hold quotes and brackets, so it ends only at a "] that the end of the line, a tag or a move follows.
+TAG = r'\[ *([\w+#=:-]+)[ \t]*"([^"\n]*(?:"[^"\n]*)*?)" *\](?=[ \t]*(?:[\[;{\n*]|\d+\.|\w+[1-8]\b|\Z))'
+MALFORMED_TAG = r"\[ *(\w*)(.*)"
 
-_RESULT = r"1-0|0-1|1/2-1/2|½-½|\*"
-_TAG = re.compile(r'\[\s*([\w+#=:-]+)\s*"(.*?)"\s*\](?=\s*(?:\[|;|\d+\.|$))')
-_GLUED_TAG = re.compile(rf'(.*(?:{_RESULT}))\s*\ufeff?(\[\w+ ".*)')
-_COMMENT = re.compile(r"\{[^}]*\}|;.*|(\{).*")
-_ENDS_GAME = re.compile(rf"(?:{_RESULT})$")
+_HEADER_PART = re.compile(rf"{TAG}|{MALFORMED_TAG}|{COMMENT}")
 _TOKEN = re.compile(
     rf"""
-      (?P<comment> \{{[^}}]*\}} | ;[^\n]* )
-    | (?P<unclosed> \{{.* )
-    | (?P<result> {_RESULT} )
-    | \d+\.+ | \d+(?=\s) | [.…]+ | \$\d+ | [!?]+ | \(?e\.p\.\)?   # move numbers and annotations
-    | (?: [-+=/]*[+=][-+=/]* | [±∓⩲⩱∞N] ) (?![^\s(){{])          # evaluations and "novelty", standing alone
+      (?P<comment> {COMMENT} )
+    | (?P<result> {RESULT} )
+    | \d+\.+ | [.…]+ | \$\d+ | [!?]+ | \(e\.p\.\) | e\.p\. | [\ufeff\x1a]  # move numbers and annotations
+    | (?: [1-9]\d* | [-/]*[+=][-+=/]* | [±∓⩲⩱∞N] ) (?![^\s(){{;])          # numbers and evaluations, standing alone
     | (?P<open> \( )
     | (?P<close> \) )
-    | (?P<move> [^\s{{}}();$!?]+ | \S )
+    | (?P<move> [^\s{{}}();$!?*\ufeff\x1a]+ | \S )
     """,
-    re.VERBOSE | re.DOTALL,
+    re.VERBOSE,
 )
+_MOVE_BEFORE_BRACE = re.compile(r"(?:[a-h][1-8]=?[NBRQ]?|[O0]-[O0])[+#!?\s$\d()]{0,40}\{")
+_CLOCK = re.compile(r"\[%clk\s+(\d{1,4}):(\d\d?):(\d\d?(?:\.\d+)?)")
 
 
-@dataclass
+@dataclass(frozen=True)
 class GameText:
-    line: int  # where it starts in its file
-    tags: dict[str, str] = field(default_factory=dict)
-    lines: list[str] = field(default_factory=list)
+    file: str
+    line: int  # where it starts
+    header: str
+    movetext: str
 
-    def tokens(self) -> Iterator[tuple[str, str]]:
-        """The movetext as (kind, text). The kinds are move, comment, open, close, result and unclosed."""
-        for match in _TOKEN.finditer("\n".join(self.lines)):
-            if match.lastgroup:
-                yield match.lastgroup, match[0]
+    @property
+    def place(self) -> str:
+        return f"{self.file.rpartition('/')[2]}, line {self.line}"
 
+    def line_of(self, part: str) -> int:
+        """Where this part of the movetext begins."""
+        return self.line + self.header.count("\n") + self.movetext.count("\n", 0, self.movetext.find(part))
 
-def split_games(lines: Iterable[str], path: Path) -> Iterator[GameText]:
-    """Yield each game's text. A game ends where the next one's tags begin, or its moves if it has no tags."""
-    game, size = GameText(1), 0
-    in_comment = has_moves = ended = False
-    for number, line in _meaningful_lines(lines):
-        tags = _TAG.findall(line) if line[0] == "[" else []
-        if tags and in_comment and _TAG.match(game.lines[-1]):
-            # One line of a comment may look like a tag. Two in a row are the next game, after an unclosed comment.
-            tags = _TAG.findall(game.lines.pop()) + tags
-            number, in_comment, has_moves = number - 1, False, True
-        if in_comment:
-            tags = []
-        elif (tags and (has_moves or tags[0][0] == next(iter(game.tags), None))) or (ended and line[0].isdigit()):
-            yield game
-            game, size, has_moves, ended = GameText(number), 0, False, False
-        if (size := size + len(line)) > MAX_GAME:
-            raise UserError(f"{path}, line {game.line}: a game may have at most {MAX_GAME:,} characters. Remove it.")
-        if tags:
-            game.tags.update(tags)
-            line = _TAG.sub("", line).strip()
-        if line and (in_comment or has_moves or line[0] != "["):  # A malformed tag is only a lost tag.
-            game.lines.append(line)
-            bare = _COMMENT.sub(r"\1", "{" + line if in_comment else line).strip()
-            in_comment = bare.endswith("{")
-            if bare := bare.removesuffix("{").strip():
-                has_moves, ended = True, bool(_ENDS_GAME.search(bare[-7:]))
-    if game.tags or has_moves or in_comment:
-        yield game
+    @cached_property
+    def tags(self) -> dict[str, str]:
+        """By lower-case name. A malformed tag still counts, or a game of Atomic might pass for chess."""
+        return {
+            (name or loose_name).lower(): value or loose_value.strip(' \t"“”]')
+            for name, value, loose_name, loose_value in _HEADER_PART.findall(self.header)
+        }
 
 
-def _meaningful_lines(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
-    """Number the lines and drop blank and escaped ones. Undo what `cat` does: a BOM, or a tag right after a result."""
-    for number, raw in enumerate(lines, 1):
-        line = raw.lstrip("\ufeff").strip(" \t\n\x1a")
-        if line.endswith('"]') and line[0] != "[" and (glued := _GLUED_TAG.fullmatch(line)):
-            yield number, glued[1]
-            yield number, glued[2]
-        elif line and (line[0] != "%" or "}" in line):
-            yield number, line
+def tokens(movetext: str) -> Iterator[tuple[str, str]]:
+    """As (kind, text). The kinds are move, comment, open, close, result and unclosed."""
+    for match in _TOKEN.finditer(movetext):
+        if kind := match.lastgroup:
+            yield "unclosed" if kind == "comment" and is_unclosed(match[0]) else kind, match[0]
+
+
+def is_unclosed(comment: str) -> bool:
+    """A comment may hold a {, but one that follows a move is the next comment: this one has swallowed moves."""
+    if comment[0] != "{":
+        return False
+    return comment[-1] != "}" or (comment.rfind("{") > 0 and bool(_MOVE_BEFORE_BRACE.search(comment)))
+
+
+def seconds_left(comment: str) -> float | None:
+    clock = _CLOCK.search(comment)
+    return 3600 * int(clock[1]) + 60 * int(clock[2]) + float(clock[3]) if clock else None

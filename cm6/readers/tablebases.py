@@ -8,7 +8,6 @@ import chess
 import chess.syzygy
 
 from cm6.errors import UserError
-from cm6.readers.mates import mating_moves
 
 
 class Tablebases:
@@ -28,7 +27,7 @@ class Tablebases:
         if board.castling_rights:
             return []
         try:
-            return mating_moves(board) or self._probe(board)
+            return list(filter(board.gives_checkmate, board.legal_moves)) or self._probe(board)
         except KeyError:  # A table that this ending can turn into is missing.
             return []
         except (OSError, IndexError, ValueError, struct.error) as error:

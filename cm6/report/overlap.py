@@ -13,9 +13,8 @@ from cm6.errors import UserError
 from cm6.feed.gather import gather
 from cm6.hashing import among, hash_slots, mix
 from cm6.parallel import worker_processes
-from cm6.readers.batches import GameBatch, Tally, game_batches
+from cm6.readers.batches import GameBatch, Tally, find_games, game_batches
 from cm6.readers.encoder import encode
-from cm6.readers.streams import find_files
 from cm6.report.showings import require_chess
 from cm6.rows import CONTEXT_SLOTS, OPENING, PHASES, Array
 from cm6.run.record import Record
@@ -29,7 +28,7 @@ def trace_games(record: Record, paths: Sequence[Path]) -> dict[str, Any]:
     require_chess(record.curriculum, "--games")
     tally, parts = Tally(), []
     with worker_processes() as workers:
-        for counted, part in workers.run(partial(_read, games) for games in game_batches(find_files(paths, [".pgn"]))):
+        for counted, part in workers.run(partial(_read, games) for games in game_batches(find_games(paths))):
             tally.add(counted)
             parts.append(part)
     moves = np.concatenate(parts)
@@ -48,7 +47,7 @@ def trace_games(record: Record, paths: Sequence[Path]) -> dict[str, Any]:
     return counts(np.ones(len(moves), bool)) | {
         "committed_step": record.step,
         "games_read": tally.games["read"],
-        "games_used": tally.games["used"],
+        "games_used": tally.used,
         "games_trained": len(np.unique(moves["game"][trained["context"] & (moves["phase"] != OPENING)])),
         "skipped": dict(tally.skipped),
         "by_phase": {name: counts(moves["phase"] == value) for value, name in enumerate(PHASES)},
@@ -56,11 +55,11 @@ def trace_games(record: Record, paths: Sequence[Path]) -> dict[str, Any]:
 
 
 def _read(games: GameBatch) -> tuple[Tally, Array]:
-    tally, lines = games.replay()
-    rows = encode(list(lines.values()), [0] * len(lines))
+    replayed = games.replay()
+    rows = encode(replayed.lines)
     moves = _hashed(rows.x, rows.y)
-    moves["game"], moves["phase"] = games.ids(lines)[rows.line], rows.phase
-    return tally, moves
+    moves["game"], moves["phase"] = replayed.ids[replayed.lines.line], rows.phase
+    return replayed.tally, moves
 
 
 def _hashed(x: Array, y: Array) -> Array:

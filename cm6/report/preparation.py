@@ -13,6 +13,8 @@ def render_preparation(report: dict[str, Any]) -> str:
     ]
     if report["games_cut_at_null_move"]:
         games.append(("  cut at a null move", report["games_cut_at_null_move"], ""))
+    if report["plies_filtered_out"]:
+        games.append(("  plies filtered out", report["plies_filtered_out"], ""))
     for reason, count in sorted(report["skipped"].items()):
         games.append((f"skipped: {reason}", count, f"first: {report['first_skipped'][reason]}"))
     states: list[tuple[Cell, ...]] = [

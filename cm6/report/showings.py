@@ -7,7 +7,8 @@ import numpy as np
 from cm6 import context
 from cm6.curriculum.folder import Curriculum
 from cm6.errors import UserError
-from cm6.readers.encoder import decode_position, move_of
+from cm6.readers.encoder import decode_position
+from cm6.readers.lines import move_of
 from cm6.rows import KINDS, PHASES, Array
 from cm6.run.losses import read_losses
 from cm6.run.record import Record

@@ -9,8 +9,9 @@ from cm6.curriculum.places import entries_of
 from cm6.errors import UserError
 from cm6.feed.plan import EMPTY
 from cm6.hashing import hash_slots
-from cm6.readers.encoder import Line, encode_next
+from cm6.readers.encoder import encode_next
 from cm6.readers.games import Unusable, read_fen
+from cm6.readers.lines import Line
 from cm6.report.showings import describe_entries, require_chess, showings_table
 from cm6.rows import Array
 from cm6.run.record import Record

@@ -2,7 +2,7 @@
 
 import torch
 
-from cm6.readers.encoder import target_of
+from cm6.readers.lines import target_of
 
 
 def log_probs(model, x, moves):

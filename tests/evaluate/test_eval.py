@@ -6,7 +6,8 @@ import zstandard
 from cm6.curriculum.folder import open_curriculum
 from cm6.evaluate.intervals import interval
 from cm6.play.policy import Reading, trained_model
-from cm6.readers.encoder import Line, decode_position, encode, move_of, target_of
+from cm6.readers.encoder import decode_position, encode
+from cm6.readers.lines import Line, Lines, move_of, target_of
 from cm6.run.weights import load_weights
 from tests.evaluate import plain
 from tests.harness import DEVICES, SHARED_DATA, Run, needs_real_data
@@ -110,7 +111,7 @@ def model_move(model, fen, moves):
     for move in [*moves, "0000"]:
         line.play(chess.Move.from_uci(move))
     line.board.pop()
-    return plain.ranking(model, encode([line], [0]).x[-1], line.board)[0], line.board
+    return plain.ranking(model, encode(Lines.of([line])).x[-1], line.board)[0], line.board
 
 
 HEADER = "PuzzleId,FEN,Moves,Rating,RatingDeviation,Themes\n"

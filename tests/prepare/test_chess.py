@@ -6,10 +6,12 @@ import pytest
 
 from cm6 import context
 from cm6.curriculum.folder import open_verified
-from cm6.prepare.states import STATE, Sample, Scratch
-from cm6.readers.encoder import decode_position, target_of
+from cm6.prepare.sampling import Handles, Sample, keys_of
+from cm6.readers.encoder import decode_position
+from cm6.readers.lines import target_of
 from tests.harness import SHARED_DATA, contents, needs_real_data
-from tests.readers.play import read_games, rows_of_pgn
+from tests.readers.decorations import plainly
+from tests.readers.play import random_games, read_games, replay_pgn, rows_of_pgn
 
 
 @pytest.fixture
@@ -19,6 +21,12 @@ def prepare(cm6, games, tmp_path):
         return open_verified(tmp_path / out), report
 
     return prepare
+
+
+def first_moves(games, plies):
+    return [
+        chess.Board().variation_san(list(game.mainline_moves())[:plies]) for game in read_games(games / "games.pgn")
+    ]
 
 
 def ties_of(curriculum, state):
@@ -39,10 +47,11 @@ def test_every_state_from_a_game_is_what_its_origin_says(prepare, games):
     assert (curriculum.kind == 2).any()
 
 
-def test_the_bytes_depend_on_the_seed_but_not_on_workers_or_paths(prepare, games, tmp_path):
+def test_the_bytes_depend_on_the_seed_but_not_on_reader_workers_or_paths(prepare, games, tmp_path):
     copy = shutil.copytree(games, tmp_path / "elsewhere")
     first, _ = prepare("--book", games / "book.tsv", "--workers", "1", out="first")
-    second, _ = prepare("--book", copy / "book.tsv", "--workers", "3", source=copy / "games.pgn", out="second")
+    flags = "--book", copy / "book.tsv", "--workers", "3", "--reader", "python-chess"
+    second, _ = prepare(*flags, source=copy / "games.pgn", out="second")
     third, _ = prepare("--book", games / "book.tsv", "--seed", "1", out="third")
     assert contents(first.folder) == contents(second.folder)
     assert first.manifest.schedule_sha256 != third.manifest.schedule_sha256
@@ -57,7 +66,7 @@ def test_max_states_bounds_all_states_and_theory_keeps_a_tenth(prepare, games, l
 
 
 def test_the_larger_source_is_cut_evenly_over_its_whole_input(prepare, games, tmp_path):
-    (tmp_path / "small.pgn").write_text("\n\n".join(map(str, read_games(games / "games.pgn")[:4])))
+    (tmp_path / "small.pgn").write_text("".join(map(plainly, random_games()[:15:5])))
     curriculum, report = prepare("--source1", tmp_path / "small.pgn", "--validation-share", "0")
     large, small = report["sources"]
     assert large["kept"] == small["kept"] == large["plies"] - large["cut"] < large["plies"] / 4
@@ -67,16 +76,43 @@ def test_the_larger_source_is_cut_evenly_over_its_whole_input(prepare, games, tm
 
 
 def test_validation_games_give_no_training_state_even_when_they_come_twice(prepare, games, tmp_path):
-    pgn = (games / "games.pgn").read_text()
+    pgn = "".join(f'[WhiteElo "1400"]\n\n{moves} *\n\n' for moves in first_moves(games, 30))
     (tmp_path / "twice.pgn").write_text(pgn + pgn.replace("1400", "2000"))
     curriculum, report = prepare("--validation-share", "0.3", source=tmp_path / "twice.pgn")
     trained = {(game - 1) % 30 for game in curriculum.origin["game"].tolist()}
     assert 0 < report["validation_games"] == 2 * (30 - len(trained))
-    rows = rows_of_pgn(pgn)
-    held_out = {x[:67].tobytes() for x, game in zip(rows.x, rows.line, strict=True) if game not in trained}
+    rows, game_of = rows_of_pgn(pgn), replay_pgn(pgn).lines.line
+    held_out = {x[:67].tobytes() for x, game in zip(rows.x, game_of, strict=True) if game not in trained}
     assert {x[:67].tobytes() for x in curriculum.val_x} <= held_out
     boards = {x[:67].tobytes() for x in curriculum.x}
     assert curriculum.val_unseen.tolist() == [x[:67].tobytes() not in boards for x in curriculum.val_x]
+
+
+def test_the_same_game_in_two_files_counts_once(prepare, games, tmp_path):
+    once, report = prepare(out="once")
+    copies = [str(game).replace("1400", "?") for game in read_games(games / "games.pgn") if game.end().ply() >= 40]
+    (tmp_path / "others.pgn").write_text("\n\n".join(copies).replace("grabber", "Grabber, G."))
+    shutil.copy(games / "games.pgn", tmp_path / "same.pgn")
+    twice, again = prepare("--source0", tmp_path / "others.pgn", tmp_path / "same.pgn", out="twice")
+    assert again["skipped"] == {"duplicate": len(copies) + 30}
+    assert all(again[key] == report[key] for key in ("games_used", "plies", "sources", "validation_games"))
+    assert (twice.x.tolist(), twice.origin.tolist()) == (once.x.tolist(), once.origin.tolist())
+
+
+def test_a_short_game_that_other_people_have_played_too_is_no_duplicate(prepare, games, tmp_path):
+    pgn = "".join(f'[White "{name}"]\n\n1. e4 e5 2. Qh5 Nc6 3. Bc4 Nf6 4. Qxf7# 1-0\n\n' for name in "ABA")
+    (tmp_path / "short.pgn").write_text(pgn)
+    _, report = prepare("--source0", tmp_path / "short.pgn")
+    assert (report["games_used"], report["skipped"]) == (32, {"duplicate": 1})
+    assert report["first_skipped"]["duplicate"].startswith("short.pgn, line 9")
+
+
+def test_the_bytes_do_not_depend_on_how_the_games_are_batched(prepare, monkeypatch):
+    whole, _ = prepare("--max-states", "300", "--validation-states", "20", out="whole")
+    monkeypatch.setattr("cm6.readers.batches._BATCH_CHARACTERS", 1500)
+    monkeypatch.setattr("cm6.prepare.candidates._PART", 50)
+    pieces, _ = prepare("--max-states", "300", "--validation-states", "20", out="pieces")
+    assert contents(whole.folder) == contents(pieces.folder)
 
 
 def test_book_rows_have_players_and_a_history_like_any_other(prepare, games):
@@ -90,7 +126,7 @@ def test_book_rows_have_players_and_a_history_like_any_other(prepare, games):
 
 def test_theory_wins_over_a_played_move_in_the_same_context(prepare, tmp_path):
     (tmp_path / "one.pgn").write_text("1. f3 e5 2. g4 a6 *\n")
-    shutil.copy(tmp_path / "one.pgn", tmp_path / "two.pgn")
+    (tmp_path / "two.pgn").write_text('[White "Someone else"]\n\n1. f3 e5 2. g4 a6 *\n')
     flags = "--source1", tmp_path / "two.pgn", "--theory-share", "0.5", "--validation-share", "0"
     curriculum, _ = prepare(*flags, source=tmp_path / "one.pgn")
     (theory,) = np.flatnonzero(curriculum.kind)
@@ -131,21 +167,18 @@ def test_a_curriculum_is_never_overwritten(cm6, games, own_data, data):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_a_sample_depends_on_neither_order_nor_batching(tmp_path, seed):
-    rng, states = np.random.default_rng(seed), np.zeros(500, STATE)
-    states["context"], states["precedence"] = rng.integers(0, 200, 500), np.arange(500)
+def test_a_sample_depends_on_neither_order_nor_batching(seed):
+    rng = np.random.default_rng(seed)
+    states = Handles(keys_of(rng.integers(0, 200, 500), seed), np.arange(500, dtype=np.uint64), np.arange(500))
 
-    def sample(name, batches):
-        scratch = Scratch(tmp_path / name)
-        chosen = Sample(scratch, "context", 30, seed)
+    def sample(batches):
+        chosen = Sample(30)
         for batch in batches:
-            chosen.offer(batch)
-        return scratch.read(chosen.places())[["context", "precedence"]].tolist()
+            chosen.offer(states[batch[states.key[batch] <= chosen.threshold]])
+        return chosen.chosen().place.tolist()
 
-    whole = sample("whole", [states])
-    assert sample("pieces", np.array_split(rng.permutation(states), 40)) == whole
-    assert [states["context"].tolist().index(key) for key, _ in whole] == [first for _, first in whole]
-    assert len(set(whole)) == 30
+    firsts = np.unique(states.key, return_index=True)[1][:30].tolist()
+    assert sample([np.arange(500)]) == sample(np.array_split(rng.permutation(500), 40)) == firsts
 
 
 @needs_real_data

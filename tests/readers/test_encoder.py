@@ -2,7 +2,7 @@ import chess
 import pytest
 
 from cm6.readers.encoder import decode_position, encode
-from cm6.readers.mates import mating_moves
+from cm6.readers.lines import Lines
 from tests.readers.play import random_line, rows_of_pgn
 
 UNKNOWN = 69
@@ -35,8 +35,8 @@ def test_castling_is_the_kings_move_and_promotions_have_their_classes():
 @pytest.mark.parametrize("seed", range(20))
 def test_rows_agree_with_python_chess(seed):
     other, line = random_line(seed + 100, 9), random_line(seed)
-    board, rows = chess.Board(), encode([other, line], [0, 1])
-    for x, move in zip(rows.x[rows.line == 1], line.board.move_stack, strict=True):
+    board, rows = chess.Board(), encode(Lines.of([other, line]))
+    for x, move in zip(rows.x[9:], line.board.move_stack, strict=True):
         assert decode_position(x).epd() == board.epd()
         assert x[67] - 110 == min(board.halfmove_clock, 100)
         assert x[68] - 211 == board.is_repetition(2) + board.is_repetition(3)
@@ -59,34 +59,3 @@ def test_a_context_does_not_depend_on_its_move_or_on_what_follows():
 def test_phases():
     assert rows_of_pgn("Nf3 Nf6 Ng1 Ng8 " * 6).phase.tolist() == [0] * 20 + [1] * 4
     assert rows_of_pgn('[FEN "rnb1k3/8/8/8/8/8/8/RNB1K3 w - - 0 1"]\n\n1. Kd1').phase.tolist() == [2]
-
-
-def by_brute_force(board):
-    return {move for move in board.legal_moves if board.gives_checkmate(move)}
-
-
-def test_the_mate_finder_agrees_with_trying_every_move():
-    mates = 0
-    for seed in range(40):
-        board = random_line(seed, 200).board
-        while board.move_stack:
-            board.pop()
-            expected = by_brute_force(board)
-            assert set(mating_moves(board)) == expected, board.fen()
-            mates += bool(expected)
-    assert mates > 50
-
-
-@pytest.mark.parametrize(
-    ("fen", "move"),
-    [
-        ("4rkr1/4p1p1/8/8/8/8/8/4K2R w K - 0 1", "e1g1"),
-        ("6nb/5Ppk/6pp/8/8/8/8/K7 w - - 0 1", "f7f8n"),
-        ("8/8/ppp5/R1Ppk3/8/8/8/K7 w - d6 0 1", None),
-        ("5brb/8/6pp/R4Ppk/6pp/8/8/K7 w - g6 0 1", None),
-    ],
-)
-def test_the_mate_finder_knows_the_rare_moves(fen, move):
-    board = chess.Board(fen)
-    assert set(mating_moves(board)) == by_brute_force(board)
-    assert move is None or chess.Move.from_uci(move) in mating_moves(board)

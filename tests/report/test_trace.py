@@ -2,7 +2,7 @@ import chess
 import pytest
 
 from cm6.curriculum.folder import open_curriculum
-from cm6.readers.encoder import target_of
+from cm6.readers.lines import target_of
 from tests.harness import STEPS, Run, flip_bit, spied
 from tests.readers.play import read_games
 

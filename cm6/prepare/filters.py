@@ -1,0 +1,77 @@
+"""Which games and moves of a source the user wants. This loads no chess library, since the command line needs it."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from cm6.errors import UserError
+
+# Lichess's classes, by the seconds that 40 moves may take.
+_SPEEDS = {"ultrabullet": 30, "bullet": 180, "blitz": 480, "rapid": 1500, "classical": 21600}
+SPEEDS = (*_SPEEDS, "correspondence")
+
+_TIME_CONTROL = re.compile(r"(?:(\d{1,4})/)?(\d{1,7})(?:\+(\d{1,5}(?:\.\d+)?))?(?::.*)?")
+
+
+@dataclass(frozen=True)
+class Filters:
+    min_rating: int | None = None
+    max_rating: int | None = None
+    time_control: Sequence[str] = ()
+    no_bots: bool = False
+    player: Sequence[str] = ()
+    skip_plies: int = 0
+    min_clock: int = 0
+
+    def __post_init__(self) -> None:
+        if self.max_rating is not None and (self.min_rating or 0) > self.max_rating:
+            raise UserError("--min-rating is above --max-rating, so no game could pass. Swap them.")
+        for wanted in self.time_control:
+            if wanted.lower() not in SPEEDS and not _TIME_CONTROL.fullmatch(wanted):
+                raise UserError(f"--time-control takes {', '.join(SPEEDS)} or seconds such as 180+2, not {wanted!r}.")
+
+    def in_use(self) -> dict[str, Any]:
+        given = {name: value for name, value in vars(self).items() if value != getattr(Filters, name) and value != []}
+        return {name: value if isinstance(value, int) else list(value) for name, value in given.items()}
+
+    def refusal(self, tags: Mapping[str, str], ratings: tuple[int, int]) -> tuple[str, str] | None:
+        """The reason to skip a game, and its detail. An unknown rating is negative."""
+        if self.player and not any(self.wanted_sides(tags)):
+            return "player", f"the players are {tags.get('white', '?')[:40]!r} and {tags.get('black', '?')[:40]!r}"
+        if self.no_bots and (
+            "BOT" in (tags.get("whitetitle"), tags.get("blacktitle"))
+            or "program" in (tags.get("whitetype"), tags.get("blacktype"))
+        ):
+            return "bot", "a player is marked as a program"
+        if (self.min_rating, self.max_rating) != (None, None) and (
+            min(ratings) < (self.min_rating or 0) or (self.max_rating is not None and max(ratings) > self.max_rating)
+        ):
+            return "rating", "the ratings are " + " and ".join(str(elo) if elo >= 0 else "unknown" for elo in ratings)
+        if self.time_control and not self._wants_time_control(given := tags.get("timecontrol", "?").strip()):
+            return "time_control", f"the time control is {given[:40]!r}"
+        return None
+
+    def wanted_sides(self, tags: Mapping[str, str]) -> tuple[bool, bool]:
+        """Whether White's moves are wanted, and Black's."""
+        if not self.player:
+            return True, True
+        names = {name.strip().casefold() for name in self.player}
+        return tags.get("white", "").strip().casefold() in names, tags.get("black", "").strip().casefold() in names
+
+    def _wants_time_control(self, given: str) -> bool:
+        names = {given.removesuffix("+0"), speed_of(given)}
+        return any(wanted.lower().removesuffix("+0") in names for wanted in self.time_control)
+
+
+def speed_of(time_control: str) -> str | None:
+    """The class of a TimeControl tag, from its first period.
+
+    >>> [speed_of(tag) for tag in ("60", "120+1", "180+0", "600+5", "40/5400+30:1800+30", "1/86400", "-", "?")]
+    ['bullet', 'bullet', 'blitz', 'rapid', 'classical', 'correspondence', 'correspondence', None]
+    """
+    if not (parts := _TIME_CONTROL.fullmatch(time_control)):
+        return "correspondence" if time_control == "-" else None
+    periods = max(1, 40 / (int(parts[1] or 40) or 40))
+    seconds = periods * int(parts[2]) + 40 * float(parts[3] or 0)
+    return next((speed for speed, limit in _SPEEDS.items() if seconds < limit), "correspondence")

@@ -6,8 +6,6 @@ import numpy as np
 
 from cm6.rows import Array
 
-_ROWS = 4096  # at a time, to stay in the CPU's cache
-
 
 def mix(values: Array, salt: Array | int = 0) -> Array:
     """Scramble 64-bit values one to one, with the finalizer of SplitMix64."""
@@ -29,14 +27,11 @@ def hash_words(words: Sequence[Array] | Array) -> Array:
 
 
 def hash_slots(slots: Array) -> Array:
-    """One hash for each row of 16-bit slots."""
-    rows, width = slots.shape
-    hashes, padded = np.empty(rows, np.uint64), np.zeros((min(rows, _ROWS), width + -width % 4), "<u2")
-    for start in range(0, rows, _ROWS):
-        part = padded[: rows - start]
-        part[:, :width] = slots[start : start + _ROWS]
-        hashes[start : start + _ROWS] = hash_words(part.view("<u8").T)
-    return hashes
+    """One hash for each row of 16-bit slots: a weighted sum of their pairs, mixed."""
+    pairs, odd = divmod(slots.shape[1], 2)
+    weights = mix(np.arange(pairs + 1)) | np.uint64(1)
+    words = np.ascontiguousarray(slots[:, : 2 * pairs], "<u2").view("<u4")
+    return mix(np.einsum("np,p->n", words, weights[:-1]) + (slots[:, -1].astype(np.uint64) * weights[-1] if odd else 0))
 
 
 def among(hashes: Array, others: Array) -> Array:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from cm6.prepare.states import inputs_of
 from cm6.readers.encoder import decode_boards
 from cm6.readers.moves import legal_moves
 from cm6.rows import TARGET_CLASSES, Array
@@ -18,7 +19,7 @@ def baselines(training_targets: Array, validation: Array) -> dict[str, float]:
     by_chance = by_frequency = 0.0
     for start in range(0, len(validation), _CHUNK):
         states = validation[start : start + _CHUNK]
-        legal = legal_moves(decode_boards(states["x"]))
+        legal = legal_moves(decode_boards(inputs_of(states)))
         moves, best = np.ravel_multi_index(legal[1:], _SHAPE), np.zeros(len(states), np.int64)
         np.maximum.at(best, legal.position, frequency[moves] * len(frequency) + moves)
         by_chance += float((1 / np.bincount(legal.position)).sum())

@@ -38,7 +38,7 @@ GAME = np.dtype(
     align=True,
 )
 
-_PART = 1 << 14  # plies
+_PART = 1 << 15  # plies
 
 
 @dataclass(frozen=True)
@@ -95,23 +95,13 @@ class Sifter:
         source, held_out = games["source"][lines.line], games["held_out"][lines.line]
         training, validation = wanted & ~held_out, wanted & held_out
 
-        # Theory comes from training games only. After a repetition, a table's move might be the one that draws.
-        mate = np.zeros(len(wanted), bool)
-        if thresholds["mates"]:
-            mate[mating_moves(lines.boards).position] = True
-        few_pieces = np.bitwise_count(np.bitwise_or.reduce(lines.boards[: bb.BLACK])) <= self.table_pieces
-        theory = {"mates": training & mate, "endgames": training & few_pieces & ~mate & (lines.repetition == 0)}
-
-        offered = {}
+        # Theory comes from training games only.
+        offered = self._theory(lines, rows.x, training, thresholds)
         keys = keys_of(context_hashes(rows.x), self.recipe.seed)
         for use, eligible in (("ordinary", training), ("validation", validation)):
             for number in range(SOURCES):
                 plies = np.flatnonzero(eligible & (source == number) & (keys <= thresholds[f"{use}{number}"]))
                 offered[f"{use}{number}"] = plies, keys[plies]
-        for name, eligible in theory.items():
-            plies = np.flatnonzero(eligible)
-            keys = keys_of(position_hashes(rows.x[plies]), self.recipe.seed)
-            offered[name] = plies[keys <= thresholds[name]], keys[keys <= thresholds[name]]
 
         stored, places = np.zeros(len(wanted), bool), np.zeros(len(wanted), np.int64)
         for plies, _ in offered.values():
@@ -124,6 +114,20 @@ class Sifter:
             (name, Handles(keys, precedence[plies], places[plies]), lines.line[plies])
             for name, (plies, keys) in offered.items()
         ]
+
+    def _theory(
+        self, lines: Lines, x: Array, eligible: Array, thresholds: dict[str, int]
+    ) -> dict[str, tuple[Array, Array]]:
+        """The plies and the keys for each pool. Far into a large input, few keys are low enough to look for a mate."""
+        keys = keys_of(position_hashes(x), self.recipe.seed)
+        few_pieces = np.bitwise_count(np.bitwise_or.reduce(lines.boards[: bb.BLACK])) <= self.table_pieces
+        # After a repetition, a table's move might be the one that draws.
+        endgame = eligible & (keys <= thresholds["endgames"]) & few_pieces & (lines.repetition == 0)
+        wanted = eligible & (keys <= thresholds["mates"])
+        searched, mate = np.flatnonzero(wanted | endgame), np.zeros(len(keys), bool)
+        mate[searched[mating_moves(lines.boards.take(searched, axis=1)).position]] = True
+        pools = {"mates": np.flatnonzero(wanted & mate), "endgames": np.flatnonzero(endgame & ~mate)}
+        return {name: (plies, keys[plies]) for name, plies in pools.items()}
 
 
 def _wanted(lines: Lines, games: Array) -> Array:

@@ -22,7 +22,7 @@ from cm6.prepare.finishing import pass_audit
 from cm6.prepare.recipe import Recipe
 from cm6.prepare.sampling import Handles
 from cm6.prepare.scan import scan_games
-from cm6.prepare.states import Scratch
+from cm6.prepare.states import Scratch, inputs_of, position_hashes
 from cm6.prepare.theory import POOLS, Theory, gather_theory
 from cm6.readers import books
 from cm6.readers.batches import Tally, find_games
@@ -93,7 +93,7 @@ def _choose(recipe: Recipe, scratch: Scratch, worker_count: int | None) -> _Choi
     report["validation_share"] = recipe.validation_share
     report["filters"] = [own.in_use() for own in recipe.filters[: 1 + bool(recipe.source1)]]
     spread = training[:: 1 + len(training) // _BASELINE_STATES]
-    report["baselines"] = baselines(scratch.column("y", spread), scratch.read(validation))
+    report["baselines"] = baselines(scratch.read(spread)["y"], scratch.read(validation))
     return _Choice(training, validation, theory.ties, [*(file.name for file in files), _RANDOM_ENDGAMES], report)
 
 
@@ -146,10 +146,11 @@ def _chunks(choice: _Choice, scratch: Scratch) -> Iterator[dict[str, Array]]:
         ties = np.repeat(states["y"], counts, axis=0)
         if theory_ties:
             ties[np.repeat(states["kind"] != ORDINARY, counts)] = np.concatenate(theory_ties)
-        columns = {name: states[name] for name in ("x", "y", "source", "phase", "kind", "origin", "position")}
-        yield columns | {"ties": ties, "offsets": (tie_total + np.cumsum(counts)).astype(np.uint64)}
-        positions[written : written + len(states)] = states["position"]
+        x, offsets = inputs_of(states), (tie_total + np.cumsum(counts)).astype(np.uint64)
+        positions[written : written + len(states)] = hashes = position_hashes(x)
+        columns = {name: states[name] for name in ("y", "source", "phase", "kind", "origin")}
+        yield columns | {"x": x, "position": hashes, "ties": ties, "offsets": offsets}
         written, tie_total = written + len(states), tie_total + len(ties)
 
-    yield {f"val_{name}": held_out[name] for name in ("x", "y", "source", "phase")}
-    yield {"val_unseen": ~among(held_out["position"], positions)}
+    yield {f"val_{name}": held_out[name] for name in ("y", "source", "phase")}
+    yield {"val_x": (x := inputs_of(held_out)), "val_unseen": ~among(position_hashes(x), positions)}

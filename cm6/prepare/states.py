@@ -7,20 +7,24 @@ from pathlib import Path
 
 import numpy as np
 
-from cm6.context import POSITION_SLOTS
+from cm6 import context
 from cm6.hashing import hash_slots
 from cm6.readers.encoder import Rows
-from cm6.rows import CONTEXT_SLOTS, INPUT_SLOTS, ORIGIN, TARGETS, Array
+from cm6.rows import CONTEXT_SLOTS, INPUT_SLOTS, ORIGIN, TARGETS, Array, set_targets
 
+# The slots that are in use, each in as few bytes as its tokens need. The scratch file's size sets the speed.
+_PARTS = {
+    "squares": ("u1", slice(0, context.TURN.slot)),
+    "rules": ("u1", slice(context.TURN.slot, context.PLAYER_SLOTS.start)),
+    "players": ("<u2", context.PLAYER_SLOTS),
+    "history": ("u1", context.HISTORY_SLOTS),
+}
 STATE = np.dtype(
     [
-        ("x", "<u2", INPUT_SLOTS),
         ("origin", ORIGIN),
-        ("position", "<u8"),  # a hash
+        *((name, kind, slots.stop - slots.start) for name, (kind, slots) in _PARTS.items()),
         ("y", "<u2", TARGETS),
-        ("source", "u1"),
-        ("phase", "u1"),
-        ("kind", "u1"),
+        *((label, "u1") for label in ("source", "phase", "kind")),
     ],
     align=True,
 )
@@ -30,9 +34,18 @@ _CHUNK = 1 << 13
 
 def new_states(rows: Rows) -> Array:
     states = np.zeros(len(rows.x), STATE)
-    states["x"], states["y"], states["phase"] = rows.x, rows.y, rows.phase
-    states["position"] = position_hashes(rows.x)
+    for name, (_, slots) in _PARTS.items():
+        states[name] = rows.x[:, slots]
+    states["y"], states["phase"] = rows.y, rows.phase
     return states
+
+
+def inputs_of(states: Array) -> Array:
+    x = np.full((len(states), INPUT_SLOTS), context.UNKNOWN, np.uint16)
+    for name, (_, slots) in _PARTS.items():
+        x[:, slots] = states[name]
+    set_targets(x, states["y"])
+    return x
 
 
 def context_hashes(x: Array) -> Array:
@@ -40,7 +53,7 @@ def context_hashes(x: Array) -> Array:
 
 
 def position_hashes(x: Array) -> Array:
-    return hash_slots(x[:, POSITION_SLOTS])
+    return hash_slots(x[:, context.POSITION_SLOTS])
 
 
 class Scratch:
@@ -60,9 +73,6 @@ class Scratch:
 
     def read(self, places: Array) -> Array:
         return self._states().take(places)
-
-    def column(self, name: str, places: Array) -> Array:
-        return self._states()[name][places]
 
     def chunks(self, places: Array, size: int = _CHUNK) -> Iterator[Array]:
         states = self._states()

@@ -21,20 +21,20 @@ from cm6.parallel import Workers
 from cm6.prepare.recipe import Recipe
 from cm6.prepare.sampling import Handles, first_of_each, keys_of
 from cm6.prepare.scan import Scan
-from cm6.prepare.states import Scratch, context_hashes, new_states
+from cm6.prepare.states import Scratch, context_hashes, inputs_of, new_states, position_hashes
 from cm6.readers.bitboards import board_of
 from cm6.readers.books import Book, BookPosition
 from cm6.readers.encoder import decode_boards, encode_next
 from cm6.readers.lines import Line, target_of
 from cm6.readers.moves import legal_moves, mating_moves
 from cm6.readers.tablebases import Tablebases, random_position
-from cm6.rows import BOOK, EXACT, PHASES, SOURCES, TARGETS, Array, set_targets
+from cm6.rows import BOOK, EXACT, PHASES, SOURCES, TARGETS, Array
 
 POOLS = ("mates", "game_endgames", "random_endgames", "book")  # A position in several belongs to the first.
 
 _BATCH = 128
 _NO_SOURCE = SOURCES  # of a state that didn't come from a game
-_DONORS = 100_000
+_DONORS = 20_000
 
 _Labelled = tuple[Array, list[Array]]  # states, and the ties of each
 
@@ -59,18 +59,18 @@ def gather_theory(
 ) -> Theory:
     """At most `budget` states, in equal parts from each pool. What a small pool can't fill goes to the larger ones."""
     pools = sorted(_pools(scan, book, files, recipe, scratch), key=lambda pool: pool.size)
-    donors = [handles.place[:_DONORS] for handles in scan.ordinary]
-    donor_phases = [scratch.column("phase", places) for places in donors]
-    parts, ties = [], dict[int, Array]()
+    donors = [_players_by_phase(scratch.read(handles.place[:_DONORS])) for handles in scan.ordinary]
+    parts, positions, ties = [], [np.zeros(0, np.uint64)], dict[int, Array]()
     for done, pool in enumerate(pools):
         wanted = min(pool.size, (budget - len(ties)) // (len(pools) - done))
         for states, their_ties in _take(pool, wanted, workers):
-            _deal(states, recipe.seed, donors, donor_phases, scratch)
-            keys, places = keys_of(context_hashes(states["x"]), recipe.seed), scratch.append(states)
+            positions.append(position_hashes(inputs_of(states)))
+            _deal(states, mix(positions[-1], recipe.seed), donors)
+            keys, places = keys_of(context_hashes(inputs_of(states)), recipe.seed), scratch.append(states)
             parts.append(Handles(keys, np.full(len(states), POOLS.index(pool.name), np.uint64), places))
             ties.update(zip(places.tolist(), their_ties, strict=True))
     found = Handles.joined(parts)
-    return Theory(found[first_of_each(scratch.column("position", found.place), found.precedence)], ties)
+    return Theory(found[first_of_each(np.concatenate(positions), found.precedence)], ties)
 
 
 def _pools(scan: Scan, book: Book, files: Sequence[Path], recipe: Recipe, scratch: Scratch) -> Iterator[_Pool]:
@@ -103,17 +103,19 @@ def _take(pool: _Pool, wanted: int, workers: Workers) -> Iterator[_Labelled]:
                 return
 
 
-def _deal(states: Array, seed: int, donors: list[Array], donor_phases: list[Array], scratch: Scratch) -> None:
+def _players_by_phase(states: Array) -> list[Array]:
+    """Those of all phases stand in for a phase that has none."""
+    by_phase = (states["players"][states["phase"] == phase] for phase in range(len(PHASES)))
+    return [players if len(players) else states["players"] for players in by_phase]
+
+
+def _deal(states: Array, draws: Array, donors: list[list[Array]]) -> None:
     """Deal the states to the sources. Those without a game of that source borrow its players, in the same phase."""
-    draws = mix(states["position"], seed)
     sources = draws % SOURCES
     for source in range(SOURCES):
-        for phase in range(len(PHASES)):
+        for phase, players in enumerate(donors[source]):
             needy = (sources == source) & (states["source"] != source) & (states["phase"] == phase)
-            alike = donors[source][donor_phases[source] == phase]
-            alike = alike if len(alike) else donors[source]
-            lenders = scratch.column("x", alike[draws[needy] // SOURCES % len(alike)])
-            states["x"][needy, context.PLAYER_SLOTS] = lenders[:, context.PLAYER_SLOTS]
+            states["players"][needy] = players[draws[needy] // SOURCES % len(players)]
     states["source"] = sources
 
 
@@ -130,17 +132,17 @@ def _label_book(positions: list[BookPosition], files: Sequence[Path]) -> _Labell
 
 
 def _label_mates(states: Array) -> _Labelled:
-    return _label_exact(states, mating_moves(decode_boards(states["x"])).by_position(len(states)))
+    return _label_exact(states, mating_moves(decode_boards(inputs_of(states))).by_position(len(states)))
 
 
 def _label_endgames(states: Array, syzygy: Path) -> _Labelled:
-    boards = decode_boards(states["x"]).T.tolist()
+    boards = decode_boards(inputs_of(states)).T.tolist()
     return _label_exact(states, [_targets(_tablebases(syzygy).best_moves(board_of(words))) for words in boards])
 
 
 def _label_exact(states: Array, ties: list[Array]) -> _Labelled:
     """A position in which every move ties teaches nothing."""
-    legal = np.bincount(legal_moves(decode_boards(states["x"])).position, minlength=len(states))
+    legal = np.bincount(legal_moves(decode_boards(inputs_of(states))).position, minlength=len(states))
     useful = [index for index, tied in enumerate(ties) if 0 < len(tied) < legal[index]]
     return _with_ties(states[useful], [ties[index] for index in useful], EXACT)
 
@@ -180,5 +182,4 @@ def _targets(moves: Iterable[chess.Move]) -> Array:
 def _with_ties(states: Array, ties: list[Array], kind: int) -> _Labelled:
     states["kind"] = kind
     states["y"] = np.array([targets[0] for targets in ties]).reshape(-1, TARGETS)
-    set_targets(states["x"], states["y"])
     return states, ties

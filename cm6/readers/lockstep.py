@@ -17,7 +17,7 @@ from cm6.readers.movetext import ANY_PIECE, CASTLING, main_lines
 from cm6.rows import Array
 
 _MOST_PLIES = 1000  # A step for a single long game costs more than python-chess's.
-_PART = 1 << 14
+_PART = 1 << 15
 
 _FILES, _RANKS = (np.array([*masks, chess.BB_ALL], np.uint64) for masks in (chess.BB_FILES, chess.BB_RANKS))
 

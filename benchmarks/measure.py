@@ -1,0 +1,55 @@
+"""Times whole commands, and sets rivals side by side."""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+CORES = sorted(os.sched_getaffinity(0))
+
+
+@dataclass(frozen=True)
+class Cost:
+    seconds: float
+    private_bytes: int  # the peak, over all its processes, of the memory that no file backs
+    output: str
+
+
+def python(*arguments: object, cores: int = len(CORES), cwd: Path | None = None) -> Cost:
+    """Run this interpreter to its end on so many cores. Its memory is read twenty times a second."""
+    pin, peak = partial(os.sched_setaffinity, 0, CORES[:cores]), 0
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
+        started = time.perf_counter()
+        command = [sys.executable, *map(str, arguments)]
+        with subprocess.Popen(command, stdout=output, stderr=errors, preexec_fn=pin, cwd=cwd) as process:
+            while process.poll() is None:
+                peak = max(peak, sum(_private_bytes(process.pid)))
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(0.05)
+        seconds = time.perf_counter() - started
+        output.seek(0)
+        errors.seek(0)
+        if process.returncode:
+            raise RuntimeError(f"{' '.join(command)} failed:\n{output.read()}{errors.read()}")
+        return Cost(seconds, peak, output.read())
+
+
+def _private_bytes(pid: int | str) -> Iterator[int]:
+    with suppress(OSError, IndexError):  # It has just ended.
+        yield 1024 * int(Path(f"/proc/{pid}/status").read_text().split("RssAnon:")[1].split()[0])
+        for children in Path(f"/proc/{pid}/task").glob("*/children"):
+            for child in children.read_text().split():
+                yield from _private_bytes(child)
+
+
+def alternating(rounds: int, *rivals: Callable[[], float]) -> list[float]:
+    """Each rival's median. They take turns, so that a change in the machine's speed touches all alike."""
+    results = [[rival() for rival in rivals] for _ in range(rounds)]
+    return [statistics.median(column) for column in zip(*results, strict=True)]

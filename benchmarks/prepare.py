@@ -1,4 +1,4 @@
-"""The whole of `cm6 prepare chess` on one core, with each reader, beside a plain python-chess loop on the same games."""
+"""The whole of `cm6 prepare chess` on one core, with each reader, beside a plain python-chess loop."""
 
 import argparse
 import io

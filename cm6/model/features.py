@@ -41,21 +41,29 @@ def square_flags(black_B: Tensor, squares_BF: Tensor) -> Tensor:
     return seen_BF[:, None, :] == _range(64, seen_BF)[:, None]
 
 
-def square_features(x_BT: Tensor) -> Tensor:
-    """For each square: its piece (own or enemy), the recent moves from and to it, castling and en passant."""
+def piece_flags(x_BT: Tensor) -> Tensor:
+    """For each square, one of: empty, the mover's pawn to king, and the opponent's."""
     black_B = black_to_move(x_BT)
     pieces_BT = mirror_where(black_B, x_BT[:, :64] - context.PIECE.first)
     pieces_BT = torch.where(black_B[:, None] & (pieces_BT > 0), (pieces_BT + 5) % 12 + 1, pieces_BT)
-    bits = _range(4, x_BT)
+    return (pieces_BT[..., None] == _range(context.PIECE.size, x_BT)).float()
+
+
+def en_passant_flags(x_BT: Tensor) -> Tensor:
+    file_B = _value(x_BT, context.EN_PASSANT) - 1
+    square_B = torch.where(file_B >= 0, 40 + file_B, context.UNKNOWN)  # always the mover's sixth rank
+    return square_B[:, None] == _range(64, x_BT)
+
+
+def square_marks(x_BT: Tensor) -> Tensor:
+    """For each square: the recent moves from and to it, castling and en passant."""
+    black_B, bits = black_to_move(x_BT), _range(4, x_BT)
     corners = (1 - bits % 2) * 7 + bits // 2 * _MIRROR  # h1, a1, h8, a8
     rooks_BF = torch.where(_value(x_BT, context.CASTLING)[:, None] & 2**bits > 0, corners, context.UNKNOWN)
-    file_B = _value(x_BT, context.EN_PASSANT) - 1
-    en_passant_B = torch.where(file_B >= 0, 40 + file_B, context.UNKNOWN)  # always the mover's sixth rank
     planes = (
-        pieces_BT[..., None] == _range(context.PIECE.size, x_BT),
         square_flags(black_B, _history(x_BT)[..., :2].flatten(1)),
         square_flags(black_B, rooks_BF).any(2, keepdim=True),
-        (en_passant_B[:, None] == _range(64, x_BT))[..., None],
+        en_passant_flags(x_BT)[..., None],
     )
     return torch.cat(planes, 2).float()
 

@@ -58,7 +58,8 @@ def test_the_board_model_sees_a_mirrored_game_alike(seed):
     flipped = [chess.Move(move.from_square ^ 56, move.to_square ^ 56, move.promotion) for move in moves]
     games = (chess.Board(), moves), (chess.Board().mirror(), flipped)
     one, other = (torch.tensor(rows_of(board, line).x.astype(int)) for board, line in games)
-    assert torch.equal(features.square_features(one), features.square_features(other))
+    assert torch.equal(features.piece_flags(one), features.piece_flags(other))
+    assert torch.equal(features.square_marks(one), features.square_marks(other))
     net = model()
     net.game_in.weight.data[:, :2] = 0  # Only these two features tell the colours apart.
     torch.testing.assert_close(net(one)[:, :2, torch.arange(64) ^ 56], net(other)[:, :2, :64])

@@ -1,5 +1,6 @@
 """Chooses this process's device and makes torch repeat itself on it."""
 
+import ctypes
 import os
 from dataclasses import dataclass
 
@@ -35,7 +36,15 @@ def _cpu_bf16() -> list[str]:
     return [name for name in ("avx512_bf16", "amx_bf16") if torch.cpu.get_capabilities().get(name)]
 
 
+def _keep_freed_memory() -> None:
+    """By default glibc returns a step's activations to the kernel, and the next step faults every page in again."""
+    trim_threshold, mmap_threshold, libc = -1, -3, ctypes.CDLL(None)
+    libc.mallopt(trim_threshold, 1 << 30)
+    libc.mallopt(mmap_threshold, 32 << 20)  # the largest that it takes
+
+
 def set_up_hardware(config: Config, team: Team) -> Hardware:
+    _keep_freed_memory()
     os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"  # cuBLAS reads this when it starts.
     torch.set_num_threads(config.train.threads)
     torch.use_deterministic_algorithms(True)

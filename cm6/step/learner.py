@@ -53,6 +53,7 @@ class Learner:
         # Gradients stay outside the buckets. DDP rearranges those after a launch's first step, and the order of a
         # CUDA reduction depends on the alignment of its input, so their norm would depend on when the run resumed.
         self._ddp = DistributedDataParallel(trained, process_group=group, gradient_as_bucket_view=False)
+        self._ddp.broadcast_buffers = False  # They are constant tables.
         self._ddp._set_ddp_runtime_logging_sample_rate(2**31 - 1)  # Its timings wait for the GPU every 100 steps.
         self._parameters = list(model.parameters())
         self._lane_sum = LaneSum(self._parameters, group)

@@ -27,7 +27,7 @@ data/generated: | $(INSTALLED)
 	$(BIN)/cm6 generate --out $@
 
 test: $(INSTALLED)
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -12,6 +12,10 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from cm6.run.folder import RunFolder
+
 CORES = sorted(os.sched_getaffinity(0))
 
 
@@ -47,6 +51,17 @@ def _private_bytes(pid: int | str) -> Iterator[int]:
         for children in Path(f"/proc/{pid}/task").glob("*/children"):
             for child in children.read_text().split():
                 yield from _private_bytes(child)
+
+
+def logged(run: RunFolder, tag: str) -> float:
+    """The median of one of a run's TensorBoard scalars."""
+    return statistics.median(event.value for event in EventAccumulator(str(run.tensorboard)).Reload().Scalars(tag))
+
+
+def median_costs(rounds: int, *rivals: Callable[[], Cost]) -> list[Cost]:
+    """Like `alternating`: each rival's run of median length."""
+    results = [[rival() for rival in rivals] for _ in range(rounds)]
+    return [sorted(column, key=lambda cost: cost.seconds)[rounds // 2] for column in zip(*results, strict=True)]
 
 
 def alternating(rounds: int, *rivals: Callable[[], float]) -> list[float]:

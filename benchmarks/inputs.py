@@ -1,0 +1,70 @@
+"""Generated inputs of any size. They are kept in data/benchmarks, which takes 6 GB and may be deleted at any time."""
+
+import random
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks.job import CHECKOUT
+from cm6.curriculum.folder import open_curriculum
+from cm6.curriculum.schedule import Order, paired_entries
+from cm6.curriculum.writer import seal, stored_labels, write_arrays
+from cm6.files import atomic_folder
+from cm6.prepare.chess import prepare_chess
+from cm6.prepare.finishing import pass_audit
+from cm6.prepare.generated import generate
+from cm6.prepare.recipe import Recipe
+from cm6.rows import Array
+
+FULL_SIZE = Recipe([]).state_limit
+TENTH_SIZE = FULL_SIZE // 10
+
+_KEPT = CHECKOUT / "data" / "benchmarks"
+_SMALL_SIZE = 10_000  # Few enough for the games' theory to fill its tenth.
+
+
+def _games() -> Path:
+    if not (folder := _KEPT / "games").exists():
+        generate(folder, 1000, seed=0)
+    return folder
+
+
+def write_games(path: Path, states: int) -> None:
+    """A PGN with more than so many different states: the same few games, under ever new ratings.
+
+    They are cut to 19 moves, because longer games with the same moves count as one.
+    """
+    rng, games = random.Random(0), re.findall(r"^(1\. .*?) 20\. ", (_games() / "games.pgn").read_text(), re.MULTILINE)
+    with path.open("w") as file:
+        for _ in range(states // 26):
+            white, black = rng.randrange(4000), rng.randrange(4000)
+            file.write(f'[WhiteElo "{white}"]\n[BlackElo "{black}"]\n\n{rng.choice(games)} *\n\n')
+
+
+def small_curriculum() -> Path:
+    if not (folder := _KEPT / "small").exists():
+        prepare_chess(Recipe([_games()], book=[_games() / "book.tsv"], max_states=_SMALL_SIZE), folder)
+    return folder
+
+
+def curriculum_of(states: int) -> Path:
+    """Copies of the small one's states, told apart by two unused slots. Each position thus has many states."""
+    small, out = open_curriculum(small_curriculum()), _KEPT / str(states)
+
+    def chunks() -> Iterator[dict[str, Array]]:
+        yield {f"val_{name}": getattr(small, f"val_{name}") for name in ("x", "y", "source", "phase", "unseen")}
+        yield {"offsets": small.offsets[:1]}
+        same = {name: getattr(small, name) for name in ("y", "source", "phase", "kind", "ties", "origin", "position")}
+        for copy in range(states // len(small.x)):
+            x = small.x.copy()
+            x[:, 73:75] = divmod(copy, 400)
+            yield same | {"x": x, "offsets": small.offsets[1:] + copy * len(small.ties)}
+
+    if not out.exists():
+        with atomic_folder(out) as folder:
+            write_arrays(folder, chunks())
+            labels, manifest = stored_labels(folder), small.manifest
+            entries, preparation = paired_entries(labels, Order()), {"validation_states": len(small.val_y)}
+            seal(folder, manifest.rows, labels, Order(), entries, manifest.origin_files, preparation)
+            pass_audit(folder)
+    return out

@@ -1,0 +1,116 @@
+"""cm6's whole training loop beside a bare step and a plain DDP loop. Start it with python or with torchrun.
+
+The three take turns of 20 steps in the same processes. The rivals run with deterministic algorithms off.
+"""
+
+import argparse
+import itertools
+import os
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import closing
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+from torch.utils.data import DataLoader, DistributedSampler
+
+from benchmarks.inputs import TENTH_SIZE, curriculum_of
+from benchmarks.plain import Rows, plain_step
+from cm6.config.loading import load_config
+from cm6.run.folder import RunFolder
+from cm6.step.flops import flops_per_row, peak_flops
+from cm6.step.team import join_team
+from cm6.tables import table
+from cm6.train.loop import train
+from cm6.train.observer import Observer
+from cm6.train.recorder import Recorder
+from cm6.train.signals import Signals
+from cm6.train.start import begin, find_start
+from cm6.train.training import Setup, Training, set_up
+from cm6.train.votes import Decision, Votes
+
+_TURN = 20
+_FIRST_TURN = 25  # After a warm-up. A turn never ends on a save, whose background work would slow a rival.
+
+
+class _Turns(Votes):
+    """Lets the rivals run between two of cm6's steps, and keeps everyone's time."""
+
+    def __init__(self, training: Training, folder: RunFolder) -> None:
+        super().__init__(training, folder, Signals(), time.time)
+        self._rivals, self._since = _rivals(training.setup), 0.0
+        self.seconds: dict[str, list[float]] = defaultdict(list)
+
+    def decide(self) -> Decision:
+        step = self._training.step
+        if step >= _FIRST_TURN and (step - _FIRST_TURN) % _TURN == 0:
+            self._end_turn("cm6's whole loop")
+            torch.use_deterministic_algorithms(False)
+            for name, rival in self._rivals.items():
+                for _ in range(_TURN):
+                    rival()
+                self._end_turn(name)
+            torch.use_deterministic_algorithms(True)
+        return super().decide()
+
+    def _end_turn(self, name: str) -> None:
+        if self._training.setup.hardware.device.type == "cuda":
+            torch.cuda.synchronize()
+        self._training.setup.team.maximum([0])  # A turn ends with its slowest process.
+        since, self._since = self._since, time.perf_counter()
+        if self._training.step > _FIRST_TURN:
+            self.seconds[name].append(self._since - since)
+
+
+def _rivals(setup: Setup) -> dict[str, Callable[[], None]]:
+    rows, device = Rows(setup.curriculum), setup.hardware.device
+    cuda = device.type == "cuda"  # On a CPU, a loader's workers would only take the trainer's cores.
+    sampler: DistributedSampler[int] = DistributedSampler(rows)
+    loader = DataLoader(rows, setup.config.train.micro_batch, sampler=sampler, num_workers=4 * cuda, pin_memory=cuda)
+    batches = iter(loader)
+    resident = [tensor.to(device) for tensor in next(batches)]
+    return {
+        "a bare step, on one resident batch": plain_step(setup, itertools.repeat(resident), ddp=False),
+        "plain DDP with a DataLoader": plain_step(setup, batches, ddp=True),
+    }
+
+
+def _report(setup: Setup, seconds: dict[str, list[float]]) -> str:
+    speeds = {name: setup.plan.step_size * _TURN * len(turns) / sum(turns) for name, turns in seconds.items()}
+    ours, peak = next(iter(speeds.values())), peak_flops(setup.hardware, setup.team)
+    flops = flops_per_row(setup.config.model, setup.curriculum.manifest.rows)
+    rows = [
+        (name, round(speed), f"{ours / speed:.3f}", f"{flops * speed / peak:.1%}" if peak else "-")
+        for name, speed in speeds.items()
+    ]
+    return table(rows, (f"{setup.team.size} process(es)", "rows a second", "cm6's ratio to it", "MFU"))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--config", default="cpu")
+    parser.add_argument("--turns", type=int, default=25)
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
+    arguments = parser.parse_args()
+    with join_team(timedelta(minutes=10)) as team, tempfile.TemporaryDirectory() as scratch:
+        settings = [
+            f"run.data={team.from_leader(lambda: curriculum_of(TENTH_SIZE))}",
+            f"run.stop_after_step={_FIRST_TURN + _TURN * arguments.turns}",
+            f"train.lanes={os.environ.get('WORLD_SIZE', 1)}",
+            "run.validate_every=",
+        ]
+        setup = set_up(load_config(arguments.config, [*settings, *arguments.set]), team)
+        with (folder := RunFolder(Path(scratch))).locked():
+            training = begin(setup, find_start(setup, folder, None, time.time()))
+            turns = _Turns(training, folder)
+            with closing(Observer(training, folder)) as seen, closing(Recorder(training, folder, seen)) as recorder:
+                train(training, seen, recorder, turns)
+        if team.leader:
+            print(_report(setup, turns.seconds))
+
+
+if __name__ == "__main__":
+    main()

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test lint
+.PHONY: install demo test lint bench
 
 install: $(INSTALLED)
 
@@ -28,6 +28,16 @@ data/generated: | $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
+
+# docs/performance.md says what GAMES and NANOGPT are. Without one, its benchmark is left out.
+bench: $(INSTALLED)
+	$(BIN)/python -m benchmarks.loop
+	$(BIN)/torchrun --standalone --nproc_per_node=2 -m benchmarks.loop
+	$(BIN)/python -m benchmarks.gather
+	$(BIN)/python -m benchmarks.scale
+	$(BIN)/python -m benchmarks.trace
+	$(if $(GAMES),$(BIN)/python -m benchmarks.prepare $(GAMES))
+	$(if $(NANOGPT),$(BIN)/python -m benchmarks.nanogpt $(NANOGPT))
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

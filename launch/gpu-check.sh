@@ -1,5 +1,6 @@
 #!/bin/bash
-# Check cm6 on a CUDA machine: the tests marked cuda, then the throughput and MFU of configs/two-gpu.yaml.
+# Check cm6 on a CUDA machine: the tests marked cuda, then the throughput and MFU of configs/two-gpu.yaml,
+# beside the same model with determinism off.
 # Run `make install` first, or name an interpreter that has cm6's requirements and pytest in PYTHON.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -10,15 +11,11 @@ if ((gpus == 0)); then
     echo "cm6: error: torch sees no GPU. Check nvidia-smi, and that torch is a CUDA build." >&2
     exit 2
 fi
-scratch=$(mktemp -d)
-trap 'rm -rf "$scratch"' EXIT
 
 # A failed test doesn't stop the measurement, so that one visit to the machine tells everything.
 status=0
 "$PYTHON" -m pytest -m cuda --durations=5 || status=$?
 
-"$PYTHON" -m cm6 generate --games 600 --out "$scratch/games"
-"$PYTHON" -m cm6 prepare chess --source0 "$scratch/games/games.pgn" --out "$scratch/data" >/dev/null
-PROCESSES=$((gpus > 1 ? 2 : 1)) launch/local.sh --config configs/two-gpu.yaml --check \
-    --data "$scratch/data" --run-dir "$scratch/run"
+"$PYTHON" -m torch.distributed.run --standalone --nproc_per_node=$((gpus > 1 ? 2 : 1)) \
+    -m benchmarks.loop --config two-gpu --turns 10
 exit "$status"

@@ -17,10 +17,13 @@ def table(rows: Iterable[Sequence[Cell]], header: Sequence[str] = ()) -> str:
     for column in zip(*cells, strict=True):
         texts = [f"{cell:,}" if isinstance(cell, int) else printable(cell) for cell in column]
         align = str.rjust if any(isinstance(cell, int) for cell in column) else str.ljust
-        columns.append([align(text, max(map(len, texts))) for text in texts])
+        width = max(map(len, texts))
+        columns.append([align(text, width) for text in texts])
     return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))
 
 
 def printable(text: str, keep: str = "") -> str:
     """Text from a user's file must not be able to steer the terminal."""
+    if text.isprintable():
+        return text
     return "".join(character if character.isprintable() or character in keep else "?" for character in text)

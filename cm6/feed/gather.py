@@ -23,15 +23,15 @@ class Gathered:
 def gather(curriculum: Curriculum, indexes: Array) -> Gathered:
     """An EMPTY index gives an EMPTY id and a blank row, so that every step has the same shape."""
     real = indexes != EMPTY
-    entries = curriculum.schedule[indexes[real]]
+    entries = _take(curriculum.schedule, indexes[real])
     _refuse(entries["record"] >= len(curriculum.x), "state id", indexes[real])
     ids = entries["record"].astype(np.int64)
     places = curriculum.offsets[ids] + entries["tie"]
     _refuse(places >= np.minimum(curriculum.offsets[ids + 1], len(curriculum.ties)), "tie", indexes[real])
-    y = curriculum.ties[places.astype(np.int64)]
+    y = _take(curriculum.ties, places.astype(np.int64))
     lowest, past = curriculum.manifest.rows.target_range
-    _refuse(((y < lowest) | (y >= past)).any(axis=1), "target", indexes[real])
-    x = curriculum.x[ids]
+    _refuse((y < lowest) | (y >= past), "target", indexes[real])
+    x = _take(curriculum.x, ids)
     set_targets(x, y)
 
     def spread(values: Array, blank: int | tuple[int, ...]) -> Array:
@@ -44,6 +44,11 @@ def gather(curriculum: Curriculum, indexes: Array) -> Gathered:
     return Gathered(spread(ids, EMPTY), spread(entries["tie"], 0), spread(x, 0), spread(y, lowest))
 
 
+def _take(array: Array, indexes: Array) -> Array:
+    """`take` is several times faster than indexing, but would first copy all of a view such as token windows."""
+    return array.take(indexes, axis=0) if array.flags.c_contiguous and array.flags.aligned else array[indexes]
+
+
 def _refuse(bad: Array, what: str, indexes: Array) -> None:
     if bad.any():
-        raise RunFailure(f"Schedule entry {indexes[bad.argmax()]} has a {what} out of range. Run `cm6 audit`.")
+        raise RunFailure(f"Schedule entry {indexes[bad.nonzero()[0][0]]} has a {what} out of range. Run `cm6 audit`.")

@@ -1,5 +1,6 @@
 """Entries of a run's schedule in plain values: the state, its position and origin, and what the run made of it."""
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -46,9 +47,8 @@ def _describe_state(curriculum: Curriculum, state: int) -> dict[str, Any]:
     file, game, ply = curriculum.origin[state].tolist()
     origin = {"file": manifest.origin_files[file]} | ({"token": state * manifest.stride} if manifest.stride else {})
     if manifest.rows.layout == context.LAYOUT:
-        board = decode_position(curriculum.x[state])
-        board.fullmove_number = 1 + ply // 2
-        fen, origin = board.fen(), origin | {"game": game, "ply": ply}
+        fen = f"{_fen_of(tuple(curriculum.x[state, : context.FIFTY.slot + 1].tolist()))} {1 + ply // 2}"
+        origin |= {"game": game, "ply": ply}
     return {
         "state": state,
         "fen": fen,
@@ -58,6 +58,12 @@ def _describe_state(curriculum: Curriculum, state: int) -> dict[str, Any]:
         "kind": KINDS[curriculum.kind[state]],
         "origin": origin,
     }
+
+
+@lru_cache(maxsize=128)  # A common opening has many thousands of states.
+def _fen_of(slots: tuple[int, ...]) -> str:
+    """All but the move number."""
+    return decode_position(np.array(slots)).fen().rpartition(" ")[0]
 
 
 def _target_text(curriculum: Curriculum, target: list[int]) -> str:

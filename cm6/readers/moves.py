@@ -72,12 +72,12 @@ def mating_moves(boards: Array) -> Moves:
 
 
 def are_legal(boards: Array, origin: Array, target: Array, promotion: Array) -> Array:
-    """For one move in each position."""
+    """For one move in each position. After an illegal move a square may hold two pieces, and any answer will do."""
     (ours, theirs), black = bb.sides(boards), bb.black_to_move(boards)
     left, arrived, move = BIT[origin], BIT[target], (origin << 6) + target
     piece = sum(number * (boards[number] & left != 0).view(np.uint8) for number in range(KNIGHTS, KINGS + 1))
     pawn, prey = piece == PAWNS, arrived & (theirs | boards[EN_PASSANT]) != 0
-    reach = _REACH.take(((np.where(pawn, KINGS + 1 + 2 * prey + black, piece)) << 6) + origin)
+    reach = _REACH.take((np.where(pawn, KINGS + 1 + 2 * prey + black, piece) << 6) + origin, mode="clip")
     legal = (left & ours != 0) & (reach & arrived & ~ours != 0) & (bb.BETWEEN.take(move) & (ours | theirs) == 0)
     castling = np.flatnonzero((piece == KINGS) & (origin & 7 == 4) & (np.abs(target - origin) == 2))
     legal[castling] = bb.may_castle(boards.take(castling, axis=1), target[castling])

@@ -100,6 +100,7 @@ def test_a_game_too_long_for_the_array_reader_is_read_all_the_same():
         ('[FEN "8/8/8/8/8/8/8/K7 w - - 0 1"]\n1. Kb1', "invalid_position"),
         ('[FEN "nonsense"]\n1. e4', "invalid_position"),
         ("1. e4 e5 2. Ke3", "illegal_move"),
+        ("1. e4 e5 2. Ke2=Q Nc6 3. Ke3=R Nf6 4. Kd3", "illegal_move"),
         ("1. e4 e5 2. Nf3 a6 3. Be2 a5 4. e1g1q", "illegal_move"),
         ("1. Nf3 a6 2. d4 a5 3. Nd2", "illegal_move"),
         ("1. e4 e5 2. Qh5 f6", "illegal_move"),
@@ -142,6 +143,20 @@ def test_a_game_is_cut_at_a_null_move_in_its_main_line(null):
 def test_damaged_text_crashes_nothing_and_the_readers_agree_on_it(seed):
     tally = fuzz.check(seed)
     assert 0 < tally.used < tally.games["read"]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_play_that_goes_on_after_illegal_moves_crashes_nothing(seed):
+    """The arrays reader plays whole games before it checks them, so it meets boards that no game could reach."""
+    rng = random.Random(seed)
+    squares = [*rng.sample(chess.SQUARE_NAMES, 4), "a1", "e1", "g1", "h1", "c8", "e8", "h8"]
+
+    def move():
+        who = rng.choice([*"NBRQKK", "", *rng.choices(squares, k=7)])
+        return rng.choice(["O-O", "O-O-O", *8 * [who + rng.choice(squares) + rng.choice(["", "", *"NBRQ"])]])
+
+    games = ('[Event "?"]\n' + " ".join(move() for _ in range(40)) + " *\n\n" for _ in range(300))
+    assert replay_pgn("".join(games) + GAME).lines.lengths.tolist() == [7]
 
 
 @pytest.mark.parametrize("piece", ["{", "[", '[a "', '"]', "(", "-0", "*", "{\n1-0 1.", "1", "+", "; \n", "{}", "e4{"])

@@ -1,6 +1,7 @@
 """cm6's whole training loop beside a bare step and a plain DDP loop. Start it with python or with torchrun.
 
-The three take turns of 20 steps in the same processes. The rivals run with deterministic algorithms off.
+The three take turns in the same processes, with one lane each. The rivals run with deterministic algorithms off.
+cm6 saves every 250 steps, and like its rivals it neither validates nor probes.
 """
 
 import argparse
@@ -32,25 +33,24 @@ from cm6.train.start import begin, find_start
 from cm6.train.training import Setup, Training, set_up
 from cm6.train.votes import Decision, Votes
 
-_TURN = 20
 _FIRST_TURN = 25  # After a warm-up. A turn never ends on a save, whose background work would slow a rival.
 
 
 class _Turns(Votes):
     """Lets the rivals run between two of cm6's steps, and keeps everyone's time."""
 
-    def __init__(self, training: Training, folder: RunFolder) -> None:
+    def __init__(self, training: Training, folder: RunFolder, steps: int) -> None:
         super().__init__(training, folder, Signals(), time.time)
-        self._rivals, self._since = _rivals(training.setup), 0.0
+        self._rivals, self._steps, self._since = _rivals(training.setup), steps, 0.0
         self.seconds: dict[str, list[float]] = defaultdict(list)
 
     def decide(self) -> Decision:
         step = self._training.step
-        if step >= _FIRST_TURN and (step - _FIRST_TURN) % _TURN == 0:
+        if step >= _FIRST_TURN and (step - _FIRST_TURN) % self._steps == 0:
             self._end_turn("cm6's whole loop")
             torch.use_deterministic_algorithms(False)
             for name, rival in self._rivals.items():
-                for _ in range(_TURN):
+                for _ in range(self._steps):
                     rival()
                 self._end_turn(name)
             torch.use_deterministic_algorithms(True)
@@ -78,38 +78,42 @@ def _rivals(setup: Setup) -> dict[str, Callable[[], None]]:
     }
 
 
-def _report(setup: Setup, seconds: dict[str, list[float]]) -> str:
-    speeds = {name: setup.plan.step_size * _TURN * len(turns) / sum(turns) for name, turns in seconds.items()}
+def _report(setup: Setup, steps: int, seconds: dict[str, list[float]]) -> str:
+    speeds = {name: setup.plan.step_size * steps * len(turns) / sum(turns) for name, turns in seconds.items()}
     ours, peak = next(iter(speeds.values())), peak_flops(setup.hardware, setup.team)
     flops = flops_per_row(setup.config.model, setup.curriculum.manifest.rows)
     rows = [
         (name, round(speed), f"{ours / speed:.3f}", f"{flops * speed / peak:.1%}" if peak else "-")
         for name, speed in speeds.items()
     ]
-    return table(rows, (f"{setup.team.size} process(es)", "rows a second", "cm6's ratio to it", "MFU"))
+    where = f"{setup.team.size} process(es) over {setup.hardware.gradient_backend}"
+    return table(rows, (where, "rows a second", "cm6's ratio to it", "MFU"))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--config", default="cpu")
     parser.add_argument("--turns", type=int, default=25)
+    parser.add_argument("--steps", type=int, default=20, help="in a turn; on a GPU, many more than a loader has ready")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     arguments = parser.parse_args()
     with join_team(timedelta(minutes=10)) as team, tempfile.TemporaryDirectory() as scratch:
         settings = [
             f"run.data={team.from_leader(lambda: curriculum_of(TENTH_SIZE))}",
-            f"run.stop_after_step={_FIRST_TURN + _TURN * arguments.turns}",
+            f"run.stop_after_step={_FIRST_TURN + arguments.steps * arguments.turns}",
             f"train.lanes={os.environ.get('WORLD_SIZE', 1)}",
-            "run.validate_every=",
+            *("run.checkpoint_every=250", "run.validate_every=", "run.probe_every="),
         ]
-        setup = set_up(load_config(arguments.config, [*settings, *arguments.set]), team)
+        setup = set_up(load_config(arguments.config, [*arguments.set, *settings]), team)
+        if setup.config.model.loops:
+            parser.error("The rivals have no short trajectory, so they would do less work for a looped model.")
         with (folder := RunFolder(Path(scratch))).locked():
             training = begin(setup, find_start(setup, folder, None, time.time()))
-            turns = _Turns(training, folder)
+            turns = _Turns(training, folder, arguments.steps)
             with closing(Observer(training, folder)) as seen, closing(Recorder(training, folder, seen)) as recorder:
                 train(training, seen, recorder, turns)
         if team.leader:
-            print(_report(setup, turns.seconds))
+            print(_report(setup, arguments.steps, turns.seconds))
 
 
 if __name__ == "__main__":

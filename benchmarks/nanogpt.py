@@ -26,8 +26,11 @@ _NANOGPT = (
 _ONE_LANE = "train.lanes=1", f"train.micro_batch={_BATCH}"
 _RECIPES = {
     "cm6, text.yaml": (),
-    "cm6, text.yaml with AdamW": ("train.optimizer=adamw",),
-    "cm6, a short recipe": ("model.layers=2", "train.max_steps=500"),
+    "cm6, with AdamW in fp32": ("train.optimizer=adamw", "train.precision=fp32"),
+    "cm6, a short recipe": (
+        *("model.layers=1", "train.micro_batch=24", "train.max_steps=500"),
+        *("train.muon_lr=0.03", "train.lr=0.01", "train.warmup_steps=10"),
+    ),
 }
 
 
@@ -56,7 +59,7 @@ def cm6(data: Path, settings: Sequence[str], cores: int) -> Result:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkout", type=Path, metavar="NANOGPT")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--cores", type=int, default=1, choices=range(1, len(CORES) + 1))
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

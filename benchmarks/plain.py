@@ -28,7 +28,7 @@ class Rows(Dataset[tuple[Tensor, Tensor]]):
 
 
 def plain_step(setup: Setup, batches: Iterator[list[Tensor]], ddp: bool) -> Callable[[], None]:
-    """With cm6's model and optimizers, so that only what surrounds them differs."""
+    """With cm6's model, optimizers and compiler settings, so that only what surrounds them differs."""
     config, rows, device = setup.config, setup.curriculum.manifest.rows, setup.hardware.device
     scorer = Scorer(build_model(config.model, rows, config.train.seed), rows, setup.hardware.bf16).to(device)
     optimizers = build_optimizers(scorer.model, config.train).values()

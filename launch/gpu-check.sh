@@ -17,5 +17,5 @@ status=0
 "$PYTHON" -m pytest -m cuda --durations=5 || status=$?
 
 "$PYTHON" -m torch.distributed.run --standalone --nproc_per_node=$((gpus > 1 ? 2 : 1)) \
-    -m benchmarks.loop --config two-gpu --turns 10
+    -m benchmarks.loop --config two-gpu --turns 6 --steps 100
 exit "$status"

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cm6.rows import Array
+from cm6.context import POSITION_SLOTS
+from cm6.rows import CONTEXT_SLOTS, Array
 
 
 def mix(values: Array, salt: Array | int = 0) -> Array:
@@ -32,6 +33,15 @@ def hash_slots(slots: Array) -> Array:
     weights = mix(np.arange(pairs + 1)) | np.uint64(1)
     words = np.ascontiguousarray(slots[:, : 2 * pairs], "<u2").view("<u4")
     return mix(np.einsum("np,p->n", words, weights[:-1]) + (slots[:, -1].astype(np.uint64) * weights[-1] if odd else 0))
+
+
+def context_hashes(x: Array) -> Array:
+    return hash_slots(x[:, :CONTEXT_SLOTS])
+
+
+def position_hashes(x: Array) -> Array:
+    """Of cm6's own chess rows."""
+    return hash_slots(x[:, POSITION_SLOTS])
 
 
 def among(hashes: Array, others: Array) -> Array:

@@ -42,7 +42,7 @@ def _fingerprints(x: Array) -> Iterator[Array]:
     return (np.einsum("ns,s->n", x[part, :120], weights) for part in chunks(len(x)))
 
 
-def check_legality(arrays: Arrays, manifest: Manifest, full: bool) -> str:
+def check_legality(arrays: Arrays, manifest: Manifest, full: bool, worker_count: int | None) -> str:
     """Theory has a sample of its own, so that it is checked however rare it is."""
     rng = np.random.default_rng(manifest.seed)
     kind, offsets, ties = arrays["kind"], arrays["offsets"], arrays["ties"]
@@ -59,7 +59,7 @@ def check_legality(arrays: Arrays, manifest: Manifest, full: bool) -> str:
                 _check_moves, "validation state", ids, arrays["val_x"][ids], arrays["val_y"][ids, None].tolist()
             )
 
-    with worker_processes() as workers:
+    with worker_processes(worker_count) as workers:
         for _ in workers.run(jobs()):
             pass
     return f"every target of {sum(map(len, groups)):,} states ({'all' if full else 'a seeded sample'})"

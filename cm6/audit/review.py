@@ -41,11 +41,11 @@ class Verdict:
         return [f"{check.name}: {check.detail}" for check in self.checks if not check.passed]
 
 
-def audit(folder: Path, full: bool = False) -> Verdict:
+def audit(folder: Path, full: bool = False, workers: int | None = None) -> Verdict:
     """Check up to the first fault, since each check relies on those before it."""
     manifest = read_manifest(folder)
     verdict = Verdict([])
-    for name, check in _checks(folder, manifest, full):
+    for name, check in _checks(folder, manifest, full, workers):
         try:
             verdict.checks.append(Check(name, True, check()))
         except Caution as caution:
@@ -61,7 +61,9 @@ def audit(folder: Path, full: bool = False) -> Verdict:
     return verdict
 
 
-def _checks(folder: Path, manifest: Manifest, full: bool) -> Iterator[tuple[str, Callable[[], str]]]:
+def _checks(
+    folder: Path, manifest: Manifest, full: bool, workers: int | None
+) -> Iterator[tuple[str, Callable[[], str]]]:
     arrays: Arrays = {}
 
     own_chess = manifest.rows.layout == chess_rows.LAYOUT
@@ -77,7 +79,7 @@ def _checks(folder: Path, manifest: Manifest, full: bool) -> Iterator[tuple[str,
     yield "mixing", partial(order.check_mixing, arrays, manifest, by_game=own_chess)
     if own_chess:
         yield "contexts", partial(chess_rows.check_contexts, arrays, manifest)
-        yield "legality", partial(chess_rows.check_legality, arrays, manifest, full)
+        yield "legality", partial(chess_rows.check_legality, arrays, manifest, full, workers)
 
 
 def _check_hashes(folder: Path, manifest: Manifest) -> str:

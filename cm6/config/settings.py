@@ -1,6 +1,6 @@
 """Every setting, with its type, range and default. docs/configuration.md explains them.
 
-`model.*` and `train.*` decide the result and are part of a run's identity. `run.*` never changes the result.
+`model.*` and `train.*` decide the result and are part of a run's identity. On one type of device, `run.*` doesn't.
 """
 
 import re

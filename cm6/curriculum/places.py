@@ -9,6 +9,7 @@ from cm6.hashing import mix
 from cm6.rows import ORDINARY, SHOWINGS, Array
 
 _CHUNK = 1 << 18
+_MOST_TIES = 64
 
 
 def entries_of(curriculum: Curriculum, wanted: Array) -> Iterator[Array]:
@@ -28,8 +29,8 @@ def theory_windows(curriculum: Curriculum) -> dict[int, range]:
     return {showing: range(found[0], found[-1] + 1) for showing, found in enumerate(edges) if found}
 
 
-def theory_sample(curriculum: Curriculum, kind: int, size: int, most_ties: int = 64) -> Array:
+def theory_sample(curriculum: Curriculum, kind: int, size: int) -> Array:
     """The same states for every run on this curriculum. Scoring costs a row for each tie, hence their limit."""
     ids = np.flatnonzero(curriculum.kind == kind)
-    ids = ids[curriculum.offsets[ids + 1] - curriculum.offsets[ids] <= most_ties]
+    ids = ids[curriculum.offsets[ids + 1] - curriculum.offsets[ids] <= _MOST_TIES]
     return np.sort(ids[np.argsort(mix(ids, curriculum.manifest.seed))[:size]])

@@ -82,7 +82,7 @@ class Reading:
         return joint_log_probs(self.continuations, moves_BMY).cpu().numpy()
 
     def unmasked_choices(self) -> Array:
-        """With no knowledge of the rules: the likeliest of all 4,096 pairs of squares, with its likeliest promotion."""
+        """The likeliest of all 4,096 pairs of squares, legal or not, with its likeliest promotion."""
         every_origin_BM2 = torch.arange(64, device=self.device)[:, None].expand(self.size, 64, 2)
         log_probs_BMYC = self.continuations(every_origin_BM2).log_softmax(3)[..., :64]
         pair_B = (log_probs_BMYC[:, 0, 0, :, None] + log_probs_BMYC[:, :, 1]).flatten(1).argmax(1)

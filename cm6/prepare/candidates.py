@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cm6.hashing import mix
+from cm6.hashing import context_hashes, mix, position_hashes
 from cm6.prepare.filters import Filters
 from cm6.prepare.recipe import Recipe
 from cm6.prepare.sampling import Handles, keys_of
 from cm6.prepare.split import game_hashes, identities, is_held_out
-from cm6.prepare.states import Scratch, context_hashes, new_states, position_hashes
+from cm6.prepare.states import Scratch, new_states
 from cm6.readers import bitboards as bb
 from cm6.readers.batches import GameBatch, Replayed, Tally
 from cm6.readers.encoder import encode

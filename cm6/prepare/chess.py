@@ -14,7 +14,7 @@ from cm6.curriculum.schedule import Order, paired_entries
 from cm6.curriculum.writer import seal, stored_labels, write_arrays
 from cm6.errors import UserError
 from cm6.files import atomic_folder
-from cm6.hashing import among, mix
+from cm6.hashing import among, mix, position_hashes
 from cm6.parallel import worker_processes
 from cm6.prepare.baselines import baselines
 from cm6.prepare.candidates import Sifter
@@ -22,7 +22,7 @@ from cm6.prepare.finishing import pass_audit
 from cm6.prepare.recipe import Recipe
 from cm6.prepare.sampling import Handles
 from cm6.prepare.scan import scan_games
-from cm6.prepare.states import Scratch, inputs_of, position_hashes
+from cm6.prepare.states import Scratch, inputs_of
 from cm6.prepare.theory import POOLS, Theory, gather_theory
 from cm6.readers import books
 from cm6.readers.batches import Tally, find_games
@@ -58,7 +58,7 @@ def prepare_chess(recipe: Recipe, out: Path | None, workers: int | None = None) 
         rows = RowFormat(layout=context.LAYOUT, vocabulary=context.VOCABULARY)
         labels, order = stored_labels(folder), Order(recipe.seed, recipe.theory_layout, recipe.shuffle)
         seal(folder, rows, labels, order, paired_entries(labels, order), choice.origin_files, choice.report)
-        pass_audit(folder)
+        pass_audit(folder, workers=workers)
     return choice.report
 
 

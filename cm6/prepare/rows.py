@@ -14,11 +14,11 @@ from cm6.curriculum.schedule import DEFAULT_SEED, Labels, Order, paired_entries
 from cm6.curriculum.writer import seal, write_arrays
 from cm6.errors import UserError
 from cm6.files import atomic_folder
-from cm6.hashing import among, hash_slots
+from cm6.hashing import among, context_hashes
 from cm6.prepare.arrays import Arrays, check_values, checked_shapes, chunks, open_arrays
 from cm6.prepare.finishing import pass_audit
 from cm6.prepare.recipe import Recipe
-from cm6.rows import CONTEXT_SLOTS, NO_PROMOTION, ORIGIN, SERIALIZED_SLOTS, Array
+from cm6.rows import NO_PROMOTION, ORIGIN, SERIALIZED_SLOTS, Array
 
 LAYOUT = "rows"
 
@@ -80,7 +80,7 @@ def _check_ceiling(ids: Array, what: str, slots: int, flag: str) -> None:
 
 
 def _context_hashes(x: Array) -> Array:
-    return np.concatenate([np.zeros(0, np.uint64), *(hash_slots(x[part, :CONTEXT_SLOTS]) for part in chunks(len(x)))])
+    return np.concatenate([np.zeros(0, np.uint64), *(context_hashes(x[part]) for part in chunks(len(x)))])
 
 
 def _chunks(given: Arrays, contexts: Array) -> Iterator[Arrays]:

@@ -8,9 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from cm6 import context
-from cm6.hashing import hash_slots
 from cm6.readers.encoder import Rows
-from cm6.rows import CONTEXT_SLOTS, INPUT_SLOTS, ORIGIN, TARGETS, Array, set_targets
+from cm6.rows import INPUT_SLOTS, ORIGIN, TARGETS, Array, set_targets
 
 # The slots that are in use, each in as few bytes as its tokens need. The scratch file's size sets the speed.
 _PARTS = {
@@ -46,14 +45,6 @@ def inputs_of(states: Array) -> Array:
         x[:, slots] = states[name]
     set_targets(x, states["y"])
     return x
-
-
-def context_hashes(x: Array) -> Array:
-    return hash_slots(x[:, :CONTEXT_SLOTS])
-
-
-def position_hashes(x: Array) -> Array:
-    return hash_slots(x[:, context.POSITION_SLOTS])
 
 
 class Scratch:

@@ -16,12 +16,12 @@ import numpy as np
 from tqdm import tqdm
 
 from cm6 import context
-from cm6.hashing import mix
+from cm6.hashing import context_hashes, mix, position_hashes
 from cm6.parallel import Workers
 from cm6.prepare.recipe import Recipe
 from cm6.prepare.sampling import Handles, first_of_each, keys_of
 from cm6.prepare.scan import Scan
-from cm6.prepare.states import Scratch, context_hashes, inputs_of, new_states, position_hashes
+from cm6.prepare.states import Scratch, inputs_of, new_states
 from cm6.readers.bitboards import board_of
 from cm6.readers.books import Book, BookPosition
 from cm6.readers.encoder import decode_boards, encode_next

@@ -11,7 +11,7 @@ from cm6 import context
 from cm6.curriculum.places import entries_of
 from cm6.errors import UserError
 from cm6.feed.gather import gather
-from cm6.hashing import among, hash_slots, mix
+from cm6.hashing import among, hash_slots, mix, position_hashes
 from cm6.parallel import worker_processes
 from cm6.readers.batches import GameBatch, Tally, find_games, game_batches
 from cm6.readers.encoder import encode
@@ -65,7 +65,7 @@ def _read(games: GameBatch) -> tuple[Tally, Array]:
 def _hashed(x: Array, y: Array) -> Array:
     """The source is left out of a context, since a test set doesn't say which it would be."""
     moves = np.zeros(len(x), _MOVE)
-    moves["position"] = hash_slots(x[:, context.POSITION_SLOTS])
+    moves["position"] = position_hashes(x)
     moves["move"] = mix(moves["position"], hash_slots(y))
     moves["context"] = mix(moves["move"], hash_slots(np.delete(x[:, :CONTEXT_SLOTS], context.SOURCE.slot, axis=1)))
     return moves

@@ -8,7 +8,7 @@ from cm6.context import POSITION_SLOTS
 from cm6.curriculum.places import entries_of
 from cm6.errors import UserError
 from cm6.feed.plan import EMPTY
-from cm6.hashing import hash_slots
+from cm6.hashing import position_hashes
 from cm6.readers.encoder import encode_next
 from cm6.readers.games import Unusable, read_fen
 from cm6.readers.lines import Line
@@ -40,7 +40,7 @@ def trace_fen(record: Record, fen: str) -> dict[str, Any]:
     except Unusable as error:
         raise UserError(f"--fen: {error}. Give a position of standard chess.") from error
     curriculum = record.curriculum
-    ids = np.flatnonzero(curriculum.position == hash_slots(position)[0])
+    ids = np.flatnonzero(curriculum.position == position_hashes(position)[0])
     return _showings_of(record, ids[(curriculum.x[ids, POSITION_SLOTS] == position).all(axis=1)])
 
 

@@ -39,8 +39,9 @@ def _cpu_bf16() -> list[str]:
 def _keep_freed_memory() -> None:
     """By default glibc returns a step's activations to the kernel, and the next step faults every page in again."""
     trim_threshold, mmap_threshold, libc = -1, -3, ctypes.CDLL(None)
-    libc.mallopt(trim_threshold, 1 << 30)
-    libc.mallopt(mmap_threshold, 32 << 20)  # the largest that it takes
+    if hasattr(libc, "mallopt"):
+        libc.mallopt(trim_threshold, 1 << 30)
+        libc.mallopt(mmap_threshold, 32 << 20)  # the largest that it takes
 
 
 def set_up_hardware(config: Config, team: Team) -> Hardware:

@@ -4,7 +4,7 @@ import chess
 import numpy as np
 import pytest
 
-from cm6 import context
+from cm6 import context, parallel
 from cm6.curriculum.folder import open_verified
 from cm6.prepare.sampling import Handles, Sample, keys_of
 from cm6.readers.encoder import decode_position
@@ -45,6 +45,13 @@ def test_every_state_from_a_game_is_what_its_origin_says(prepare, games):
         mates = [move for move in board.legal_moves if board.gives_checkmate(move)]
         assert ties_of(curriculum, state) == set(map(target_of, mates if curriculum.kind[state] else [node.move]))
     assert (curriculum.kind == 2).any()
+
+
+def test_no_stage_starts_more_workers_than_it_is_allowed(prepare, monkeypatch):
+    counts, pool = [], parallel.ProcessPoolExecutor
+    monkeypatch.setattr(parallel, "ProcessPoolExecutor", lambda n, **options: counts.append(n) or pool(n, **options))
+    prepare("--workers", "1")
+    assert counts == [1, 1]
 
 
 def test_the_bytes_depend_on_the_seed_but_not_on_reader_workers_or_paths(prepare, games, tmp_path):

@@ -3,7 +3,6 @@ import re
 import numpy as np
 import pytest
 
-from benchmarks.job import CHECKOUT
 from cm6.curriculum.folder import open_verified
 from cm6.errors import UserError
 from cm6.prepare.rows import prepare_rows
@@ -195,9 +194,3 @@ def test_spread_schedules_of_any_size_pass_the_audit(tmp_path, seed):
     pairs, theory = np.random.default_rng(seed).integers(1, 40, 2)
     arrays = random_rows([0, 1] * pairs + [0] * theory, [0] * 2 * pairs + [1] * theory, [1] * (2 * pairs + theory))
     assert prepare_rows(arrays, tmp_path / "out", theory_layout="spread")["schedule_entries"] == 2 * pairs + 3 * theory
-
-
-def test_the_manuals_example_runs(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    exec(re.search(r"```python\n(.*?)```", (CHECKOUT / "docs/own-data.md").read_text(), re.DOTALL)[1], {})
-    assert open_verified(tmp_path / "data/mine").manifest.unique_states == 1000

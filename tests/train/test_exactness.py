@@ -75,6 +75,12 @@ def test_four_lanes_give_the_same_bytes_on_any_number_of_processes(run, referenc
     assert run.torchrun(processes=processes).result == reference.result
 
 
+@pytest.mark.cuda
+def test_four_processes_on_gpus_give_the_bytes_of_one(new_run):
+    """From three processes up, the lanes' sums meet in an all-gather."""
+    assert new_run("run.device=cuda").torchrun(processes=4).result == new_run("run.device=cuda").train().result
+
+
 def test_adding_lanes_from_left_to_right_gives_other_bytes(run, reference, monkeypatch):
     """The negative control of the test above: this is what plain gradient accumulation does."""
     monkeypatch.setattr(lane_sum.LaneSum, "keep_lane", lambda self: None)

@@ -1,0 +1,38 @@
+"""The manual's examples run, and its links lead somewhere."""
+
+import re
+
+import pytest
+
+from benchmarks.job import CHECKOUT
+
+PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
+
+
+def run_example(page):
+    (code,) = re.findall(r"```python\n(.*?)```", (CHECKOUT / "docs" / page).read_text(), re.DOTALL)
+    exec(code, {})
+
+
+def test_the_onnx_example_prints_a_move(cm6, trained, tmp_path, monkeypatch, capsys):
+    pytest.importorskip("onnxruntime")
+    cm6("export", trained().path, "--onnx", "--out", tmp_path / "runs/cpu/export")
+    monkeypatch.chdir(tmp_path)
+    run_example("evaluation.md")
+    assert re.fullmatch(r"[a-h][12][a-h][34]\n", capsys.readouterr().out)
+
+
+def test_the_rows_example_makes_a_curriculum(cm6, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_example("own-data.md")
+    assert cm6("inspect", "data/mine", "--json")["schedule_entries"] == 1000
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_has_its_page_and_heading(page):
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.is_file(), name
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]

@@ -36,12 +36,12 @@ def trace_fen(record: Record, fen: str) -> dict[str, Any]:
     if len(fen.split()) < 3:
         raise UserError("--fen needs the side to move and the castling rights too. Put the whole FEN in quotes.")
     try:
-        position = encode_next([Line(read_fen(" ".join(fen.split()[:4])))]).x[:, POSITION_SLOTS]
+        x = encode_next([Line(read_fen(" ".join(fen.split()[:4])))]).x
     except Unusable as error:
         raise UserError(f"--fen: {error}. Give a position of standard chess.") from error
     curriculum = record.curriculum
-    ids = np.flatnonzero(curriculum.position == position_hashes(position)[0])
-    return _showings_of(record, ids[(curriculum.x[ids, POSITION_SLOTS] == position).all(axis=1)])
+    ids = np.flatnonzero(curriculum.position == position_hashes(x)[0])
+    return _showings_of(record, ids[(curriculum.x[ids, POSITION_SLOTS] == x[:, POSITION_SLOTS]).all(axis=1)])
 
 
 def _showings_of(record: Record, ids: Array) -> dict[str, Any]:

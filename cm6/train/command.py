@@ -6,10 +6,13 @@ import sys
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from cm6.errors import RunFailure, UserError, explain
 from cm6.train.signals import Signals, die_with_launcher
+
+if TYPE_CHECKING:
+    from cm6.config.settings import Config
 
 
 class _Parser(argparse.ArgumentParser):
@@ -39,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     signals.listen()
     die_with_launcher()
     try:
-        _run(_parser().parse_args(argv), signals)
+        _run(argv, signals)
         return 0
     except KeyboardInterrupt:
         status = 130
@@ -59,15 +62,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status
 
 
-def _run(arguments: argparse.Namespace, signals: Signals) -> None:
+def read_config(argv: Sequence[str] | None) -> "Config":
+    """The settings that a command line asks for."""
     from cm6.config.loading import load_config
 
+    arguments = _parser().parse_args(argv)
     paths = {"run.data": arguments.data, "run.dir": arguments.run_dir}
     overrides = [
         *arguments.set,
         *(f"{key}={Path(path).expanduser().absolute()}" for key, path in paths.items() if path),
     ]
-    config = load_config(arguments.config, overrides)
+    return load_config(arguments.config, overrides)
+
+
+def _run(argv: Sequence[str] | None, signals: Signals) -> None:
+    arguments, config = _parser().parse_args(argv), read_config(argv)
     if arguments.check:
         from cm6.train.check import check
 

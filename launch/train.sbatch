@@ -30,11 +30,12 @@ fi
 run=${run/#\~\//$HOME/}
 
 # The warning becomes a file, which is safe even while Python is starting. Sent on as a signal, it would kill torchrun.
+# So does a cancel: a cluster that tracks jobs with cgroups may send its SIGTERM to this shell alone.
 warned=0 cancelled=0
 mkdir -p -- "$run" || exit 2
 flock --nonblock "$run/.lock" rm -f -- "$run/stop" # A stale one goes, but not one meant for a live launch.
 trap '((warned++)) || touch -- "$run/stop"' USR1
-trap 'cancelled=1' TERM
+trap 'cancelled=1; touch -- "$run/stop"' TERM
 
 [[ -x .venv/bin/python ]] && python=.venv/bin/python || python=python3
 python=${PYTHON:-$python}
@@ -58,7 +59,7 @@ code=$?
 # The trainer removes the stop file when it has saved and stopped. If the file is still there, the status is an old one.
 if [[ -e $run/stop ]]; then
     rm -f -- "$run/stop"
-elif ((warned && !cancelled)) && grep -q '"state": "paused"' "$run/status.json"; then
+elif ((warned)) && grep -q '"state": "paused"' "$run/status.json" && ((!cancelled)); then
     if ((restarts >= ${MAX_REQUEUES:-100})); then
         echo "cm6: the run is paused after $restarts requeues. Submit it again, or raise MAX_REQUEUES." >&2
         exit 1

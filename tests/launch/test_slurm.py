@@ -93,7 +93,21 @@ def test_scancel_saves_and_stays_cancelled(run, straight, flags):
     run.wait_for_step(2)
     slurm("scancel", job.id)
     assert job.wait() == ("CANCELLED", 0)
-    assert run.read_status()["reason"] == "received SIGTERM"
+    assert run.read_status()["reason"] in ("received SIGTERM", "found the stop file")
+    assert run.train().result == straight.result
+
+
+@pytest.mark.parametrize(("flags", "warned"), [("--nodes=1", False), ("--nodes=2 --gres=gpu:1", True)])
+def test_sigterm_to_the_batch_shell_alone_saves_and_never_requeues(run, straight, flags, warned):
+    """That is all that scancel sends where jobs are tracked with cgroups."""
+    job = BatchJob(run, *flags.split())
+    run.wait_for_step(2)
+    slurm("scancel", "--batch", "--signal=TERM", job.id)
+    if warned:
+        job.warn()
+    assert job.wait() == ("COMPLETED", 0)
+    assert (run.state[0], run.read_status()["reason"]) == ("paused", "found the stop file")
+    assert not run.stop_file.exists()
     assert run.train().result == straight.result
 
 

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test soak lint bench
 
 install: $(INSTALLED)
 
@@ -28,6 +28,9 @@ data/generated: | $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
+
+soak: $(INSTALLED)
+	$(BIN)/pytest -m soak
 
 # docs/performance.md says what GAMES and NANOGPT are. Without one, its benchmark is left out.
 bench: $(INSTALLED)

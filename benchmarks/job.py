@@ -44,13 +44,12 @@ class Job:
         environment: Mapping[str, str] = {},
     ) -> None:
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
-        torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc_per_node={processes}", *flags]
-        self.launcher = subprocess.Popen(
-            [*torchrun, script, *arguments],
-            stdout=self._log,
-            stderr=subprocess.STDOUT,
-            env={"OMP_NUM_THREADS": "1", **os.environ, **environment},
-        )
+        words = [f"--nproc_per_node={processes}", *flags, str(script), *map(str, arguments)]
+        self.launcher = self._start(words, {"OMP_NUM_THREADS": "1", **os.environ, **environment})
+
+    def _start(self, arguments: list[str], environment: dict[str, str]) -> "subprocess.Popen[bytes]":
+        command = [sys.executable, "-m", "torch.distributed.run", *arguments]
+        return subprocess.Popen(command, stdout=self._log, stderr=subprocess.STDOUT, env=environment)
 
     def __enter__(self) -> Self:
         return self

@@ -10,8 +10,8 @@ import os
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from datetime import timedelta
 from pathlib import Path
 
@@ -34,6 +34,7 @@ from cm6.train.training import Setup, Training, set_up
 from cm6.train.votes import Decision, Votes
 
 _FIRST_TURN = 25  # After a warm-up. A turn never ends on a save, whose background work would slow a rival.
+_OURS = "cm6's whole loop"
 
 
 class _Turns(Votes):
@@ -43,18 +44,32 @@ class _Turns(Votes):
         super().__init__(training, folder, Signals(), time.time)
         self._rivals, self._steps, self._since = _rivals(training.setup), steps, 0.0
         self.seconds: dict[str, list[float]] = defaultdict(list)
+        self.vote_seconds = 0.0
+
+    def cast(self) -> None:
+        with self._voting():
+            super().cast()
+
+    @contextmanager
+    def _voting(self) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        if self._training.step > _FIRST_TURN:
+            self.vote_seconds += time.perf_counter() - started
 
     def decide(self) -> Decision:
+        with self._voting():
+            decision = super().decide()
         step = self._training.step
         if step >= _FIRST_TURN and (step - _FIRST_TURN) % self._steps == 0:
-            self._end_turn("cm6's whole loop")
+            self._end_turn(_OURS)
             torch.use_deterministic_algorithms(False)
             for name, rival in self._rivals.items():
                 for _ in range(self._steps):
                     rival()
                 self._end_turn(name)
             torch.use_deterministic_algorithms(True)
-        return super().decide()
+        return decision
 
     def _end_turn(self, name: str) -> None:
         if self._training.setup.hardware.device.type == "cuda":
@@ -114,6 +129,9 @@ def main() -> None:
                 train(training, seen, recorder, turns)
         if team.leader:
             print(_report(setup, arguments.steps, turns.seconds))
+            print(
+                f"The vote on whether to stop takes {turns.vote_seconds / sum(turns.seconds[_OURS]):.2%} of cm6's time."
+            )
 
 
 if __name__ == "__main__":

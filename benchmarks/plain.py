@@ -9,7 +9,7 @@ from torch.utils.data import Dataset
 
 from cm6.curriculum.folder import Curriculum
 from cm6.model.scorer import Scorer, build_model
-from cm6.step.optimizer import build_optimizers
+from cm6.step.optimizer import build_optimizers, update
 from cm6.train.training import Setup
 
 
@@ -28,10 +28,11 @@ class Rows(Dataset[tuple[Tensor, Tensor]]):
 
 
 def plain_step(setup: Setup, batches: Iterator[list[Tensor]], ddp: bool) -> Callable[[], None]:
-    """With cm6's model, optimizers and compiler settings, so that only what surrounds them differs."""
+    """With cm6's model and update, so that only what surrounds them differs. The compiler may time its kernels."""
     config, rows, device = setup.config, setup.curriculum.manifest.rows, setup.hardware.device
     scorer = Scorer(build_model(config.model, rows, config.train.seed), rows, setup.hardware.bf16).to(device)
-    optimizers = build_optimizers(scorer.model, config.train).values()
+    optimizers = build_optimizers(scorer.model, config.train, setup.hardware.bf16)
+    parameters = list(scorer.parameters())
     if config.train.compile:
         scorer.compile(fullgraph=True, dynamic=False)
     trained: torch.nn.Module = scorer
@@ -43,8 +44,6 @@ def plain_step(setup: Setup, batches: Iterator[list[Tensor]], ddp: bool) -> Call
     def step() -> None:
         scorer.zero_grad()
         trained(*(tensor.to(device, non_blocking=True) for tensor in next(batches)))[2].mean().backward()
-        torch.nn.utils.clip_grad_norm_(scorer.parameters(), 1.0)
-        for optimizer in optimizers:
-            optimizer.step()
+        update(parameters, optimizers, config.train, lr_scale=1)
 
     return step

@@ -1,3 +1,3 @@
 """cm6: a DDP trainer that can prove what the model saw."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -15,10 +15,10 @@ def before_step(step, rank, action):
 
     advance = Training.advance
 
-    def planted(training, batch):
+    def planted(training, batch, **options):
         if step in (None, training.step + 1) and rank in (None, training.setup.team.rank):
             action()
-        advance(training, batch)
+        advance(training, batch, **options)
 
     Training.advance = planted
 
@@ -93,14 +93,14 @@ def late_clock(step, rank):
     """One rank's clock jumps a day ahead."""
     from cm6.train.votes import Votes
 
-    decide = Votes.decide
+    cast = Votes.cast
 
     def planted(votes):
-        if votes._training.step == step and votes._training.setup.team.rank == rank:
+        if votes._training.step + 1 == step and votes._training.setup.team.rank == rank:
             votes._clock = lambda: time.time() + 86400
-        return decide(votes)
+        cast(votes)
 
-    Votes.decide = planted
+    Votes.cast = planted
 
 
 def full_disk(step):

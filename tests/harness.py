@@ -16,6 +16,7 @@ from cm6.files import sha256_file
 from cm6.run.checkpoint import read_checkpoint, write_checkpoint
 from cm6.run.folder import RunFolder
 from cm6.train.launch import launch
+from tests.warm import WarmJob
 
 # 360 entries in steps of 16. The last step has 8, which leaves two of the four lanes empty.
 STATES, ENTRIES, STEPS = 300, 360, 23
@@ -48,11 +49,14 @@ class Run(RunFolder):
         launch(self.load(*settings), **options)
         return self
 
-    def start(self, *settings, fault=None, **options):
-        """A torchrun in the background. `fault` is a function of tests/faults.py and its arguments."""
+    def start(self, *settings, fault=None, cold=False, **options):
+        """A torchrun in the background. `fault` is a function of tests/faults.py and its arguments.
+
+        With `cold`, it and its workers start as they do for a user, which `Job.workers` needs.
+        """
         if fault:
             options |= {"script": CHECKOUT / "tests/faults.py", "environment": {"FAULT": json.dumps(fault)}}
-        return Job(self.arguments(*settings), **options)
+        return (Job if cold else WarmJob)(self.arguments(*settings), **options)
 
     def torchrun(self, *settings, **options):
         with self.start(*settings, **options) as job:

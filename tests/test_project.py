@@ -14,7 +14,7 @@ from benchmarks.job import CHECKOUT
 
 # A module may import from its own stage and from those before it.
 FLOW = [
-    *("__init__", "errors", "rows", "context", "files", "hashing", "parallel", "tables", "config"),
+    *("__init__", "errors", "rows", "context", "files", "hashing", "parallel", "tables", "torch_private", "config"),
     *(
         "readers",
         "curriculum",

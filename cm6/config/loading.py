@@ -5,7 +5,7 @@ YAML 1.1 alone would take 1e-3 for a string and 1:30:00 for the number 5400.
 """
 
 import difflib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,8 @@ from cm6.errors import UserError
 
 SHIPPED = Path(__file__).parent.parent / "configs"
 
-_KEYS = tuple(Config().flat())
+_DEFAULTS = Config().flat()
+_KEYS = tuple(_DEFAULTS)
 _SECTIONS = tuple(Config.model_fields)
 _NOTHING = ("", "~", "null", "none")
 
@@ -37,8 +38,35 @@ def load_config(name: str | Path | None, overrides: Sequence[str] = ()) -> Confi
         if setting.key in settings:
             raise UserError(f"{setting.where}: {setting.key} is repeated; {settings[setting.key].where} sets it too.")
         settings[setting.key] = setting
-    settings.update((setting.key, setting) for setting in map(_read_override, overrides))
-    return _validate(settings)
+    given = {setting.key: setting for setting in map(_read_override, overrides)}
+    config = _validate(settings | given)
+    # What the command line asks for is no change of the file's, so a run that began otherwise is refused.
+    former = tuple(text for text, setting in _former(config).items() if setting.key not in given)
+    return _keeping(config, former)
+
+
+def with_former_values(config: Config, identity: Mapping[str, Any]) -> Config:
+    """Take those of `run.former_values` that the run with this identity has, and drop the others."""
+    sections = config.model_dump(mode="json")
+    former = _former(config).values()
+    values = _validate(_settings_of(config) | {setting.key: setting for setting in former}).flat()
+    for setting in former:
+        section, name = setting.key.split(".")
+        if section in identity and identity[section][name] == values[setting.key]:
+            sections[section][name] = values[setting.key]
+    return _keeping(Config.model_validate(sections), ())
+
+
+def _former(config: Config) -> dict[str, _Setting]:
+    return {text: _read_override(text, "run.former_values:") for text in config.run.former_values}
+
+
+def _keeping(config: Config, former_values: tuple[str, ...]) -> Config:
+    return config.model_copy(update={"run": config.run.model_copy(update={"former_values": former_values})})
+
+
+def _settings_of(config: Config) -> dict[str, _Setting]:
+    return {key: _Setting(key, value, "the config") for key, value in config.flat().items()}
 
 
 def config_text(config: Config) -> str:
@@ -84,12 +112,12 @@ def _read_mapping(node: yaml.Node, prefix: str, path: Path) -> Iterator[_Setting
             yield _Setting(_known(key, where), _value(value_node, key, where), where)
 
 
-def _read_override(text: str) -> _Setting:
+def _read_override(text: str, source: str = "--set") -> _Setting:
     key, equals, value = (part.strip() for part in text.partition("="))
-    where = f"--set {text}"
+    where = f"{source} {text}"
     if not equals:
         raise UserError(f"{where}: expected KEY=VALUE, such as train.lr=1e-3.")
-    if isinstance(Config().flat()[_known(key, where)], list):
+    if isinstance(_DEFAULTS[_known(key, where)], list):
         return _Setting(key, value.strip("[]").replace(",", " ").split(), where)
     return _Setting(key, None if value.lower() in _NOTHING else value, where)
 

@@ -1,6 +1,7 @@
 """Every setting, with its type, range and default. docs/configuration.md explains them.
 
 `model.*` and `train.*` decide the result and are part of a run's identity. On one type of device, `run.*` doesn't.
+Stored runs and released configs rest on the defaults, so none ever changes, and a new setting's is what cm6 did before.
 """
 
 import re
@@ -55,7 +56,7 @@ class ModelSettings(Section):
     heads: Count = 8
     mlp_ratio: Count = 4
     dropout: BelowOne = 0.0
-    attention: Literal["matmul", "sdpa"] = "matmul"
+    attention: Literal["matmul", "sdpa", "auto"] = "matmul"
     geometry_bias: float = 4.0
 
     @model_validator(mode="after")
@@ -72,7 +73,7 @@ class TrainSettings(Section):
     split: Literal["contiguous", "strided"] = "contiguous"
     tail: Literal["keep", "drop"] = "keep"
     max_steps: Count | None = None
-    optimizer: Literal["muon", "adamw"] = "muon"
+    optimizer: Literal["muon", "batched_muon", "adamw"] = "muon"
     lr: Positive = 3e-3
     muon_lr: Positive = 0.02
     beta1: BelowOne = 0.9
@@ -86,8 +87,15 @@ class TrainSettings(Section):
     clip_norm: Positive | None = 1.0
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     compile: bool = False
+    cuda_graphs: bool = False
     threads: Count = 1
     init_from: Location | None = None
+
+    @model_validator(mode="after")
+    def _graphs_come_from_the_compiler(self) -> Self:
+        if self.cuda_graphs and not self.compile:
+            raise ValueError("train.cuda_graphs needs train.compile=true")
+        return self
 
 
 class RunSettings(Section):
@@ -107,6 +115,7 @@ class RunSettings(Section):
     deadline: Annotated[str, AfterValidator(_check_deadline)] | None = None
     allow_inexact: bool = False
     timeout_minutes: Annotated[float, Field(gt=0, le=1e6)] = 10.0
+    former_values: tuple[str, ...] = ()
 
     def is_milestone(self, step: int) -> bool:
         """Is this step's checkpoint to be written, and kept for good?"""

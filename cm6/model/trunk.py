@@ -24,7 +24,7 @@ class Attention(nn.Module):
     def forward(self, h_BTD: Tensor, mask_TT: Tensor | None) -> Tensor:
         q_BHTK, k_BHTK, v_BHTK = self.qkv(h_BTD).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4).unbind()
         bias = mask_TT if self.bias is None else self.bias.to(q_BHTK.dtype)[None]
-        if self.kernel == "sdpa":
+        if self.kernel == "sdpa" or (self.kernel == "auto" and _fusing_pays(q_BHTK, bias)):
             mixed_BHTK = functional.scaled_dot_product_attention(q_BHTK, k_BHTK, v_BHTK, bias, is_causal=bias is None)
         else:
             if bias is None:
@@ -33,6 +33,15 @@ class Attention(nn.Module):
             scores_BHTT = (q_BHTK * q_BHTK.shape[-1] ** -0.5) @ k_BHTK.mT
             mixed_BHTK = scores_BHTT.add_(bias).softmax(-1) @ v_BHTK
         return self.out(mixed_BHTK.transpose(1, 2).flatten(2))
+
+
+def _fusing_pays(q_BHTK: Tensor, bias: Tensor | None) -> bool:
+    """Has torch a fused kernel for this? Without one, `scaled_dot_product_attention` is slower than plain products.
+
+    In strict deterministic mode torch rules out cuDNN's, and sums the keys of its other two in one order. The one
+    that takes a bias writes that gradient for each row apart, with no atomic additions, and is for CUDA only.
+    """
+    return q_BHTK.shape[-1] % 8 == 0 if q_BHTK.is_cuda else bias is None
 
 
 class Block(nn.Module):

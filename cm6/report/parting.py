@@ -5,7 +5,7 @@ from typing import Any
 from cm6.files import sha256_file
 from cm6.run.checkpoint import Checkpoint, DamagedCheckpoint, content_hash, leaves, read_checkpoint
 from cm6.run.folder import RunFolder
-from cm6.run.identity import describe, differences
+from cm6.run.identity import describe, differences, with_defaults
 from cm6.run.resume import NoSoundCheckpoint, newest_sound
 
 
@@ -16,7 +16,7 @@ def find_parting(
     for run, results in ((first, first_results), (second, second_results)):
         if sha256_file(run.final_state) != results["final_state_sha256"]:
             return {"summary": f"{run.final_state} has changed since its run wrote it."}
-    if settings := differences(first_results["identity"], second_results["identity"]):
+    if settings := differences(with_defaults(first_results["identity"]), with_defaults(second_results["identity"])):
         return {"settings": settings, "summary": f"{describe(settings, 'in the first', 'in the second')}."}
 
     parting: dict[str, Any] = {"step": None, "tensor": None, "checkpoint_step": None}

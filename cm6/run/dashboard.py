@@ -11,6 +11,7 @@ from cm6.rows import KINDS, ORDINARY, PHASES, SHOWINGS, SOURCES
 from cm6.run.ledger import Ledger
 from cm6.run.losses import Exposures
 from cm6.step.validation import Scores
+from cm6.torch_private import add_summary
 
 Scalars = dict[str, float]
 
@@ -62,7 +63,7 @@ class Dashboard:
     def add(self, step: int, scalars: Scalars) -> None:
         """One event for them all costs a fraction of one for each."""
         values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()]
-        self._writer._get_file_writer().add_summary(Summary(value=values), step)
+        add_summary(self._writer, Summary(value=values), step)
 
     def flush(self) -> None:
         self._writer.flush()

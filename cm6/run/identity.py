@@ -2,19 +2,39 @@
 
 from typing import Any
 
-from cm6.config.settings import Config
+from cm6.config.settings import Config, Section
 from cm6.curriculum.manifest import Manifest
 
 Identity = dict[str, Any]
+
+# The first release's settings. A later one is in an identity only when it is not at its default, which is what cm6
+# did before it. So adding a setting changes no run's identity, and no byte of its results.
+_ALWAYS_LISTED = {
+    *("kind", "width", "layers", "loops", "heads", "mlp_ratio", "dropout", "attention", "geometry_bias"),
+    *("seed", "micro_batch", "lanes", "split", "tail", "max_steps", "optimizer", "lr", "muon_lr", "beta1", "beta2"),
+    *("muon_momentum", "weight_decay", "warmup_steps", "decay", "decay_fraction", "final_lr_fraction", "clip_norm"),
+    *("precision", "compile", "threads", "init_from"),
+}
+_DEFAULTS = Config().model_dump(mode="json")
 
 
 def run_identity(config: Config, manifest: Manifest, parent_sha256: str | None) -> Identity:
     """Contents and settings only. A path is replaced by the hash of what it held, so folders can move."""
     return {
         "curriculum": manifest.rows.model_dump() | {"sha256": manifest.hashes()},
-        "model": config.model.model_dump(mode="json"),
-        "train": config.train.model_dump(mode="json") | {"init_from": parent_sha256},
+        "model": _listed(config.model),
+        "train": _listed(config.train) | {"init_from": parent_sha256},
     }
+
+
+def _listed(section: Section) -> dict[str, Any]:
+    chosen = section.model_dump(mode="json", exclude_defaults=True)
+    return section.model_dump(mode="json", include=_ALWAYS_LISTED | set(chosen))
+
+
+def with_defaults(identity: Identity) -> Identity:
+    """With every setting named."""
+    return identity | {name: _DEFAULTS[name] | identity[name] for name in ("model", "train")}
 
 
 def differences(first: dict[str, Any], second: dict[str, Any], prefix: str = "") -> dict[str, tuple[Any, Any]]:

@@ -4,13 +4,19 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from packaging.version import Version
+
+from cm6.config.loading import with_former_values
 from cm6.config.settings import Config
 from cm6.config.times import same_deadline
 from cm6.errors import UserError
 from cm6.files import read_json, sha256_file, sync, write_json
 from cm6.run.checkpoint import Checkpoint, DamagedCheckpoint, read_checkpoint, write_checkpoint
 from cm6.run.folder import RunFolder
-from cm6.run.identity import Identity, describe, differences
+from cm6.run.identity import Identity, describe, differences, with_defaults
+
+# Before this, Inductor chose kernels by timing and cuBLAS had another workspace, which a resume can't repeat.
+_GPU_KERNELS_SINCE = Version("0.2")
 
 
 class NoSoundCheckpoint(UserError):
@@ -73,8 +79,24 @@ def adopt(folder: RunFolder, named: Path, checkpoint: Checkpoint) -> None:
     write_json(folder.resumed_from, record)
 
 
+def as_started(config: Config, folder: RunFolder, named: Path | None) -> Config:
+    """The config for this run, which may have begun before its config file changed."""
+    if not config.run.former_values:
+        return config
+    identity = None
+    if folder.identity.exists():
+        identity = read_json(folder.identity)
+    elif named:
+        identity = read_checkpoint(named)["identity"]
+    kept = with_former_values(config, with_defaults(identity) if identity else {})
+    if changes := differences(kept.model_dump(exclude={"run"}), config.model_dump(exclude={"run"})):
+        note = describe(changes, "in the run", "in the config now")
+        print(f"cm6: note: the run keeps the settings that it began with: {note}.", file=sys.stderr)
+    return kept
+
+
 def check_identity(saved: Identity, identity: Identity, folder: RunFolder) -> None:
-    if changes := differences(saved, identity):
+    if changes := differences(with_defaults(saved), with_defaults(identity)):
         raise UserError(
             f"{folder.path} is another run: the identity differs. {describe(changes, 'in the run', 'now')}. "
             "Go back to the run's settings and data, or choose another --run-dir."
@@ -89,13 +111,18 @@ def check_resumable(checkpoint: Checkpoint, config: Config, environment: dict[st
             f"and now it is {config.run.deadline}. Set it back"
         )
     changes = differences(checkpoint["environment"], environment)
+    written_by, inexact = Version(checkpoint["environment"]["cm6"]), set(checkpoint["inexact"])
+    if written_by < Version(environment["cm6"]):
+        del changes["cm6"]  # A later cm6 keeps an earlier one's arithmetic, but for the exception below.
+        if environment["device"].startswith("cuda") and written_by < _GPU_KERNELS_SINCE:
+            inexact.add("cm6")
     if changes and not config.run.allow_inexact:
         raise UserError(
             f"the environment differs, so the result would not be exact. {describe(changes, 'in the run', 'now')}. "
             "Go back to the run's environment, or set run.allow_inexact=true"
         )
     _check_random_states(checkpoint["rank_rng"], config.train.lanes, checkpoint["environment"]["device"])
-    return sorted({*checkpoint["inexact"], *changes})
+    return sorted({*inexact, *changes})
 
 
 def _check_random_states(states: list[dict[str, Any]], lanes: int, device: str) -> None:

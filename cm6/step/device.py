@@ -46,7 +46,9 @@ def _keep_freed_memory() -> None:
 
 def set_up_hardware(config: Config, team: Team) -> Hardware:
     _keep_freed_memory()
-    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"  # cuBLAS reads this when it starts.
+    # Since 2.10, torch repeats itself without this. It could only change cuBLAS's kernels between two launches, and
+    # torch 2.11 would parse it at every matrix product.
+    os.environ.pop("CUBLAS_WORKSPACE_CONFIG", None)
     torch.set_num_threads(config.train.threads)
     torch.use_deterministic_algorithms(True)
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]

@@ -10,6 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.futures import Future
+from torch.nn import functional
+
+from cm6.torch_private import add_each, copy_each
 
 
 class LaneSum:
@@ -19,43 +22,64 @@ class LaneSum:
         self._parameters, self._group = parameters, group
         self._index: dict[Tensor, int] = {parameter: index for index, parameter in enumerate(parameters)}
         # Like the digits of a binary counter: the sum of each finished subtree, largest first, with its lane count.
-        self._subtrees: list[tuple[int, list[Tensor]]] = []
+        self._subtrees: list[tuple[int, Sequence[Tensor]]] = []
 
     def begin(self) -> None:
         self._subtrees.clear()
         self._take_gradients()
 
-    def keep_lane(self) -> None:
-        """Take the gradients of a lane that is not the process's last."""
-        lanes, total = 1, self._take_gradients()
+    def keep_lane(self, copy: bool = False) -> None:
+        """Take the gradients of a lane that is not the process's last, or a copy if the next would overwrite them."""
+        lanes, total = 1, copy_each(self._take_gradients()) if copy else self._take_gradients()
         while self._subtrees and self._subtrees[-1][0] == lanes:
-            torch._foreach_add_(total, self._subtrees.pop()[1])
+            add_each(total, self._subtrees.pop()[1])
             lanes *= 2
         self._subtrees.append((lanes, total))
 
     def reduce(self, bucket: dist.GradBucket) -> Future[Tensor]:
         """The bucket holds the last lane's gradients. It closes every open subtree, and then meets the others."""
         for _, total in reversed(self._subtrees):
-            torch._foreach_add_(bucket.gradients(), [total[self._index[weight]] for weight in bucket.parameters()])
-        buffer = bucket.buffer()
-        if self._group.size() <= 2:
-            work = dist.all_reduce(buffer, group=self._group, async_op=True)
-            return work.get_future().then(lambda done: done.value()[0])
-        parts = [torch.empty_like(buffer) for _ in range(self._group.size())]
+            add_each(bucket.gradients(), [total[self._index[weight]] for weight in bucket.parameters()])
+        return tree_sum(bucket.buffer(), self._group)
 
-        def add_parts(done: Future[Tensor]) -> Tensor:
-            done.value()  # raises if the collective failed
-            for part in parts if buffer.is_cuda else ():
-                part.record_stream(torch.cuda.current_stream())  # A callback runs on a stream of its own.
-            return buffer.copy_(pairwise_sum(parts))
+    def finish(self) -> None:
+        """Copy the sums out of DDP's buckets, all at once.
 
-        return dist.all_gather(parts, buffer, group=self._group, async_op=True).get_future().then(add_parts)
+        DDP rearranges its buckets after a launch's first step, and the order of a CUDA reduction depends on the
+        alignment of its input. Left there, the gradient's norm would depend on when the run resumed.
+        """
+        for parameter, gradient in zip(self._parameters, copy_each(self._gradients()), strict=True):
+            parameter.grad = gradient
+
+    def _gradients(self) -> list[Tensor]:
+        return [gradient for parameter in self._parameters if (gradient := parameter.grad) is not None]
 
     def _take_gradients(self) -> list[Tensor]:
-        gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
+        gradients = self._gradients()
         for parameter in self._parameters:
             parameter.grad = None
         return gradients
+
+
+def tree_sum(buffer: Tensor, group: dist.ProcessGroup) -> Future[Tensor]:
+    """Replace a flat tensor by its pairwise sum over the processes. Each receives less than twice its size."""
+    size = group.size()
+    if size <= 2:
+        return dist.all_reduce(buffer, group=group, async_op=True).get_future().then(lambda done: done.value()[0])
+    # Each process adds up one shard. The first half is no callback, since those may run in any order.
+    padded = functional.pad(buffer, (0, -len(buffer) % size))
+    parts = torch.empty_like(padded)
+    dist.all_to_all_single(parts, padded, group=group)
+    shards = list(padded.view(size, -1))
+    gathering = dist.all_gather(shards, pairwise_sum(list(parts.view(size, -1))), group=group, async_op=True)
+
+    def unpad(done: Future[Tensor]) -> Tensor:
+        done.value()  # raises if the collective failed
+        if padded.is_cuda:
+            padded.record_stream(torch.cuda.current_stream())  # A callback runs on a stream of its own.
+        return buffer.copy_(padded[: len(buffer)])
+
+    return gathering.get_future().then(unpad)
 
 
 def pairwise_sum(parts: Sequence[Tensor]) -> Tensor:

@@ -1,6 +1,6 @@
 """The model, its optimizers and the lanes' random states: everything that a step changes on the device."""
 
-import math
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -18,9 +18,13 @@ from cm6.model.scorer import Scorer
 from cm6.rows import Array
 from cm6.step.device import Hardware
 from cm6.step.lane_sum import LaneSum
-from cm6.step.optimizer import build_optimizers
+from cm6.step.optimizer import build_optimizers, update
 from cm6.step.randomness import RandomState, drawing_from, seeded_state
 from cm6.step.team import Team
+from cm6.torch_private import compile_untimed, stop_timing
+
+# From torch 2.13, DDP fills a bucket with one launch instead of one for each gradient.
+_BATCHED_COPY: dict[str, Any] = {"batched_grad_copy": True} if torch.__version__ >= "2.13" else {}
 
 
 @dataclass(frozen=True)
@@ -41,32 +45,29 @@ class Learner:
         self.scorer = scorer.to(self.device)
         self.model = model = scorer.model
         self._loops = model.trunk.modulation.loops if model.trunk.modulation else None
-        self.optimizers = build_optimizers(model, settings)
+        self.optimizers = build_optimizers(model, settings, hardware.bf16)
         self.random_states = [seeded_state(settings.seed, lane, self.device) for lane in self.lanes]
 
-        trained: Any = self.scorer
+        trained, options = self.scorer, dict(_BATCHED_COPY)
         if settings.compile:
-            torch._dynamo.config.optimize_ddp = False  # One graph, instead of one for each of DDP's buckets.
-            torch._dynamo.config.recompile_limit = max(8, self._loops or 0)  # Each length of trajectory is a graph.
-            trained = torch.compile(self.scorer, fullgraph=True, dynamic=False)
+            trained = compile_untimed(self.scorer, settings.cuda_graphs, shapes=self._loops or 1)
+            options["bucket_cap_mb"] = 1024  # All gradients come at once, so smaller buckets would overlap nothing.
         group = dist.new_group(backend=hardware.gradient_backend, timeout=team.timeout)
-        # Gradients stay outside the buckets. DDP rearranges those after a launch's first step, and the order of a
-        # CUDA reduction depends on the alignment of its input, so their norm would depend on when the run resumed.
-        self._ddp = DistributedDataParallel(trained, process_group=group, gradient_as_bucket_view=False)
+        self._ddp = DistributedDataParallel(trained, process_group=group, gradient_as_bucket_view=True, **options)
         self._ddp.broadcast_buffers = False  # They are constant tables.
-        self._ddp._set_ddp_runtime_logging_sample_rate(2**31 - 1)  # Its timings wait for the GPU every 100 steps.
+        stop_timing(self._ddp)
         self._parameters = list(model.parameters())
         self._lane_sum = LaneSum(self._parameters, group)
         self._ddp.register_comm_hook(self._lane_sum, LaneSum.reduce)
 
-    def step(self, batch: Batch, lr_scale: float) -> Outcome:
-        """Nothing here reads a value back, so the host never waits for the device."""
+    def step(self, batch: Batch, lr_scale: float, midway: Callable[[], None] = lambda: None) -> Outcome:
+        """Nothing here reads a value back, so the host never waits for the device.
+
+        `midway` is called between the gradient and the update.
+        """
         loss, correct = self._add_gradients(batch)
-        norm = torch.nn.utils.clip_grad_norm_(self._parameters, self.settings.clip_norm or math.inf)
-        for name, optimizer in self.optimizers.items():
-            for group in optimizer.param_groups:
-                group["lr"] = lr_scale * (self.settings.muon_lr if name == "muon" else self.settings.lr)
-            optimizer.step()
+        midway()
+        norm = update(self._parameters, self.optimizers, self.settings, lr_scale)
         return Outcome(batch.ids, batch.ties, loss, correct, norm)
 
     def _add_gradients(self, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -74,15 +75,18 @@ class Learner:
         losses, corrects = [], []
         self._lane_sum.begin()
         for lane, random_state in enumerate(self.random_states):
+            torch.compiler.cudagraph_mark_step_begin()
             last = lane == len(self.lanes) - 1
             with drawing_from(random_state, self.device), nullcontext() if last else self._ddp.no_sync():
                 # Copies, because a lane's slice is aligned differently for each number of lanes in a process.
                 loss_BY, correct_B, objective_BY = self._ddp(x[lane].clone(), y[lane].clone(), self._draw_short())
-                (objective_BY * weight[lane, :, None]).sum().backward()
+                with torch.autograd.set_multithreading_enabled(False):  # Handing over to a GPU's thread takes time.
+                    (objective_BY * weight[lane, :, None]).sum().backward()
             if not last:
-                self._lane_sum.keep_lane()
+                self._lane_sum.keep_lane(copy=self.settings.cuda_graphs)
             losses.append(loss_BY.detach().mean(1))
-            corrects.append(correct_B)
+            corrects.append(correct_B.clone())  # A CUDA graph would overwrite it.
+        self._lane_sum.finish()
         return torch.stack(losses), torch.stack(corrects)
 
     def _draw_short(self) -> Tensor | None:

@@ -1,22 +1,26 @@
 """The optimizers, and the learning rate as a pure function of the step."""
 
 import math
+from collections.abc import Sequence
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from cm6.config.settings import TrainSettings
 from cm6.model.interface import Model
+from cm6.step.muon import BatchedMuon
 
 
-def build_optimizers(model: Model, settings: TrainSettings) -> dict[str, Optimizer]:
+def build_optimizers(model: Model, settings: TrainSettings, bf16: bool = False) -> dict[str, Optimizer]:
     """AdamW for everything, or Muon for the trunk's matrices and AdamW for the rest. Only the matrices decay."""
     matrices = model.trunk.matrices()
     rest: list[nn.Parameter] = [weight for weight in model.parameters() if all(weight is not m for m in matrices)]
     groups = [{"params": rest, "weight_decay": 0.0}]
     optimizers: dict[str, Optimizer] = {}
-    if settings.optimizer == "muon":
+    if settings.optimizer == "batched_muon":
+        optimizers["muon"] = BatchedMuon(matrices, settings, bf16)
+    elif settings.optimizer == "muon":
         optimizers["muon"] = torch.optim.Muon(
             matrices, settings.muon_lr, weight_decay=settings.weight_decay, momentum=settings.muon_momentum
         )
@@ -24,6 +28,24 @@ def build_optimizers(model: Model, settings: TrainSettings) -> dict[str, Optimiz
         groups.append({"params": matrices, "weight_decay": settings.weight_decay})
     optimizers["adamw"] = torch.optim.AdamW(groups, settings.lr, betas=(settings.beta1, settings.beta2), fused=True)
     return optimizers
+
+
+def update(
+    parameters: Sequence[nn.Parameter], optimizers: dict[str, Optimizer], settings: TrainSettings, lr_scale: float
+) -> Tensor:
+    """Clip the gradient and step the optimizers. Return the norm before clipping."""
+    for name, optimizer in optimizers.items():
+        for group in optimizer.param_groups:
+            group["lr"] = lr_scale * (settings.muon_lr if name == "muon" else settings.lr)
+    muon, adamw = optimizers.get("muon"), optimizers["adamw"]
+    if isinstance(muon, BatchedMuon):
+        norm = muon.step([weight.grad for weight in adamw.param_groups[0]["params"]])
+    else:
+        norm = torch.nn.utils.clip_grad_norm_(parameters, settings.clip_norm or math.inf)
+        if muon:
+            muon.step()
+    adamw.step()
+    return norm
 
 
 def lr_scale(step: int, steps: int, settings: TrainSettings) -> float:

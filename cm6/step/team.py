@@ -49,10 +49,19 @@ class Team:
         return values
 
     def maximum(self, numbers: Sequence[int]) -> list[int]:
+        return self.begin_maximum(numbers)()
+
+    def begin_maximum(self, numbers: Sequence[int]) -> Callable[[], list[int]]:
+        """Send the numbers off, and return a function that waits for each one's largest value on any process."""
         tensor = torch.tensor(numbers, dtype=torch.int64)
-        if self.size > 1:
-            dist.all_reduce(tensor, dist.ReduceOp.MAX)
-        return tensor.tolist()
+        work = dist.all_reduce(tensor, dist.ReduceOp.MAX, async_op=True) if self.size > 1 else None
+
+        def result() -> list[int]:
+            if work:
+                work.wait()
+            return tensor.tolist()
+
+        return result
 
     def together(self, attempt: Callable[[], Value]) -> Value:
         """Run `attempt` on each process. If any meets a user's mistake, all raise it, and none is left waiting."""

@@ -3,7 +3,10 @@
 import resource
 import tempfile
 import time
+from collections.abc import Iterator
+from dataclasses import dataclass
 from datetime import timedelta
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -11,47 +14,75 @@ import torch
 from tqdm import tqdm
 
 from cm6.config.settings import Config
+from cm6.feed.prefetch import Batch
 from cm6.files import json_text
 from cm6.run.checkpoint import leaves
 from cm6.run.folder import RunFolder
+from cm6.run.resume import as_started
 from cm6.step.flops import flops_per_row, peak_flops
-from cm6.step.team import join_team
+from cm6.step.team import Team, join_team
 from cm6.tables import table
 from cm6.train.launch import reporting_failure
 from cm6.train.start import Start, begin, find_start
-from cm6.train.training import Setup, Training, set_up
+from cm6.train.training import Training, set_up
 
-_WARM_UP_STEPS = 3
+_WARM_UP_STEPS = {"cpu": 3, "cuda": 11}  # For ten steps, DDP waits for the GPU to time itself.
 _TIMED_STEPS = 20
 
 
 def check(config: Config, resume: Path | None, as_json: bool) -> None:
     with join_team(timedelta(minutes=config.run.timeout_minutes)) as team, reporting_failure(team, None):
-        report = _trial(_begin(set_up(config, team), resume))
+        report = _trial(_begin(config, team, resume))
         if team.leader:
             print(json_text(report) if as_json else _render(report) + "\n", end="")
 
 
-def _begin(setup: Setup, resume: Path | None) -> Training:
+def _begin(config: Config, team: Team, resume: Path | None) -> Training:
     """Refuse now what the launch would refuse after its wait in the queue. A run that has ended is tried afresh."""
     with tempfile.TemporaryDirectory() as empty:
-        folder = RunFolder(setup.config.run.dir or Path(empty))
-        start = setup.team.from_leader(lambda: find_start(setup, folder, resume, time.time(), set_aside=False))
+        folder = RunFolder(config.run.dir or Path(empty))
+        setup = set_up(team.from_leader(lambda: as_started(config, folder, resume)), team)
+        start = team.from_leader(lambda: find_start(setup, folder, resume, time.time(), set_aside=False))
     return begin(setup, Start(start.identity) if start.ended else start)
+
+
+@dataclass(frozen=True)
+class Timing:
+    step_seconds: float
+    host_seconds: float  # to hand the device a step, at best
+    lag_seconds: float  # for which the device went on after it was handed the last step
+
+    def bound_by(self, lanes: int) -> str:
+        """A GPU that is slower than its host falls behind until its queue is full, which a lane or two can do.
+
+        >>> Timing(0.026, 0.009, 0.050).bound_by(lanes=1), Timing(0.034, 0.033, 0.001).bound_by(lanes=1)
+        ('GPU', 'host')
+        """
+        return "GPU" if self.lag_seconds > self.step_seconds / lanes / 4 else "host"
+
+
+def _time_steps(training: Training, batches: Iterator[Batch], steps: int) -> Timing:
+    times = [time.perf_counter()]
+    for _ in range(steps):
+        training.advance(next(batches))
+        times.append(time.perf_counter())
+    if training.learner.device.type == "cuda":
+        torch.cuda.synchronize()
+    done = time.perf_counter()
+    training.commit()
+    host_seconds = min((after - before for before, after in pairwise(times)), default=0)
+    return Timing((done - times[0]) / max(steps, 1), host_seconds, done - times[-1])
 
 
 def _trial(training: Training) -> dict[str, Any]:
     setup, first_step = training.setup, training.step
     config, team, plan = setup.config, setup.team, setup.plan
     left = plan.steps - first_step
-    warm_up = min(_WARM_UP_STEPS, left - 1)
+    warm_up = min(_WARM_UP_STEPS[setup.hardware.device.type], left - 1)
     with training.batches() as batches:
-        for steps in (warm_up, min(_TIMED_STEPS, left - warm_up)):
-            started = time.perf_counter()
-            for _ in range(steps):
-                training.advance(next(batches))
-            training.commit()
-    step_seconds = (time.perf_counter() - started) / steps
+        _time_steps(training, batches, warm_up)
+        timing = _time_steps(training, batches, min(_TIMED_STEPS, left - warm_up))
+    step_seconds = timing.step_seconds
     started = time.perf_counter()
     training.validate()
     validations = 1 + (left - 1) // (config.run.validate_every or plan.steps)
@@ -70,6 +101,9 @@ def _trial(training: Training) -> dict[str, Any]:
         "rows_per_second": plan.step_size / step_seconds,
         "tflops": flops / 1e12,
         "mfu": peak and flops / peak,
+        "step_seconds": step_seconds,
+        "host_seconds": timing.host_seconds if cuda else None,
+        "bound_by": timing.bound_by(len(training.learner.lanes)) if cuda else None,
         "expected_seconds": run_seconds,
         "host_memory_bytes": max(team.gather(1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)),
         "gpu_memory_bytes": max(team.gather(torch.cuda.max_memory_reserved())) if cuda else None,
@@ -89,9 +123,17 @@ def _render(report: dict[str, Any]) -> str:
             ("parameters", f"{report['parameters']:,}"),
             ("throughput", f"{report['rows_per_second']:,.0f} rows/s, {report['tflops']:.3g} TFLOP/s"),
             ("MFU", mfu),
+            *([("the step is bound by", _render_bound(report))] if report["bound_by"] else []),
             ("expected run time", tqdm.format_interval(report["expected_seconds"])),
             ("host memory, a process", megabytes("host_memory_bytes")),
             ("GPU memory, a process", megabytes("gpu_memory_bytes")),
             ("one checkpoint", megabytes("checkpoint_bytes")),
         ]
     )
+
+
+def _render_bound(report: dict[str, Any]) -> str:
+    step, host = (f"{1000 * report[key]:,.1f} ms" for key in ("step_seconds", "host_seconds"))
+    if report["bound_by"] == "GPU":
+        return f"the GPU: it takes {step}, and the host {host}"
+    return f"the host, which takes {step}. Raise train.micro_batch, or try train.compile and train.cuda_graphs"

@@ -12,7 +12,7 @@ from cm6.config.settings import Config
 from cm6.errors import RunFailure, UserError, explain
 from cm6.run.folder import RunFolder
 from cm6.run.results import complete_results
-from cm6.run.resume import adopt
+from cm6.run.resume import adopt, as_started
 from cm6.step.team import Team, join_team
 from cm6.train.loop import train
 from cm6.train.observer import Observer
@@ -31,7 +31,7 @@ def launch(
         raise UserError("No run folder is named. Pass --run-dir RUN, or set run.dir.")
     folder, config = RunFolder(config.run.dir), config.with_absolute_paths()
     with join_team(timedelta(minutes=config.run.timeout_minutes)) as team, ExitStack() as held:
-        setup = set_up(config, team)
+        setup = set_up(team.from_leader(lambda: as_started(config, folder, resume)), team)
         team.from_leader(lambda: held.enter_context(folder.locked()))
         start = team.from_leader(lambda: find_start(setup, folder, resume, clock()))
         if start.ended:

@@ -11,7 +11,7 @@ def train(training: Training, observer: Observer, recorder: Recorder, votes: Vot
     decision = votes.decide()
     with training.batches() as batches:
         while decision.stop is None:
-            training.advance(observer.pace.next_of(batches))
+            training.advance(observer.pace.next_of(batches), midway=votes.cast)
             observer.after_step()
             recorder.check_saves()
             decision = votes.decide()

@@ -63,7 +63,7 @@ class Observer:
         means = {name: fmean(row[before:]) for name, row in training.history.items()}
         settings, scale = setup.config.train, training.lr_scale(training.step)
         scalars = {f"train/{name}": mean for name, mean in means.items()} | {"train/learning_rate": scale * settings.lr}
-        if settings.optimizer == "muon":
+        if "muon" in training.learner.optimizers:
             scalars["train/muon_learning_rate"] = scale * settings.muon_lr
         scalars |= ledger_scalars(training.ledger) | slice_scalars(exposures, setup.curriculum)
         self.add(scalars | self.pace.scalars(len(exposures.ids)))

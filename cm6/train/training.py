@@ -1,6 +1,6 @@
 """All the state of a run in one object: what a checkpoint saves and a resume restores."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -107,8 +107,8 @@ class Training:
         setup = self.setup
         return prefetch(setup.curriculum, setup.plan, self.learner.lanes, self.step + 1, setup.hardware.device)
 
-    def advance(self, batch: Batch) -> None:
-        self._uncommitted.append(self.learner.step(batch, self.lr_scale(self.step + 1)))
+    def advance(self, batch: Batch, midway: Callable[[], None] = lambda: None) -> None:
+        self._uncommitted.append(self.learner.step(batch, self.lr_scale(self.step + 1), midway))
 
     def commit(self) -> Exposures | None:
         """Enter the steps since the last commit in the ledger and the history. Only this waits for the device."""

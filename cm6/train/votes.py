@@ -28,25 +28,36 @@ class Decision:
 
 
 class Votes:
-    """Signals and clocks differ between processes, so each casts a vote, and one vote carries it."""
+    """Signals and clocks differ between processes, so each casts a vote, and one vote carries it.
+
+    The votes are cast once a step's gradient is exchanged, when the processes are level, and travel during its update.
+    """
 
     def __init__(self, training: Training, folder: RunFolder, signals: Signals, clock: Callable[[], float]) -> None:
         self._training, self._folder, self._signals, self._clock = training, folder, signals, clock
         self._first_step = training.step
         self._last_save = clock()
+        self._cast: tuple[float, Callable[[], list[int]]] | None = None  # when, and how to count them
+
+    def cast(self) -> None:
+        training, now = self._training, self._clock()
+        team, minutes = training.setup.team, training.setup.config.run.checkpoint_minutes
+        ballot = [
+            self._signals.received,
+            team.leader and self._folder.stop_file.exists(),
+            training.deadline is not None and now >= training.deadline,
+            minutes is not None and now - self._last_save >= 60 * minutes,
+        ]
+        self._cast = now, team.begin_maximum(ballot)
 
     def decide(self) -> Decision:
-        training, now = self._training, self._clock()
-        team, settings, step = training.setup.team, training.setup.config.run, training.step
-        minutes = settings.checkpoint_minutes
-        signal_number, stop_file, too_late, time_to_save = team.maximum(
-            [
-                self._signals.received,
-                team.leader and self._folder.stop_file.exists(),
-                training.deadline is not None and now >= training.deadline,
-                minutes is not None and now - self._last_save >= 60 * minutes,
-            ]
-        )
+        if self._cast is None:  # before the first step
+            self.cast()
+        assert self._cast is not None
+        (now, count), self._cast = self._cast, None
+        signal_number, stop_file, too_late, time_to_save = count()
+        training = self._training
+        settings, step = training.setup.config.run, training.step
         save = bool(time_to_save) or is_due(step, settings.checkpoint_every) or settings.is_milestone(step)
         if save:
             self._last_save = now

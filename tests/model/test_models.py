@@ -11,6 +11,7 @@ from cm6.curriculum.manifest import RowFormat
 from cm6.errors import UserError
 from cm6.model import features
 from cm6.model.scorer import build_model
+from tests.harness import DEVICES
 from tests.readers.play import random_line, rows_of
 
 ROWS = RowFormat(layout=context.LAYOUT, vocabulary=context.VOCABULARY)
@@ -39,8 +40,14 @@ def test_a_teacher_forcing_slot_changes_the_next_prediction_and_no_earlier_one(x
 
 
 @pytest.mark.parametrize("kind", ["board", "causal"])
-def test_both_attention_kernels_compute_the_same(x, kind):
-    torch.testing.assert_close(model(kind=kind, attention="sdpa")(x), model(kind=kind)(x))
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("heads", [4, 8])
+def test_all_attention_kernels_compute_the_same_and_auto_fuses_where_torch_can(x, kind, device, heads):
+    nets = (model(kind=kind, attention=name, heads=heads).to(device) for name in ("matmul", "sdpa", "auto"))
+    plain, fused, auto = (net(x.to(device)) for net in nets)
+    torch.testing.assert_close(fused, plain)
+    assert not torch.equal(fused, plain) or heads == 8
+    assert torch.equal(auto, fused if (heads == 4 if device == "cuda" else kind == "causal") else plain)
 
 
 def test_first_weights_depend_on_the_seed_alone_and_draw_nothing():

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from cm6.config.loading import load_config
+from cm6.config.loading import SHIPPED, load_config, with_former_values
 from cm6.run.checkpoint import read_checkpoint
 from cm6.run.folder import RunFolder
 from cm6.step.device import set_up_hardware
@@ -112,6 +112,14 @@ def test_a_released_config_gives_the_bytes_that_it_gave(written_here, enter, nam
     enter(written_here)
     run = train(name, "again", f"--config=configs/{RUNS[name][0]}.yaml")
     assert outcome(run) == outcome(RunFolder(Path("finished", name)))
+
+
+@pytest.mark.parametrize("name", ["causal", "cpu", "demo", "looped", "text", "tiny", "two-gpu"])
+def test_each_shipped_config_lists_all_that_it_has_changed(stored, name):
+    then = load_config(stored / f"configs/{name}.yaml")
+    now = with_former_values(load_config(SHIPPED / f"{name}.yaml"), then.model_dump(mode="json"))
+    assert (now.model, now.train) == (then.model, then.train)
+    assert (now.run.data, now.run.dir, now.run.deadline) == (then.run.data, then.run.dir, then.run.deadline)
 
 
 def test_a_stored_checkpoint_resumes_in_a_new_folder(written_here, enter):

@@ -16,8 +16,8 @@ def nudged(run, monkeypatch):
     """A run whose hardware, as it were, got one weight wrong after step 12."""
     step, calls = Learner.step, itertools.count(1)
 
-    def faulty(learner, batch, lr_scale):
-        outcome = step(learner, batch, lr_scale)
+    def faulty(learner, *arguments):
+        outcome = step(learner, *arguments)
         if next(calls) == 12:
             learner.model.squares.data[0, 0] += 0.01
         return outcome

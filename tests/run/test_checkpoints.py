@@ -146,14 +146,21 @@ def test_a_checkpoint_that_contradicts_itself_is_refused_by_field(paused, messag
         paused.train("run.allow_inexact=true")
 
 
-def test_another_environment_needs_consent_and_is_recorded(paused, monkeypatch):
+def test_an_earlier_cm6_needs_consent_and_is_recorded(paused, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(cm6, "__version__", "9.9")
-        with pytest.raises(UserError, match=r"cm6 is \S+ in the run and 9.9 now.*run.allow_inexact"):
+        patch.setattr(cm6, "__version__", "0.0.9")
+        with pytest.raises(UserError, match=r"cm6 is \S+ in the run and 0.0.9 now.*run.allow_inexact"):
             paused.train()
         paused.train("run.allow_inexact=true", "run.stop_after_step=14")
         report = paused.train().report
     assert (report["exact"], report["inexact"]) == (False, ["cm6"])
+
+
+def test_another_torch_needs_consent(paused):
+    paused.rewrite_newest(lambda checkpoint: checkpoint["environment"].update(torch="2.0.0", cm6="0.1.0"))
+    with pytest.raises(UserError, match=r"torch is 2.0.0 in the run and \S+ now\. Go back"):
+        paused.train()
+    assert paused.train("run.allow_inexact=true").report["inexact"] == ["torch"]
 
 
 def test_resume_names_a_checkpoint_but_not_a_terminal_one(new_run, reference):

@@ -2,7 +2,6 @@
 
 import errno
 import itertools
-import multiprocessing
 import os
 import pathlib
 import signal
@@ -22,6 +21,7 @@ from cm6.run.checkpoint import content_hash, read_checkpoint
 from cm6.step.learner import Learner
 from cm6.train.training import Training
 from tests.harness import STEPS
+from tests.warm import WARM
 
 
 def train_until_killed(run, name, stage):
@@ -81,9 +81,7 @@ STAGES = ("half written", "written", "synced", "renamed", "durable")
 )
 def test_a_kill_at_any_stage_of_a_save_changes_nothing(new_run, reference, name, stage, capsys):
     run = new_run("run.keep_last=1")
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.harness", "torch._dynamo"])
-    process = context.Process(target=train_until_killed, args=(run, name, stage))
+    process = WARM.Process(target=train_until_killed, args=(run, name, stage))
     process.start()
     process.join()
     assert process.exitcode == -signal.SIGKILL
@@ -113,8 +111,8 @@ def test_a_slow_save_holds_its_own_step_while_training_goes_on(run, reference, m
         assert checkpoint["step"] != 5 or moved_on.wait(60)
         write(path, checkpoint)
 
-    def watched_advance(training, batch):
-        advance(training, batch)
+    def watched_advance(training, batch, **options):
+        advance(training, batch, **options)
         if training.step == 9:
             moved_on.set()
 

@@ -1,3 +1,4 @@
+import os
 import random
 from contextlib import contextmanager
 from datetime import timedelta
@@ -71,7 +72,7 @@ def test_validation_equals_scoring_one_state_at_a_time(reference):
     assert reference.report["metrics"]["validation"]["all"] == expected
 
 
-@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
+@pytest.mark.parametrize("optimizer", ["batched_muon", "muon", "adamw"])
 def test_every_weight_learns_and_the_loss_falls(run, optimizer):
     run.train(f"train.optimizer={optimizer}", "train.lr=0.02")
     first, last = (torch.load(run.checkpoint(step), weights_only=True) for step in (0, STEPS))
@@ -81,7 +82,10 @@ def test_every_weight_learns_and_the_loss_falls(run, optimizer):
 
 
 def test_clipping_bounds_the_gradient_and_the_norm_is_reported_before_it(run):
-    with training_of(run.load("train.clip_norm=0.01")) as training, training.batches() as batches:
+    with (
+        training_of(run.load("train.clip_norm=0.01", "train.optimizer=muon")) as training,
+        training.batches() as batches,
+    ):
         norm = training.learner.step(next(batches), lr_scale=0).gradient_norm
     clipped = torch.cat([weight.grad.flatten() for weight in training.learner.model.parameters()]).norm()
     assert norm > 0.1
@@ -89,16 +93,25 @@ def test_clipping_bounds_the_gradient_and_the_norm_is_reported_before_it(run):
 
 
 @pytest.mark.parametrize("kind", ["board", "causal"])
-def test_compiling_gives_one_graph_that_serves_the_short_step_too(run, kind, monkeypatch):
+def test_compiling_gives_one_graph_for_the_model_and_one_for_the_update_which_serve_the_short_step_too(
+    run, kind, monkeypatch
+):
     graphs, compile = [], torch.compile
 
     def backend(graph, inputs):
         graphs.append(graph)
         return graph
 
-    monkeypatch.setattr(torch, "compile", lambda model, **options: compile(model, backend=backend, **options))
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", lambda model, options, **rest: compile(model, backend=backend, **rest))
     assert run.train("train.compile=true", f"model.kind={kind}").state == ("finished", STEPS)
-    assert len(graphs) == 1
+    assert len(graphs) == 2
+
+
+def test_a_workspace_for_cublas_in_the_environment_cannot_change_a_result(run, monkeypatch):
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":16:8")
+    with training_of(run.load()):
+        assert "CUBLAS_WORKSPACE_CONFIG" not in os.environ
 
 
 @pytest.mark.cuda

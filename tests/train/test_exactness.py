@@ -5,9 +5,6 @@ import shutil
 import pytest
 import torch
 
-from benchmarks.job import Job
-from cm6.report.compare import compare
-from cm6.run.folder import RunFolder
 from cm6.step import lane_sum
 from cm6.step.learner import Learner
 from tests.harness import DEVICES, ENTRIES, STEPS, Run
@@ -39,6 +36,7 @@ def test_a_run_sees_the_whole_schedule_and_ends_in_a_terminal_checkpoint(referen
         "model.kind=causal train.optimizer=adamw train.split=strided",
         "model.kind=causal model.attention=sdpa train.precision=bf16",
         "model.attention=sdpa train.precision=fp32 train.decay=cosine",
+        "model.attention=auto train.optimizer=muon",
         "train.precision=bf16 train.lanes=2 train.micro_batch=8 train.threads=2",
     ],
 )
@@ -77,13 +75,13 @@ def test_four_lanes_give_the_same_bytes_on_any_number_of_processes(run, referenc
 
 @pytest.mark.cuda
 def test_four_processes_on_gpus_give_the_bytes_of_one(new_run):
-    """From three processes up, the lanes' sums meet in an all-gather."""
+    """From three processes up, each adds up a shard of the lanes' sums."""
     assert new_run("run.device=cuda").torchrun(processes=4).result == new_run("run.device=cuda").train().result
 
 
 def test_adding_lanes_from_left_to_right_gives_other_bytes(run, reference, monkeypatch):
     """The negative control of the test above: this is what plain gradient accumulation does."""
-    monkeypatch.setattr(lane_sum.LaneSum, "keep_lane", lambda self: None)
+    monkeypatch.setattr(lane_sum.LaneSum, "keep_lane", lambda self, copy: None)
     assert run.train().result[0] != reference.result[0]
 
 
@@ -95,17 +93,12 @@ def test_a_run_can_move_between_one_process_and_two(new_run, device):
     assert moved.train().result == new_run(*settings).train().result
 
 
-@pytest.mark.cuda
-def test_the_real_runs_kernels_give_the_same_bytes_on_one_process_and_two(trained, tmp_path):
-    """Kernels depend on sizes, so this is two-gpu.yaml's model and batch. Each run compiles them for itself."""
-    two, one = RunFolder(tmp_path / "two"), RunFolder(tmp_path / "one")
-    for run, processes, pause in ((two, 2, ""), (one, 1, 1), (one, 1, "")):
-        arguments = ["--config=two-gpu", "--data", trained().data, "--run-dir", run.path, "--set=model.layers=2"]
-        arguments += ["--set=model.dropout=0.1", f"--set=run.stop_after_step={pause}"]
-        with Job(arguments, processes, environment={"TORCHINDUCTOR_CACHE_DIR": f"{run.path}-kernels"}) as job:
-            assert job.wait() == 0, job.output
-    assert one.read_status()["step"] == 2
-    assert compare(one.path, two.path)["status"] == "PASS"
+def test_the_compiled_step_gives_the_same_bytes_through_a_pause_and_on_two_processes(text_data, tmp_path):
+    """With Inductor's own kernels, for the model and for the update."""
+    settings = "model.kind=causal", "model.attention=auto", "train.compile=true", "train.max_steps=6"
+    straight, moved = (Run(tmp_path / name, text_data, settings) for name in ("one", "two"))
+    straight.train()
+    assert moved.torchrun("run.stop_after_step=3").train().result == straight.result
 
 
 def test_run_settings_and_paths_leave_the_result_alone(reference, own_data, tmp_path):

@@ -10,12 +10,14 @@ GOLDEN = {
     "causal": (4.33305, 3.28576, 2.92359),
     "looped": (1.64531, 1.03904, 0.67391),
     "muon": (1.76646, 1.08245, 0.70986),
+    "batched_muon": (1.76646, 1.08246, 0.70993),
     "tokens": (3.29435, 1.99244, 1.30351),
 }
 SETTINGS = {
     "causal": ("model.kind=causal",),
     "looped": ("model.loops=3",),
     "muon": ("train.optimizer=muon",),
+    "batched_muon": ("train.optimizer=batched_muon",),
     "tokens": ("model.kind=causal",),
 }
 
@@ -28,7 +30,7 @@ def losses(folder, data, *settings):
 
 @pytest.mark.parametrize("name", GOLDEN)
 def test_the_losses_are_the_recorded_ones(tmp_path, data, text_data, name):
-    """Other CPUs round differently, and Muon's own arithmetic is in bf16."""
+    """Other CPUs round differently, and torch's Muon is in bf16."""
     found = losses(tmp_path, text_data if name == "tokens" else data, *SETTINGS.get(name, ()))
     assert found == pytest.approx(GOLDEN[name], rel=3e-3 if name == "muon" else 1e-4)
 

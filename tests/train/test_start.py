@@ -3,16 +3,18 @@
 import json
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
 import torch
 
-from benchmarks.job import CHECKOUT, Job
+from benchmarks.job import CHECKOUT
 from cm6.errors import RunFailure, UserError
 from cm6.step.learner import Learner
 from cm6.train.check import check
 from tests.harness import STEPS, Run, contents, flip_bit
+from tests.warm import WarmJob
 
 
 def python(*arguments):
@@ -107,12 +109,22 @@ def test_staging_blames_a_damaged_original(own_data, tmp_path):
 
 
 def test_check_reports_time_and_memory_and_makes_no_run_folder(run):
-    with Job([*run.arguments(), "--check", "--json"]) as job:
+    with WarmJob([*run.arguments(), "--check", "--json"]) as job:
         assert job.wait() == 0, job.output
         report = json.loads(job.output[job.output.index("{") :])
     assert (report["steps"], report["processes"], report["mfu"]) == (STEPS, 2, None)
     assert min(report["expected_seconds"], report["host_memory_bytes"], report["rows_per_second"]) > 0
+    assert (report["bound_by"], report["host_seconds"]) == (None, None)
     assert not run.path.exists()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("slow", ["host", "GPU"])
+def test_check_says_whether_the_host_or_the_gpu_bounds_the_step(run, monkeypatch, capsys, slow):
+    step, delay = Learner.step, {"host": lambda: time.sleep(0.1), "GPU": lambda: torch.cuda._sleep(4 * 10**8)}[slow]
+    monkeypatch.setattr(Learner, "step", lambda *arguments: (step(*arguments), delay())[0])
+    check(run.load("run.device=cuda"), None, as_json=False)
+    assert f"the step is bound by the {slow}" in " ".join(capsys.readouterr().out.split())
 
 
 def test_check_leaves_a_paused_run_alone_and_finds_a_changed_setting(run, capsys):

@@ -36,7 +36,7 @@ def test_a_live_run_keeps_a_second_launch_out_and_obeys_the_stop_file(run, refer
 
 
 def test_workers_die_with_their_launcher_and_leave_no_lock(run, reference, tmp_path):
-    with run.start(fault=["hold", 8, str(tmp_path / "never")]) as job:
+    with run.start(fault=["hold", 8, str(tmp_path / "never")], cold=True) as job:
         run.wait_for_step(5)
         workers = job.workers().values()
         assert [is_alive(pid) for pid in workers] == [True, True]
@@ -96,6 +96,7 @@ def test_two_nodes_on_loopback_recover_and_match_one_process(run, reference, tmp
     assert run.result == reference.result
 
 
+@pytest.mark.soak
 def test_a_short_soak_of_kills_changes_nothing(tmp_path):
     assert soak(tmp_path, kills=3, seed=1)["kills"] == 3
 

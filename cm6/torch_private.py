@@ -1,0 +1,65 @@
+"""Every name that cm6 takes from torch although torch makes no promise about it. A test calls each."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+if TYPE_CHECKING:
+    from torch.utils.tensorboard import SummaryWriter
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Inductor likes to time several forms of a kernel and keep the fastest. The forms may round differently, and another
+# launch may time them otherwise. These also overrule the TORCHINDUCTOR_* variables that would turn the timing on.
+UNTIMED = {
+    "deterministic": True,
+    "triton.autotune_pointwise": False,
+    "max_autotune": False,
+    "max_autotune_gemm": False,
+    "max_autotune_pointwise": False,
+    "coordinate_descent_tuning": False,
+    "benchmark_fusion": False,
+}
+
+
+def compile_untimed(function: Function, cuda_graphs: bool = False, shapes: int = 1) -> Function:
+    """As one graph for each of up to so many shapes of input, with the same kernels at every launch.
+
+    With `cuda_graphs`, the next step overwrites what the function has returned.
+    """
+    torch._dynamo.config.optimize_ddp = False  # It would cut the graph at each of DDP's buckets.
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, shapes)
+    options: dict[str, Any] = UNTIMED | {"triton.cudagraphs": cuda_graphs}
+    return torch.compile(function, fullgraph=True, dynamic=False, options=options)  # type: ignore[return-value]
+
+
+def mark_static(tensor: Tensor) -> Tensor:
+    """Promise that this tensor stays where it is, so that a CUDA graph may change it in place."""
+    torch._dynamo.mark_static_address(tensor)
+    return tensor
+
+
+def stop_timing(ddp: DistributedDataParallel) -> None:
+    """After its first ten steps, DDP would still wait for the GPU at every hundredth, to time itself."""
+    ddp._set_ddp_runtime_logging_sample_rate(2**31 - 1)
+
+
+def add_summary(writer: "SummaryWriter", summary: Any, step: int) -> None:
+    """A summary with any number of values, as one event."""
+    writer._get_file_writer().add_summary(summary, step)
+
+
+def add_each(totals: Sequence[Tensor], others: Sequence[Tensor]) -> None:
+    """In place. Like the two below, it takes a GPU a few launches, however many tensors there are."""
+    torch._foreach_add_(list(totals), list(others))
+
+
+def scale_each(tensors: Sequence[Tensor], factor: Tensor) -> None:
+    torch._foreach_mul_(list(tensors), factor)
+
+
+def copy_each(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    return torch._foreach_mul(list(tensors), 1)

@@ -1,0 +1,67 @@
+"""torch may drop a private name at any release. They are all in one file, and each is used here."""
+
+import ast
+from datetime import timedelta
+
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.compat.proto.summary_pb2 import Summary
+from torch.utils.tensorboard import SummaryWriter
+
+from benchmarks.job import CHECKOUT
+from cm6 import torch_private
+from cm6.step.team import join_team
+
+
+def private_names(code):
+    """Attributes with an underscore on anything but `self`, and such parts of an import from torch."""
+    for node in ast.walk(ast.parse(code)):
+        if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") != "self":
+            names = [node.attr]
+        elif isinstance(node, ast.Import | ast.ImportFrom):
+            paths = [f"{getattr(node, 'module', '')}.{alias.name}".strip(".").split(".") for alias in node.names]
+            names = [name for path in paths if path[0] == "torch" for name in path]
+        else:
+            names = []
+        yield from (name for name in names if name.startswith("_") and not name.endswith("__"))
+
+
+def test_one_file_has_all_the_private_names():
+    sources = {path: path.read_text() for path in (CHECKOUT / "cm6").rglob("*.py")}
+    users = {
+        path.name
+        for path, code in sources.items()
+        if "import torch" in code or "from torch" in code
+        if any(private_names(code))
+    }
+    assert users == {"torch_private.py"}
+    assert list(private_names("import torch._C\nfrom torch import _dynamo\nself._ddp._x")) == ["_C", "_dynamo", "_x"]
+
+
+def test_the_operations_on_many_tensors():
+    tensors = [torch.ones(2), torch.tensor([-0.0])]
+    copies = torch_private.copy_each(tensors)
+    torch_private.add_each(tensors, copies)
+    torch_private.scale_each(tensors, torch.tensor(3.0))
+    assert str([tensor.tolist() for tensor in (*tensors, *copies)]) == "[[6.0, 6.0], [-0.0], [1.0, 1.0], [-0.0]]"
+
+
+def test_the_compiler_knows_every_option(monkeypatch):
+    torch_private.compile_untimed(torch.sin, cuda_graphs=True, shapes=20)
+    assert (torch._dynamo.config.optimize_ddp, torch._dynamo.config.recompile_limit >= 20) == (False, True)
+    assert torch_private.mark_static(torch.ones(1))._dynamo_static_input_type
+    monkeypatch.setitem(torch_private.UNTIMED, "gone", True)
+    with pytest.raises(RuntimeError, match="gone"):
+        torch_private.compile_untimed(torch.sin)
+
+
+def test_ddp_can_be_told_not_to_time_itself():
+    with join_team(timedelta(minutes=1)):
+        torch_private.stop_timing(torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1)))
+
+
+def test_a_summary_of_several_values_reaches_the_event_file(tmp_path):
+    with SummaryWriter(str(tmp_path)) as writer:
+        torch_private.add_summary(writer, Summary(value=[Summary.Value(tag=tag, simple_value=1) for tag in "ab"]), 3)
+    assert EventAccumulator(str(tmp_path)).Reload().Tags()["scalars"] == ["a", "b"]

@@ -1,0 +1,186 @@
+"""Is two-gpu.yaml exact and fast on this machine? The parts come most important first, under one time limit.
+
+report.txt is written again after each part, beside that part's log. One that fails doesn't stop the others.
+"""
+
+import argparse
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from benchmarks.job import CHECKOUT, wait_for
+from cm6.files import atomic_write
+from cm6.report.compare import compare
+from cm6.run.folder import RunFolder
+from cm6.tables import table
+
+_STEPS = 40  # Past the ten in which DDP settles.
+# Dropout brings the lanes' random states into it.
+_EXACT = (f"train.max_steps={_STEPS}", "train.warmup_steps=5", "model.dropout=0.1", "run.checkpoint_every=15")
+
+
+class Failed(Exception):
+    """A part has found a fault."""
+
+
+@dataclass
+class Visit:
+    scratch: Path
+    settings: Sequence[str]
+    deadline: float
+    log: Path  # of the part under way
+
+    def python(self, *arguments: object, cache: str = "kernels", kill_when: Callable[[], bool] = bool) -> str:
+        """Run to the end or until `kill_when`, and return the output. Launches with one `cache` share their kernels."""
+        environment = {"OMP_NUM_THREADS": "1", **os.environ, "TORCHINDUCTOR_CACHE_DIR": str(self.scratch / cache)}
+        command, killed = [sys.executable, *map(str, arguments)], False
+        with self.log.open("ab") as log:
+            start = log.tell()
+            process = subprocess.Popen(
+                command, stdout=log, stderr=log, cwd=CHECKOUT, env=environment, start_new_session=True
+            )
+        try:
+            wait_for(lambda: process.poll() is not None or kill_when(), "it", self.deadline - time.monotonic())
+            killed = process.poll() is None
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)  # torchrun's workers die with it.
+        if process.wait() and not killed:
+            raise Failed(f"exit status {process.returncode}; see {self.log.name}")
+        return self.log.read_bytes()[start:].decode(errors="replace")
+
+    def torchrun(self, processes: int, *settings: str, module: str = "cm6.train") -> list[str]:
+        launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={processes}", "-m", module]
+        return [*launcher, "--config=two-gpu", *(f"--set={setting}" for setting in (*self.settings, *settings))]
+
+    def training(self, run: str, processes: int, *settings: str) -> list[str]:
+        paths = f"run.data={self.scratch / 'data'}", f"run.dir={self.scratch / run}"
+        return self.torchrun(processes, *paths, *_EXACT, *settings)
+
+    def same_as_first(self, run: str) -> str:
+        report = compare(self.scratch / "first", self.scratch / run)
+        if report["status"] != "PASS":
+            raise Failed(report["parting"]["summary"])
+        return "byte-identical"
+
+
+def _data(visit: Visit) -> str:
+    code = "from benchmarks.inputs import *; print(curriculum_of(TENTH_SIZE))"
+    (visit.scratch / "data").symlink_to(visit.python("-c", code).splitlines()[-1])
+    return "generated"
+
+
+def _first_run(visit: Visit) -> str:
+    visit.python(*visit.training("first", 1))
+    return f"loss {RunFolder(visit.scratch / 'first').read_results()['metrics']['train']['loss']:.4f}"
+
+
+def _killed(visit: Visit) -> str:
+    run, command = RunFolder(visit.scratch / "killed"), visit.training("killed", 1)
+    visit.python(*command, kill_when=lambda: len(run.checkpoint_steps()) > 1)
+    wait_for(lambda: not run.is_live(), "the worker to die", seconds=10)
+    if "Resuming after step" not in visit.python(*command):
+        raise Failed("the run had ended before the kill")
+    return visit.same_as_first("killed")
+
+
+def _two_processes(visit: Visit) -> str:
+    visit.python(*visit.training("two", 2))
+    return visit.same_as_first("two")
+
+
+def _paired(visit: Visit) -> str:
+    visit.python(*visit.training("paired", 1), cache="other kernels")
+    return visit.same_as_first("paired")
+
+
+def _speed(visit: Visit, processes: int) -> str:
+    output = visit.python(*visit.torchrun(processes, module="benchmarks.loop"), "--turns=4", "--steps=50")
+    return output[output.rindex(f"{processes} process(es) over") :]
+
+
+def _bound(visit: Visit, processes: int) -> str:
+    output = visit.python(*visit.training("checked", processes), "--check")
+    return output[output.rindex("config and data") :]
+
+
+def _cuda_graphs(visit: Visit) -> str:
+    visit.python(*visit.training("graphs", 1, "train.cuda_graphs=true"))
+    if len({RunFolder(visit.scratch / run).final_state.read_bytes() for run in ("first", "graphs")}) > 1:
+        raise Failed("other weights than without them")
+    return "the same weights as without them"
+
+
+def _tests(visit: Visit) -> str:
+    return visit.python("-m", "pytest", "-m", "cuda", "-v", "-p", "no:cacheprovider").splitlines()[-1]
+
+
+def parts(processes: int) -> dict[str, Callable[[Visit], str]]:
+    return {
+        "data": _data,
+        "first run": _first_run,
+        "kill and resume": _killed,
+        "two processes against one": _two_processes,
+        "MFU and the cost of determinism": partial(_speed, processes=processes),
+        "paired run with fresh kernels": _paired,
+        "host or GPU": partial(_bound, processes=processes),
+        "CUDA graphs": _cuda_graphs,
+        "tests marked cuda": _tests,
+    }
+
+
+def check(parts: dict[str, Callable[[Visit], str]], out: Path, seconds: float, settings: Sequence[str] = ()) -> bool:
+    """Did every part pass in time?"""
+    out.mkdir(parents=True, exist_ok=True)
+    rows: dict[str, tuple[str, str, str]] = dict.fromkeys(parts, ("NOT REACHED", "", ""))
+    machine = [f"torch {torch.__version__}", *map(torch.cuda.get_device_name, range(torch.cuda.device_count()))]
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        visit = Visit(Path(scratch), settings, time.monotonic() + seconds, out)
+        for name, part in parts.items():
+            started, visit.log = time.monotonic(), out / f"{name.lower().replace(' ', '-')}.log"
+            visit.log.write_bytes(b"")
+            try:
+                verdict, finding = "PASS", part(visit)
+            except TimeoutError:
+                verdict, finding = "OUT OF TIME", ""
+            except Exception as error:  # such as a missing first run
+                verdict, finding = "FAIL", str(error)
+            rows[name] = verdict, f"{time.monotonic() - started:.0f} s", finding.strip()
+            print(f"{name}: {verdict}", flush=True)
+            with atomic_write(out / "report.txt") as file:
+                file.write(f"{', '.join(machine)}\n\n{_render(rows)}\n".encode())
+            if time.monotonic() > visit.deadline:
+                break
+    return all(verdict == "PASS" for verdict, _, _ in rows.values())
+
+
+def _render(rows: dict[str, tuple[str, str, str]]) -> str:
+    short = [(name, verdict, took, "" if "\n" in text else text) for name, (verdict, took, text) in rows.items()]
+    return "\n\n".join([table(short), *(f"{name}:\n{text}" for name, (_, _, text) in rows.items() if "\n" in text)])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="launch/gpu-check.sh", description=__doc__)
+    parser.add_argument("--out", type=Path, default=os.environ.get("OUT", "runs/gpu-check"), metavar="DIR")
+    parser.add_argument("--minutes", type=float, default=9.3, help="for all parts together (default: %(default)s)")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="such as a smaller batch")
+    arguments = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.exit(2, "cm6: error: torch sees no GPU. Check nvidia-smi, and that torch is a CUDA build.\n")
+    passed = check(parts(min(torch.cuda.device_count(), 2)), arguments.out, 60 * arguments.minutes, arguments.set)
+    print(f"\n{(arguments.out / 'report.txt').read_text()}\nThis report and the logs are in {arguments.out}.")
+    sys.exit(not passed)
+
+
+if __name__ == "__main__":
+    main()

@@ -4,24 +4,25 @@ import argparse
 import re
 import statistics
 import tempfile
-from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from benchmarks.measure import CORES, logged, python
+from benchmarks.measure import CORES, alternating, logged, python
 from cm6.prepare.tokens import prepare_tokens
 from cm6.run.folder import RunFolder
 from cm6.tables import table
 
 _BLOCK, _BATCH, _STEPS = 64, 12, 2000
+_SHORT_STEPS = 120  # for speed, so that the rivals can take turns faster than the machine drifts
 _STRIDE = 42  # gives as many windows as nanoGPT draws
 
 # Its README's flags for a CPU.
 _NANOGPT = (
     *("train.py", "config/train_shakespeare_char.py", "--device=cpu", "--compile=False", "--eval_iters=20"),
     *("--log_interval=1", f"--block_size={_BLOCK}", f"--batch_size={_BATCH}", "--n_layer=4", "--n_head=4"),
-    *("--n_embd=128", f"--max_iters={_STEPS}", f"--lr_decay_iters={_STEPS}", "--dropout=0.0"),
+    *("--n_embd=128", f"--lr_decay_iters={_STEPS}", "--dropout=0.0"),
 )
 _ONE_LANE = "train.lanes=1", f"train.micro_batch={_BATCH}"
 _RECIPES = {
@@ -41,14 +42,15 @@ class Result:
     validation_loss: float
 
 
-def nanogpt(checkout: Path, cores: int) -> Result:
+def nanogpt(checkout: Path, cores: int, steps: int | None) -> Result:
     with tempfile.TemporaryDirectory() as out:
-        cost = python(*_NANOGPT, f"--out_dir={out}", cores=cores, cwd=checkout)
+        cost = python(*_NANOGPT, f"--max_iters={steps or _STEPS}", f"--out_dir={out}", cores=cores, cwd=checkout)
     step = statistics.median(map(float, re.findall(r"time ([\d.]+)ms", cost.output))) / 1000
     return Result(_BLOCK * _BATCH / step, cost.seconds, float(re.findall(r"val loss ([\d.]+)", cost.output)[-1]))
 
 
-def cm6(data: Path, settings: Sequence[str], cores: int) -> Result:
+def cm6(data: Path, settings: Sequence[str], cores: int, steps: int | None) -> Result:
+    settings = [*settings, f"train.max_steps={steps}", "run.log_every=5"] if steps else settings
     with tempfile.TemporaryDirectory() as out:
         run, flags = RunFolder(Path(out)), [f"--set={s}" for s in (*_ONE_LANE, f"train.threads={cores}", *settings)]
         cost = python("-m", "cm6.train", "--config=text", "--data", data, "--run-dir", out, *flags, cores=cores)
@@ -56,10 +58,14 @@ def cm6(data: Path, settings: Sequence[str], cores: int) -> Result:
         return Result(_BLOCK * logged(run, "speed/rows_per_second"), cost.seconds, loss)
 
 
+def _speed(rival: Callable[[int, int], Result], cores: int) -> float:
+    return rival(cores, _SHORT_STEPS).tokens_per_second
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkout", type=Path, metavar="NANOGPT")
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=5, help="of short runs, for speed")
     parser.add_argument("--cores", type=int, default=1, choices=range(1, len(CORES) + 1))
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
@@ -67,14 +73,15 @@ def main() -> None:
         prepare_tokens(arguments.checkout / "data/shakespeare_char", data, block_size=_BLOCK, stride=_STRIDE)
         rivals = {"nanoGPT": partial(nanogpt, arguments.checkout)}
         rivals |= {name: partial(cm6, data, settings) for name, settings in _RECIPES.items()}
-        rounds = [[astuple(rival(arguments.cores)) for rival in rivals.values()] for _ in range(arguments.rounds)]
-    medians = [Result(*map(statistics.median, zip(*results, strict=True))) for results in zip(*rounds, strict=True)]
+        short = [partial(_speed, rival, arguments.cores) for rival in rivals.values()]
+        speeds = alternating(arguments.rounds, *short)
+        whole = [rival(arguments.cores, None) for rival in rivals.values()]
     rows = [
         (
-            *(name, round(result.tokens_per_second), f"{result.tokens_per_second / medians[0].tokens_per_second:.2f}"),
-            *(f"{result.seconds:.1f}", f"{result.seconds / medians[0].seconds:.2f}", f"{result.validation_loss:.3f}"),
+            *(name, round(speed), f"{speed / speeds[0]:.2f}"),
+            *(f"{result.seconds:.1f}", f"{result.seconds / whole[0].seconds:.2f}", f"{result.validation_loss:.3f}"),
         )
-        for name, result in zip(rivals, medians, strict=True)
+        for name, speed, result in zip(rivals, speeds, whole, strict=True)
     ]
     print(table(rows, (f"{arguments.cores} core(s)", "tokens a second", "ratio", "seconds", "ratio", "loss")))
 

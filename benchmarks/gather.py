@@ -13,10 +13,10 @@ from benchmarks.inputs import FULL_SIZE, curriculum_of
 from benchmarks.measure import CORES, alternating
 from benchmarks.plain import Rows
 from cm6.config.loading import load_config
-from cm6.curriculum.folder import Curriculum, open_curriculum
-from cm6.feed.plan import Plan
-from cm6.feed.prefetch import prefetch
+from cm6.data.folder import Curriculum, open_curriculum
+from cm6.data.plan import Plan
 from cm6.tables import table
+from cm6.train.prefetch import prefetch
 
 
 def _rows_per_second(batches: Iterable[object], steps: int, plan: Plan) -> float:

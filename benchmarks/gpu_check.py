@@ -21,7 +21,7 @@ import torch
 from benchmarks.job import CHECKOUT, wait_for
 from cm6.files import atomic_write
 from cm6.report.compare import compare
-from cm6.run.folder import RunFolder
+from cm6.store.folder import RunFolder
 from cm6.tables import table
 
 _STEPS = 40  # Past the ten in which DDP settles.

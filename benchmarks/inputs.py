@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.job import CHECKOUT
-from cm6.curriculum.folder import open_curriculum
-from cm6.curriculum.schedule import Order, paired_entries
-from cm6.curriculum.writer import seal, stored_labels, write_arrays
+from cm6.audit.finishing import pass_audit
+from cm6.chess.prepare.build import prepare_chess
+from cm6.chess.prepare.generated import generate
+from cm6.chess.prepare.recipe import Recipe
+from cm6.chess.rows import Array
+from cm6.data.folder import open_curriculum
+from cm6.data.schedule import Order, paired_entries
+from cm6.data.writer import seal, stored_labels, write_arrays
 from cm6.files import atomic_folder
-from cm6.prepare.chess import prepare_chess
-from cm6.prepare.finishing import pass_audit
-from cm6.prepare.generated import generate
-from cm6.prepare.recipe import Recipe
-from cm6.rows import Array
 
 FULL_SIZE = Recipe([]).state_limit
 TENTH_SIZE = FULL_SIZE // 10

@@ -21,15 +21,15 @@ from torch.utils.data import DataLoader, DistributedSampler
 from benchmarks.inputs import TENTH_SIZE, curriculum_of
 from benchmarks.plain import Rows, plain_step
 from cm6.config.loading import load_config
-from cm6.run.folder import RunFolder
-from cm6.step.flops import flops_per_row, peak_flops
-from cm6.step.team import join_team
+from cm6.store.folder import RunFolder
 from cm6.tables import table
+from cm6.train.flops import flops_per_row, peak_flops
 from cm6.train.loop import train
 from cm6.train.observer import Observer
 from cm6.train.recorder import Recorder
 from cm6.train.signals import Signals
 from cm6.train.start import begin, find_start
+from cm6.train.team import join_team
 from cm6.train.training import Setup, Training, set_up
 from cm6.train.votes import Decision, Votes
 

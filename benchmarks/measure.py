@@ -14,7 +14,7 @@ from pathlib import Path
 
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from cm6.run.folder import RunFolder
+from cm6.store.folder import RunFolder
 
 CORES = sorted(os.sched_getaffinity(0))
 

@@ -10,9 +10,9 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.measure import CORES, alternating, logged, python
-from cm6.prepare.tokens import prepare_tokens
-from cm6.run.folder import RunFolder
+from cm6.store.folder import RunFolder
 from cm6.tables import table
+from cm6.text.prepare import prepare_tokens
 
 _BLOCK, _BATCH, _STEPS = 64, 12, 2000
 _SHORT_STEPS = 120  # for speed, so that the rivals can take turns faster than the machine drifts

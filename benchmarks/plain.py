@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import Dataset
 
-from cm6.curriculum.folder import Curriculum
-from cm6.model.scorer import Scorer, build_model
-from cm6.step.optimizer import build_optimizers, update
+from cm6.data.folder import Curriculum
+from cm6.nn.scorer import Scorer, build_model
+from cm6.train.optimizer import build_optimizers, update
 from cm6.train.training import Setup
 
 

@@ -13,7 +13,7 @@ import chess.pgn
 import numpy as np
 
 from benchmarks.measure import CORES, alternating, python
-from cm6.readers.batches import find_games, game_batches
+from cm6.chess.readers.batches import find_games, game_batches
 from cm6.tables import table
 
 

@@ -17,14 +17,14 @@ import numpy as np
 from benchmarks.inputs import FULL_SIZE, TENTH_SIZE, curriculum_of, write_games
 from benchmarks.measure import Cost, logged, median_costs, python
 from cm6.config.loading import load_config
-from cm6.curriculum.schedule import Order, paired_entries, write_schedule
-from cm6.curriculum.writer import stored_labels
+from cm6.data.schedule import Order, paired_entries, write_schedule
+from cm6.data.writer import stored_labels
 from cm6.files import read_json
-from cm6.run.checkpoint import write_checkpoint
-from cm6.run.folder import RunFolder
-from cm6.run.losses import fit_losses
-from cm6.step.team import join_team
+from cm6.store.checkpoint import write_checkpoint
+from cm6.store.folder import RunFolder
+from cm6.store.losses import fit_losses
 from cm6.tables import table
+from cm6.train.team import join_team
 from cm6.train.training import Training, set_up
 
 _CONFIG = "cpu"

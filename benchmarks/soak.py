@@ -14,13 +14,13 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.job import Job, is_alive, wait_for
-from cm6.curriculum.folder import open_curriculum
-from cm6.prepare.chess import prepare_chess
-from cm6.prepare.generated import generate
-from cm6.prepare.recipe import Recipe
+from cm6.chess.prepare.build import prepare_chess
+from cm6.chess.prepare.generated import generate
+from cm6.chess.prepare.recipe import Recipe
+from cm6.data.folder import open_curriculum
 from cm6.report.compare import compare
-from cm6.run.checkpoint import read_checkpoint
-from cm6.run.folder import RunFolder
+from cm6.store.checkpoint import read_checkpoint
+from cm6.store.folder import RunFolder
 from cm6.tables import table
 
 _SETTINGS = ("train.lanes=4", "train.micro_batch=4", "train.max_steps=", "run.device=cpu", "run.checkpoint_every=3")

@@ -10,9 +10,9 @@ import numpy as np
 
 from benchmarks.inputs import FULL_SIZE, curriculum_of, small_curriculum
 from benchmarks.measure import alternating, python
-from cm6.curriculum.folder import open_curriculum
-from cm6.readers.encoder import decode_position
-from cm6.rows import EXACT
+from cm6.chess.readers.encoder import decode_position
+from cm6.chess.rows import EXACT
+from cm6.data.folder import open_curriculum
 from cm6.tables import table
 
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cm6.context import POSITION_SLOTS
-from cm6.rows import CONTEXT_SLOTS, Array
+from cm6.chess.context import POSITION_SLOTS
+from cm6.chess.rows import CONTEXT_SLOTS, Array
 
 
 def mix(values: Array, salt: Array | int = 0) -> Array:

@@ -6,11 +6,11 @@ import shutil
 import pytest
 import torch
 
+from cm6.chess.prepare.build import prepare_chess
+from cm6.chess.prepare.generated import generate
+from cm6.chess.prepare.recipe import Recipe
 from cm6.cli import main
-from cm6.prepare.chess import prepare_chess
-from cm6.prepare.generated import generate
-from cm6.prepare.recipe import Recipe
-from cm6.prepare.tokens import prepare_tokens
+from cm6.text.prepare import prepare_tokens
 from tests.harness import STATES, Run
 
 

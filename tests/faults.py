@@ -75,7 +75,7 @@ def hold(step, gate):
 
 def spy(folder):
     """Write down each row that reaches the model in training, and the loss that it gets, by rank."""
-    from cm6.model.scorer import Scorer
+    from cm6.nn.scorer import Scorer
 
     forward = Scorer.forward
 

@@ -11,10 +11,10 @@ import torch
 
 from benchmarks.job import CHECKOUT, Job, wait_for
 from cm6.config.loading import load_config
-from cm6.curriculum.schedule import ENTRY
+from cm6.data.schedule import ENTRY
 from cm6.files import sha256_file
-from cm6.run.checkpoint import read_checkpoint, write_checkpoint
-from cm6.run.folder import RunFolder
+from cm6.store.checkpoint import read_checkpoint, write_checkpoint
+from cm6.store.folder import RunFolder
 from cm6.train.launch import launch
 from tests.warm import WarmJob
 

@@ -11,7 +11,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 from benchmarks.job import CHECKOUT
 from cm6 import torch_private
-from cm6.step.team import join_team
+from cm6.train.team import join_team
 
 
 def private_names(code):

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from cm6.audit import chess_rows, order, structure, windows
-from cm6.audit.structure import Arrays, Caution, Fault
-from cm6.curriculum.manifest import READY, Manifest, read_manifest, write_manifest
+from cm6.chess.audit import legality as chess_rows
+from cm6.chess.audit import order, structure
+from cm6.chess.audit.structure import Arrays, Caution, Fault
+from cm6.data.manifest import READY, Manifest, read_manifest, write_manifest
 from cm6.files import sha256_file
+from cm6.text import audit as windows
 
 REVIEWER = "the cm6 audit program; no person"
 FAILED = "audit_failed"

@@ -5,13 +5,13 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
+from cm6.chess.prepare.filters import SPEEDS, Filters
+from cm6.chess.prepare.recipe import READERS, Recipe
+from cm6.chess.prepare.report import render_audit, render_counts, render_preparation
 from cm6.cli.commands import FILES, Answer, add_command, whole_number
-from cm6.curriculum import windows
-from cm6.curriculum.schedule import SHUFFLES, THEORY_LAYOUTS
+from cm6.data.schedule import SHUFFLES, THEORY_LAYOUTS
 from cm6.errors import UserError
-from cm6.prepare.filters import SPEEDS, Filters
-from cm6.prepare.recipe import READERS, Recipe
-from cm6.report.preparation import render_audit, render_counts, render_preparation
+from cm6.text import windows
 
 
 def add_commands(commands: Any) -> None:
@@ -121,7 +121,7 @@ def _add_recipe_flag(parser: argparse.ArgumentParser, name: str, about: str) -> 
 
 
 def _prepare_rows(arguments: argparse.Namespace) -> Answer:
-    from cm6.prepare.rows import prepare_rows
+    from cm6.chess.prepare.rows import prepare_rows
 
     names = ("seed", "theory_layout", "shuffle", "composite_schedule", "max_slots", "max_theory_slots")
     report = prepare_rows(arguments.arrays, arguments.out, **{name: getattr(arguments, name) for name in names})
@@ -129,7 +129,7 @@ def _prepare_rows(arguments: argparse.Namespace) -> Answer:
 
 
 def _prepare_tokens(arguments: argparse.Namespace) -> Answer:
-    from cm6.prepare.tokens import prepare_tokens
+    from cm6.text.prepare import prepare_tokens
 
     names = ("source", "out", "block_size", "stride", "order", "seed")
     report = prepare_tokens(**{name: getattr(arguments, name) for name in names})
@@ -141,7 +141,7 @@ def _ready(text: str, out: Path | None) -> str:
 
 
 def _prepare_chess(arguments: argparse.Namespace) -> Answer:
-    from cm6.prepare.chess import prepare_chess
+    from cm6.chess.prepare.build import prepare_chess
 
     arguments.filters = _filters(arguments, 0), _filters(arguments, 1)
     recipe = Recipe(**{field.name: getattr(arguments, field.name) for field in fields(Recipe)})
@@ -150,7 +150,7 @@ def _prepare_chess(arguments: argparse.Namespace) -> Answer:
 
 
 def _generate(arguments: argparse.Namespace) -> Answer:
-    from cm6.prepare.generated import generate
+    from cm6.chess.prepare.generated import generate
 
     generate(arguments.out, arguments.games, arguments.seed)
     text = f"Generated {arguments.games:,} games between two built-in players, and a book, in {arguments.out}."

@@ -7,8 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from cm6.chess.context import DEFAULT_RATING
 from cm6.cli.commands import FILES, Answer, add_command, add_data_flag, whole_number
-from cm6.context import DEFAULT_RATING
 from cm6.tables import printable
 
 _MODEL: dict[str, Any] = {"type": Path, "metavar": "RUN", "help": "a run, one checkpoint, or the folder of an export"}
@@ -51,15 +51,15 @@ def add_commands(commands: Any) -> None:
 
 
 def _eval(arguments: argparse.Namespace) -> Answer:
-    from cm6.evaluate.request import Request, evaluate
-    from cm6.report.evaluation import render_evaluation
+    from cm6.chess.evaluate.report import render_evaluation
+    from cm6.chess.evaluate.request import Request, evaluate
 
     report = evaluate(Request(**{field.name: getattr(arguments, field.name) for field in fields(Request)}))
     return report, render_evaluation(report)
 
 
 def _uci(arguments: argparse.Namespace) -> Answer:
-    from cm6.play.uci import serve
+    from cm6.chess.play.uci import serve
 
     # A GUI may send a player's name in any encoding.
     commands = (line.decode(errors="replace") for line in sys.stdin.buffer)
@@ -68,8 +68,8 @@ def _uci(arguments: argparse.Namespace) -> Answer:
 
 
 def _sample(arguments: argparse.Namespace) -> Answer:
-    from cm6.play.sample import sample
-    from cm6.run.weights import load_weights
+    from cm6.store.weights import load_weights
+    from cm6.text.sample import sample
 
     options = {name: getattr(arguments, name) for name in ("prompt", "tokens", "temperature", "top_k", "seed", "loops")}
     report = sample(load_weights(arguments.model), **options)
@@ -77,7 +77,7 @@ def _sample(arguments: argparse.Namespace) -> Answer:
 
 
 def _export(arguments: argparse.Namespace) -> Answer:
-    from cm6.play.export import export
+    from cm6.chess.play.export import export
 
     model = arguments.model
     out = arguments.out or (model.with_suffix(".export") if model.is_file() else model / "export")

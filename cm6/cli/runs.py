@@ -61,9 +61,9 @@ def _inspect(arguments: argparse.Namespace) -> Answer:
 
 
 def _trace(arguments: argparse.Namespace) -> Answer:
-    from cm6.report.overlap import render_overlap, trace_games
+    from cm6.chess.overlap import render_overlap, trace_games
     from cm6.report.trace import render_trace, trace_fen, trace_state, trace_step
-    from cm6.run.record import open_record
+    from cm6.store.record import open_record
 
     record = open_record(arguments.run, arguments.data)
     if arguments.games:
@@ -84,7 +84,7 @@ def _compare(arguments: argparse.Namespace) -> Answer:
 
 
 def _replay(arguments: argparse.Namespace) -> Answer:
-    from cm6.report.replay import render_replay, replay
+    from cm6.train.replay import render_replay, replay
 
     report = replay(arguments.run, arguments.first, arguments.last, arguments.data)
     return report, render_replay(report)

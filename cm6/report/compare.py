@@ -5,7 +5,7 @@ from typing import Any
 
 from cm6.errors import UserError
 from cm6.files import sha256_file
-from cm6.run.folder import RunFolder
+from cm6.store.folder import RunFolder
 from cm6.tables import table
 
 
@@ -28,7 +28,7 @@ def compare(first: Path, second: Path) -> dict[str, Any]:
 
 def _parting(first: RunFolder, second: RunFolder) -> dict[str, Any]:
     # A PASS needs no torch.
-    from cm6.report.parting import find_parting
+    from cm6.store.parting import find_parting
 
     return find_parting(first, second, first.read_results(), second.read_results())
 

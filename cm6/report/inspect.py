@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from cm6.curriculum.breakdown import scheduled_breakdown
-from cm6.curriculum.folder import Curriculum, open_curriculum
-from cm6.curriculum.manifest import MANIFEST
-from cm6.curriculum.places import entries_of, theory_windows
+from cm6.chess.rows import BOOK, EXACT, KINDS, SHOWINGS
+from cm6.data.breakdown import scheduled_breakdown
+from cm6.data.folder import Curriculum, open_curriculum
+from cm6.data.manifest import MANIFEST
+from cm6.data.places import entries_of, theory_windows
 from cm6.errors import UserError
 from cm6.report.showings import describe_entries
-from cm6.rows import BOOK, EXACT, KINDS, SHOWINGS
-from cm6.run.folder import RunFolder
-from cm6.run.losses import read_losses
-from cm6.run.record import Record, open_record
+from cm6.store.folder import RunFolder
+from cm6.store.losses import read_losses
+from cm6.store.record import Record, open_record
 
 _CURVE_POINTS = 200
 _HARDEST = 12
@@ -44,8 +44,8 @@ def inspect(path: Path, data: Path | None = None) -> dict[str, Any]:
 
 def _from_checkpoint(folder: RunFolder) -> dict[str, Any]:
     # Only a run needs torch.
-    from cm6.run.results import summary
-    from cm6.run.resume import NoSoundCheckpoint, newest_sound
+    from cm6.store.results import summary
+    from cm6.store.resume import NoSoundCheckpoint, newest_sound
 
     results, checkpoint = folder.read_results() if folder.results.exists() else {}, None
     with suppress(NoSoundCheckpoint) if results else nullcontext():

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from cm6.chess.rows import KINDS, PHASES, SHOWINGS
 from cm6.report.showings import origin_text, short_target
-from cm6.rows import KINDS, PHASES, SHOWINGS
 from cm6.tables import Cell, table
 
 _COUNTS = ("unique_states", "decision_exposures", "prediction_targets")

@@ -9,11 +9,11 @@ import chess
 import chess.pgn
 import chess.svg
 
+from cm6.chess.rows import KINDS
 from cm6.report import inspection
 from cm6.report.inspection import Report, Table
 from cm6.report.plots import Points, line_plot, timeline
 from cm6.report.showings import origin_text
-from cm6.rows import KINDS
 from cm6.tables import Cell
 
 _STYLE = Path(__file__).with_name("page.css")

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from cm6 import context
-from cm6.curriculum.folder import Curriculum
+from cm6.chess import context
+from cm6.chess.readers.encoder import decode_position
+from cm6.chess.readers.lines import move_of
+from cm6.chess.rows import KINDS, PHASES, Array
+from cm6.data.folder import Curriculum
 from cm6.errors import UserError
-from cm6.readers.encoder import decode_position
-from cm6.readers.lines import move_of
-from cm6.rows import KINDS, PHASES, Array
-from cm6.run.losses import read_losses
-from cm6.run.record import Record
+from cm6.store.losses import read_losses
+from cm6.store.record import Record
 from cm6.tables import Cell, table
 
 

@@ -4,17 +4,17 @@ from typing import Any
 
 import numpy as np
 
-from cm6.context import POSITION_SLOTS
-from cm6.curriculum.places import entries_of
+from cm6.chess.context import POSITION_SLOTS
+from cm6.chess.readers.encoder import encode_next
+from cm6.chess.readers.games import Unusable, read_fen
+from cm6.chess.readers.lines import Line
+from cm6.chess.rows import Array
+from cm6.data.places import entries_of
+from cm6.data.plan import EMPTY
 from cm6.errors import UserError
-from cm6.feed.plan import EMPTY
 from cm6.hashing import position_hashes
-from cm6.readers.encoder import encode_next
-from cm6.readers.games import Unusable, read_fen
-from cm6.readers.lines import Line
 from cm6.report.showings import describe_entries, require_chess, showings_table
-from cm6.rows import Array
-from cm6.run.record import Record
+from cm6.store.record import Record
 
 
 def trace_step(record: Record, step: int) -> dict[str, Any]:

@@ -14,16 +14,16 @@ import torch
 from tqdm import tqdm
 
 from cm6.config.settings import Config
-from cm6.feed.prefetch import Batch
 from cm6.files import json_text
-from cm6.run.checkpoint import leaves
-from cm6.run.folder import RunFolder
-from cm6.run.resume import as_started
-from cm6.step.flops import flops_per_row, peak_flops
-from cm6.step.team import Team, join_team
+from cm6.store.checkpoint import leaves
+from cm6.store.folder import RunFolder
+from cm6.store.resume import as_started
 from cm6.tables import table
+from cm6.train.flops import flops_per_row, peak_flops
 from cm6.train.launch import reporting_failure
+from cm6.train.prefetch import Batch
 from cm6.train.start import Start, begin, find_start
+from cm6.train.team import Team, join_team
 from cm6.train.training import Training, set_up
 
 _WARM_UP_STEPS = {"cpu": 3, "cuda": 11}  # For ten steps, DDP waits for the GPU to time itself.

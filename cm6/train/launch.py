@@ -10,15 +10,15 @@ import torch
 
 from cm6.config.settings import Config
 from cm6.errors import RunFailure, UserError, explain
-from cm6.run.folder import RunFolder
-from cm6.run.results import complete_results
-from cm6.run.resume import adopt, as_started
-from cm6.step.team import Team, join_team
+from cm6.store.folder import RunFolder
+from cm6.store.results import complete_results
+from cm6.store.resume import adopt, as_started
 from cm6.train.loop import train
 from cm6.train.observer import Observer
 from cm6.train.recorder import Recorder
 from cm6.train.signals import Signals
 from cm6.train.start import begin, find_start
+from cm6.train.team import Team, join_team
 from cm6.train.training import set_up
 from cm6.train.votes import Votes
 

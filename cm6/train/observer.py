@@ -5,11 +5,11 @@ from statistics import fmean
 
 from cm6.config.loading import config_text
 from cm6.config.settings import is_due
-from cm6.curriculum.places import theory_windows
-from cm6.run.dashboard import Dashboard, Scalars, ledger_scalars, score_scalars, slice_scalars
-from cm6.run.folder import RunFolder
-from cm6.run.losses import fit_losses, write_losses
-from cm6.run.progress import Progress
+from cm6.data.places import theory_windows
+from cm6.store.dashboard import Dashboard, Scalars, ledger_scalars, score_scalars, slice_scalars
+from cm6.store.folder import RunFolder
+from cm6.store.losses import fit_losses, write_losses
+from cm6.store.progress import Progress
 from cm6.train.pace import Pace
 from cm6.train.training import Training
 from cm6.train.votes import local_time

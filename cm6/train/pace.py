@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from cm6.feed.prefetch import Batch
-from cm6.run.dashboard import Scalars
-from cm6.step.flops import flops_per_row, peak_flops
+from cm6.store.dashboard import Scalars
+from cm6.train.flops import flops_per_row, peak_flops
+from cm6.train.prefetch import Batch
 from cm6.train.training import Setup
 
 

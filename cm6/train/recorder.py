@@ -2,10 +2,10 @@
 
 from cm6.config.loading import config_text
 from cm6.files import atomic_write, write_json
-from cm6.run.checkpoint import Checkpoint
-from cm6.run.folder import RunFolder, State
-from cm6.run.results import write_results
-from cm6.run.saver import Saver
+from cm6.store.checkpoint import Checkpoint
+from cm6.store.folder import RunFolder, State
+from cm6.store.results import write_results
+from cm6.store.saver import Saver
 from cm6.train.observer import Observer
 from cm6.train.training import Training
 from cm6.train.votes import Stop

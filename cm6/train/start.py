@@ -7,11 +7,11 @@ from pathlib import Path
 from cm6.config.times import deadline_time
 from cm6.errors import UserError
 from cm6.files import read_json
-from cm6.run.checkpoint import Checkpoint, read_checkpoint
-from cm6.run.folder import RunFolder
-from cm6.run.identity import Identity, run_identity
-from cm6.run.resume import check_identity, check_resumable, newest_sound, was_resumed_from
-from cm6.run.weights import Weights, load_parent
+from cm6.store.checkpoint import Checkpoint, read_checkpoint
+from cm6.store.folder import RunFolder
+from cm6.store.identity import Identity, run_identity
+from cm6.store.resume import check_identity, check_resumable, newest_sound, was_resumed_from
+from cm6.store.weights import Weights, load_parent
 from cm6.train.training import Setup, Training
 
 

@@ -8,24 +8,24 @@ from typing import Any
 import numpy as np
 import torch
 
+from cm6.chess.rows import Array
 from cm6.config.settings import Config
-from cm6.curriculum.folder import Curriculum, open_verified
-from cm6.curriculum.staging import open_staged
+from cm6.data.folder import Curriculum, open_verified
+from cm6.data.plan import EMPTY, Plan
+from cm6.data.staging import open_staged
 from cm6.errors import RunFailure, UserError
-from cm6.feed.plan import EMPTY, Plan
-from cm6.feed.prefetch import Batch, prefetch
-from cm6.model.scorer import Scorer, build_model
-from cm6.rows import Array
+from cm6.nn.scorer import Scorer, build_model
 from cm6.run import checkpoint as checkpoints
-from cm6.run.checkpoint import Checkpoint
-from cm6.run.identity import Identity, describe, differences
-from cm6.run.ledger import Ledger
-from cm6.run.losses import Exposures
-from cm6.step.device import Hardware, set_up_hardware
-from cm6.step.learner import Learner, Outcome
-from cm6.step.optimizer import lr_scale
-from cm6.step.team import Team
-from cm6.step.validation import Scores, probe, validate
+from cm6.store.checkpoint import Checkpoint
+from cm6.store.identity import Identity, describe, differences
+from cm6.store.ledger import Ledger
+from cm6.store.losses import Exposures
+from cm6.train.device import Hardware, set_up_hardware
+from cm6.train.learner import Learner, Outcome
+from cm6.train.optimizer import lr_scale
+from cm6.train.prefetch import Batch, prefetch
+from cm6.train.team import Team
+from cm6.train.validation import Scores, probe, validate
 
 
 @dataclass(frozen=True)

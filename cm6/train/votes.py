@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from cm6.config.settings import is_due
-from cm6.run.folder import RunFolder, State
+from cm6.store.folder import RunFolder, State
 from cm6.train.signals import Signals
 from cm6.train.training import Training
 

@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 
 from cm6.config.loading import SHIPPED, load_config, with_former_values
-from cm6.run.checkpoint import read_checkpoint
-from cm6.run.folder import RunFolder
-from cm6.step.device import set_up_hardware
-from cm6.step.team import Team
+from cm6.store.checkpoint import read_checkpoint
+from cm6.store.folder import RunFolder
 from cm6.train.command import read_config
+from cm6.train.device import set_up_hardware
 from cm6.train.launch import launch
+from cm6.train.team import Team
 from tests.harness import contents
 from tests.released.freeze import CURRICULA, PAUSE, QUESTIONS, RUNS, check_out, training_arguments, write_with
 

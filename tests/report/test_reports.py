@@ -5,9 +5,9 @@ from collections import Counter
 
 import pytest
 
-from cm6.curriculum.folder import open_curriculum
-from cm6.step.learner import Learner
+from cm6.data.folder import open_curriculum
 from cm6.tables import table
+from cm6.train.learner import Learner
 from tests.harness import STEPS, contents, flip_bit
 
 

@@ -1,10 +1,10 @@
 import chess
 import pytest
 
-from cm6.curriculum.folder import open_curriculum
-from cm6.readers.lines import target_of
+from cm6.chess.readers.lines import target_of
+from cm6.data.folder import open_curriculum
+from tests.chess.readers.play import read_games
 from tests.harness import STEPS, Run, flip_bit, spied
-from tests.readers.play import read_games
 
 
 @pytest.mark.parametrize("split", ["contiguous", "strided"])

@@ -2,9 +2,9 @@ import random
 
 import pytest
 
-from cm6.prepare.rows import prepare_rows
+from cm6.chess.prepare.rows import prepare_rows
+from tests.chess.prepare.own_rows import some_rows, write_composite
 from tests.harness import DEVICES, Run
-from tests.prepare.own_rows import some_rows, write_composite
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -5,8 +5,8 @@ import shutil
 import pytest
 import torch
 
-from cm6.step import lane_sum
-from cm6.step.learner import Learner
+from cm6.train import lane_sum
+from cm6.train.learner import Learner
 from tests.harness import DEVICES, ENTRIES, STEPS, Run
 
 

@@ -11,8 +11,8 @@ import torch
 
 from benchmarks.job import CHECKOUT
 from cm6.errors import RunFailure, UserError
-from cm6.step.learner import Learner
 from cm6.train.check import check
+from cm6.train.learner import Learner
 from tests.harness import STEPS, Run, contents, flip_bit
 from tests.warm import WarmJob
 

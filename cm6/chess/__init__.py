@@ -1,0 +1,1 @@
+"""Chess: PGN, books and tablebases, rows and their schedule, the board task, evaluation and play."""

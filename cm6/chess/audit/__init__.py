@@ -1,0 +1,1 @@
+"""The audit of decision rows. Like cm6/audit, it shares no logic with their builder."""

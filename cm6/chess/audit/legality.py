@@ -1,0 +1,96 @@
+"""The checks that only cm6's own chess rows allow: unique contexts, a clean validation set, and legal targets."""
+
+import re
+from collections.abc import Iterator
+from functools import partial
+
+import chess
+import numpy as np
+
+from cm6.chess.audit.structure import Arrays, Fault, chunks, forbid
+from cm6.chess.rows import Array
+from cm6.data.manifest import Manifest
+from cm6.parallel import worker_processes
+
+LAYOUT = "cm6-chess-v1"
+
+_SAMPLE = 4000
+_BATCH = 1000
+
+
+def check_contexts(arrays: Arrays, manifest: Manifest) -> str:
+    """Equal fingerprints only point at suspects; the slots themselves decide."""
+    x, val_x = arrays["x"], arrays["val_x"]
+    for prefix in ("", "val_"):
+        wrong = arrays[f"{prefix}x"][:, 72] != 399 + arrays[f"{prefix}source"].astype(np.uint16)
+        forbid(wrong, f"the context of state {{}} disagrees with its {prefix}source label")
+    prints = np.concatenate([*_fingerprints(x), *_fingerprints(val_x)])
+    ordered = np.sort(prints)
+    first_with: dict[bytes, int] = {}
+    for index in np.flatnonzero(np.isin(prints, ordered[1:][ordered[1:] == ordered[:-1]])).tolist():
+        row = x[index] if index < len(x) else val_x[index - len(x)]
+        first = first_with.setdefault(row[:120].tobytes(), index)
+        if first < index < len(x):
+            raise Fault(f"states {first} and {index} have the same context")
+        if first < len(x) <= index:
+            raise Fault(f"validation state {index - len(x)} has the context of training state {first}")
+    return f"all distinct, and none of the {len(val_x):,} in validation is in training"
+
+
+def _fingerprints(x: Array) -> Iterator[Array]:
+    weights = np.random.default_rng(0).integers(0, 2**64, 120, np.uint64)
+    return (np.einsum("ns,s->n", x[part, :120], weights) for part in chunks(len(x)))
+
+
+def check_legality(arrays: Arrays, manifest: Manifest, full: bool, worker_count: int | None) -> str:
+    """Theory has a sample of its own, so that it is checked however rare it is."""
+    rng = np.random.default_rng(manifest.seed)
+    kind, offsets, ties = arrays["kind"], arrays["offsets"], arrays["ties"]
+    groups = [np.flatnonzero(kind == 0), np.flatnonzero(kind), np.arange(len(arrays["val_y"]))]
+    if not full:
+        groups = [np.sort(rng.choice(ids, min(_SAMPLE, len(ids)), replace=False)) for ids in groups]
+
+    def jobs() -> Iterator[partial[None]]:
+        for ids in _batches(np.concatenate(groups[:2])):
+            targets = [ties[offsets[state] : offsets[state + 1]].tolist() for state in ids]
+            yield partial(_check_moves, "state", ids, arrays["x"][ids], targets)
+        for ids in _batches(groups[2]):
+            yield partial(
+                _check_moves, "validation state", ids, arrays["val_x"][ids], arrays["val_y"][ids, None].tolist()
+            )
+
+    with worker_processes(worker_count) as workers:
+        for _ in workers.run(jobs()):
+            pass
+    return f"every target of {sum(map(len, groups)):,} states ({'all' if full else 'a seeded sample'})"
+
+
+def _batches(ids: Array) -> Iterator[Array]:
+    return (ids[start : start + _BATCH] for start in range(0, len(ids), _BATCH))
+
+
+def _check_moves(noun: str, ids: Array, x: Array, targets: list[list[list[int]]]) -> None:
+    for state, row, tied in zip(ids.tolist(), x.tolist(), targets, strict=True):
+        try:
+            board = chess.Board(_fen(row))
+        except KeyError:
+            raise Fault(f"{noun} {state} has a token that its slot can't hold") from None
+        if not board.is_valid():
+            raise Fault(f"{noun} {state} is not a legal position: {board.fen()}")
+        for origin, target, promotion in tied:
+            move = chess.Move(origin, target, promotion - 63 if promotion > 64 else None)
+            if move not in board.generate_legal_moves(1 << origin):
+                raise Fault(f"{noun} {state} has the illegal target {move} in {board.fen()}")
+
+
+_PIECES = dict(enumerate(".PNBRQKpnbrqk", 70))
+_TURNS = {83: "w", 84: "b"}
+_RIGHTS = {85 + bits: "".join(right for bit, right in enumerate("KQkq") if bits & 2**bit) or "-" for bits in range(16)}
+_FILES = dict(enumerate("-abcdefgh", 101))
+
+
+def _fen(row: list[int]) -> str:
+    ranks = "/".join("".join(_PIECES[token] for token in row[start : start + 8]) for start in range(56, -1, -8))
+    placement = re.sub(r"\.+", lambda empty: str(len(empty[0])), ranks)
+    turn, file = _TURNS[row[64]], _FILES[row[66]]
+    return f"{placement} {turn} {_RIGHTS[row[65]]} {file if file == '-' else file + {'w': '6', 'b': '3'}[turn]}"

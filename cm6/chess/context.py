@@ -1,0 +1,47 @@
+"""The layout of cm6's own chess context: which slot holds what, as which tokens.
+
+The encoder writes this layout and the board model reads it, so it needs neither python-chess nor torch.
+Any change here is a new LAYOUT name. docs/formats.md has the table.
+"""
+
+from dataclasses import dataclass
+
+from cm6.chess.rows import CONTEXT_SLOTS, TARGET_CLASSES
+
+LAYOUT = "cm6-chess-v1"
+
+# Tokens below this one are the targets' own: squares and promotions.
+UNKNOWN = TARGET_CLASSES
+
+RATING_STEP = 50
+DEFAULT_RATING = 2300  # that a model plays as: strong, and still common among online games
+CLOCK_SECONDS = (0, 1, 2, 3, 5, 7, 10, 15, 20, 30, 45, 60, 90, 120, 180, 240, 300, 420, 600, 900, 1200, 1800, 3600)
+
+
+@dataclass(frozen=True)
+class Field:
+    """A value from 0 to `size` - 1, stored in `slot` as the token `first` + value."""
+
+    slot: int
+    first: int
+    size: int
+
+
+PIECE = Field(0, 70, 13)  # in slots 0-63: empty, then White's and Black's pawn, knight, bishop, rook, queen, king
+TURN = Field(64, 83, 2)  # White, Black
+CASTLING = Field(65, 85, 16)  # bits 0-3: the rooks on h1, a1, h8, a8
+EN_PASSANT = Field(66, 101, 9)  # none, or the file of a legal capture
+FIFTY = Field(67, 110, 101)  # plies since a capture or a pawn move
+REPETITION = Field(68, 211, 3)  # earlier occurrences of the position
+MOVER_RATING = Field(69, 214, 81)
+OPPONENT_RATING = Field(70, 295, 81)
+CLOCK = Field(71, 376, len(CLOCK_SECONDS))
+SOURCE = Field(72, 399, 2)
+
+VOCABULARY = SOURCE.first + SOURCE.size
+
+POSITION_SLOTS = slice(0, EN_PASSANT.slot + 1)  # what makes two positions the same
+PLAYER_SLOTS = slice(MOVER_RATING.slot, SOURCE.slot + 1)  # who is playing, rather than what
+
+HISTORY_MOVES = 8  # oldest first, each as from-square, to-square and captured piece
+HISTORY_SLOTS = slice(CONTEXT_SLOTS - 3 * HISTORY_MOVES, CONTEXT_SLOTS)

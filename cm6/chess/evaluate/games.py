@@ -1,0 +1,91 @@
+"""Scores a model on the moves of games."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cm6.chess import context
+from cm6.chess.evaluate.grading import Questions, grade, questions
+from cm6.chess.evaluate.intervals import rating_bands, summarize
+from cm6.chess.play.policy import Policy
+from cm6.chess.prepare.split import game_hashes, is_held_out
+from cm6.chess.readers.batches import GameBatch, Tally, game_batches
+from cm6.chess.readers.encoder import encode
+from cm6.chess.rows import PHASES, Array
+from cm6.errors import UserError
+from cm6.parallel import Workers
+
+# Maia's protocol: openings are memorized, and moves in a scramble say little.
+_OPENING_PLIES = 10
+_LEAST_SECONDS = 30
+
+_BATCH_GAMES = 200
+
+_LABEL = np.dtype([("game", "i8"), ("phase", "u1"), ("rating", "i2")])
+
+
+@dataclass(frozen=True)
+class Protocol:
+    source: int = 0
+    all_moves: bool = False
+    held_out: tuple[int, float] | None = None  # a curriculum's seed and validation share, to take only those games
+
+
+def evaluate_games(policy: Policy, paths: Sequence[Path], protocol: Protocol, workers: Workers) -> dict[str, Any]:
+    tally, graded, labelled = Tally(), [], []
+    jobs = (partial(_ask, games, protocol) for games in game_batches(paths, _BATCH_GAMES))
+    for counted, asked, their_labels in workers.run(jobs):
+        tally.add(counted)
+        graded.append(grade(policy, asked))
+        labelled.append(their_labels)
+    grades, labels = np.concatenate(graded), np.concatenate(labelled)
+    if len(grades) == 0:
+        raise UserError(_nothing_to_score(tally))
+
+    def part(rows: Array) -> dict[str, Any]:
+        return summarize(grades[rows], labels["game"][rows])
+
+    phases = {name: labels["phase"] == value for value, name in enumerate(PHASES)}
+    return summarize(grades, labels["game"]) | {
+        "games_read": tally.games["read"],
+        "games_scored": len(np.unique(labels["game"])),
+        "skipped": dict(tally.skipped),
+        "all_moves": protocol.all_moves,
+        "by_phase": {name: part(rows) for name, rows in phases.items() if rows.any()},
+        "by_rating": {band: part(rows) for band, rows in rating_bands(labels["rating"]).items()},
+    }
+
+
+def _ask(games: GameBatch, protocol: Protocol) -> tuple[Tally, Questions, Array]:
+    replayed = games.replay()
+    tally, lines, ids = replayed.tally, replayed.lines, replayed.ids
+    if protocol.held_out:
+        seed, share = protocol.held_out
+        unseen = np.flatnonzero(is_held_out(game_hashes(lines, seed), share))
+        lines, ids = lines.take(unseen), ids[unseen]
+    tally.games["chosen"] = len(lines)
+    rows = encode(lines, protocol.source)
+
+    labels = np.zeros(len(rows.x), _LABEL)
+    labels["game"], labels["phase"] = ids[lines.line], rows.phase
+    labels["rating"] = context.RATING_STEP * (
+        rows.x[:, context.MOVER_RATING.slot].astype(int) - context.MOVER_RATING.first
+    )
+    plies, clocks = lines.first_ply[lines.line] + lines.ply, lines.clocks
+    kept = protocol.all_moves | ((plies >= _OPENING_PLIES) & ((clocks < 0) | (clocks >= _LEAST_SECONDS)))
+    return tally, questions(rows.x[kept], rows.y[kept, None]), labels[kept]
+
+
+def _nothing_to_score(tally: Tally) -> str:
+    if tally.games["chosen"]:
+        return (
+            f"Every move is in the first {_OPENING_PLIES} plies or was made with under {_LEAST_SECONDS} seconds. "
+            "Pass --all-moves to keep those."
+        )
+    if tally.used:
+        return f"None of the {tally.used:,} games is one that the curriculum holds out. Drop --held-out."
+    return tally.explain_none_used()

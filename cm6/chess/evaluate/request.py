@@ -1,0 +1,63 @@
+"""What `cm6 eval` is asked to score, and the doing of it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from cm6.chess.context import DEFAULT_RATING
+from cm6.chess.evaluate.curriculum import evaluate_theory, evaluate_validation
+from cm6.chess.evaluate.games import Protocol, evaluate_games
+from cm6.chess.evaluate.puzzles import evaluate_puzzles
+from cm6.chess.play.policy import Policy
+from cm6.chess.readers.batches import find_games
+from cm6.errors import UserError
+from cm6.parallel import worker_processes
+from cm6.store.record import find_curriculum
+from cm6.store.weights import load_weights
+
+
+@dataclass(frozen=True)
+class Request:
+    model: Path
+    games: Sequence[Path] = ()
+    all_moves: bool = False
+    held_out: bool = False
+    puzzles: Path | None = None
+    rating: int = DEFAULT_RATING
+    theory: bool = False
+    source: int = 0
+    device: str = "auto"
+    loops: int | None = None
+    data: Path | None = None
+
+
+def evaluate(request: Request) -> dict[str, Any]:
+    if (request.all_moves or request.held_out) and not request.games:
+        raise UserError("--all-moves and --held-out apply to --games. Name the games too.")
+    games = find_games(request.games)
+    weights = load_weights(request.model)
+    policy, by_default = (
+        Policy(weights, request.device, request.loops),
+        not (games or request.puzzles or request.theory),
+    )
+    report: dict[str, Any] = {"step": weights.step, "final_state_sha256": weights.sha256}
+    split = None
+    if by_default or request.theory or request.held_out:
+        curriculum = find_curriculum(request.model, weights.identity, request.data)
+        if request.held_out:
+            split = curriculum.manifest.seed, curriculum.manifest.preparation["validation_share"]
+        if by_default:
+            report["validation"] = evaluate_validation(policy, curriculum)
+        if by_default or request.theory:
+            report["theory"] = evaluate_theory(policy, curriculum)
+        if (by_default or request.theory) and not (report["theory"] or report.get("validation")):
+            lacks = "no theory and no validation set" if by_default else "no theory"
+            raise UserError(f"The curriculum has {lacks} to score. Give --games or --puzzles instead.")
+    with worker_processes() as workers:
+        if request.puzzles:
+            report["puzzles"] = evaluate_puzzles(policy, request.puzzles, request.rating, request.source, workers)
+        if games:
+            protocol = Protocol(request.source, request.all_moves, split)
+            report["games"] = evaluate_games(policy, games, protocol, workers)
+    return report

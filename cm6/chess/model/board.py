@@ -1,0 +1,72 @@
+"""A transformer over the 64 squares, for cm6's own chess rows."""
+
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from cm6.chess.model import features
+from cm6.chess.model.geometry import geometry_biases
+from cm6.chess.model.sight import SIGHT_FEATURES, Sight
+from cm6.chess.rows import CONTEXT_SLOTS, NO_PROMOTION, TARGET_CLASSES
+from cm6.config.settings import ModelSettings
+from cm6.nn.interface import Continuations, Model
+from cm6.nn.trunk import Trunk
+
+_PROMOTIONS = TARGET_CLASSES - NO_PROMOTION
+_IMPOSSIBLE = -1e4  # the logit of a class that a target can't be; finite, so that a weight of 0 cancels it
+_OUT_OF_REACH = 20.0  # taken off the score of a move that its piece can't make
+
+
+class BoardModel(Model):
+    def __init__(self, settings: ModelSettings) -> None:
+        super().__init__()
+        width = settings.width
+        self.sight = Sight()
+        self.sight_in = nn.Linear(SIGHT_FEATURES, width, bias=False)
+        nn.init.normal_(self.sight_in.weight, std=0.15)
+        self.square_in = nn.Linear(features.SQUARE_FEATURES, width, bias=False)
+        nn.init.normal_(self.square_in.weight, std=0.3)
+        self.game_in = nn.Linear(features.GAME_FEATURES, width, bias=False)
+        nn.init.normal_(self.game_in.weight, std=0.02)
+        self.squares = nn.Parameter(0.1 * torch.randn(64, width))
+        self.trunk = Trunk(settings, settings.geometry_bias * geometry_biases(settings.layers, settings.heads))
+        self.query = nn.Linear(width, width)
+        self.destinations = nn.Parameter(0.02 * torch.randn(64, width))
+        self.promotion = nn.Linear(2 * width, _PROMOTIONS)
+
+    def embed(self, x_BT: Tensor) -> Tensor:
+        """The trunk reads only the context."""
+        context_BT = x_BT[:, :CONTEXT_SLOTS]
+        game_BD = self.game_in(features.game_features(context_BT))
+        pieces_BTP = features.piece_flags(context_BT)
+        own_BTD = self.square_in(torch.cat([pieces_BTP, features.square_marks(context_BT)], 2))
+        return self.squares + (own_BTD + self.sight_in(self.sight.neighbours(pieces_BTP)) + game_BD[:, None])
+
+    def predict(self, h_BTD: Tensor, x_BT: Tensor) -> Tensor:
+        """The teacher-forcing slots just say which squares to read off."""
+        return self._read_off(h_BTD, x_BT[:, :CONTEXT_SLOTS], x_BT[:, None, CONTEXT_SLOTS:])[:, 0]
+
+    def read(self, context_BT: Tensor) -> Continuations:
+        return partial(self._read_off, self.trunk(self.embed(context_BT)), context_BT)
+
+    def _read_off(self, h_BTD: Tensor, context_BT: Tensor, squares_BM2: Tensor) -> Tensor:
+        """Every pair of squares gets a score, and a from-square is as likely as all its moves together."""
+        reach_BTT = self.sight.reach(features.piece_flags(context_BT), features.en_passant_flags(context_BT))
+        keys_BTD = h_BTD * h_BTD.shape[-1] ** -0.5 + self.destinations
+        moves_BTT = self.query(h_BTD) @ keys_BTD.mT + _OUT_OF_REACH * (reach_BTT - 1)
+        black_B = features.black_to_move(context_BT)
+        flags_BFT = features.square_flags(black_B, squares_BM2.flatten(1)).mT.to(h_BTD.dtype)
+        moved_BM2D = (flags_BFT @ h_BTD).unflatten(1, (-1, 2))  # the two squares' tokens
+        to_BMT = (flags_BFT[:, ::2] @ moves_BTT).float()
+        from_BMT = moves_BTT.float().logsumexp(2)[:, None].expand_as(to_BMT)
+        squares_BM2T = features.mirror_where(black_B[:, None, None], torch.stack([from_BMT, to_BMT], 2))
+        promotion_BMC = self.promotion(moved_BM2D.flatten(2))
+        return torch.cat(
+            [
+                functional.pad(squares_BM2T, (0, _PROMOTIONS), value=_IMPOSSIBLE),
+                functional.pad(promotion_BMC.float(), (NO_PROMOTION, 0), value=_IMPOSSIBLE)[:, :, None],
+            ],
+            2,
+        )

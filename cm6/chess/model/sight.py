@@ -1,0 +1,49 @@
+"""What the pieces of a position see and reach. It has no weights, and spares the trunk from learning the lines."""
+
+import torch
+from torch import Tensor, nn
+
+from cm6.chess.model import geometry
+from cm6.chess.model.geometry import BISHOP, CASTLING, KING, KNIGHT, PAWN_CAPTURE, PAWN_PUSH, QUEEN, ROOK
+
+SIGHT_FEATURES = 6 * 12
+
+
+class Sight(nn.Module):
+    """Its methods take `features.piece_flags`. Their results are small whole numbers, which bf16 holds exactly."""
+
+    between_TN: Tensor
+    lines_2TT: Tensor
+    steps_NT: Tensor
+    moves_TPN: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        quiet = torch.stack([PAWN_PUSH, KNIGHT, BISHOP, ROOK, QUEEN, KING | CASTLING], 1)
+        captures = torch.stack([PAWN_CAPTURE, KNIGHT, BISHOP, ROOK, QUEEN, KING], 1)
+        tables = {
+            "between_TN": geometry.squares_between().flatten(1),
+            "lines_2TT": torch.stack([ROOK, BISHOP]),
+            "steps_NT": torch.cat([KNIGHT, KING, PAWN_CAPTURE, PAWN_CAPTURE.T]),
+            "moves_TPN": torch.cat([quiet, captures], 2),
+        }
+        for name, table in tables.items():
+            self.register_buffer(name, table.float(), persistent=False)
+
+    def neighbours(self, pieces_BTP: Tensor) -> Tensor:
+        """From each square, how many of each piece are a rook, bishop, knight, king or either pawn move away."""
+        men_BTP, clear_BTT = pieces_BTP[..., 1:], self._clear(pieces_BTP)
+        along_BNP = (clear_BTT[:, None] * self.lines_2TT.to(clear_BTT.dtype)).flatten(1, 2) @ men_BTP
+        near_BNP = self.steps_NT @ men_BTP
+        return torch.cat([along_BNP, near_BNP], 1).unflatten(1, (-1, 64)).transpose(1, 2).flatten(2)
+
+    def reach(self, pieces_BTP: Tensor, en_passant_BT: Tensor) -> Tensor:
+        """1 where a piece of the mover's can go from one square to another, if checks and castling rights allow."""
+        moves_BTN = (pieces_BTP[..., 1:7].transpose(0, 1) @ self.moves_TPN).transpose(0, 1)
+        empty_BT, prey_BT = pieces_BTP[..., 0], pieces_BTP[..., 7:].sum(2) + en_passant_BT
+        open_B1N = torch.cat([empty_BT, prey_BT], 1)[:, None].to(moves_BTN.dtype)
+        return torch.maximum(*(moves_BTN * open_B1N).chunk(2, 2)) * self._clear(pieces_BTP)
+
+    def _clear(self, pieces_BTP: Tensor) -> Tensor:
+        """1 for each pair of squares with no piece between them."""
+        return (1 - (1 - pieces_BTP[..., 0]) @ self.between_TN).relu().unflatten(1, (64, 64))

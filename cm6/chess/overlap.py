@@ -1,0 +1,90 @@
+"""`cm6 trace --games`: how much of a test set a run has trained on."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cm6.chess import context
+from cm6.chess.readers.batches import GameBatch, Tally, find_games, game_batches
+from cm6.chess.readers.encoder import encode
+from cm6.chess.rows import CONTEXT_SLOTS, OPENING, PHASES, Array
+from cm6.data.gather import gather
+from cm6.data.places import entries_of
+from cm6.errors import UserError
+from cm6.hashing import among, hash_slots, mix, position_hashes
+from cm6.parallel import worker_processes
+from cm6.report.showings import require_chess
+from cm6.store.record import Record
+from cm6.tables import table
+
+_MATCHES = {"position": "the position", "move": "with this move", "context": "in this very context"}
+_MOVE = np.dtype([*((name, "u8") for name in _MATCHES), ("game", "i8"), ("phase", "u1")])
+
+
+def trace_games(record: Record, paths: Sequence[Path]) -> dict[str, Any]:
+    require_chess(record.curriculum, "--games")
+    tally, parts = Tally(), []
+    with worker_processes() as workers:
+        for counted, part in workers.run(partial(_read, games) for games in game_batches(find_games(paths))):
+            tally.add(counted)
+            parts.append(part)
+    moves = np.concatenate(parts)
+    if len(moves) == 0:
+        raise UserError(tally.explain_none_used())
+
+    curriculum, fed = record.curriculum, []
+    for entries in entries_of(curriculum, among(curriculum.position, moves["position"])):
+        rows = gather(curriculum, entries[entries < record.cursor])
+        fed.append(_hashed(rows.x, rows.y))
+    trained = {name: among(moves[name], np.concatenate([part[name] for part in fed])) for name in _MATCHES}
+
+    def counts(rows: Array) -> dict[str, int]:
+        return {"plies": int(rows.sum())} | {f"{name}_trained": int(trained[name][rows].sum()) for name in _MATCHES}
+
+    return counts(np.ones(len(moves), bool)) | {
+        "committed_step": record.step,
+        "games_read": tally.games["read"],
+        "games_used": tally.used,
+        "games_trained": len(np.unique(moves["game"][trained["context"] & (moves["phase"] != OPENING)])),
+        "skipped": dict(tally.skipped),
+        "by_phase": {name: counts(moves["phase"] == value) for value, name in enumerate(PHASES)},
+    }
+
+
+def _read(games: GameBatch) -> tuple[Tally, Array]:
+    replayed = games.replay()
+    rows = encode(replayed.lines)
+    moves = _hashed(rows.x, rows.y)
+    moves["game"], moves["phase"] = replayed.ids[replayed.lines.line], rows.phase
+    return replayed.tally, moves
+
+
+def _hashed(x: Array, y: Array) -> Array:
+    """The source is left out of a context, since a test set doesn't say which it would be."""
+    moves = np.zeros(len(x), _MOVE)
+    moves["position"] = position_hashes(x)
+    moves["move"] = mix(moves["position"], hash_slots(y))
+    moves["context"] = mix(moves["move"], hash_slots(np.delete(x[:, :CONTEXT_SLOTS], context.SOURCE.slot, axis=1)))
+    return moves
+
+
+def render_overlap(report: dict[str, Any]) -> str:
+    rows = [
+        (
+            name,
+            part["plies"],
+            *(f"{part[f'{m}_trained']:,} ({part[f'{m}_trained'] / part['plies']:.1%})" for m in _MATCHES),
+        )
+        for name, part in ({"all": report} | report["by_phase"]).items()
+        if part["plies"]
+    ]
+    skipped = "".join(f"\n{count:,} game(s) skipped: {reason}." for reason, count in sorted(report["skipped"].items()))
+    header = f"Trained on by step {report['committed_step']:,}", "plies", *_MATCHES.values()
+    return (
+        f"{table(rows, header)}\n\n"
+        f"{report['games_trained']:,} of the {report['games_used']:,} usable games have a move past the opening "
+        f"that was trained on in this very context.{skipped}"
+    )

@@ -1,0 +1,156 @@
+"""`cm6 prepare chess`: games, books and tablebases in, an audited curriculum out."""
+
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cm6.audit.finishing import pass_audit
+from cm6.chess import context
+from cm6.chess.prepare.baselines import baselines
+from cm6.chess.prepare.candidates import Sifter
+from cm6.chess.prepare.recipe import Recipe
+from cm6.chess.prepare.sampling import Handles
+from cm6.chess.prepare.scan import scan_games
+from cm6.chess.prepare.states import Scratch, inputs_of
+from cm6.chess.prepare.theory import POOLS, Theory, gather_theory
+from cm6.chess.readers import books
+from cm6.chess.readers.batches import Tally, find_games
+from cm6.chess.readers.streams import STANDARD_INPUT, find_files
+from cm6.chess.readers.tablebases import Tablebases
+from cm6.chess.rows import ORDINARY, SHOWINGS, SOURCES, Array
+from cm6.data.manifest import RowFormat
+from cm6.data.schedule import Order, paired_entries
+from cm6.data.writer import seal, stored_labels, write_arrays
+from cm6.errors import UserError
+from cm6.files import atomic_folder
+from cm6.hashing import among, mix, position_hashes
+from cm6.parallel import worker_processes
+
+_RANDOM_ENDGAMES = "(random endgames)"  # stands for a file in their origins
+_BASELINE_STATES = 200_000
+
+
+@dataclass(frozen=True)
+class _Choice:
+    """What goes into the curriculum. The states are places in the scratch file, ordered by a hash of the context."""
+
+    training: Array
+    validation: Array
+    ties: dict[int, Array]
+    origin_files: list[str]
+    report: dict[str, Any]
+
+
+def prepare_chess(recipe: Recipe, out: Path | None, workers: int | None = None) -> dict[str, Any]:
+    """Make the curriculum `out` and return the report. With no `out`, only report what it would hold."""
+    if out is None:
+        with tempfile.TemporaryDirectory() as temporary:
+            return _choose(recipe, Scratch(Path(temporary, "states")), workers).report
+    with atomic_folder(out) as folder:
+        with tempfile.TemporaryDirectory(dir=folder) as temporary:
+            scratch = Scratch(Path(temporary, "states"))
+            choice = _choose(recipe, scratch, workers)
+            write_arrays(folder, _chunks(choice, scratch))
+        rows = RowFormat(layout=context.LAYOUT, vocabulary=context.VOCABULARY)
+        labels, order = stored_labels(folder), Order(recipe.seed, recipe.theory_layout, recipe.shuffle)
+        seal(folder, rows, labels, order, paired_entries(labels, order), choice.origin_files, choice.report)
+        pass_audit(folder, workers=workers)
+    return choice.report
+
+
+def _choose(recipe: Recipe, scratch: Scratch, worker_count: int | None) -> _Choice:
+    sources = [find_games(paths) for paths in (recipe.source0, recipe.source1)]
+    games, given_as = sources[0] + sources[1], [0] * len(sources[0]) + [1] * len(sources[1])
+    book_files = find_files(recipe.book, books.SUFFIXES)
+    if (games + book_files).count(STANDARD_INPUT) > 1:
+        raise UserError("Standard input can be read only once. Give - to one flag, and files to the others.")
+    table_pieces = 0 if recipe.syzygy is None else Tablebases(recipe.syzygy).max_pieces
+    book = books.read_books(book_files)
+    files = games + book_files
+    with worker_processes(worker_count) as workers:
+        scan = scan_games(games, Sifter(recipe, given_as, table_pieces, scratch), workers)
+        _require_both_sources(scan.ordinary, scan.tally, sources)
+        budget = recipe.theory_limit(min(map(len, scan.ordinary)))
+        theory = gather_theory(scan, book, files, budget, recipe, scratch, workers)
+
+    ordinary = [handles[~among(handles.key, theory.states.key)] for handles in scan.ordinary]
+    pairs = min(recipe.pair_limit(len(theory.states)), *map(len, ordinary))
+    ordinary = [handles[:pairs] for handles in ordinary]
+    _require_both_sources(ordinary, scan.tally, sources)
+    theory = replace(theory, states=theory.states[: recipe.theory_limit(pairs)])
+    held_out = [
+        handles[~among(handles.key, own.key) & ~among(handles.key, theory.states.key)]
+        for handles, own in zip(scan.validation, ordinary, strict=True)
+    ]
+    training = _in_storage_order([theory.states, *ordinary])
+    validation = _in_storage_order([handles[: recipe.validation_states // SOURCES] for handles in held_out])
+
+    report = _report(scan.tally, theory, pairs) | {"book_positions": len(book), "validation_states": len(validation)}
+    report["validation_share"] = recipe.validation_share
+    report["filters"] = [own.in_use() for own in recipe.filters[: 1 + bool(recipe.source1)]]
+    spread = training[:: 1 + len(training) // _BASELINE_STATES]
+    report["baselines"] = baselines(scratch.read(spread)["y"], scratch.read(validation))
+    return _Choice(training, validation, theory.ties, [*(file.name for file in files), _RANDOM_ENDGAMES], report)
+
+
+def _require_both_sources(ordinary: list[Handles], tally: Tally, sources: list[list[Path]]) -> None:
+    for source, handles in enumerate(ordinary):
+        if len(handles) == 0:
+            names, counts = ", ".join(map(str, sources[source] or sources[0])), tally.games
+            left_out = counts["plies"] - counts["wanted_plies"]
+            raise UserError(
+                f"Source {source} has no usable training game in {names}. Give it more games of standard chess. "
+                + (f"The filters on moves left out {left_out:,} of {counts['plies']:,} plies. " if left_out else "")
+                + f"Of {counts['read']:,} games in all, {counts['held_out']:,} went to validation "
+                f"and {tally.skipped.total():,} were skipped.{tally.explain_skips()}"
+            )
+
+
+def _in_storage_order(parts: list[Handles]) -> Array:
+    """Their places. The keys are hashed again, since each part was cut at a key of its own."""
+    order = np.argsort(np.concatenate([mix(handles.key) for handles in parts]))
+    return np.concatenate([handles.place for handles in parts])[order]
+
+
+def _report(tally: Tally, theory: Theory, pairs: int) -> dict[str, Any]:
+    offered = [tally.games[f"plies{source}"] for source in range(SOURCES)]
+    return {
+        "games_read": tally.games["read"],
+        "games_used": tally.used,
+        "games_cut_at_null_move": tally.games["cut_at_null_move"],
+        "validation_games": tally.games["held_out"],
+        "plies": tally.games["plies"],
+        "plies_filtered_out": tally.games["plies"] - tally.games["wanted_plies"],
+        "skipped": dict(tally.skipped),
+        "first_skipped": tally.first_skipped,
+        "sources": [{"plies": plies, "kept": pairs, "cut": plies - pairs} for plies in offered],
+        "theory": {name: int((theory.states.precedence == index).sum()) for index, name in enumerate(POOLS)},
+        "states": SOURCES * pairs + len(theory.states),
+        "schedule_entries": SOURCES * pairs + SHOWINGS * len(theory.states),
+    }
+
+
+def _chunks(choice: _Choice, scratch: Scratch) -> Iterator[dict[str, Array]]:
+    yield {"offsets": np.zeros(1, np.uint64)}
+    held_out, positions = scratch.read(choice.validation), np.empty(len(choice.training), np.uint64)
+    written = tie_total = 0
+    for states in scratch.chunks(choice.training):
+        theory = np.flatnonzero(states["kind"] != ORDINARY)
+        theory_ties = [choice.ties[place] for place in choice.training[written + theory].tolist()]
+        counts = np.ones(len(states), np.int64)
+        counts[theory] = [len(ties) for ties in theory_ties]
+        ties = np.repeat(states["y"], counts, axis=0)
+        if theory_ties:
+            ties[np.repeat(states["kind"] != ORDINARY, counts)] = np.concatenate(theory_ties)
+        x, offsets = inputs_of(states), (tie_total + np.cumsum(counts)).astype(np.uint64)
+        positions[written : written + len(states)] = hashes = position_hashes(x)
+        columns = {name: states[name] for name in ("y", "source", "phase", "kind", "origin")}
+        yield columns | {"x": x, "position": hashes, "ties": ties, "offsets": offsets}
+        written, tie_total = written + len(states), tie_total + len(ties)
+
+    yield {f"val_{name}": held_out[name] for name in ("y", "source", "phase")}
+    yield {"val_x": (x := inputs_of(held_out)), "val_unseen": ~among(position_hashes(x), positions)}

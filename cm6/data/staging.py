@@ -1,0 +1,34 @@
+"""Copies a curriculum to a node's own disk."""
+
+import fcntl
+import hashlib
+import shutil
+from pathlib import Path
+
+from cm6.data.folder import Curriculum, open_verified, ready_manifest
+from cm6.data.manifest import MANIFEST
+from cm6.errors import UserError
+from cm6.files import atomic_folder, json_text
+
+
+def open_staged(source: Path, stage_dir: Path) -> Curriculum:
+    """Open a verified copy. Whichever process on the node comes first makes it, and later launches reuse it."""
+    manifest = ready_manifest(source)
+    copy = stage_dir / f"cm6-{hashlib.sha256(json_text(manifest.model_dump()).encode()).hexdigest()[:16]}"
+    stage_dir.mkdir(parents=True, exist_ok=True)
+    with copy.with_suffix(".lock").open("ab") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        try:
+            return open_verified(copy)
+        except UserError:
+            # There is no copy yet, a cleaner has taken part of it, or a launch was killed while making it.
+            for stale in (copy, *stage_dir.glob(f".{copy.name}.*.partial")):
+                shutil.rmtree(stale, ignore_errors=True)
+        with atomic_folder(copy) as partial:
+            for name in (MANIFEST, *manifest.hashes()):
+                shutil.copyfile(source / name, partial / name)
+        try:
+            return open_verified(copy)
+        except UserError:
+            open_verified(source)  # If the original is at fault, name that.
+            raise

@@ -1,0 +1,77 @@
+"""Writes a curriculum's arrays chunk by chunk, then seals them with the schedule and the manifest."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from cm6.chess.rows import ORDINARY, Array
+from cm6.data.manifest import SCHEDULE, Manifest, RowFormat, write_manifest
+from cm6.data.schedule import ENTRY, Labels, Order, write_schedule
+from cm6.files import sha256_file
+
+
+def write_arrays(folder: Path, chunks: Iterable[Mapping[str, Array]]) -> None:
+    """Append each chunk's arrays to NAME.npy. Plain writes, because a memory map dies of SIGBUS on a full disk."""
+    files: dict[str, BinaryIO] = {}
+    headers: dict[str, dict[str, Any]] = {}
+    with ExitStack() as stack:
+        for chunk in chunks:
+            for name, strided in chunk.items():
+                array = np.ascontiguousarray(strided)
+                if name not in files:
+                    files[name] = stack.enter_context((folder / f"{name}.npy").open("xb"))
+                    headers[name] = np.lib.format.header_data_from_array_1_0(array[:0])
+                    np.lib.format.write_array_header_1_0(files[name], headers[name])
+                files[name].write(array.reshape(-1).view(np.uint8).data)
+                headers[name]["shape"] = (headers[name]["shape"][0] + len(array), *array.shape[1:])
+        for name, file in files.items():
+            file.seek(0)  # NumPy pads a header so that its first dimension can grow in place.
+            np.lib.format.write_array_header_1_0(file, headers[name])
+
+
+def seal(
+    folder: Path,
+    rows: RowFormat,
+    labels: Labels,
+    order: Order,
+    entries: Iterable[Array],
+    origin_files: list[str],
+    preparation: dict[str, Any],
+    stride: int | None = None,
+) -> Manifest:
+    """Add the schedule and an unreviewed manifest to a folder of arrays."""
+    count = write_schedule(folder / SCHEDULE, entries)
+    fields = {
+        "rows": rows,
+        "stride": stride,
+        "schedule_entries": count,
+        "schedule_sha256": sha256_file(folder / SCHEDULE),
+        "dependencies": [{"path": path.name, "sha256": sha256_file(path)} for path in sorted(folder.glob("*.npy"))],
+        "origin_files": origin_files,
+        "preparation": preparation,
+        "validation_states": preparation["validation_states"],
+    }
+    manifest = Manifest.model_validate(fields | asdict(order) | totals(rows, labels, count))
+    write_manifest(folder, manifest)
+    return manifest
+
+
+def stored_labels(folder: Path) -> Labels:
+    return Labels(*(np.load(folder / f"{name}.npy", mmap_mode="r") for name in ("source", "kind", "offsets")))
+
+
+def totals(rows: RowFormat, labels: Labels, entries: int) -> dict[str, int]:
+    return {
+        "unique_states": len(labels.kind),
+        "ordinary_positions_per_source": int(np.count_nonzero((labels.kind == ORDINARY) & (labels.source == 0))),
+        "theory_states": int(np.count_nonzero(labels.kind != ORDINARY)),
+        "decision_exposures": entries,
+        "prediction_targets": entries * rows.targets,
+        "input_slots": entries * rows.inputs,
+        "unique_serialized_slots": len(labels.kind) * (rows.inputs + 1),
+        "schedule_bytes": entries * ENTRY.itemsize,
+    }

@@ -1,0 +1,55 @@
+"""What makes two runs the same run."""
+
+from typing import Any
+
+from cm6.config.settings import Config, Section
+from cm6.data.manifest import Manifest
+
+Identity = dict[str, Any]
+
+# The first release's settings. A later one is in an identity only when it is not at its default, which is what cm6
+# did before it. So adding a setting changes no run's identity, and no byte of its results.
+_ALWAYS_LISTED = {
+    *("kind", "width", "layers", "loops", "heads", "mlp_ratio", "dropout", "attention", "geometry_bias"),
+    *("seed", "micro_batch", "lanes", "split", "tail", "max_steps", "optimizer", "lr", "muon_lr", "beta1", "beta2"),
+    *("muon_momentum", "weight_decay", "warmup_steps", "decay", "decay_fraction", "final_lr_fraction", "clip_norm"),
+    *("precision", "compile", "threads", "init_from"),
+}
+_DEFAULTS = Config().model_dump(mode="json")
+
+
+def run_identity(config: Config, manifest: Manifest, parent_sha256: str | None) -> Identity:
+    """Contents and settings only. A path is replaced by the hash of what it held, so folders can move."""
+    return {
+        "curriculum": manifest.rows.model_dump() | {"sha256": manifest.hashes()},
+        "model": _listed(config.model),
+        "train": _listed(config.train) | {"init_from": parent_sha256},
+    }
+
+
+def _listed(section: Section) -> dict[str, Any]:
+    chosen = section.model_dump(mode="json", exclude_defaults=True)
+    return section.model_dump(mode="json", include=_ALWAYS_LISTED | set(chosen))
+
+
+def with_defaults(identity: Identity) -> Identity:
+    """With every setting named."""
+    return identity | {name: _DEFAULTS[name] | identity[name] for name in ("model", "train")}
+
+
+def differences(first: dict[str, Any], second: dict[str, Any], prefix: str = "") -> dict[str, tuple[Any, Any]]:
+    """Each field that differs, by dotted name, with both values."""
+    found: dict[str, tuple[Any, Any]] = {}
+    for key in first | second:
+        one, other = first.get(key), second.get(key)
+        if isinstance(one, dict) and isinstance(other, dict):
+            found |= differences(one, other, f"{prefix}{key}.")
+        elif one != other:
+            found[prefix + key] = (one, other)
+    return found
+
+
+def describe(changes: dict[str, tuple[Any, Any]], first: str, second: str) -> str:
+    """Such as `train.lr is 0.001 in the checkpoint and 0.002 now`, for the first few changes."""
+    parts = [f"{name} is {one!s:.64} {first} and {other!s:.64} {second}" for name, (one, other) in changes.items()]
+    return "; ".join(parts[:3]) + (f"; also {', '.join(list(changes)[3:])}" if parts[3:] else "")

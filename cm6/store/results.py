@@ -1,0 +1,78 @@
+"""final_state.npz and training_results.json: functions of the terminal checkpoint, and of nothing else."""
+
+import hashlib
+import io
+import zipfile
+from contextlib import suppress
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from cm6.errors import UserError
+from cm6.files import atomic_write, write_json
+from cm6.store.checkpoint import Checkpoint
+from cm6.store.folder import RESULTS_FORMAT, RunFolder
+from cm6.store.resume import newest_sound
+
+_RECENT_STEPS = 100
+_UNIX = 3
+
+
+def final_state_bytes(weights: dict[str, Tensor]) -> bytes:
+    """An .npz with its members sorted by name and nothing in it that depends on the time or the machine."""
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
+        for name in sorted(weights):
+            member = zipfile.ZipInfo(f"{name}.npy", date_time=(1980, 1, 1, 0, 0, 0))
+            member.create_system = _UNIX
+            with archive.open(member, "w", force_zip64=True) as file:
+                np.lib.format.write_array(file, weights[name].numpy(), allow_pickle=False)
+    return content.getvalue()
+
+
+def summary(checkpoint: Checkpoint) -> dict[str, Any]:
+    """A checkpoint in plain values, without anything that depends on when or where it was written."""
+    metrics = checkpoint["metrics"]
+    recent = {name: metrics["steps"][name][-_RECENT_STEPS:].tolist() for name in ("loss", "accuracy")}
+    return {
+        "identity": checkpoint["identity"],
+        "ended": checkpoint["ended"],
+        "steps": checkpoint["step"],
+        "exact": not checkpoint["inexact"],
+        "inexact": checkpoint["inexact"],
+        "metrics": {
+            "train": {name: fmean(values) for name, values in recent.items() if values},
+            "validation": metrics["validations"].get(checkpoint["step"]),
+        },
+        "exposures": {name: value for name, value in checkpoint["exposures"].items() if name != "counts"},
+        "breakdown": checkpoint["breakdown"],
+    }
+
+
+def write_results(folder: RunFolder, terminal: Checkpoint) -> None:
+    """The run has ended once training_results.json exists, so that comes last and is never replaced."""
+    final_state = final_state_bytes(terminal["model"])
+    with atomic_write(folder.final_state) as file:
+        file.write(final_state)
+    if not folder.results.exists():
+        sha256 = hashlib.sha256(final_state).hexdigest()
+        write_json(folder.results, summary(terminal) | {"format": RESULTS_FORMAT, "final_state_sha256": sha256})
+
+
+def complete_results(folder: RunFolder) -> None:
+    """Write whatever an ended run lacks, as after a kill that came right after its terminal checkpoint."""
+    if not (folder.results.exists() and folder.final_state.exists()):
+        terminal = newest_sound(folder)
+        if not (terminal and terminal["terminal"]):
+            raise UserError(
+                f"{folder.path} has ended, but has lost {folder.final_state.name} and its terminal checkpoint. "
+                f"Restore either, or delete {folder.results.name} to train on from an earlier checkpoint."
+            )
+        write_results(folder, terminal)
+    results = folder.read_results()
+    with suppress(UserError):
+        if folder.read_status().get("state") == results["ended"]:
+            return
+    folder.write_status(results["ended"], results["steps"], results["exposures"]["cursor"], "the results are written")

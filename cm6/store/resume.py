@@ -1,0 +1,134 @@
+"""Finds the checkpoint to go on from, and refuses one that would not continue the same run."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+from packaging.version import Version
+
+from cm6.config.loading import with_former_values
+from cm6.config.settings import Config
+from cm6.config.times import same_deadline
+from cm6.errors import UserError
+from cm6.files import read_json, sha256_file, sync, write_json
+from cm6.store.checkpoint import Checkpoint, DamagedCheckpoint, read_checkpoint, write_checkpoint
+from cm6.store.folder import RunFolder
+from cm6.store.identity import Identity, describe, differences, with_defaults
+
+# Before this, Inductor chose kernels by timing and cuBLAS had another workspace, which a resume can't repeat.
+_GPU_KERNELS_SINCE = Version("0.2")
+
+
+class NoSoundCheckpoint(UserError):
+    """There are checkpoints, and all of them are damaged."""
+
+
+def newest_sound(folder: RunFolder, set_aside: bool = False) -> Checkpoint | None:
+    """None if there are no checkpoints. Damaged ones move only once a sound one is found, so a refusal repeats."""
+    damaged: dict[Path, str] = {}
+    for step in reversed(folder.checkpoint_steps()):
+        path = folder.checkpoint(step)
+        try:
+            checkpoint = read_checkpoint(path)
+        except DamagedCheckpoint as error:
+            damaged[path] = str(error)
+            continue
+        for bad, why in damaged.items():
+            moved = f" It is set aside as {bad.rename(bad.with_suffix('.pt.damaged')).name}." if set_aside else ""
+            print(f"cm6: WARNING: {why}{moved} Using {path.name} instead.", file=sys.stderr)
+        return checkpoint
+    if damaged:
+        raise NoSoundCheckpoint(
+            f"{folder.path} has no sound checkpoint. Restore one from a copy, or start again in another --run-dir.\n"
+            + "\n".join(damaged.values())
+        )
+    return None
+
+
+def was_resumed_from(folder: RunFolder, named: Path) -> bool:
+    """Has the run gone on from this file already, and can it carry on? The file may have been deleted since."""
+    if not folder.resumed_from.exists():
+        return False
+    record, name = read_json(folder.resumed_from), _name_from(folder, named)
+    # The folder's own checkpoints are written again, and a file elsewhere may be replaced by another.
+    same = (
+        record["sha256"] == sha256_file(named)
+        if name.is_absolute() and named.is_file()
+        else record["path"] == str(name)
+    )
+    try:
+        return same and (folder.results.exists() or newest_sound(folder) is not None)
+    except NoSoundCheckpoint:
+        return False
+
+
+def _name_from(folder: RunFolder, path: Path) -> Path:
+    """Relative for a file inside the run, so that the run can move."""
+    path, run = path.resolve(), folder.path.resolve()
+    return path.relative_to(run) if path.is_relative_to(run) else path
+
+
+def adopt(folder: RunFolder, named: Path, checkpoint: Checkpoint) -> None:
+    """Make the checkpoint that --resume names the folder's newest. Later ones are set aside, and not deleted."""
+    record = {"path": str(_name_from(folder, named)), "sha256": sha256_file(named)}
+    write_checkpoint(folder.checkpoint(checkpoint["step"]), checkpoint)
+    for step in folder.checkpoint_steps():
+        if step > checkpoint["step"]:
+            folder.checkpoint(step).replace(folder.checkpoint(step).with_suffix(".pt.superseded"))
+    sync(folder.checkpoint(0).parent)
+    write_json(folder.resumed_from, record)
+
+
+def as_started(config: Config, folder: RunFolder, named: Path | None) -> Config:
+    """The config for this run, which may have begun before its config file changed."""
+    if not config.run.former_values:
+        return config
+    identity = None
+    if folder.identity.exists():
+        identity = read_json(folder.identity)
+    elif named:
+        identity = read_checkpoint(named)["identity"]
+    kept = with_former_values(config, with_defaults(identity) if identity else {})
+    if changes := differences(kept.model_dump(exclude={"run"}), config.model_dump(exclude={"run"})):
+        note = describe(changes, "in the run", "in the config now")
+        print(f"cm6: note: the run keeps the settings that it began with: {note}.", file=sys.stderr)
+    return kept
+
+
+def check_identity(saved: Identity, identity: Identity, folder: RunFolder) -> None:
+    if changes := differences(with_defaults(saved), with_defaults(identity)):
+        raise UserError(
+            f"{folder.path} is another run: the identity differs. {describe(changes, 'in the run', 'now')}. "
+            "Go back to the run's settings and data, or choose another --run-dir."
+        )
+
+
+def check_resumable(checkpoint: Checkpoint, config: Config, environment: dict[str, str]) -> list[str]:
+    """Refuse, or return the parts of the environment that have ever changed under this run."""
+    if not same_deadline(checkpoint["deadline_setting"], config.run.deadline):
+        raise UserError(
+            f"the deadline is fixed at the first launch, where run.deadline was {checkpoint['deadline_setting']}, "
+            f"and now it is {config.run.deadline}. Set it back"
+        )
+    changes = differences(checkpoint["environment"], environment)
+    written_by, inexact = Version(checkpoint["environment"]["cm6"]), set(checkpoint["inexact"])
+    if written_by < Version(environment["cm6"]):
+        del changes["cm6"]  # A later cm6 keeps an earlier one's arithmetic, but for the exception below.
+        if environment["device"].startswith("cuda") and written_by < _GPU_KERNELS_SINCE:
+            inexact.add("cm6")
+    if changes and not config.run.allow_inexact:
+        raise UserError(
+            f"the environment differs, so the result would not be exact. {describe(changes, 'in the run', 'now')}. "
+            "Go back to the run's environment, or set run.allow_inexact=true"
+        )
+    _check_random_states(checkpoint["rank_rng"], config.train.lanes, checkpoint["environment"]["device"])
+    return sorted({*inexact, *changes})
+
+
+def _check_random_states(states: list[dict[str, Any]], lanes: int, device: str) -> None:
+    if len(states) != lanes:
+        raise UserError(f"rank_rng has {len(states)} entries for {lanes} lanes")
+    for lane, state in enumerate(states):
+        for name in ("python", "numpy", "torch", "cuda") if device.startswith("cuda") else ("python", "numpy", "torch"):
+            if state.get(name) is None:
+                raise UserError(f"rank_rng has no {name} state for lane {lane}")

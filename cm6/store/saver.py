@@ -1,0 +1,60 @@
+"""Writes checkpoints in the background and removes the ones no longer wanted."""
+
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from cm6.config.settings import RunSettings
+from cm6.errors import RunFailure, explain
+from cm6.files import sync
+from cm6.store.checkpoint import Checkpoint, write_checkpoint
+from cm6.store.folder import RunFolder
+
+
+class Saver:
+    """One write is under way at a time. Its failure surfaces at the next `check`, `wait` or `save`."""
+
+    def __init__(self, folder: RunFolder, settings: RunSettings) -> None:
+        self._folder, self._settings = folder, settings
+        self._thread = ThreadPoolExecutor(1, "checkpoint")
+        self._writing: Future[float] | None = None
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        self.wait()
+        self._writing = self._thread.submit(self._write, checkpoint)
+
+    def check(self) -> float | None:
+        """If a write has ended since the last call, the seconds that it took."""
+        return self.wait() if self._writing and self._writing.done() else None
+
+    def wait(self) -> float | None:
+        writing, self._writing = self._writing, None
+        return writing.result() if writing else None
+
+    def close(self) -> None:
+        """Let a write under way finish: even when the run has failed, what it is saving was sound."""
+        self._thread.shutdown()
+
+    def _write(self, checkpoint: Checkpoint) -> float:
+        started, step = time.perf_counter(), checkpoint["step"]
+        path = self._folder.checkpoint(step)
+        try:
+            sync(self._folder.losses)  # so that no checkpoint's cursor is ever ahead of them
+            write_checkpoint(path, checkpoint)
+        except OSError as error:
+            raise RunFailure(
+                f"Can't write {path}: {explain(error)} The earlier checkpoints are intact. "
+                "Make room or mend the disk, then run the same command again."
+            ) from error
+        for old in unwanted_steps(self._folder.checkpoint_steps(), step, self._settings):
+            self._folder.checkpoint(old).unlink(missing_ok=True)
+        return time.perf_counter() - started
+
+
+def unwanted_steps(steps: list[int], newest: int, settings: RunSettings) -> list[int]:
+    """All but the last `keep_last` up to `newest`, and the milestones.
+
+    >>> unwanted_steps([0, 10, 20, 30, 40, 50, 60], 60, RunSettings(keep_last=2, keep_every=30, keep_steps=(10,)))
+    [20, 40]
+    """
+    older = [step for step in steps if step <= newest][: -settings.keep_last]
+    return [step for step in older if not settings.is_milestone(step)]

@@ -1,0 +1,84 @@
+"""A trained model's weights, from a run, a checkpoint or an export."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import safetensors.torch
+import torch
+
+from cm6.errors import UserError
+from cm6.files import read_json, sha256_file
+from cm6.store.checkpoint import Checkpoint, read_checkpoint
+from cm6.store.folder import RunFolder
+from cm6.store.identity import Identity, describe, differences
+from cm6.store.results import final_state_bytes
+from cm6.store.resume import newest_sound
+
+EXPORT_FORMAT = "cm6-export-v1"
+EXPORT_WEIGHTS, EXPORT_CONFIG = "model.safetensors", "config.json"
+
+# What may differ between a parent and its child.
+_FREE = ("model.dropout", "model.attention", "model.geometry_bias", "curriculum.sha256", "train.")
+
+
+@dataclass(frozen=True)
+class Weights:
+    tensors: dict[str, torch.Tensor]
+    identity: Identity
+    step: int
+
+    @property
+    def sha256(self) -> str:
+        """Of the weights as a final_state.npz, wherever they came from."""
+        return hashlib.sha256(final_state_bytes(self.tensors)).hexdigest()
+
+    def check_fits(self, child: Identity) -> None:
+        changes = {name: pair for name, pair in differences(self.identity, child).items() if not name.startswith(_FREE)}
+        if changes:
+            raise UserError(f"train.init_from: {describe(changes, 'in the parent', 'here')}. Use the parent's.")
+
+
+def load_weights(path: Path) -> Weights:
+    """A run gives its final state, or until it has ended, its newest sound checkpoint."""
+    if path.name in (EXPORT_WEIGHTS, RunFolder(path).final_state.name):
+        path = path.parent
+    folder = RunFolder(path)
+    if path.is_file():
+        return _from_checkpoint(read_checkpoint(path))
+    if (path / EXPORT_WEIGHTS).is_file():
+        return _from_export(path)
+    if folder.results.is_file() and folder.final_state.is_file():
+        return _from_results(folder)
+    if checkpoint := newest_sound(folder):
+        return _from_checkpoint(checkpoint)
+    raise UserError(f"{path} holds no weights. Name a run, one of its checkpoints, or the folder of an export.")
+
+
+def load_parent(path: Path) -> Weights:
+    """The weights for train.init_from. They must be the same at each of the child's launches."""
+    if RunFolder(path).status.exists() and not RunFolder(path).results.exists():
+        raise UserError(f"train.init_from: the run {path} has not ended. Name one of its checkpoints.")
+    return load_weights(path)
+
+
+def _from_checkpoint(checkpoint: Checkpoint) -> Weights:
+    return Weights(checkpoint["model"], checkpoint["identity"], checkpoint["step"])
+
+
+def _from_results(folder: RunFolder) -> Weights:
+    results = folder.read_results()
+    if sha256_file(folder.final_state) != results["final_state_sha256"]:
+        raise UserError(f"{folder.final_state} has changed since its run wrote it. Name one of the run's checkpoints.")
+    with np.load(folder.final_state) as arrays:
+        return Weights({name: torch.from_numpy(arrays[name]) for name in arrays}, results["identity"], results["steps"])
+
+
+def _from_export(path: Path) -> Weights:
+    config = read_json(path / EXPORT_CONFIG)
+    if config.get("format") != EXPORT_FORMAT:
+        raise UserError(f"{path / EXPORT_CONFIG}: format is not {EXPORT_FORMAT!r}. Name a folder from `cm6 export`.")
+    if sha256_file(path / EXPORT_WEIGHTS) != config["safetensors_sha256"]:
+        raise UserError(f"{path / EXPORT_WEIGHTS} has changed since it was exported. Export it again.")
+    return Weights(safetensors.torch.load_file(path / EXPORT_WEIGHTS), config["identity"], config["step"])

@@ -1,0 +1,1 @@
+"""Text: windows of tokens, the GPT task and sampling."""

@@ -1,0 +1,44 @@
+"""A GPT over a row's raw slots. It assumes nothing about what the context means."""
+
+import math
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from cm6.chess.rows import CONTEXT_SLOTS
+from cm6.config.settings import ModelSettings
+from cm6.data.manifest import RowFormat
+from cm6.nn.interface import Continuations, Model
+from cm6.nn.trunk import Trunk
+
+
+class CausalModel(Model):
+    def __init__(self, settings: ModelSettings, rows: RowFormat) -> None:
+        super().__init__()
+        self.targets = rows.targets
+        self.tokens = nn.Embedding(rows.vocabulary, settings.width)
+        nn.init.normal_(self.tokens.weight, std=0.2)
+        self.slots = nn.Parameter(0.2 * torch.randn(rows.inputs, settings.width))
+        self.trunk = Trunk(settings)
+        self.head = nn.Linear(settings.width, rows.classes)
+
+    def embed(self, x_BT: Tensor) -> Tensor:
+        return self.tokens(x_BT) + self.slots[: x_BT.shape[1]]
+
+    def predict(self, h_BTD: Tensor, x_BT: Tensor) -> Tensor:
+        """For a decision, the outputs at the last context slot and the two after it. For a window, all of them."""
+        return self.head(h_BTD[:, -self.targets :]).float()
+
+    def read(self, context_BT: Tensor) -> Continuations:
+        return partial(self._branches, context_BT)
+
+    def _branches(self, context_BT: Tensor, squares_BM2: Tensor) -> Tensor:
+        """All pairs follow the context in one sequence. Each takes the last two slots, and sees none of the others."""
+        pairs = squares_BM2.shape[1]
+        pairs_BTD = (self.tokens(squares_BM2) + self.slots[CONTEXT_SLOTS:]).flatten(1, 2)
+        place_T = torch.arange(CONTEXT_SLOTS + 2 * pairs, device=context_BT.device)
+        sees_TT = (place_T[:, None] >= place_T) & ((place_T < CONTEXT_SLOTS) | (place_T[:, None] // 2 == place_T // 2))
+        h_BTD = self.trunk(torch.cat([self.embed(context_BT), pairs_BTD], 1), torch.where(sees_TT, 0.0, -math.inf))
+        first_BM1D = h_BTD[:, CONTEXT_SLOTS - 1, None, None].expand(-1, pairs, -1, -1)
+        return self.head(torch.cat([first_BM1D, h_BTD[:, CONTEXT_SLOTS:].unflatten(1, (pairs, 2))], 2)).float()

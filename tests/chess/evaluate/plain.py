@@ -1,0 +1,26 @@
+"""The slow way to ask a model: one position at a time, with a whole training row for each move."""
+
+import torch
+
+from cm6.chess.readers.lines import target_of
+
+
+def log_probs(model, x, moves):
+    found = {}
+    for move in moves:
+        target = target_of(move)
+        logits = model(torch.tensor([[*map(int, x[:120]), *target[:2]]]))[0]
+        found[move] = sum(logits[index].log_softmax(0)[value].item() for index, value in enumerate(target))
+    return found
+
+
+def ranking(model, x, board):
+    found = log_probs(model, x, board.legal_moves)
+    return sorted(found, key=found.get, reverse=True), found
+
+
+def unmasked_choice(model, x):
+    context = list(map(int, x[:120]))
+    logits = model(torch.tensor([[*context, origin, 0] for origin in range(64)])).log_softmax(2).tolist()
+    _, origin, to = max((logits[0][0][a] + logits[a][1][b], a, b) for a in range(64) for b in range(64))
+    return origin, to, 64 + model(torch.tensor([[*context, origin, to]]))[0, 2, 64:].argmax().item()

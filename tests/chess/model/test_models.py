@@ -1,0 +1,85 @@
+import itertools
+
+import chess
+import pytest
+import torch
+
+from cm6.chess import context
+from cm6.chess.model import features
+from cm6.config.settings import ModelSettings
+from cm6.data.folder import open_curriculum
+from cm6.data.manifest import RowFormat
+from cm6.errors import UserError
+from cm6.nn.scorer import build_model
+from tests.chess.readers.play import random_line, rows_of
+from tests.harness import DEVICES
+
+ROWS = RowFormat(layout=context.LAYOUT, vocabulary=context.VOCABULARY)
+
+
+def model(seed=0, **settings):
+    return build_model(ModelSettings(width=32, layers=2, **settings), ROWS, seed).eval()
+
+
+@pytest.fixture
+def x(data):
+    return torch.tensor(open_curriculum(data).x[:32].astype(int))
+
+
+@pytest.mark.parametrize(("kind", "attention"), list(itertools.product(["board", "causal"], ["matmul", "sdpa"])))
+@pytest.mark.parametrize("slot", [120, 121])
+def test_a_teacher_forcing_slot_changes_the_next_prediction_and_no_earlier_one(x, kind, attention, slot):
+    net, first_informed = model(kind=kind, attention=attention), slot - 119
+    before = net(x)
+    for shift in range(1, 64):
+        changed = x.clone()
+        changed[:, slot] = (x[:, slot] + shift) % 64
+        after = net(changed)
+        assert torch.equal(after[:, :first_informed], before[:, :first_informed])
+        assert (after[:, first_informed] != before[:, first_informed]).any(1).all()
+
+
+@pytest.mark.parametrize("kind", ["board", "causal"])
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("heads", [4, 8])
+def test_all_attention_kernels_compute_the_same_and_auto_fuses_where_torch_can(x, kind, device, heads):
+    nets = (model(kind=kind, attention=name, heads=heads).to(device) for name in ("matmul", "sdpa", "auto"))
+    plain, fused, auto = (net(x.to(device)) for net in nets)
+    torch.testing.assert_close(fused, plain)
+    assert not torch.equal(fused, plain) or heads == 8
+    assert torch.equal(auto, fused if (heads == 4 if device == "cuda" else kind == "causal") else plain)
+
+
+def test_first_weights_depend_on_the_seed_alone_and_draw_nothing():
+    first = model().state_dict()
+    torch.rand(1)
+    state = torch.get_rng_state()
+    torch.testing.assert_close(model().state_dict(), first, rtol=0, atol=0)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert not torch.equal(model(seed=1).squares, first["squares"])
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_board_model_sees_a_mirrored_game_alike(seed):
+    moves = random_line(seed).board.move_stack
+    flipped = [chess.Move(move.from_square ^ 56, move.to_square ^ 56, move.promotion) for move in moves]
+    games = (chess.Board(), moves), (chess.Board().mirror(), flipped)
+    one, other = (torch.tensor(rows_of(board, line).x.astype(int)) for board, line in games)
+    assert torch.equal(features.piece_flags(one), features.piece_flags(other))
+    assert torch.equal(features.square_marks(one), features.square_marks(other))
+    net = model()
+    net.game_in.weight.data[:, :2] = 0  # Only these two features tell the colours apart.
+    torch.testing.assert_close(net(one)[:, :2, torch.arange(64) ^ 56], net(other)[:, :2, :64])
+
+
+def test_the_board_model_refuses_rows_of_another_layout():
+    with pytest.raises(UserError, match="kind=causal"):
+        build_model(ModelSettings(), RowFormat(layout="other", vocabulary=500), 0)
+
+
+@pytest.mark.parametrize(("kind", "attention"), list(itertools.product(["board", "causal"], ["matmul", "sdpa"])))
+def test_asking_about_many_moves_at_once_equals_a_row_for_each(x, kind, attention):
+    net = model(kind=kind, attention=attention)
+    squares = torch.randint(64, (len(x), 7, 2), generator=torch.Generator().manual_seed(0))
+    one_by_one = [net(torch.cat([x[:, :120], pair], 1)) for pair in squares.unbind(1)]
+    torch.testing.assert_close(net.read(x[:, :120])(squares), torch.stack(one_by_one, 1))

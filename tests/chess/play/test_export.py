@@ -1,0 +1,40 @@
+import json
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from benchmarks.job import CHECKOUT
+from cm6.chess.evaluate.grading import questions
+from cm6.chess.play.policy import Policy
+from cm6.data.folder import open_curriculum
+from cm6.store.weights import load_weights
+from tests.harness import flip_bit
+
+
+def test_an_export_holds_the_final_state_and_scores_like_its_run(cm6, trained, games, tmp_path):
+    run, out = trained(), tmp_path / "export"
+    assert cm6("export", run.path, "--out", out, "--json")["files"] == ["config.json", "model.safetensors"]
+    with np.load(run.final_state) as arrays:
+        np.testing.assert_equal(safetensors.numpy.load_file(out / "model.safetensors"), dict(arrays))
+    assert json.loads((out / "config.json").read_text())["identity"] == run.report["identity"]
+    assert cm6("eval", out, "--theory", "--data", run.data) == cm6("eval", run.path, "--theory")
+    assert "already exists" in cm6("export", run.path, "--out", out, status=2)
+    flip_bit(out / "model.safetensors")
+    assert "has changed since it was exported" in cm6("eval", out, "--games", games, status=2)
+
+
+@pytest.mark.parametrize("kind", ["board", "causal"])
+def test_onnx_runtime_picks_the_same_moves_as_torch(cm6, trained, tmp_path, kind):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    run, path = trained(kind), tmp_path / "export/model.onnx"
+    cm6("export", run.path, "--out", path.parent, "--onnx")
+    assert str(CHECKOUT).encode() not in path.read_bytes()
+    session, policy = onnxruntime.InferenceSession(path), Policy(load_weights(run.path))
+    curriculum = open_curriculum(run.data)
+    for rows in (slice(300), slice(1)):
+        asked = questions(curriculum.x[rows], curriculum.y[rows, None])
+        (theirs,) = session.run(None, {"context": asked.x[:, :120].astype(int), "moves": asked.moves.astype(int)})
+        ours = policy.read(asked.x).log_probs(asked.moves)
+        np.testing.assert_allclose(theirs, ours, atol=1e-4)
+        assert np.array_equal(*(np.where(asked.legal, scores, -np.inf).argmax(1) for scores in (theirs, ours)))

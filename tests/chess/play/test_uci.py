@@ -1,0 +1,133 @@
+import subprocess
+import sys
+from collections import Counter
+
+import chess
+import numpy as np
+import pytest
+
+from benchmarks.match import engine_command, play_match
+from cm6.chess.play.policy import Policy, trained_model
+from cm6.chess.play.uci import serve
+from cm6.errors import UserError
+from cm6.store.weights import load_weights
+from tests.chess.evaluate import plain
+from tests.chess.readers.play import random_line, rows_of, rows_of_pgn
+
+
+@pytest.fixture
+def talk(trained):
+    def talk(*commands):
+        lines = []
+        serve(trained().path, commands, lines.append)
+        return lines
+
+    return talk
+
+
+def best_moves(lines):
+    return [line.split()[1] for line in lines if line.startswith("bestmove")]
+
+
+def test_the_handshake_needs_neither_torch_nor_weights(tmp_path):
+    code = "import sys; sys.modules['torch'] = None; from cm6.cli import main; sys.exit(main())"
+    commands = b"\xef\xbb\xbf\r\nuci\r\nsetoption name UCI_Opponent value none 1500 human R\xe9ti\r\nquit\r\n"
+    done = subprocess.run([sys.executable, "-c", code, "uci", tmp_path], input=commands, capture_output=True)
+    assert (done.returncode, done.stdout.splitlines()[-1], done.stderr) == (0, b"uciok", b"")
+
+
+def test_whole_games_through_python_chess_have_only_legal_moves(trained):
+    outcomes = play_match(engine_command(trained().path), None, games=4, seed=0)
+    assert outcomes.total() == 4
+
+
+def test_the_model_is_fed_the_rows_that_training_makes_of_the_same_game(talk, monkeypatch):
+    fed, read = [], Policy.read
+    monkeypatch.setattr(Policy, "read", lambda policy, x: fed.append(x[0, :120].tolist()) or read(policy, x))
+    moves = ["g1f3", "g8f6", "f3g1", "f6g8"] + [move.uci() for move in random_line(3, 60).board.move_stack]
+    left = [600 - 9 * ply for ply in range(-2, len(moves))]
+    text = " ".join(f"{move} {{[%clk 0:{s // 60}:{s % 60}]}}" for move, s in zip(moves, left[2:], strict=True))
+    left[:2] = 900, 900
+    commands = []
+    for ply in range(len(moves)):
+        mine, theirs = (1500, 2100) if ply % 2 else (2100, 1500)
+        own, other = ("btime", "wtime") if ply % 2 else ("wtime", "btime")
+        commands += [f"setoption name Rating value {mine}", f"setoption name UCI_Opponent value FM {theirs} human A B"]
+        commands += [f"position startpos moves {' '.join(moves[:ply])}", f"go {other} 1 {own} {1000 * left[ply]}"]
+    talk(*commands)
+    expected = rows_of_pgn(f'[WhiteElo "2100"]\n[BlackElo "1500"]\n[TimeControl "900+0"]\n\n{text}')
+    assert fed == expected.x[:, :120].tolist()
+    talk("setoption name source value 1", "setoption name OpponentRating value 800", "go")
+    assert fed[-1][69:73] == [214 + 46, 295 + 16, 69, 400]
+
+
+def chances_at_the_start(run):
+    x = rows_of(chess.Board(), [chess.Move.null()]).x[0]
+    x[69:71] = 214 + 46, 295 + 46
+    found = plain.log_probs(trained_model(load_weights(run.path)), x, chess.Board().legal_moves)
+    return {move.uci(): log_prob for move, log_prob in found.items()}
+
+
+def test_temperature_0_always_plays_the_likeliest_move(talk, trained):
+    chances = chances_at_the_start(trained())
+    assert best_moves(talk(*["go"] * 20)) == [max(chances, key=chances.get)] * 20
+
+
+def test_a_temperature_samples_from_the_tempered_probabilities_and_a_seed_repeats_it(talk, trained):
+    options = "setoption name Temperature value 0.5", "setoption name Seed value 1"
+    moves = best_moves(talk(*options, *["go"] * 1000))
+    weights = {move: np.exp(log_prob / 0.5) for move, log_prob in chances_at_the_start(trained()).items()}
+    shares = Counter(moves)
+    assert len(shares) > 2
+    for move, weight in weights.items():
+        assert shares[move] / 1000 == pytest.approx(weight / sum(weights.values()), abs=0.05)
+    assert best_moves(talk(*options, *["go"] * 50)) == moves[:50]
+
+
+@pytest.mark.parametrize(("go", "release"), [("go infinite", "stop"), ("go ponder wtime -5", "ponderhit")])
+def test_an_open_ended_search_answers_only_when_told_to(talk, go, release):
+    answers = [line.split()[0] for line in talk(go, "isready", release, "isready") if not line.startswith("info")]
+    assert answers == ["readyok", "bestmove", "readyok"]
+
+
+@pytest.mark.parametrize(
+    ("commands", "move"),
+    [
+        (["go searchmoves a2a3"], "a2a3"),
+        (["position startpos moves f2f3 e7e5 g2g4 d8h4", "go"], "0000"),
+        (["position fen 7k/8/8/8/8/8/6q1/7K w - - 0 1", "go depth 5"], "h1g2"),
+        (["position fen 7k/8/8/8/8/8/6q1/7K w - -", "", "debug on", "joho go"], "h1g2"),
+        (["position startpos moves e2e4 0000", "go searchmoves e4e5"], "e4e5"),
+        (["position startpos moves e2e5", "go"], "0000"),
+        (["position fen 8/8/8/8/8/8/8/8 w - - 0 1", "go"], "0000"),
+        (["position", "go"], "0000"),
+        (["position nonsense", "position startpos", "go wtime x searchmoves h2h3"], "h2h3"),
+    ],
+)
+def test_odd_commands_get_one_answer(talk, commands, move):
+    assert best_moves(talk(*commands)) == [move]
+
+
+@pytest.mark.parametrize(
+    "option", ["Temperature value nan", "Rating value 9000", "Rating", "Rating value", "Contempt value 16"]
+)
+def test_a_bad_option_is_told_and_changes_nothing(talk, option):
+    complaint, *rest = talk(f"setoption name {option}", "go")
+    assert complaint.startswith("info string error")
+    assert rest == talk("go")
+
+
+def test_weights_from_a_later_cm6_are_refused_and_leave_no_gui_waiting(cm6, trained, tmp_path):
+    cm6("export", trained().path, "--out", tmp_path)
+    config = tmp_path / "config.json"
+    config.write_text(config.read_text().replace('"layers"', '"experts": 8, "layers"'))
+    with pytest.raises(UserError, match="doesn't understand the model's experts"):
+        serve(tmp_path / "model.safetensors", ["isready"], print)
+
+
+def test_missing_weights_are_told_to_the_gui_too(tmp_path):
+    lines = []
+    with pytest.raises(UserError, match="holds no weights"):
+        serve(tmp_path, ["uci", "isready"], lines.append)
+    assert lines[-2] == "uciok"
+    assert "holds no weights" in lines[-1]

@@ -1,0 +1,56 @@
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from cm6.config.settings import TrainSettings
+from cm6.data.folder import open_curriculum
+from cm6.data.gather import gather
+from cm6.data.plan import EMPTY, Plan
+from cm6.errors import RunFailure
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_steps_take_each_entry_once_and_deal_it_to_the_right_lane(seed):
+    rng = random.Random(seed)
+    entries, lanes, size = rng.randint(1, 200), rng.choice([1, 2, 4, 8]), rng.randint(1, 6)
+    split, tail = rng.choice(["contiguous", "strided"]), rng.choice(["keep", "drop"])
+    plan = Plan(entries, TrainSettings(lanes=lanes, micro_batch=size, split=split, tail=tail))
+    left = list(range(entries))
+    for step in range(1, plan.steps + 1):
+        taken, left = left[: lanes * size], left[lanes * size :]
+        for lane, row in enumerate(plan.entries(step)):
+            expected = taken[lane::lanes] if split == "strided" else taken[lane * size : (lane + 1) * size]
+            assert row.tolist() == expected + [EMPTY] * (size - len(expected))
+            steps, places = plan.locate(row[row != EMPTY])
+            assert set(zip(steps, places, strict=True)) <= {(step, lane)}
+        assert plan.in_schedule_order(plan.entries(step))[: len(taken)].tolist() == taken
+        assert plan.cursor(step) == entries - len(left)
+    assert len(left) == (entries % (lanes * size) if tail == "drop" else 0)
+
+
+def test_a_tie_goes_into_the_targets_and_the_teacher_forcing_slots_together(data):
+    curriculum = open_curriculum(data)
+    rows = gather(curriculum, np.arange(len(curriculum.schedule)))
+    for (state, _, tie), x, y in zip(curriculum.schedule.tolist(), rows.x.tolist(), rows.y.tolist(), strict=True):
+        assert y == curriculum.ties[int(curriculum.offsets[state]) + tie].tolist()
+        assert x == curriculum.x[state, :120].tolist() + y[:2]
+    assert (rows.y != curriculum.y[rows.ids]).any()
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "what"), [("record", 300, "state id"), ("record", 2**63, "state id"), ("tie", 1, "tie")]
+)
+def test_an_entry_out_of_range_is_refused(data, field, value, what):
+    curriculum = open_curriculum(data)
+    schedule = curriculum.schedule.copy()
+    schedule[field][3] = value
+    with pytest.raises(RunFailure, match=f"entry 3 has a {what} out of range"):
+        gather(replace(curriculum, schedule=schedule), np.arange(8))
+
+
+def test_a_target_out_of_range_is_refused(data):
+    curriculum = open_curriculum(data)
+    with pytest.raises(RunFailure, match="entry 0 has a target out of range"):
+        gather(replace(curriculum, ties=curriculum.ties + 64), np.arange(8))

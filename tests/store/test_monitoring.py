@@ -1,0 +1,145 @@
+"""Real event files, the loss of every exposure and the theory probe, also after a kill."""
+
+import re
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.plugins.custom_scalar import layout_pb2
+
+from cm6.chess.play.policy import trained_model
+from cm6.data.folder import open_curriculum
+from cm6.store.checkpoint import read_checkpoint
+from cm6.store.weights import load_weights
+from cm6.train import pace
+from tests.harness import ENTRIES, STEPS, Run
+
+
+def events_of(run):
+    return EventAccumulator(str(run.tensorboard)).Reload()
+
+
+def curve(events, tag):
+    return [(event.step, event.value) for event in events.Scalars(tag)]
+
+
+def losses_of(run):
+    return np.fromfile(run.losses, "<f4")
+
+
+@pytest.fixture(scope="module")
+def killed(data, tmp_path_factory):
+    """Killed twice, each time three steps after a checkpoint, with those steps' events and losses on the disk."""
+    run = Run(tmp_path_factory.mktemp("killed") / "run", data, ("run.log_every=1", "run.validate_every=4"))
+    for step in (4, 14):
+        with run.start(fault=["die_after_flushing", step]) as job:
+            assert job.wait() == 1
+        assert run.checkpoint_steps()[-1] == step - 4
+        assert curve(events_of(run), "exposure/cursor")[-1][0] == len(losses_of(run)) // 16 == step - 1
+    return run.train()
+
+
+def test_after_kills_each_step_appears_once(killed):
+    events = events_of(killed)
+    for tag in events.Tags()["scalars"]:
+        steps = [step for step, _ in curve(events, tag)]
+        assert steps == sorted(set(steps)), tag
+    assert [step for step, _ in curve(events, "train/loss")] == list(range(1, STEPS + 1))
+    assert [step for step, _ in curve(events, "validation/loss")] == [4, 8, 12, 16, 20, 23]
+
+
+def test_after_kills_the_exposure_scalars_equal_each_checkpoints_ledger(killed):
+    events = events_of(killed)
+    for step in (5, 10, 15, 20, STEPS):
+        checkpoint = read_checkpoint(killed.checkpoint(step))
+        exposures, times_seen = checkpoint["exposures"], Counter(checkpoint["exposures"]["counts"].tolist())
+        totals = "cursor", "unique_states_seen", "decision_exposures", "prediction_targets"
+        expected = {f"exposure/{name}": exposures[name] for name in totals}
+        expected |= {f"seen/{times}_times": times_seen[times] for times in range(4)}
+        for cell, counts in checkpoint["breakdown"].items():
+            expected |= {f"cell_{name}/{cell}": count for name, count in counts.items()}
+        assert len(expected) == 4 + 4 + 3 * 18
+        assert {tag: dict(curve(events, tag))[step] for tag in expected} == expected
+
+
+def test_after_kills_the_losses_and_probes_equal_a_straight_runs(killed, reference):
+    assert killed.result == reference.result
+    assert killed.losses.read_bytes() == reference.losses.read_bytes()
+    assert killed.newest()["metrics"]["probes"] == reference.newest()["metrics"]["probes"]
+    by_step = [part.astype(float).mean() for part in np.split(losses_of(killed), range(16, ENTRIES, 16))]
+    assert by_step == killed.newest()["metrics"]["steps"]["loss"].tolist()
+
+
+def test_the_slices_are_means_of_the_right_exposures(killed, data):
+    events, curriculum, losses = events_of(killed), open_curriculum(data), losses_of(killed)
+    expected = {}
+    for entry, (state, showing, _) in enumerate(curriculum.schedule.tolist()):
+        kind = ("ordinary", "book", "exact")[curriculum.kind[state]]
+        phase = ("opening", "middlegame", "endgame")[curriculum.phase[state]]
+        names = [f"source_{curriculum.source[state]}", f"phase_{phase}", f"kind_{kind}"]
+        for name in names if kind == "ordinary" else [*names, f"showing_{showing}"]:
+            expected.setdefault(name, {}).setdefault(entry // 16 + 1, []).append(losses[entry])
+    assert len(expected) == 11
+    for name, steps in expected.items():
+        assert dict(curve(events, f"loss/{name}")) == pytest.approx({step: np.mean(at) for step, at in steps.items()})
+    shares = {step: share for step, share in curve(events, "schedule/theory_share") if share}
+    assert shares == {3: 4 / 16, 4: 1, 5: 10 / 16, 11: 12 / 16, 12: 1, 13: 2 / 16, 18: 4 / 16, 19: 1, 20: 10 / 16}
+
+
+def test_the_accuracy_of_the_slices_adds_up_to_the_whole(trained):
+    """A report with no theory has as many rows from one source as from the other."""
+    events = events_of(trained())
+    whole, first, second = (
+        dict(curve(events, tag)) for tag in ("train/accuracy", "accuracy/source_0", "accuracy/source_1")
+    )
+    steps = [step for step, share in curve(events, "schedule/theory_share")[:-1] if share == 0]
+    assert any(first[step] != second[step] for step in steps)
+    assert [(first[step] + second[step]) / 2 for step in steps] == pytest.approx([whole[step] for step in steps])
+
+
+def test_every_chart_of_the_layout_has_a_line_and_the_config_is_there(run, monkeypatch):
+    monkeypatch.setattr(pace, "peak_flops", lambda hardware, team: 1e12)
+    events = events_of(run.train())
+    layout = layout_pb2.Layout.FromString(events.Tensors("custom_scalars__config__")[0].tensor_proto.string_val[0])
+    charts = [chart for category in layout.category for chart in category.chart]
+    assert len(charts) == 23
+    for chart in charts:
+        assert any(re.match(chart.multiline.tag[0], tag) for tag in events.Tags()["scalars"]), chart.title
+    assert b"micro_batch: 4" in events.Tensors("config/text_summary")[0].tensor_proto.string_val[0]
+    assert b"showing 1: steps 11 to 13" in events.Tensors("theory_windows/text_summary")[0].tensor_proto.string_val[0]
+
+
+def test_a_resume_cuts_the_losses_back_to_its_cursor_and_marks_lost_ones_unknown(run, reference, capsys):
+    run.train("run.stop_after_step=12").checkpoint(12).unlink()
+    assert len(losses_of(run.train("run.stop_after_step=11"))) == 11 * 16
+    run.losses.write_bytes(run.losses.read_bytes()[:41])
+    assert run.train().result == reference.result
+    assert "lacks the losses of 166 earlier exposures" in capsys.readouterr().err
+    expected = losses_of(reference)
+    expected[10 : 11 * 16] = np.nan
+    np.testing.assert_array_equal(losses_of(run), expected)
+
+
+def test_probes_come_at_the_edges_of_each_window_and_change_nothing(new_run, reference):
+    assert sorted(reference.newest()["metrics"]["probes"]) == [0, 2, 5, 10, 13, 17, 20, STEPS]
+    never, always = new_run("run.probe_every=").train(), new_run("run.probe_every=1").train()
+    assert [len(run.newest()["metrics"]["probes"]) for run in (never, always)] == [0, STEPS + 1]
+    assert never.result == always.result == reference.result
+
+
+def test_the_probe_counts_any_tie_as_right(trained):
+    run = trained()
+    curriculum, model = open_curriculum(run.data), trained_model(load_weights(run.path))
+    losses, right, first_right = [], [], []
+    for state in np.flatnonzero(curriculum.kind == 1):
+        ties = curriculum.ties_of(state).tolist()
+        logits = model(torch.tensor([curriculum.x[state, :120].tolist() + tie[:2] for tie in ties]))
+        chances = [row.softmax(1)[range(3), tie].prod() for row, tie in zip(logits, ties, strict=True)]
+        losses.append(-np.log(sum(chances).item()) / 3)
+        right.append(any(row.argmax(1).tolist() == tie for row, tie in zip(logits, ties, strict=True)))
+        first_right.append(logits[0].argmax(1).tolist() == ties[0])
+    assert right != first_right
+    expected = {"states": len(right), "loss": np.mean(losses), "accuracy": np.mean(right)}
+    assert run.newest()["metrics"]["probes"][run.state[1]]["book"] == pytest.approx(expected, rel=1e-4)

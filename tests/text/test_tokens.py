@@ -1,0 +1,165 @@
+import json
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from cm6.data.folder import open_verified
+from cm6.data.gather import gather
+from tests.harness import Run, Tamper, contents
+
+VECTORS = json.loads((Path(__file__).parent.parent / "vectors/windows.json").read_text())
+TEXT = "Ein Fräulein stand am Meere\nund seufzte lang und bang. ♞\n" * 10
+
+
+@pytest.fixture
+def prepare(cm6, tmp_path):
+    def prepare(source, *flags, status=0, out="out"):
+        answer = cm6("prepare", "tokens", source, "--out", tmp_path / out, "--block-size", 8, *flags, status=status)
+        assert (list(tmp_path.glob(".*")), (tmp_path / out).exists()) == ([], status == 0)
+        return answer if status else open_verified(tmp_path / out)
+
+    return prepare
+
+
+@pytest.fixture
+def stream(tmp_path):
+    """Each token is its own index."""
+
+    def stream(tokens=50):
+        (tmp_path / "stream").mkdir()
+        for name, count in (("train.bin", tokens), ("val.bin", 20)):
+            np.arange(count, dtype="<u2").tofile(tmp_path / "stream" / name)
+        return tmp_path / "stream"
+
+    return stream
+
+
+@pytest.mark.parametrize("case", VECTORS, ids=lambda case: str(case["tokens"]))
+@pytest.mark.parametrize("order", ["sequential", "permuted"])
+def test_windows_start_where_the_reference_says(prepare, stream, case, order):
+    flags = "--stride", case["stride"], "--seed", case["seed"], "--order", order
+    if not case[order]:
+        assert "has 8 tokens, and one window needs 9" in prepare(stream(case["tokens"]), *flags, status=2)
+        return
+    curriculum = prepare(stream(case["tokens"]), *flags)
+    rows = gather(curriculum, np.arange(len(curriculum.schedule)))
+    assert rows.x.tolist() == [list(range(start, start + 8)) for start in case[order]]
+    assert (rows.y == rows.x + 1).all()
+    assert (rows.ids * case["stride"]).tolist() == case[order]
+    assert curriculum.val_y.ravel().tolist() == list(range(1, 17))
+
+
+def test_windows_are_never_expanded_on_disk(prepare, stream):
+    curriculum = prepare(stream(60000), "--stride", 1)
+    sizes = {name: len(content) for name, content in contents(curriculum.folder).items() if name != "manifest.json"}
+    assert sizes == {"tokens.npy": 128 + 2 * 60000, "val_tokens.npy": 128 + 2 * 20, "schedule.bin": 11 * 59992}
+    assert not curriculum.x.flags.owndata
+
+
+def test_a_text_is_split_by_characters_with_its_last_tenth_held_out(prepare, tmp_path):
+    (tmp_path / "a.txt").write_text(TEXT)
+    (tmp_path / "notepad.txt").write_bytes(TEXT.replace("\n", "\r\n").encode("utf-8-sig"))
+    curriculum = prepare(tmp_path / "a.txt")
+    rows, cut = curriculum.manifest.rows, len(TEXT) * 9 // 10
+    assert rows.alphabet == "".join(sorted(set(TEXT)))
+    assert rows.text_of(curriculum.x.ravel()) == TEXT[: (cut - 1) // 8 * 8]
+    assert rows.text_of(curriculum.val_x.ravel()) == TEXT[cut:][:56]
+    assert prepare(tmp_path / "notepad.txt", out="other").manifest.hashes() == curriculum.manifest.hashes()
+
+
+def test_nanogpts_table_of_characters_is_read_but_no_pickled_code(prepare, stream):
+    meta = stream() / "meta.pkl"
+    meta.write_bytes(pickle.dumps({"itos": {}, "hook": print}))
+    assert "it asks for builtins.print" in prepare(meta.parent, status=2)
+    meta.write_bytes(pickle.dumps({"vocab_size": 60, "itos": {token: chr(65 + token) for token in range(60)}}))
+    rows = prepare(meta.parent).manifest.rows
+    assert (rows.vocabulary, rows.text_of([0, 1, 2])) == (60, "ABC")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("train.bin", bytes(101), "train.bin has an odd number of bytes"),
+        ("train.bin", b"", "train.bin has 0 tokens"),
+        ("val.bin", bytes(16), "val.bin has 8 tokens, and one window needs 9"),
+        ("val.bin", None, "has no val.bin"),
+    ],
+)
+def test_a_bad_stream_is_refused(prepare, stream, name, content, message):
+    path = stream() / name
+    path.unlink() if content is None else path.write_bytes(content)
+    assert message in prepare(path.parent, status=2)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (TEXT.encode("cp1252", "replace"), "see byte 6. Save it as UTF-8"),
+        ("plain".encode("utf-16-le") * 99, "as UTF-16 does"),
+        (b"short text " * 2, "The last tenth of"),
+    ],
+    ids=["Windows-1252", "UTF-16", "short"],
+)
+def test_a_bad_text_is_refused(prepare, tmp_path, content, message):
+    (tmp_path / "a.txt").write_bytes(content)
+    assert message in prepare(tmp_path / "a.txt", status=2)
+
+
+def test_the_audit_finds_a_window_twice_and_a_token_out_of_range(prepare, stream, cm6):
+    curriculum = Tamper(prepare(stream()).folder)
+    curriculum.schedule[0] = curriculum.schedule[1]
+    curriculum.reseal()
+    assert "is not shown exactly once" in cm6("audit", curriculum.folder, status=1)
+    curriculum.tokens[7] = 50
+    curriculum.reseal()
+    assert "token 7 of tokens.npy is out of range" in cm6("audit", curriculum.folder, status=1)
+
+
+@pytest.fixture(scope="module")
+def poet(text_data):
+    settings = [
+        "model.kind=causal",
+        "model.width=32",
+        "model.dropout=0",
+        "train.lr=0.02",
+        "train.lanes=1",
+        "train.max_steps=",
+    ]
+    return Run(text_data.parent / "poet", text_data, (*settings, "model.loops=2", "run.checkpoint_every=")).train()
+
+
+def test_a_run_on_text_counts_a_target_for_each_token_and_learns_the_text(poet, cm6):
+    exposures = poet.report["exposures"]
+    assert exposures["prediction_targets"] == 8 * exposures["decision_exposures"] == 8 * 502
+    assert 0.85 < poet.report["metrics"]["validation"]["all"]["accuracy"] < 1
+    text = cm6("sample", poet.path, "--prompt", "one two", "--tokens", 40, "--temperature", 0)
+    assert text == "one two, buckle my shoe;\nthree four, knock at t\n"
+
+
+def test_sampling_follows_its_seed_top_k_and_loop_budget(poet, cm6):
+    def text(*flags):
+        return cm6("sample", poet.path, "--tokens", 100, "--temperature", 3, *flags)
+
+    assert text() == text("--seed", 0) == text("--loops", 2) != text("--seed", 1)
+    assert text("--loops", 1) != text()
+    assert text("--top-k", 1) == text("--temperature", 0) != text()
+
+
+def test_a_run_on_text_can_be_traced_and_inspected(poet, cm6, tmp_path):
+    (showing,) = cm6("trace", poet.path, "--state", 3, "--json")["showings"]
+    assert (showing["target"], showing["origin"], showing["fen"]) == (
+        "uckle my",
+        {"file": "rhyme.txt", "token": 9},
+        None,
+    )
+    assert "rhyme.txt, token" in cm6("inspect", poet.path, "--html", tmp_path / "report.html")
+
+
+def test_commands_for_the_other_kind_of_model_say_so(poet, reference, cm6):
+    assert "trained on decisions" in cm6("sample", reference.path, status=2)
+    assert "which the training text lacks" in cm6("sample", poet.path, "--prompt", "Z", status=2)
+    assert "is for the layout 'tokens'" in cm6("eval", poet.path, status=2)
+    assert "use --step or --state" in cm6("trace", poet.path, "--fen", "8/8 w - -", status=2)
+    assert "for token windows" in cm6("export", poet.path, "--onnx", status=2)

@@ -1,0 +1,128 @@
+import os
+import random
+from contextlib import contextmanager
+from datetime import timedelta
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+from cm6.data.gather import gather
+from cm6.data.plan import EMPTY
+from cm6.nn.scorer import build_model
+from cm6.train.prefetch import prefetch
+from cm6.train.randomness import drawing_from, seeded_state
+from cm6.train.team import join_team
+from cm6.train.training import Training, set_up
+from tests.harness import DEVICES, ENTRIES, STEPS
+
+
+@contextmanager
+def training_of(config):
+    with join_team(timedelta(minutes=1)) as team:
+        yield Training(set_up(config, team), {})
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("kind", ["board", "causal"])
+@pytest.mark.parametrize("micro_batch", [4, 17, 179])
+def test_a_short_last_step_with_an_empty_lane_has_the_gradient_of_one_batch(run, device, kind, micro_batch):
+    settings = f"model.kind={kind} train.micro_batch={micro_batch} run.device={device}".split()
+    config = run.load(*settings, "model.dropout=0", "train.clip_norm=", "train.precision=fp32")
+    with training_of(config) as training:
+        setup, learner = training.setup, training.learner
+        last = setup.plan.steps
+        with prefetch(setup.curriculum, setup.plan, learner.lanes, last, learner.device) as batches:
+            learner.step(next(batches), lr_scale=0)
+
+    rows = gather(setup.curriculum, np.arange(setup.plan.cursor(last - 1), ENTRIES))
+    assert (setup.plan.entries(last) == EMPTY).all(axis=1).any()
+    plain = build_model(config.model, setup.curriculum.manifest.rows, config.train.seed)
+    x, y = (torch.tensor(slots.astype(int)) for slots in (rows.x, rows.y))
+    functional.cross_entropy(plain(x).flatten(0, 1), y.flatten()).backward()
+    for ours, expected in zip(learner.model.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad.cpu(), expected.grad)
+
+
+def test_each_lane_has_its_own_streams_and_they_carry_on():
+    cpu = torch.device("cpu")
+
+    def draw(state):
+        with drawing_from(state, cpu):
+            return random.random(), np.random.rand(), torch.rand(1).item()
+
+    lanes = [seeded_state(0, lane, cpu) for lane in range(2)]
+    draws = [draw(lanes[lane]) for lane in (0, 1, 0, 1)]
+    assert len({number for three in draws for number in three}) == 12
+    alone = seeded_state(0, 1, cpu)
+    assert [draw(alone), draw(alone)] == draws[1::2]
+
+
+def test_validation_equals_scoring_one_state_at_a_time(reference):
+    with training_of(reference.load()) as training:
+        curriculum, model = training.setup.curriculum, training.learner.model.eval()
+    model.load_state_dict(reference.newest()["model"])
+    losses, hits = [], []
+    for x, y in zip(curriculum.val_x.tolist(), curriculum.val_y.tolist(), strict=True):
+        logits = model(torch.tensor([x]))[0]
+        losses.append(functional.cross_entropy(logits, torch.tensor(y)).item())
+        hits.append(logits.argmax(1).tolist() == y)
+    expected = {"states": 30, "loss": pytest.approx(np.mean(losses)), "accuracy": np.mean(hits)}
+    assert reference.report["metrics"]["validation"]["all"] == expected
+
+
+@pytest.mark.parametrize("optimizer", ["batched_muon", "muon", "adamw"])
+def test_every_weight_learns_and_the_loss_falls(run, optimizer):
+    run.train(f"train.optimizer={optimizer}", "train.lr=0.02")
+    first, last = (torch.load(run.checkpoint(step), weights_only=True) for step in (0, STEPS))
+    assert all(not torch.equal(weight, last["model"][name]) for name, weight in first["model"].items())
+    losses = last["metrics"]["steps"]["loss"]
+    assert losses[-5:].mean() < 0.85 * losses[0]
+
+
+def test_clipping_bounds_the_gradient_and_the_norm_is_reported_before_it(run):
+    with (
+        training_of(run.load("train.clip_norm=0.01", "train.optimizer=muon")) as training,
+        training.batches() as batches,
+    ):
+        norm = training.learner.step(next(batches), lr_scale=0).gradient_norm
+    clipped = torch.cat([weight.grad.flatten() for weight in training.learner.model.parameters()]).norm()
+    assert norm > 0.1
+    assert clipped.item() == pytest.approx(0.01, rel=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["board", "causal"])
+def test_compiling_gives_one_graph_for_the_model_and_one_for_the_update_which_serve_the_short_step_too(
+    run, kind, monkeypatch
+):
+    graphs, compile = [], torch.compile
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", lambda model, options, **rest: compile(model, backend=backend, **rest))
+    assert run.train("train.compile=true", f"model.kind={kind}").state == ("finished", STEPS)
+    assert len(graphs) == 2
+
+
+def test_a_workspace_for_cublas_in_the_environment_cannot_change_a_result(run, monkeypatch):
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":16:8")
+    with training_of(run.load()):
+        assert "CUBLAS_WORKSPACE_CONFIG" not in os.environ
+
+
+@pytest.mark.cuda
+def test_a_step_never_waits_for_the_gpu(run):
+    with training_of(run.load("run.device=cuda")) as training, training.batches() as batches:
+        for _ in range(12):  # At first, DDP rearranges its buckets and times itself.
+            training.advance(next(batches))
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            training.advance(next(batches))
+            with pytest.raises(RuntimeError, match="synchroniz"):
+                training.commit()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test soak lint bench
+.PHONY: install demo test quick soak lint bench
 
 install: $(INSTALLED)
 
@@ -26,8 +26,13 @@ data/demo: | data/generated
 data/generated: | $(INSTALLED)
 	$(BIN)/cm6 generate --out $@
 
+# Three workers, because many tests spend their time waiting for other processes.
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
+	$(BIN)/pytest --numprocesses=3 --dist=loadfile
+
+quick: $(INSTALLED)
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile -q cm6 tests/config tests/data tests/chess/readers tests/chess/test_*.py \
+		tests/api/test_arrays.py tests/store/test_ledger.py tests/train/test_golden.py tests/train/test_step.py
 
 soak: $(INSTALLED)
 	$(BIN)/pytest -m soak
@@ -35,6 +40,7 @@ soak: $(INSTALLED)
 # docs/performance.md says what GAMES and NANOGPT are. Without one, its benchmark is left out.
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.loop
+	$(BIN)/python -m benchmarks.loop --images
 	$(BIN)/torchrun --standalone --nproc_per_node=2 -m benchmarks.loop
 	$(BIN)/python -m benchmarks.gather
 	$(BIN)/python -m benchmarks.scale
@@ -46,3 +52,4 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache

@@ -13,7 +13,8 @@ from benchmarks.inputs import FULL_SIZE, curriculum_of
 from benchmarks.measure import CORES, alternating
 from benchmarks.plain import Rows
 from cm6.config.loading import load_config
-from cm6.data.folder import Curriculum, open_curriculum
+from cm6.data.curriculum import Curriculum
+from cm6.data.folder import open_curriculum
 from cm6.data.plan import Plan
 from cm6.tables import table
 from cm6.train.prefetch import prefetch

@@ -6,15 +6,17 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.job import CHECKOUT
+from cm6.api.arrays import prepare_arrays
 from cm6.audit.finishing import pass_audit
 from cm6.chess.prepare.build import prepare_chess
 from cm6.chess.prepare.generated import generate
 from cm6.chess.prepare.recipe import Recipe
-from cm6.chess.rows import Array
+from cm6.chess.schedule import Order, paired_entries, stored_labels, summary
+from cm6.chess.trace import require_chess
 from cm6.data.folder import open_curriculum
-from cm6.data.schedule import Order, paired_entries
-from cm6.data.writer import seal, stored_labels, write_arrays
+from cm6.data.writer import seal, write_arrays
 from cm6.files import atomic_folder
+from cm6.types import Array, Rows
 
 FULL_SIZE = Recipe([]).state_limit
 TENTH_SIZE = FULL_SIZE // 10
@@ -47,9 +49,14 @@ def small_curriculum() -> Path:
     return folder
 
 
+def kept_arrays(name: str, rows: Rows, passes: int) -> Path:
+    prepare_arrays(rows, _KEPT / name, passes=passes)
+    return _KEPT / name
+
+
 def curriculum_of(states: int) -> Path:
     """Copies of the small one's states, told apart by two unused slots. Each position thus has many states."""
-    small, out = open_curriculum(small_curriculum()), _KEPT / str(states)
+    small, out = require_chess(open_curriculum(small_curriculum()), "This"), _KEPT / str(states)
 
     def chunks() -> Iterator[dict[str, Array]]:
         yield {f"val_{name}": getattr(small, f"val_{name}") for name in ("x", "y", "source", "phase", "unseen")}
@@ -65,6 +72,6 @@ def curriculum_of(states: int) -> Path:
             write_arrays(folder, chunks())
             labels, manifest = stored_labels(folder), small.manifest
             entries, preparation = paired_entries(labels, Order()), {"validation_states": len(small.val_y)}
-            seal(folder, manifest.rows, labels, Order(), entries, manifest.origin_files, preparation)
+            seal(folder, manifest.rows, entries, manifest.origin_files, preparation, summary(labels, Order()))
             pass_audit(folder)
     return out

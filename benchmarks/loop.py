@@ -18,22 +18,25 @@ from pathlib import Path
 import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
-from benchmarks.inputs import TENTH_SIZE, curriculum_of
+from benchmarks.images import random_images
+from benchmarks.inputs import TENTH_SIZE, curriculum_of, kept_arrays
 from benchmarks.plain import Rows, plain_step
 from cm6.config.loading import load_config
 from cm6.store.folder import RunFolder
 from cm6.tables import table
-from cm6.train.flops import flops_per_row, peak_flops
+from cm6.train.flops import peak_flops
 from cm6.train.loop import train
 from cm6.train.observer import Observer
 from cm6.train.recorder import Recorder
+from cm6.train.setup import Setup, set_up
 from cm6.train.signals import Signals
 from cm6.train.start import begin, find_start
 from cm6.train.team import join_team
-from cm6.train.training import Setup, Training, set_up
+from cm6.train.training import Training
 from cm6.train.votes import Decision, Votes
 
 _FIRST_TURN = 25  # After a warm-up. A turn never ends on a save, whose background work would slow a rival.
+_IMAGES = "model.kind=benchmarks.images:Images", "train.optimizer=adamw"
 _OURS = "cm6's whole loop"
 
 
@@ -86,7 +89,7 @@ def _rivals(setup: Setup) -> dict[str, Callable[[], None]]:
     sampler: DistributedSampler[int] = DistributedSampler(rows)
     loader = DataLoader(rows, setup.config.train.micro_batch, sampler=sampler, num_workers=4 * cuda, pin_memory=cuda)
     batches = iter(loader)
-    resident = [tensor.to(device) for tensor in next(batches)]
+    resident = {name: tensor.to(device) for name, tensor in next(batches).items()}
     return {
         "a bare step, on one resident batch": plain_step(setup, itertools.repeat(resident), ddp=False),
         "plain DDP with a DataLoader": plain_step(setup, batches, ddp=True),
@@ -96,7 +99,7 @@ def _rivals(setup: Setup) -> dict[str, Callable[[], None]]:
 def _report(setup: Setup, steps: int, seconds: dict[str, list[float]]) -> str:
     speeds = {name: setup.plan.step_size * steps * len(turns) / sum(turns) for name, turns in seconds.items()}
     ours, peak = next(iter(speeds.values())), peak_flops(setup.hardware, setup.team)
-    flops = flops_per_row(setup.config.model, setup.curriculum.manifest.rows)
+    flops = setup.row_flops or 0
     rows = [
         (name, round(speed), f"{ours / speed:.3f}", f"{flops * speed / peak:.1%}" if peak else "-")
         for name, speed in speeds.items()
@@ -105,21 +108,27 @@ def _report(setup: Setup, steps: int, seconds: dict[str, list[float]]) -> str:
     return table(rows, (where, "rows a second", "cm6's ratio to it", "MFU"))
 
 
+def _data(images: bool) -> Path:
+    return kept_arrays("images", random_images(50_000), passes=20) if images else curriculum_of(TENTH_SIZE)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--config", default="cpu")
+    parser.add_argument("--images", action="store_true", help="a task of one's own on arrays, instead of a config")
     parser.add_argument("--turns", type=int, default=25)
     parser.add_argument("--steps", type=int, default=20, help="in a turn; on a GPU, many more than a loader has ready")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     arguments = parser.parse_args()
     with join_team(timedelta(minutes=10)) as team, tempfile.TemporaryDirectory() as scratch:
         settings = [
-            f"run.data={team.from_leader(lambda: curriculum_of(TENTH_SIZE))}",
+            f"run.data={team.from_leader(lambda: _data(arguments.images))}",
             f"run.stop_after_step={_FIRST_TURN + arguments.steps * arguments.turns}",
             f"train.lanes={os.environ.get('WORLD_SIZE', 1)}",
             *("run.checkpoint_every=250", "run.validate_every=", "run.probe_every="),
         ]
-        setup = set_up(load_config(arguments.config, [*arguments.set, *settings]), team)
+        config, task = (None, _IMAGES) if arguments.images else (arguments.config, ())
+        setup = set_up(load_config(config, [*task, *arguments.set, *settings]), team)
         if setup.config.model.loops:
             parser.error("The rivals have no short trajectory, so they would do less work for a looped model.")
         with (folder := RunFolder(Path(scratch))).locked():

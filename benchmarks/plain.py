@@ -7,32 +7,40 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import Dataset
 
-from cm6.data.folder import Curriculum
-from cm6.nn.scorer import Scorer, build_model
-from cm6.train.optimizer import build_optimizers, update
-from cm6.train.training import Setup
+from cm6.chess.decisions import Decisions
+from cm6.data.arrays import Arrays
+from cm6.data.curriculum import Curriculum
+from cm6.torch_private import compile_untimed
+from cm6.train.optimizer import Update
+from cm6.train.scorer import Scorer
+from cm6.train.setup import Setup
+from cm6.train.tasks import build_task
 
 
-class Rows(Dataset[tuple[Tensor, Tensor]]):
+class Rows(Dataset[dict[str, Tensor]]):
+    """Of chess or of arrays, one at a time."""
+
     def __init__(self, curriculum: Curriculum) -> None:
         self.curriculum = curriculum
 
     def __len__(self) -> int:
         return len(self.curriculum.schedule)
 
-    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+    def __getitem__(self, index: int) -> dict[str, Tensor]:
         state, _, tie = self.curriculum.schedule[index].item()
+        if isinstance(self.curriculum, Arrays):
+            return {name: torch.tensor(array[state]) for name, array in self.curriculum.training.items()}
+        assert isinstance(self.curriculum, Decisions)
         x, y = self.curriculum.x[state].astype("int64"), self.curriculum.ties_of(state)[tie].astype("int64")
         x[-2:] = y[:2]
-        return torch.from_numpy(x), torch.from_numpy(y)
+        return {"x": torch.from_numpy(x), "y": torch.from_numpy(y)}
 
 
-def plain_step(setup: Setup, batches: Iterator[list[Tensor]], ddp: bool) -> Callable[[], None]:
+def plain_step(setup: Setup, batches: Iterator[dict[str, Tensor]], ddp: bool) -> Callable[[], None]:
     """With cm6's model and update, so that only what surrounds them differs. The compiler may time its kernels."""
     config, rows, device = setup.config, setup.curriculum.manifest.rows, setup.hardware.device
-    scorer = Scorer(build_model(config.model, rows, config.train.seed), rows, setup.hardware.bf16).to(device)
-    optimizers = build_optimizers(scorer.model, config.train, setup.hardware.bf16)
-    parameters = list(scorer.parameters())
+    scorer = Scorer(build_task(config.model, rows, config.train.seed), device, setup.hardware.bf16).to(device)
+    update = Update(scorer.task, config.train, setup.hardware.bf16, compile_untimed if config.train.compile else None)
     if config.train.compile:
         scorer.compile(fullgraph=True, dynamic=False)
     trained: torch.nn.Module = scorer
@@ -43,7 +51,8 @@ def plain_step(setup: Setup, batches: Iterator[list[Tensor]], ddp: bool) -> Call
 
     def step() -> None:
         scorer.zero_grad()
-        trained(*(tensor.to(device, non_blocking=True) for tensor in next(batches)))[2].mean().backward()
-        update(parameters, optimizers, config.train, lr_scale=1)
+        batch = {name: tensor.to(device, non_blocking=True) for name, tensor in next(batches).items()}
+        trained(batch).loss.mean().backward()
+        update(lr_scale=1)
 
     return step

@@ -16,16 +16,17 @@ import numpy as np
 
 from benchmarks.inputs import FULL_SIZE, TENTH_SIZE, curriculum_of, write_games
 from benchmarks.measure import Cost, logged, median_costs, python
+from cm6.chess.schedule import Order, paired_entries, stored_labels
 from cm6.config.loading import load_config
-from cm6.data.schedule import Order, paired_entries, write_schedule
-from cm6.data.writer import stored_labels
+from cm6.data.schedule import write_schedule
 from cm6.files import read_json
 from cm6.store.checkpoint import write_checkpoint
 from cm6.store.folder import RunFolder
 from cm6.store.losses import fit_losses
 from cm6.tables import table
+from cm6.train.setup import set_up
 from cm6.train.team import join_team
-from cm6.train.training import Training, set_up
+from cm6.train.training import Training
 
 _CONFIG = "cpu"
 _STEPS_LEFT = 100

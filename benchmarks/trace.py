@@ -12,6 +12,7 @@ from benchmarks.inputs import FULL_SIZE, curriculum_of, small_curriculum
 from benchmarks.measure import alternating, python
 from cm6.chess.readers.encoder import decode_position
 from cm6.chess.rows import EXACT
+from cm6.chess.trace import require_chess
 from cm6.data.folder import open_curriculum
 from cm6.tables import table
 
@@ -21,7 +22,9 @@ def _seconds(*arguments: object) -> float:
 
 
 def main() -> None:
-    curricula = [open_curriculum(folder) for folder in (small_curriculum(), curriculum_of(FULL_SIZE))]
+    curricula = [
+        require_chess(open_curriculum(folder), "This") for folder in (small_curriculum(), curriculum_of(FULL_SIZE))
+    ]
     state = np.flatnonzero(curricula[0].kind == EXACT)[0]
     queries = {
         "a step": "--step=5",

@@ -1,11 +1,12 @@
 """Files and folders that appear whole or not at all, and their hashes."""
 
+import errno
 import hashlib
 import json
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -53,18 +54,28 @@ def remove_partial_files(folder: Path) -> None:
 
 
 @contextmanager
-def atomic_folder(path: Path) -> Iterator[Path]:
-    """Yield a folder that becomes `path` once it is complete and durable."""
+def atomic_folder(path: Path, same: Callable[[Path, Path], bool] | None = None) -> Iterator[Path]:
+    """Yield a folder that becomes `path` once it is complete and durable.
+
+    With `same`, it is no error if `path` is or gets taken by a folder that is the same as the new one.
+    """
     path = path.resolve()
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise UserError(f"{path} already exists, and cm6 never overwrites it. Choose another folder, or remove it.")
+    refusal = UserError(f"{path} already exists, and cm6 never overwrites it. Choose another folder, or remove it.")
+    if not same and path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise refusal
     partial = _partial_name(path)
     partial.mkdir(parents=True)
     try:
         yield partial
         for written in (*partial.iterdir(), partial):
             sync(written)
-        partial.rename(path)
+        try:
+            partial.rename(path)
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR):
+                raise
+            if not (same and same(partial, path)):
+                raise refusal from error
         sync(path.parent)
     finally:
         shutil.rmtree(partial, ignore_errors=True)

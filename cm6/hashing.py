@@ -1,11 +1,11 @@
 """Fast 64-bit hashes of whole arrays, for sampling, ordering and lookup. Integrity is SHA-256's job."""
 
+import hashlib
 from collections.abc import Sequence
 
 import numpy as np
 
-from cm6.chess.context import POSITION_SLOTS
-from cm6.chess.rows import CONTEXT_SLOTS, Array
+from cm6.types import Array
 
 
 def mix(values: Array, salt: Array | int = 0) -> Array:
@@ -35,13 +35,9 @@ def hash_slots(slots: Array) -> Array:
     return mix(np.einsum("np,p->n", words, weights[:-1]) + (slots[:, -1].astype(np.uint64) * weights[-1] if odd else 0))
 
 
-def context_hashes(x: Array) -> Array:
-    return hash_slots(x[:, :CONTEXT_SLOTS])
-
-
-def position_hashes(x: Array) -> Array:
-    """Of cm6's own chess rows."""
-    return hash_slots(x[:, POSITION_SLOTS])
+def key_of(text: str) -> int:
+    """The first 8 bytes of the text's SHA-256, as a number."""
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little")
 
 
 def among(hashes: Array, others: Array) -> Array:

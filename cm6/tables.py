@@ -27,3 +27,8 @@ def printable(text: str, keep: str = "") -> str:
     if text.isprintable():
         return text
     return "".join(character if character.isprintable() or character in keep else "?" for character in text)
+
+
+def measure_text(name: str, value: float) -> str:
+    """The mean of the loss or of a task's metric."""
+    return f"{value:.1%}" if name == "accuracy" else f"{value:.4f}"

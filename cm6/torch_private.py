@@ -1,9 +1,12 @@
 """Every name that cm6 takes from torch although torch makes no promise about it. A test calls each."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
+import torch._dynamo
+import torch._inductor.config
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
@@ -24,16 +27,31 @@ UNTIMED = {
     "benchmark_fusion": False,
 }
 
+_TRACING = {
+    "optimize_ddp": False,  # It would cut the graph at each of DDP's buckets.
+    "recompile_limit": 256,
+    "fail_on_recompile_limit_hit": True,  # Past the limit, which shapes run uncompiled would depend on the launch.
+}
 
-def compile_untimed(function: Function, cuda_graphs: bool = False, shapes: int = 1) -> Function:
-    """As one graph for each of up to so many shapes of input, with the same kernels at every launch.
+
+@contextmanager
+def kept_compiler_flags() -> Iterator[None]:
+    """Leave those that cm6 sets as they were."""
+    tracing = {name: getattr(torch._dynamo.config, name) for name in _TRACING}
+    deterministic = {"deterministic": torch._inductor.config.deterministic}
+    with torch._dynamo.config.patch(tracing), torch._inductor.config.patch(deterministic):
+        yield
+
+
+def compile_untimed(function: Function, cuda_graphs: bool = False) -> Function:
+    """With a graph for each shape of input, and the same kernels at every launch.
 
     With `cuda_graphs`, the next step overwrites what the function has returned.
     """
-    torch._dynamo.config.optimize_ddp = False  # It would cut the graph at each of DDP's buckets.
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, shapes)
+    for name, value in _TRACING.items():
+        setattr(torch._dynamo.config, name, value)
     options: dict[str, Any] = UNTIMED | {"triton.cudagraphs": cuda_graphs}
-    return torch.compile(function, fullgraph=True, dynamic=False, options=options)  # type: ignore[return-value]
+    return torch.compile(function, dynamic=False, options=options)  # type: ignore[return-value]
 
 
 def mark_static(tensor: Tensor) -> Tensor:

@@ -42,7 +42,7 @@ def own_data(data, tmp_path):
 @pytest.fixture(scope="session")
 def reference(data):
     """A run that nothing disturbed. No test changes it."""
-    return Run(data.parent / "reference", data).train()
+    return Run(data.parent / "reference", data, ("run.probe_every=500",)).train()
 
 
 @pytest.fixture(scope="session")

@@ -75,18 +75,24 @@ def hold(step, gate):
 
 def spy(folder):
     """Write down each row that reaches the model in training, and the loss that it gets, by rank."""
-    from cm6.nn.scorer import Scorer
 
-    forward = Scorer.forward
+    from cm6.train.learner import Learner
 
-    def planted(scorer, x, y, *short):
-        loss, *rest = forward(scorer, x, y, *short)
-        if scorer.training:
+    start = Learner.__init__
+
+    def write_down(task, inputs, answer):
+        if task.training:
             with Path(folder, f"rank{os.environ['RANK']}").open("a") as file:
-                print(json.dumps([x.tolist(), y.tolist(), loss.mean(1).tolist()]), file=file)
-        return loss, *rest
+                print(
+                    json.dumps([inputs[0]["x"].tolist(), inputs[0]["y"].tolist(), answer.loss.mean(1).tolist()]),
+                    file=file,
+                )
 
-    Scorer.forward = planted
+    def planted(learner, *arguments):
+        start(learner, *arguments)
+        learner.task.register_forward_hook(write_down)
+
+    Learner.__init__ = planted
 
 
 def late_clock(step, rank):

@@ -23,6 +23,7 @@ STATES, ENTRIES, STEPS = 300, 360, 23
 SETTINGS = (
     *("model.width=16", "model.heads=2", "model.dropout=0.1", "train.lanes=4", "train.micro_batch=4"),
     *("train.precision=fp32", "run.device=cpu", "run.checkpoint_every=5", "run.keep_last=100"),
+    "run.probe_every=",  # Probes are a third of the work. Only the reference has them, and must give the same bytes.
 )
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]

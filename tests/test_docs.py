@@ -11,7 +11,8 @@ PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
 
 def run_example(page):
     (code,) = re.findall(r"```python\n(.*?)```", (CHECKOUT / "docs" / page).read_text(), re.DOTALL)
-    exec(code, {})
+    exec(code, names := {"__name__": "example"})
+    return names
 
 
 def test_the_onnx_example_prints_a_move(cm6, trained, tmp_path, monkeypatch, capsys):
@@ -20,6 +21,15 @@ def test_the_onnx_example_prints_a_move(cm6, trained, tmp_path, monkeypatch, cap
     monkeypatch.chdir(tmp_path)
     run_example("evaluation.md")
     assert re.fullmatch(r"[a-h][12][a-h][34]\n", capsys.readouterr().out)
+
+
+def test_the_task_example_learns_its_line(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert run_example("python.md")["run"].results["metrics"]["train"]["loss"] < 0.05
+
+
+def test_the_readme_shows_the_example_that_is_tested():
+    assert f"```python\n{(CHECKOUT / 'examples/digits.py').read_text()}```" in PAGES[0].read_text()
 
 
 def test_the_rows_example_makes_a_curriculum(cm6, tmp_path, monkeypatch):

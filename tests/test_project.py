@@ -7,31 +7,13 @@ import subprocess
 import sys
 import sysconfig
 import venv
+from pathlib import Path
 
-import pytest
+from benchmarks.job import CHECKOUT, wait_for
+from cm6.report.compare import compare
+from cm6.store.folder import RunFolder
 
-from benchmarks.job import CHECKOUT
-
-# A module may import from its own stage and from those before it.
-FLOW = [
-    *("__init__", "errors", "rows", "context", "files", "hashing", "parallel", "tables", "torch_private", "config"),
-    *(
-        "readers",
-        "curriculum",
-        "audit",
-        "prepare",
-        "feed",
-        "model",
-        "step",
-        "run",
-        "train",
-        "play",
-        "evaluate",
-        "report",
-        "cli",
-        "__main__",
-    ),
-]
+SOURCES = "cm6", "configs", "pyproject.toml", "README.md"
 
 
 def imports(path):
@@ -40,16 +22,15 @@ def imports(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-def test_imports_follow_the_flow_of_data():
-    for path in (CHECKOUT / "cm6").rglob("*.py"):
-        stage = path.relative_to(CHECKOUT / "cm6").parts[0].removesuffix(".py")
-        for name in set(imports(path)) - {"cm6.__version__"}:
-            assert FLOW.index(name.split(".")[1]) <= FLOW.index(stage), f"{path} imports {name}"
-
-
 def test_the_audit_shares_no_logic_with_the_builder():
-    names = {name for path in (CHECKOUT / "cm6/audit").glob("*.py") for name in imports(path)}
-    allowed = ("cm6.audit.", "cm6.curriculum.manifest.", "cm6.files.", "cm6.parallel.", "cm6.rows.Array")
+    sources = [
+        path
+        for pattern in ("audit/*.py", "chess/audit/*.py", "text/audit.py")
+        for path in CHECKOUT.glob(f"cm6/{pattern}")
+    ]
+    names = {name for path in sources for name in imports(path)}
+    allowed = "audit", "chess.audit", "builtin", "data.manifest", "errors", "files", "parallel", "types"
+    allowed = tuple(f"cm6.{name}" for name in allowed)
     assert {name for name in names if not name.startswith(allowed)} == set()
 
 
@@ -75,36 +56,58 @@ def test_training_needs_no_chess_library(run):
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.parametrize("form", ["wheel", "git"])
-def test_the_installed_package_prepares_and_trains_outside_the_checkout(tmp_path, form):
-    """The new environment borrows this one's libraries through a path file, which leaves out the editable cm6."""
-    source, work, prefix = tmp_path / "source", tmp_path / "work", tmp_path / "venv"
-    shutil.copytree(CHECKOUT, source, symlinks=True, ignore=shutil.ignore_patterns(".*", "data", "runs", "build"))
-    work.mkdir()
+def call(*command, cwd):
+    done = subprocess.run(command, cwd=cwd, env=os.environ | {"PYTHONPATH": ""}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def install(form, folder):
+    """Return the bin folder of a new environment. It borrows this one's libraries, but not the editable cm6."""
+    source, prefix = folder / "source", folder / "venv"
+    shutil.copytree(
+        CHECKOUT,
+        source,
+        symlinks=True,
+        ignore=lambda at, names: [name for name in names if Path(at) == CHECKOUT and name not in SOURCES],
+    )
     venv.create(prefix)
     (next(prefix.glob("lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    python = prefix / "bin/python"
-
-    def call(*command, cwd=work):
-        done = subprocess.run(command, cwd=cwd, env=os.environ | {"PYTHONPATH": ""}, capture_output=True, text=True)
-        assert done.returncode == 0, done.stdout + done.stderr
-        return done.stdout
-
-    offline = "--no-deps", "--no-build-isolation", "--no-index"
+    python, offline = prefix / "bin/python", ("--no-deps", "--no-build-isolation", "--no-index")
     if form == "wheel":
-        call(python, "-m", "pip", "wheel", *offline, source)
-        package = next(work.glob("*.whl"))
+        call(python, "-m", "pip", "wheel", *offline, source, cwd=folder)
+        package = next(folder.glob("*.whl"))
     else:
         for words in ("init", "add .", "-c user.name=test -c user.email=test commit --no-gpg-sign -m test"):
             call("git", *words.split(), cwd=source)
         package = f"git+{source.as_uri()}"
-    call(python, "-m", "pip", "install", "--ignore-installed", *offline, package)
+    call(python, "-m", "pip", "install", "--ignore-installed", "--no-compile", *offline, package, cwd=folder)
     shutil.rmtree(source)
+    assert call(python, "-c", "import cm6; print(cm6.__file__)", cwd=folder).startswith(str(prefix))
+    return prefix / "bin"
 
-    assert call(python, "-c", "import cm6; print(cm6.__file__)").startswith(str(prefix))
-    call(prefix / "bin/cm6", "generate", "--games", "10", "--out", "games")
-    call(prefix / "bin/cm6", "prepare", "chess", "--source0", "games", "--out", "data/chess")
-    call(
-        python, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2", "-m", "cm6.train", "--config=tiny"
-    )
-    assert "finished" in call(prefix / "bin/cm6", "inspect", "runs/tiny")
+
+def test_installed_from_git_it_prepares_and_trains_chess_outside_the_checkout(tmp_path):
+    programs = install("git", tmp_path)
+    call(programs / "cm6", "generate", "--games", "10", "--out", "games", cwd=tmp_path)
+    call(programs / "cm6", "prepare", "chess", "--source0", "games", "--out", "data/chess", cwd=tmp_path)
+    call(programs / "python", "-m", "cm6.train", "--config=tiny", cwd=tmp_path)
+    assert "finished" in call(programs / "cm6", "inspect", "runs/tiny", "--html", cwd=tmp_path)
+
+
+def test_from_a_wheel_the_digits_example_learns_and_is_exact_through_a_kill_and_on_1_2_and_4_processes(tmp_path):
+    python, script = install("wheel", tmp_path) / "python", shutil.copy(CHECKOUT / "examples/digits.py", tmp_path)
+    torchrun, run = (python, "-m", "torch.distributed.run", "--standalone"), RunFolder(tmp_path / "runs/digits")
+    call(python, script, cwd=tmp_path)
+    straight = RunFolder(run.path.rename(tmp_path / "straight"))
+    assert straight.read_results()["metrics"]["validation"]["all"]["accuracy"] >= 0.95
+
+    # Killed on two processes as train.py, and finished on four as the script.
+    often = "--run-dir=runs/digits", "--set=run.checkpoint_every=800"
+    command = [*torchrun, "--nproc_per_node=2", "-m", "cm6.train", "--config", straight.config, *often]
+    with subprocess.Popen(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": ""}) as launcher:
+        wait_for(lambda: len(run.checkpoint_steps()) > 1 or launcher.poll() is not None, "a checkpoint")
+        launcher.kill()
+    wait_for(lambda: not run.is_live(), "the workers to die")
+    assert "Resuming after step 800" in call(*torchrun, "--nproc_per_node=4", script, cwd=tmp_path)
+    assert compare(straight.path, run.path)["status"] == "PASS"

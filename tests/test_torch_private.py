@@ -48,8 +48,8 @@ def test_the_operations_on_many_tensors():
 
 
 def test_the_compiler_knows_every_option(monkeypatch):
-    torch_private.compile_untimed(torch.sin, cuda_graphs=True, shapes=20)
-    assert (torch._dynamo.config.optimize_ddp, torch._dynamo.config.recompile_limit >= 20) == (False, True)
+    torch_private.compile_untimed(torch.sin, cuda_graphs=True)
+    assert (torch._dynamo.config.optimize_ddp, torch._dynamo.config.recompile_limit > 8) == (False, True)
     assert torch_private.mark_static(torch.ones(1))._dynamo_static_input_type
     monkeypatch.setitem(torch_private.UNTIMED, "gone", True)
     with pytest.raises(RuntimeError, match="gone"):

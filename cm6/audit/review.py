@@ -1,30 +1,17 @@
 """Runs the checks, and stamps the manifest with the verdict."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from cm6.chess.audit import legality as chess_rows
-from cm6.chess.audit import order, structure
-from cm6.chess.audit.structure import Arrays, Caution, Fault
+from cm6 import builtin
+from cm6.audit.files import Caution, Fault, NamedCheck
 from cm6.data.manifest import READY, Manifest, read_manifest, write_manifest
 from cm6.files import sha256_file
-from cm6.text import audit as windows
 
 REVIEWER = "the cm6 audit program; no person"
 FAILED = "audit_failed"
-
-_WINDOW_CHECKS = {"tokens": windows.check_tokens, "windows": windows.check_windows}
-_DECISION_CHECKS = {
-    "labels": structure.check_labels,
-    "rows": structure.check_rows,
-    "ties": structure.check_ties,
-    "balance": structure.check_balance,
-    "showings": order.check_showings,
-    "spacing": order.check_spacing,
-    "summary": structure.check_summary,
-}
 
 
 @dataclass(frozen=True)
@@ -63,25 +50,9 @@ def audit(folder: Path, full: bool = False, workers: int | None = None) -> Verdi
     return verdict
 
 
-def _checks(
-    folder: Path, manifest: Manifest, full: bool, workers: int | None
-) -> Iterator[tuple[str, Callable[[], str]]]:
-    arrays: Arrays = {}
-
-    own_chess = manifest.rows.layout == chess_rows.LAYOUT
-
-    def check_arrays() -> str:
-        arrays.update((windows.load_streams if manifest.rows.block_size else structure.load_arrays)(folder, manifest))
-        return "types and lengths agree with the manifest"
-
+def _checks(folder: Path, manifest: Manifest, full: bool, workers: int | None) -> Iterator[NamedCheck]:
     yield "hashes", partial(_check_hashes, folder, manifest)
-    yield "arrays", check_arrays
-    checks = _WINDOW_CHECKS if manifest.rows.block_size else _DECISION_CHECKS
-    yield from ((name, partial(check, arrays, manifest)) for name, check in checks.items())
-    yield "mixing", partial(order.check_mixing, arrays, manifest, by_game=own_chess)
-    if own_chess:
-        yield "contexts", partial(chess_rows.check_contexts, arrays, manifest)
-        yield "legality", partial(chess_rows.check_legality, arrays, manifest, full, workers)
+    yield from builtin.load(builtin.LAYOUTS[manifest.rows.layout][1])(folder, manifest, full, workers)
 
 
 def _check_hashes(folder: Path, manifest: Manifest) -> str:

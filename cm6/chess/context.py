@@ -7,6 +7,8 @@ Any change here is a new LAYOUT name. docs/formats.md has the table.
 from dataclasses import dataclass
 
 from cm6.chess.rows import CONTEXT_SLOTS, TARGET_CLASSES
+from cm6.hashing import hash_slots
+from cm6.types import Array
 
 LAYOUT = "cm6-chess-v1"
 
@@ -45,3 +47,12 @@ PLAYER_SLOTS = slice(MOVER_RATING.slot, SOURCE.slot + 1)  # who is playing, rath
 
 HISTORY_MOVES = 8  # oldest first, each as from-square, to-square and captured piece
 HISTORY_SLOTS = slice(CONTEXT_SLOTS - 3 * HISTORY_MOVES, CONTEXT_SLOTS)
+
+
+def context_hashes(x: Array) -> Array:
+    return hash_slots(x[:, :CONTEXT_SLOTS])
+
+
+def position_hashes(x: Array) -> Array:
+    """Of cm6's own chess rows."""
+    return hash_slots(x[:, POSITION_SLOTS])

@@ -8,24 +8,26 @@ from typing import Any
 import numpy as np
 
 from cm6.chess import context
+from cm6.chess.context import position_hashes
 from cm6.chess.readers.batches import GameBatch, Tally, find_games, game_batches
 from cm6.chess.readers.encoder import encode
-from cm6.chess.rows import CONTEXT_SLOTS, OPENING, PHASES, Array
+from cm6.chess.rows import CONTEXT_SLOTS, OPENING, PHASES
+from cm6.chess.trace import require_chess
+from cm6.data.curriculum import entries_of
 from cm6.data.gather import gather
-from cm6.data.places import entries_of
 from cm6.errors import UserError
-from cm6.hashing import among, hash_slots, mix, position_hashes
+from cm6.hashing import among, hash_slots, mix
 from cm6.parallel import worker_processes
-from cm6.report.showings import require_chess
 from cm6.store.record import Record
 from cm6.tables import table
+from cm6.types import Array
 
 _MATCHES = {"position": "the position", "move": "with this move", "context": "in this very context"}
 _MOVE = np.dtype([*((name, "u8") for name in _MATCHES), ("game", "i8"), ("phase", "u1")])
 
 
 def trace_games(record: Record, paths: Sequence[Path]) -> dict[str, Any]:
-    require_chess(record.curriculum, "--games")
+    curriculum = require_chess(record.curriculum, "--games")
     tally, parts = Tally(), []
     with worker_processes() as workers:
         for counted, part in workers.run(partial(_read, games) for games in game_batches(find_games(paths))):
@@ -35,10 +37,9 @@ def trace_games(record: Record, paths: Sequence[Path]) -> dict[str, Any]:
     if len(moves) == 0:
         raise UserError(tally.explain_none_used())
 
-    curriculum, fed = record.curriculum, []
+    fed = []
     for entries in entries_of(curriculum, among(curriculum.position, moves["position"])):
-        rows = gather(curriculum, entries[entries < record.cursor])
-        fed.append(_hashed(rows.x, rows.y))
+        fed.append(_hashed(**gather(curriculum, entries[entries < record.cursor]).rows))
     trained = {name: among(moves[name], np.concatenate([part[name] for part in fed])) for name in _MATCHES}
 
     def counts(rows: Array) -> dict[str, int]:

@@ -1,11 +1,8 @@
 """What every decision row has in common, whatever its context means."""
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
+from cm6.types import Array
 
 CONTEXT_SLOTS = 120
 INPUT_SLOTS = 122  # the context, then the first two targets for teacher forcing

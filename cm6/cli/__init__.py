@@ -18,10 +18,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (UserError, RunFailure, OSError) as error:
         print(f"cm6: error: {explain(error)}", file=sys.stderr)
         return 1 if isinstance(error, RunFailure) else 2
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] != "chess":
+            raise
+        print("cm6: error: this needs python-chess, which is missing. Run: pip install chess", file=sys.stderr)
+        return 2
     except KeyboardInterrupt:
         return 130
     try:
-        print(json_text(report) if arguments.json else text and text + "\n", end="", flush=True)
+        pieces = [text and text + "\n"] if isinstance(text, str) else text
+        sys.stdout.writelines([json_text(report)] if arguments.json else pieces)
+        sys.stdout.flush()
     except BrokenPipeError:  # The reader, such as `head`, has all it wants.
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
         signal.raise_signal(signal.SIGPIPE)

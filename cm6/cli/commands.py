@@ -1,11 +1,11 @@
 """What the subcommands have in common."""
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-Answer = tuple[dict[str, Any], str]  # the report, and the same as text
+Answer = tuple[dict[str, Any], str | Iterator[str]]  # the report, and the same as text or as pieces of a long text
 
 FILES: dict[str, Any] = {"type": Path, "nargs": "+", "action": "extend", "default": [], "metavar": "FILE"}
 

@@ -7,17 +7,18 @@ from typing import Any
 
 from cm6.chess.prepare.filters import SPEEDS, Filters
 from cm6.chess.prepare.recipe import READERS, Recipe
-from cm6.chess.prepare.report import render_audit, render_counts, render_preparation
+from cm6.chess.prepare.report import render_preparation
+from cm6.chess.schedule import SHUFFLES, THEORY_LAYOUTS
 from cm6.cli.commands import FILES, Answer, add_command, whole_number
-from cm6.data.schedule import SHUFFLES, THEORY_LAYOUTS
 from cm6.errors import UserError
+from cm6.report.curricula import render_audit, render_counts
 from cm6.text import windows
 
 
 def add_commands(commands: Any) -> None:
     kinds = commands.add_parser("prepare", help="make a curriculum").add_subparsers(required=True, metavar="KIND")
+    _add_arrays_flags(add_command(kinds, "arrays", _prepare_arrays, "make a curriculum of any named arrays"))
     _add_chess_flags(add_command(kinds, "chess", _prepare_chess, "make a curriculum from games, books and tablebases"))
-
     _add_rows_flags(add_command(kinds, "rows", _prepare_rows, "make a curriculum from states that you have encoded"))
     _add_tokens_flags(add_command(kinds, "tokens", _prepare_tokens, "make a curriculum of windows of tokens or text"))
 
@@ -29,6 +30,14 @@ def add_commands(commands: Any) -> None:
     audit = add_command(commands, "audit", _audit, "check a curriculum, and mark it ready if it passes")
     audit.add_argument("folder", type=Path, metavar="DIR")
     audit.add_argument("--full", action="store_true", help="check the legality of every target, not of a sample")
+
+
+def _add_arrays_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", type=Path, metavar="SOURCE", help="an .npz, or a folder of .npy files")
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="the new curriculum")
+    parser.add_argument("--validation", type=Path, metavar="SOURCE", help="held-out rows of the same arrays")
+    parser.add_argument("--passes", type=float, default=1, metavar="N", help="up to 255, or a fraction (default: 1)")
+    parser.add_argument("--seed", type=whole_number, default=0, metavar="N", help="of the order (default: 0)")
 
 
 def _add_chess_flags(parser: argparse.ArgumentParser) -> None:
@@ -118,6 +127,14 @@ def _add_recipe_flag(parser: argparse.ArgumentParser, name: str, about: str) -> 
     number, metavar = (float, "FRACTION") if isinstance(default, float) else (whole_number, "N")
     flag = f"--{name.replace('_', '-')}"
     parser.add_argument(flag, type=number, default=default, metavar=metavar, help=f"{about} (default: {default})")
+
+
+def _prepare_arrays(arguments: argparse.Namespace) -> Answer:
+    from cm6.api.arrays import prepare_arrays
+
+    options = {name: getattr(arguments, name) for name in ("validation", "passes", "seed")}
+    report = prepare_arrays(arguments.source, arguments.out, **options)
+    return report, _ready(render_counts(report), arguments.out)
 
 
 def _prepare_rows(arguments: argparse.Namespace) -> Answer:

@@ -77,9 +77,12 @@ def _sample(arguments: argparse.Namespace) -> Answer:
 
 
 def _export(arguments: argparse.Namespace) -> Answer:
-    from cm6.chess.play.export import export
+    from cm6.chess.play.onnx import onnx_files
+    from cm6.store.export import write_export
+    from cm6.store.weights import load_weights
 
     model = arguments.model
     out = arguments.out or (model.with_suffix(".export") if model.is_file() else model / "export")
-    report = export(model, out, arguments.onnx)
+    weights = load_weights(model)
+    report = write_export(weights, out, onnx_files(weights) if arguments.onnx else {})
     return report, f"Wrote {', '.join(report['files'])} in {out}, with the weights after step {report['step']:,}."

@@ -2,11 +2,17 @@
 
 import argparse
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from cm6.cli.commands import FILES, Answer, add_command, add_data_flag, whole_number
 from cm6.errors import UserError
 from cm6.files import atomic_write
+from cm6.types import Array
+
+if TYPE_CHECKING:
+    from cm6.store.record import Record
 
 
 def add_commands(commands: Any) -> None:
@@ -22,11 +28,13 @@ def add_commands(commands: Any) -> None:
 
     trace = add_command(commands, "trace", _trace, "find the states of a step, or the steps of a state or position")
     trace.add_argument("run", type=Path, metavar="RUN")
-    query = trace.add_mutually_exclusive_group(required=True)
+    query = trace.add_mutually_exclusive_group()
     query.add_argument("--step", type=whole_number, metavar="N", help="list its states by lane; steps count from 1")
     query.add_argument("--state", type=whole_number, metavar="ID", help="list its showings")
     query.add_argument("--fen", help="list the showings of every state with this position")
     query.add_argument("--games", help="say how much of these games has been trained on", **FILES)
+    about = "print step, lane, state, showing and loss as CSV; with no query, of every committed exposure"
+    trace.add_argument("--csv", action="store_true", help=about)
     add_data_flag(trace)
 
     compare = add_command(
@@ -41,6 +49,7 @@ def add_commands(commands: Any) -> None:
     replay.add_argument("run", type=Path, metavar="RUN")
     replay.add_argument("--from", dest="first", type=whole_number, metavar="STEP", help="default: the one before --to")
     replay.add_argument("--to", dest="last", type=whole_number, metavar="STEP", help="default: the newest checkpoint")
+    replay.add_argument("--trust-code", action="store_true", help="import the task that the run names")
     add_data_flag(replay)
 
 
@@ -56,24 +65,52 @@ def _inspect(arguments: argparse.Namespace) -> Answer:
         return report, render_inspection(report)
     arguments.html.parent.mkdir(parents=True, exist_ok=True)
     with atomic_write(arguments.html) as file:
-        file.write(render_page(report, arguments.folder.resolve().name).encode(errors="replace"))
+        file.write(render_page(report, arguments.folder.resolve().name, _board_picture).encode(errors="replace"))
     return report, f"{render_inspection(report)}\n\nWrote {arguments.html}."
 
 
+def _board_picture(fen: str, target: str) -> tuple[str, str]:
+    from cm6.chess.notation import board_picture
+
+    return board_picture(fen, target)
+
+
 def _trace(arguments: argparse.Namespace) -> Answer:
-    from cm6.chess.overlap import render_overlap, trace_games
-    from cm6.report.trace import render_trace, trace_fen, trace_state, trace_step
+    from cm6.report.exposures import csv_chunks
+    from cm6.report.trace import render_trace, trace
     from cm6.store.record import open_record
 
+    if arguments.csv and (arguments.json or arguments.games):
+        raise UserError("--csv lists showings, and goes with neither --json nor --games. Leave one out.")
     record = open_record(arguments.run, arguments.data)
     if arguments.games:
+        from cm6.chess.overlap import render_overlap, trace_games
+
         report = trace_games(record, arguments.games)
         return report, render_overlap(report)
+    entries = _traced_entries(record, arguments)
+    if arguments.csv:
+        return {}, csv_chunks(record, entries)
+    report = trace(record, entries)
+    return report, render_trace(
+        report, "The curriculum has no state with this position." if arguments.fen else "The schedule never shows it."
+    )
+
+
+def _traced_entries(record: "Record", arguments: argparse.Namespace) -> Array:
+    from cm6.report.trace import state_entries, step_entries
+
     if arguments.step is not None:
-        report = trace_step(record, arguments.step)
-    else:
-        report = trace_fen(record, arguments.fen) if arguments.state is None else trace_state(record, arguments.state)
-    return report, render_trace(report)
+        return step_entries(record, arguments.step)
+    if arguments.state is not None:
+        return state_entries(record, np.array([arguments.state]))
+    if arguments.fen is not None:
+        from cm6.chess.trace import states_with
+
+        return state_entries(record, states_with(record.curriculum, arguments.fen))
+    if not arguments.csv:
+        raise UserError("Say what to trace with --step, --state, --fen or --games, or list all with --csv.")
+    return np.arange(record.cursor)
 
 
 def _compare(arguments: argparse.Namespace) -> Answer:
@@ -86,5 +123,5 @@ def _compare(arguments: argparse.Namespace) -> Answer:
 def _replay(arguments: argparse.Namespace) -> Answer:
     from cm6.train.replay import render_replay, replay
 
-    report = replay(arguments.run, arguments.first, arguments.last, arguments.data)
+    report = replay(arguments.run, arguments.first, arguments.last, arguments.data, arguments.trust_code)
     return report, render_replay(report)

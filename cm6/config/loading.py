@@ -5,40 +5,43 @@ YAML 1.1 alone would take 1e-3 for a string and 1:30:00 for the number 5400.
 """
 
 import difflib
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
 import yaml
 from pydantic import ValidationError
 
-from cm6.config.settings import Config
+from cm6.config.options import NOTHING, Dumper, option_from_text, option_value, plain_value
+from cm6.config.settings import Config, flattened
 from cm6.errors import UserError
 
 SHIPPED = Path(__file__).parent.parent / "configs"
 
 _DEFAULTS = Config().flat()
+_OPTIONS = "model.options"
 _KEYS = tuple(_DEFAULTS)
 _SECTIONS = tuple(Config.model_fields)
-_NOTHING = ("", "~", "null", "none")
 
 
 @dataclass(frozen=True)
 class _Setting:
     key: str
-    value: str | list[str] | None
+    value: Any  # text, except for a task's option and a value from Python
     where: str
 
 
-def load_config(name: str | Path | None, overrides: Sequence[str] = ()) -> Config:
-    """Read a file, or the shipped config of that name, then apply KEY=VALUE overrides in order."""
+def load_config(name: str | Path | None, overrides: Sequence[str] = (), values: Mapping[str, Any] = {}) -> Config:
+    """Read a file, or the shipped config of that name, then apply KEY=VALUE overrides in order, and `values`."""
     settings: dict[str, _Setting] = {}
     for setting in _read_file(_locate(name)) if name is not None else ():
         if setting.key in settings:
             raise UserError(f"{setting.where}: {setting.key} is repeated; {settings[setting.key].where} sets it too.")
         settings[setting.key] = setting
-    given = {setting.key: setting for setting in map(_read_override, overrides)}
+    given = {setting.key: setting for setting in (*map(_read_override, overrides), *_read_values(values))}
     config = _validate(settings | given)
     # What the command line asks for is no change of the file's, so a run that began otherwise is refused.
     former = tuple(text for text, setting in _former(config).items() if setting.key not in given)
@@ -47,14 +50,12 @@ def load_config(name: str | Path | None, overrides: Sequence[str] = ()) -> Confi
 
 def with_former_values(config: Config, identity: Mapping[str, Any]) -> Config:
     """Take those of `run.former_values` that the run with this identity has, and drop the others."""
-    sections = config.model_dump(mode="json")
-    former = _former(config).values()
-    values = _validate(_settings_of(config) | {setting.key: setting for setting in former}).flat()
-    for setting in former:
-        section, name = setting.key.split(".")
-        if section in identity and identity[section][name] == values[setting.key]:
-            sections[section][name] = values[setting.key]
-    return _keeping(Config.model_validate(sections), ())
+    former = {setting.key: setting for setting in _former(config).values()}
+    present = {key: _Setting(key, value, "the config") for key, value in config.flat().items()}
+    values = _validate(present | former).flat()
+    began = flattened(identity)
+    kept = {key: setting for key, setting in former.items() if key in began and began[key] == values[key]}
+    return _keeping(_validate(present | kept), ())
 
 
 def _former(config: Config) -> dict[str, _Setting]:
@@ -65,13 +66,9 @@ def _keeping(config: Config, former_values: tuple[str, ...]) -> Config:
     return config.model_copy(update={"run": config.run.model_copy(update={"former_values": former_values})})
 
 
-def _settings_of(config: Config) -> dict[str, _Setting]:
-    return {key: _Setting(key, value, "the config") for key, value in config.flat().items()}
-
-
 def config_text(config: Config) -> str:
     """YAML that `load_config` reads back to the same Config."""
-    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+    return yaml.dump(config.model_dump(mode="json"), Dumper=Dumper, sort_keys=False, allow_unicode=True)
 
 
 def _locate(name: str | Path) -> Path:
@@ -105,7 +102,9 @@ def _read_mapping(node: yaml.Node, prefix: str, path: Path) -> Iterator[_Setting
         key, where = f"{prefix}{key_node.value}", f"{path}, line {key_node.start_mark.line + 1}"
         if key in sections:
             raise UserError(f"{where}: the section {key} is repeated. Merge the two.")
-        if key in _SECTIONS:
+        if key.startswith(f"{_OPTIONS}."):
+            yield _Setting(_known(key, where), option_value(value_node, where), where)
+        elif key in (*_SECTIONS, _OPTIONS):
             sections.add(key)
             yield from _read_mapping(value_node, f"{key}.", path)
         else:
@@ -117,14 +116,27 @@ def _read_override(text: str, source: str = "--set") -> _Setting:
     where = f"{source} {text}"
     if not equals:
         raise UserError(f"{where}: expected KEY=VALUE, such as train.lr=1e-3.")
-    if isinstance(_DEFAULTS[_known(key, where)], list):
+    if _known(key, where).startswith(_OPTIONS):
+        return _Setting(key, option_from_text(value, where), where)
+    if isinstance(_DEFAULTS[key], list):
         return _Setting(key, value.strip("[]").replace(",", " ").split(), where)
-    return _Setting(key, None if value.lower() in _NOTHING else value, where)
+    return _Setting(key, None if value.lower() in NOTHING else value, where)
+
+
+def _read_values(values: Mapping[str, Any], prefix: str = "") -> Iterator[_Setting]:
+    for name, value in values.items():
+        key = f"{prefix}{name}"
+        if key in (*_SECTIONS, _OPTIONS) and isinstance(value, Mapping):
+            yield from _read_values(value, f"{key}.")
+        else:
+            yield _Setting(_known(key, "settings"), plain_value(value, key), "settings")
 
 
 def _known(key: str, where: str) -> str:
-    if key in _KEYS:
+    if key in _KEYS or re.fullmatch(rf"{_OPTIONS}\.\w+", key):
         return key
+    if key.startswith(_OPTIONS):
+        raise UserError(f"{where}: {key} names no option. Write {_OPTIONS}.NAME, with one word for the name.")
     # The right name in the wrong section is a likelier slip than a similar name in the same one.
     moved = [known for known in _KEYS if known.endswith("." + key.rpartition(".")[2])]
     nearest = moved or difflib.get_close_matches(key, _KEYS + _SECTIONS, n=1, cutoff=0)
@@ -133,23 +145,23 @@ def _known(key: str, where: str) -> str:
 
 def _value(node: yaml.Node, key: str, where: str) -> str | list[str] | None:
     if isinstance(node, yaml.ScalarNode):
-        return None if not node.style and node.value.lower() in _NOTHING else node.value
+        return None if not node.style and node.value.lower() in NOTHING else node.value
     if isinstance(node, yaml.SequenceNode) and all(isinstance(item, yaml.ScalarNode) for item in node.value):
         return [item.value for item in node.value]
     raise UserError(f"{where}: {key} takes a value, not further keys. Check the indentation.")
 
 
 def _validate(settings: dict[str, _Setting]) -> Config:
-    sections: dict[str, dict[str, Any]] = {}
+    sections: dict[str, Any] = {}
     for key, setting in settings.items():
-        section, name = key.split(".")
-        sections.setdefault(section, {})[name] = setting.value
+        *path, name = key.split(".")
+        reduce(lambda part, step: part.setdefault(step, {}), path, sections)[name] = setting.value
     try:
         return Config.model_validate(sections)
     except ValidationError as error:
         first = error.errors()[0]
         reason = first["msg"].removeprefix("Value error, ")
-        culprit = settings.get(".".join(map(str, first["loc"][:2])))
+        culprit = settings.get(".".join(map(str, first["loc"][: 3 if "options" in first["loc"][:2] else 2])))
         if culprit is None:
             raise UserError(f"{reason}.") from error
         shown = "empty" if culprit.value is None else repr(culprit.value)

@@ -5,13 +5,25 @@ Stored runs and released configs rest on the defaults, so none ever changes, and
 """
 
 import re
+from collections.abc import Mapping
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    ValidationError,
+    model_validator,
+)
 
+from cm6 import builtin
 from cm6.config.times import deadline_time
+from cm6.errors import UserError
 
 
 def _expand_exponent(value: Any) -> Any:
@@ -23,6 +35,12 @@ def _expand_exponent(value: Any) -> Any:
 
 def _check_deadline(text: str) -> str:
     deadline_time(text, now=0)
+    return text
+
+
+def _check_kind(text: str) -> str:
+    if text not in builtin.TASKS and not re.fullmatch(r"(.+\.py|\w[\w.]*):\w[\w.]*", text):
+        raise ValueError(f"expected {', '.join(builtin.TASKS)}, package.module:Class or file.py:Class")
     return text
 
 
@@ -48,8 +66,9 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
-class ModelSettings(Section):
-    kind: Literal["board", "causal"] = "board"
+class Shape(Section):
+    """The options of the built-in tasks."""
+
     width: Count = 64
     layers: Count = 4
     loops: Annotated[Count, Field(ge=2, le=256)] | None = None
@@ -65,14 +84,49 @@ class ModelSettings(Section):
             raise ValueError(f"model.width ({self.width}) must be a multiple of model.heads ({self.heads})")
         return self
 
+    @classmethod
+    def of(cls, options: dict[str, Any]) -> Self:
+        try:
+            return cls.model_validate(options)
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise UserError(f"{'.'.join(('model.options', *map(str, first['loc'])))}: {first['msg']}.") from error
 
-class TrainSettings(Section):
-    seed: Natural = 0
+
+class ModelSettings(Shape):
+    kind: Annotated[str, AfterValidator(_check_kind)] = "board"
+    options: dict[str, JsonValue] = {}
+
+    @model_validator(mode="after")
+    def _options_are_for_other_tasks(self) -> Self:
+        if self.built_in and self.options:
+            raise ValueError(
+                f"model.options.{next(iter(self.options))} is unknown to model.kind: {self.kind}, "
+                f"which takes model.{', model.'.join(Shape.model_fields)}"
+            )
+        return self
+
+    @property
+    def built_in(self) -> bool:
+        return self.kind in builtin.TASKS
+
+    def task_options(self) -> dict[str, Any]:
+        return self.model_dump(include=set(Shape.model_fields)) if self.built_in else self.model_dump()["options"]
+
+
+class BatchSettings(Section):
+    """Which entries a step takes."""
+
     micro_batch: Count = 128
     lanes: Annotated[Count, AfterValidator(_check_power_of_two)] = 2
     split: Literal["contiguous", "strided"] = "contiguous"
     tail: Literal["keep", "drop"] = "keep"
     max_steps: Count | None = None
+
+
+class UpdateSettings(Section):
+    """From a gradient to new weights."""
+
     optimizer: Literal["muon", "batched_muon", "adamw"] = "muon"
     lr: Positive = 3e-3
     muon_lr: Positive = 0.02
@@ -85,6 +139,10 @@ class TrainSettings(Section):
     decay_fraction: Fraction = 0.6
     final_lr_fraction: Fraction = 0.0
     clip_norm: Positive | None = 1.0
+
+
+class TrainSettings(UpdateSettings, BatchSettings):
+    seed: Natural = 0
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     compile: bool = False
     cuda_graphs: bool = False
@@ -132,9 +190,17 @@ class Config(Section):
         sections = self.model_dump()
         for section in sections.values():
             section.update({key: value.absolute() for key, value in section.items() if isinstance(value, Path)})
+        place, _, name = self.model.kind.rpartition(":")
+        if place.endswith(".py"):
+            sections["model"]["kind"] = f"{Path(place).expanduser().absolute()}:{name}"
         return self.model_validate(sections)
 
     def flat(self) -> dict[str, Any]:
         """Plain values by dotted key, such as `train.lr`."""
-        sections = self.model_dump(mode="json")
-        return {f"{name}.{key}": value for name, section in sections.items() for key, value in section.items()}
+        return flattened(self.model_dump(mode="json"))
+
+
+def flattened(sections: Mapping[str, Any]) -> dict[str, Any]:
+    values = {f"{name}.{key}": value for name, section in sections.items() for key, value in section.items()}
+    options = values.pop("model.options", {})
+    return values | {f"model.options.{name}": value for name, value in options.items()}

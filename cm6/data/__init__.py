@@ -1,1 +1,1 @@
-"""The curriculum on disk: rows, labels, ties, the schedule and the manifest."""
+"""A curriculum on disk: its manifest, schedule and rows, and which of them each step takes. None of it needs torch."""

@@ -1,38 +1,35 @@
-"""Exposure counts in the 18 cells of source, phase and kind."""
+"""Exposure counts in the cells that a curriculum's labels make."""
 
-from itertools import product
+from collections.abc import Collection
 
 import numpy as np
 
-from cm6.chess.rows import KINDS, PHASES, SOURCES, Array
-from cm6.data.folder import Curriculum
-
-CELLS = tuple("/".join(map(str, cell)) for cell in product(range(SOURCES), range(len(PHASES)), range(len(KINDS))))
+from cm6.data.curriculum import Curriculum
+from cm6.types import Array
 
 Breakdown = dict[str, dict[str, int]]
 
-
-def state_cells(curriculum: Curriculum) -> Array:
-    """For each state, the index of its cell in CELLS."""
-    return (curriculum.source * len(PHASES) + curriculum.phase) * len(KINDS) + curriculum.kind
+_CHUNK = 1 << 20
 
 
-def tally(cells: Array) -> Array:
-    return np.bincount(cells, minlength=len(CELLS))
+def tally(cells: Array, counts: Array, size: int) -> Array:
+    """For each of `size` cells, its states that have been seen, and their exposures."""
+    totals = np.zeros((2, size), np.int64)
+    for start in range(0, len(cells), _CHUNK):
+        part = slice(start, start + _CHUNK)
+        totals += np.array([np.bincount(cells[part], by, size) for by in (counts[part] > 0, counts[part])], np.int64)
+    return totals
 
 
-def breakdown(unique_states: Array, exposures: Array, targets: int) -> Breakdown:
-    """Two tallies as a table by `source/phase/kind`."""
+def breakdown(names: Collection[str], totals: Array, targets: int) -> Breakdown:
     return {
         cell: {"unique_states": unique, "decision_exposures": shown, "prediction_targets": shown * targets}
-        for cell, unique, shown in zip(CELLS, unique_states.tolist(), exposures.tolist(), strict=True)
+        for cell, unique, shown in zip(names, *totals.tolist(), strict=True)
     }
 
 
 def scheduled_breakdown(curriculum: Curriculum) -> Breakdown:
     """What a run over the whole schedule will have seen."""
-    cells = state_cells(curriculum)
-    ids = curriculum.schedule["record"]
-    shown = np.zeros(len(cells), bool)
-    shown[ids] = True
-    return breakdown(tally(cells[shown]), tally(cells[ids]), curriculum.manifest.rows.targets)
+    counts, names = np.zeros(curriculum.states, np.uint8), curriculum.cell_names
+    np.add.at(counts, curriculum.schedule["record"], np.uint8(1))
+    return breakdown(names, tally(curriculum.cells(), counts, len(names)), curriculum.manifest.rows.targets)

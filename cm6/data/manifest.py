@@ -1,11 +1,11 @@
 """manifest.json: what a curriculum holds, the hash of each of its files, and whether it has passed the audit."""
 
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, SerializerFunctionWrapHandler, ValidationError, model_serializer
 
-from cm6.chess.rows import INPUT_SLOTS, NO_PROMOTION, TARGET_CLASSES, TARGETS
+from cm6.builtin import LAYOUTS
 from cm6.errors import UserError
 from cm6.files import read_json, write_json
 
@@ -15,9 +15,17 @@ SCHEDULE = "schedule.bin"
 READY = "independently_reviewed_ready"
 UNREVIEWED = "unreviewed"
 
+_ALWAYS_WRITTEN = ("block_size", "alphabet", "stride", "reviewer")
+_DECISION_INPUTS, _DECISION_TARGETS, _DECISION_CLASSES = 122, 3, 69  # of rows with no block size and no named arrays
+
 
 class _Part(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
+
+    @model_serializer(mode="wrap")
+    def _without_unused_fields(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """So that a field for one kind of rows changes no other kind's manifest, nor the identity of its runs."""
+        return {key: value for key, value in dump(self).items() if value is not None or key in _ALWAYS_WRITTEN}
 
 
 class Dependency(_Part):
@@ -25,31 +33,45 @@ class Dependency(_Part):
     sha256: str
 
 
+class ArrayFormat(_Part):
+    dtype: Annotated[str, Field(pattern=r"^(bool|u?int(8|16|32|64)|float(16|32|64)|complex(64|128))$")]
+    shape: tuple[int, ...]  # of one row
+
+
 class RowFormat(_Part):
-    """What the trainer must know about the rows: decisions, or with a block size, windows of tokens."""
+    """What a task is told of its data: named arrays, windows of tokens, or decisions."""
 
     layout: str
-    vocabulary: int
+    vocabulary: int | None = None
     block_size: int | None = None
     alphabet: str | None = None  # the character of each token, if they are characters
+    arrays: dict[Annotated[str, Field(pattern=r"^[^/]+$")], ArrayFormat] | None = None
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of one row, for each tensor of a batch."""
+        if self.arrays:
+            return {name: form.shape for name, form in self.arrays.items()}
+        return {"x": (self.inputs,), "y": (self.targets,)}
+
+    @property
+    def dtypes(self) -> dict[str, str]:
+        """Such as `float32`, for each tensor of a batch."""
+        return {name: self.arrays[name].dtype if self.arrays else "int64" for name in self.shapes}
 
     @property
     def inputs(self) -> int:
-        return self.block_size or INPUT_SLOTS
+        return self.block_size or _DECISION_INPUTS
 
     @property
     def targets(self) -> int:
-        """The outputs at the last so many inputs predict them."""
-        return self.block_size or TARGETS
+        """What the ledger counts for a row."""
+        return 1 if self.arrays else self.block_size or _DECISION_TARGETS
 
     @property
     def classes(self) -> int:
-        return self.vocabulary if self.block_size else TARGET_CLASSES
-
-    @property
-    def target_range(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """For each target, or for all alike, its lowest value and the first past its highest."""
-        return ((0,), (self.vocabulary,)) if self.block_size else ((0, 0, NO_PROMOTION), (64, 64, TARGET_CLASSES))
+        """That a target in `y` can be."""
+        return self.vocabulary or 0 if self.block_size else _DECISION_CLASSES
 
     def text_of(self, tokens: list[int]) -> str:
         return "".join(self.alphabet[token] for token in tokens) if self.alphabet else " ".join(map(str, tokens))
@@ -67,18 +89,21 @@ class Manifest(_Part):
     reviewer: str | None = None
 
     seed: int
-    theory_layout: str
     shuffle: str = "affine"
-    stride: int | None = None  # between token windows
     unique_states: int
-    ordinary_positions_per_source: int
-    theory_states: int
     decision_exposures: int
     prediction_targets: int
-    input_slots: int
-    unique_serialized_slots: int
     schedule_bytes: int
     validation_states: int
+
+    # Each of these is for some kinds of rows only.
+    passes: float | None = None
+    stride: int | None = None  # between token windows
+    theory_layout: str | None = None
+    theory_states: int | None = None
+    ordinary_positions_per_source: int | None = None
+    input_slots: int | None = None
+    unique_serialized_slots: int | None = None
 
     def hashes(self) -> dict[str, str]:
         """The SHA-256 of every file but the manifest, by name."""
@@ -98,6 +123,10 @@ def read_manifest(folder: Path) -> Manifest:
         first = error.errors()[0]
         field = ".".join(map(str, first["loc"]))
         raise UserError(f"{path}: {field}: {first['msg']}. Restore the file, or prepare it again.") from error
+    if manifest.rows.layout not in LAYOUTS:
+        raise UserError(
+            f"{path}: this cm6 doesn't know the layout {manifest.rows.layout!r}. Use the one that wrote it."
+        )
     for file in manifest.dependencies:
         if Path(file.path).name != file.path:
             raise UserError(f"{path}: dependencies: {file.path} is not a file of this folder. Prepare it again.")

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cm6.chess.rows import Array
-from cm6.config.settings import TrainSettings
+from cm6.config.settings import BatchSettings
+from cm6.types import Array
 
 EMPTY = -1  # a place in a short step that no entry fills
 
@@ -14,13 +14,13 @@ EMPTY = -1  # a place in a short step that no entry fills
 class Plan:
     """Steps count from 1, so step N is the one after which `step-N.pt` is saved.
 
-    >>> plan = Plan(11, TrainSettings(lanes=2, micro_batch=3, split="strided"))
+    >>> plan = Plan(11, BatchSettings(lanes=2, micro_batch=3, split="strided"))
     >>> plan.steps, plan.entries(2).tolist()
     (2, [[6, 8, 10], [7, 9, -1]])
     """
 
     schedule_entries: int
-    settings: TrainSettings
+    settings: BatchSettings
 
     @property
     def step_size(self) -> int:

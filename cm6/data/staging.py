@@ -5,7 +5,8 @@ import hashlib
 import shutil
 from pathlib import Path
 
-from cm6.data.folder import Curriculum, open_verified, ready_manifest
+from cm6.data.curriculum import Curriculum
+from cm6.data.folder import open_verified, ready_manifest
 from cm6.data.manifest import MANIFEST
 from cm6.errors import UserError
 from cm6.files import atomic_folder, json_text

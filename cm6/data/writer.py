@@ -2,16 +2,15 @@
 
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from cm6.chess.rows import ORDINARY, Array
 from cm6.data.manifest import SCHEDULE, Manifest, RowFormat, write_manifest
-from cm6.data.schedule import ENTRY, Labels, Order, write_schedule
+from cm6.data.schedule import ENTRY, write_schedule
 from cm6.files import sha256_file
+from cm6.types import Array
 
 
 def write_arrays(folder: Path, chunks: Iterable[Mapping[str, Array]]) -> None:
@@ -36,18 +35,15 @@ def write_arrays(folder: Path, chunks: Iterable[Mapping[str, Array]]) -> None:
 def seal(
     folder: Path,
     rows: RowFormat,
-    labels: Labels,
-    order: Order,
     entries: Iterable[Array],
     origin_files: list[str],
     preparation: dict[str, Any],
-    stride: int | None = None,
+    summary: dict[str, Any],
 ) -> Manifest:
-    """Add the schedule and an unreviewed manifest to a folder of arrays."""
+    """Add the schedule and an unreviewed manifest to a folder of arrays. `summary` has the kind's own fields."""
     count = write_schedule(folder / SCHEDULE, entries)
     fields = {
         "rows": rows,
-        "stride": stride,
         "schedule_entries": count,
         "schedule_sha256": sha256_file(folder / SCHEDULE),
         "dependencies": [{"path": path.name, "sha256": sha256_file(path)} for path in sorted(folder.glob("*.npy"))],
@@ -55,23 +51,19 @@ def seal(
         "preparation": preparation,
         "validation_states": preparation["validation_states"],
     }
-    manifest = Manifest.model_validate(fields | asdict(order) | totals(rows, labels, count))
+    manifest = Manifest.model_validate(fields | summary | totals(rows, summary["unique_states"], count))
     write_manifest(folder, manifest)
     return manifest
 
 
-def stored_labels(folder: Path) -> Labels:
-    return Labels(*(np.load(folder / f"{name}.npy", mmap_mode="r") for name in ("source", "kind", "offsets")))
-
-
-def totals(rows: RowFormat, labels: Labels, entries: int) -> dict[str, int]:
-    return {
-        "unique_states": len(labels.kind),
-        "ordinary_positions_per_source": int(np.count_nonzero((labels.kind == ORDINARY) & (labels.source == 0))),
-        "theory_states": int(np.count_nonzero(labels.kind != ORDINARY)),
+def totals(rows: RowFormat, states: int, entries: int) -> dict[str, int]:
+    slots = (
+        {}
+        if rows.arrays
+        else {"input_slots": entries * rows.inputs, "unique_serialized_slots": states * (rows.inputs + 1)}
+    )
+    return slots | {
         "decision_exposures": entries,
         "prediction_targets": entries * rows.targets,
-        "input_slots": entries * rows.inputs,
-        "unique_serialized_slots": len(labels.kind) * (rows.inputs + 1),
         "schedule_bytes": entries * ENTRY.itemsize,
     }

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from cm6.chess.rows import Array
+from cm6.types import Array
 
 
 def draw(log_probs: Array, temperature: float, rng: np.random.Generator) -> int:

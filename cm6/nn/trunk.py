@@ -7,14 +7,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from cm6.config.settings import ModelSettings
+from cm6.config.settings import Shape
 from cm6.nn.loops import Modulation, even_trajectory
 
 
 class Attention(nn.Module):
     """With a starting bias, every token sees every other through it. Without one, attention is causal or masked."""
 
-    def __init__(self, settings: ModelSettings, bias_HTT: Tensor | None) -> None:
+    def __init__(self, settings: Shape, bias_HTT: Tensor | None) -> None:
         super().__init__()
         self.heads, self.kernel = settings.heads, settings.attention
         self.qkv = nn.Linear(settings.width, 3 * settings.width, bias=False)
@@ -45,7 +45,7 @@ def _fusing_pays(q_BHTK: Tensor, bias: Tensor | None) -> bool:
 
 
 class Block(nn.Module):
-    def __init__(self, settings: ModelSettings, bias_HTT: Tensor | None) -> None:
+    def __init__(self, settings: Shape, bias_HTT: Tensor | None) -> None:
         super().__init__()
         width = settings.width
         self.attention_norm = nn.LayerNorm(width)
@@ -64,7 +64,7 @@ class Block(nn.Module):
 
 
 class Trunk(nn.Module):
-    def __init__(self, settings: ModelSettings, biases_LHTT: Tensor | None = None) -> None:
+    def __init__(self, settings: Shape, biases_LHTT: Tensor | None = None) -> None:
         super().__init__()
         biases = [None if biases_LHTT is None else biases_LHTT[layer].clone() for layer in range(settings.layers)]
         self.blocks = nn.ModuleList(Block(settings, bias) for bias in biases)

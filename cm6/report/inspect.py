@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from cm6.chess.rows import BOOK, EXACT, KINDS, SHOWINGS
 from cm6.data.breakdown import scheduled_breakdown
-from cm6.data.folder import Curriculum, open_curriculum
+from cm6.data.curriculum import Curriculum, entries_of, theory_windows
+from cm6.data.folder import open_curriculum
 from cm6.data.manifest import MANIFEST
-from cm6.data.places import entries_of, theory_windows
 from cm6.errors import UserError
 from cm6.report.showings import describe_entries
 from cm6.store.folder import RunFolder
 from cm6.store.losses import read_losses
 from cm6.store.record import Record, open_record
+from cm6.types import Array
 
 _CURVE_POINTS = 200
 _HARDEST = 12
@@ -72,7 +72,9 @@ def _from_curriculum(record: Record) -> dict[str, Any]:
         "planned_steps": record.plan.steps,
         "baselines": record.curriculum.manifest.preparation.get("baselines", {}),
         "theory_windows": windows,
-        "loss_by_showing": {KINDS[kind]: _loss_by_showing(record, kind) for kind in (BOOK, EXACT)},
+        "loss_by_showing": {
+            name: _loss_by_showing(record, states) for name, states in record.curriculum.repeated().items()
+        },
         "hardest": _hardest(record),
     }
 
@@ -82,12 +84,13 @@ def _windows(curriculum: Curriculum) -> list[dict[str, int]]:
     return [{"showing": showing, "first_entry": at[0], "last_entry": at[-1]} for showing, at in windows]
 
 
-def _loss_by_showing(record: Record, kind: int) -> list[float | None]:
-    entries = np.concatenate(list(entries_of(record.curriculum, record.curriculum.kind == kind)))
+def _loss_by_showing(record: Record, states: Array) -> list[float | None]:
+    entries = np.concatenate(list(entries_of(record.curriculum, states)))
     entries = entries[entries < record.cursor]
     losses, showings = read_losses(record.folder.losses, entries), record.curriculum.schedule["ordinal"][entries]
-    parts = (losses[(showings == showing) & ~np.isnan(losses)] for showing in range(SHOWINGS))
-    return [float(part.mean(dtype=np.float64)) if len(part) else None for part in parts]
+    known, most = ~np.isnan(losses), record.curriculum.most_showings
+    totals, counts = (np.bincount(showings[known], weights, most).tolist() for weights in (losses[known], None))
+    return [total / count if count else None for total, count in zip(totals, counts, strict=True)]
 
 
 def _hardest(record: Record) -> list[dict[str, Any]]:

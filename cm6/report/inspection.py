@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from cm6.chess.rows import KINDS, PHASES, SHOWINGS
-from cm6.report.showings import origin_text, short_target
-from cm6.tables import Cell, table
+from cm6.data.folder import curriculum_class
+from cm6.report.showings import showing_cells
+from cm6.tables import Cell, measure_text, table
 
 _COUNTS = ("unique_states", "decision_exposures", "prediction_targets")
+_MOST_COLUMNS = 6
 
 Report = dict[str, Any]
 
@@ -31,11 +32,14 @@ def facts(report: Report) -> Table:
             "seed",
             "theory_layout",
             "shuffle",
+            "passes",
             "schedule_entries",
             "schedule_sha256",
             "validation_states",
         )
-        return Table((), [(key, f"{report[key]}") for key in keys])
+        arrays = report["rows"].get("arrays", {}).items()
+        forms = [(f"array {name}", f"{form['dtype']} {tuple(form['shape'])}") for name, form in arrays]
+        return Table((), [*((key, f"{report[key]}") for key in keys if report.get(key, "none") != "none"), *forms])
     status, exposures = report["status"], report["exposures"]
     killed = status["state"] == "running" and not report["live"]
     rows = [
@@ -60,21 +64,35 @@ def windows(report: Report) -> Table:
 
 
 def breakdown(report: Report) -> Table:
-    rows: list[tuple[Cell, ...]] = []
-    for cell, counts in sorted(report["breakdown"].items()):
-        _, phase, kind = map(int, cell.split("/"))
-        rows.append((cell, f"{PHASES[phase]}, {KINDS[kind]}", *(counts[name] for name in _COUNTS)))
-    rows.append(("all", "", *(sum(counts[name] for counts in report["breakdown"].values()) for name in _COUNTS)))
-    return Table(("source/phase/kind", "", *(name.replace("_", " ") for name in _COUNTS)), rows)
+    """Rows without labels have only the last line."""
+    kind = curriculum_class((report.get("rows") or report["identity"]["curriculum"])["layout"])
+    cells, rows = report["breakdown"], list[tuple[Cell, ...]]()
+    for cell, meaning in kind.cell_names.items() if kind.cell_axes else ():
+        rows.append((cell, meaning, *(cells[cell][name] for name in _COUNTS)))
+    rows.append(("all", "", *(sum(counts[name] for counts in cells.values()) for name in _COUNTS)))
+    return Table((kind.cell_axes, "", *(name.replace("_", " ") for name in _COUNTS)), rows)
 
 
 def showings(report: Report) -> Table:
+    """Of many showings, a few that are evenly spread."""
+    by_group = {group: losses for group, losses in report.get("loss_by_showing", {}).items() if any(losses)}
+    count = max(map(len, by_group.values()), default=0)
+    shown = sorted({round(index * (count - 1) / (_MOST_COLUMNS - 1)) for index in range(_MOST_COLUMNS)})
     rows = [
-        (kind, *("" if loss is None else f"{loss:.4f}" for loss in losses))
-        for kind, losses in report.get("loss_by_showing", {}).items()
-        if any(losses)
+        (group, *("" if losses[showing] is None else f"{losses[showing]:.4f}" for showing in shown))
+        for group, losses in by_group.items()
     ]
-    return Table(("Loss when shown", *(f"showing {showing}" for showing in range(SHOWINGS))), rows)
+    return Table(("Loss when shown", *(f"showing {showing}" for showing in shown)), rows)
+
+
+def probed(report: Report) -> list[str]:
+    """The groups that the probes score."""
+    return [group for probe in report.get("curves", {}).get("probes", [])[:1] for group in probe if group != "step"]
+
+
+def probe_measure(report: Report) -> str:
+    first = report["curves"]["probes"][0]
+    return "accuracy" if "accuracy" in first[probed(report)[0]] else "loss"
 
 
 def probes(report: Report) -> Table:
@@ -84,36 +102,44 @@ def probes(report: Report) -> Table:
     for window in report.get("theory_windows", ()) if taken else ():
         moments[window.get("first_step", 0) - 1] = f"before showing {window['showing']}"
         moments[window.get("last_step", -1)] = f"after showing {window['showing']}"
+    if not taken:
+        return Table((), [])
+    groups, measure = probed(report), probe_measure(report)
     rows = [
-        (moments[at["step"]], at["step"], *(f"{at[kind]['accuracy']:6.1%}" if kind in at else "" for kind in KINDS[1:]))
+        (moments[at["step"]], at["step"], *(_measured(measure, at[group]) for group in groups))
         for at in taken
         if at["step"] in moments
     ]
-    return Table(("Theory probe, accuracy", "step", *KINDS[1:]), rows)
+    return Table((f"Theory probe, {measure}", "step", *groups), rows)
 
 
 def hardest(report: Report) -> Table:
-    rows = [
-        (str(at["state"]), f"{at['loss']:.2f}", short_target(at), at["fen"] or "", origin_text(at))
-        for at in report.get("hardest", [])[:3]
-    ]
-    return Table(("Hardest states", "loss", "target", "FEN", "origin"), rows)
+    header, rows = showing_cells(report.get("hardest", [])[:3], ("state", "loss", "target", "values", "FEN", "origin"))
+    return Table(("Hardest states", *header[1:]), rows)
 
 
 def scores(report: Report) -> Table:
-    """The baselines know the legal moves, and the model's accuracy here does not."""
+    """A curriculum's baselines are accuracies. They may know more than the model is told, such as the legal moves."""
     if "metrics" not in report:
         return Table((), [])
-    rows: list[tuple[Cell, ...]] = []
-    if recent := report["metrics"]["train"]:
-        rows.append(("training, last steps", "", f"{recent['loss']:.4f}", f"{recent['accuracy']:6.1%}"))
     latest = (report["curves"]["validations"] or [{}])[-1]
     step, validation = report["steps"], report["metrics"]["validation"]
     if not validation:
         step, validation = latest.get("step"), {part: score for part, score in latest.items() if part != "step"}
+    lines = {"training, last steps": report["metrics"]["train"]}
     for part, score in sorted(validation.items()):
-        name = f"validation at step {step:,}" if part == "all" else f"  {part.replace('_', ' ')}"
-        rows.append((name, score["states"], f"{score['loss']:.4f}", f"{score['accuracy']:6.1%}"))
-    for name, accuracy in report.get("baselines", {}).items() if validation else ():
-        rows.append((name.replace("_", " "), validation["all"]["states"], "", f"{accuracy:6.1%}"))
-    return Table(("Scores, unmasked", "states", "loss", "accuracy"), rows)
+        lines[f"validation at step {step:,}" if part == "all" else f"  {part.replace('_', ' ')}"] = score
+    baselines = report.get("baselines", {}) if validation else {}
+    for name, accuracy in baselines.items():
+        lines[name.replace("_", " ")] = {"states": validation["all"]["states"], "accuracy": accuracy}
+    measures = ["loss", *sorted({name for score in lines.values() for name in score} - {"loss", "states"})]
+    rows = [
+        (name, score.get("states", ""), *(_measured(measure, score) for measure in measures))
+        for name, score in lines.items()
+        if score
+    ]
+    return Table(("Scores, unmasked" if baselines else "Scores", "states", *measures), rows)
+
+
+def _measured(measure: str, score: dict[str, float]) -> str:
+    return f"{measure_text(measure, score[measure]):>6}" if measure in score else ""

@@ -1,15 +1,10 @@
 """`cm6 inspect --html`: the report as one page that needs no other file and runs no script."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from html import escape
 from pathlib import Path
 from typing import Any
 
-import chess
-import chess.pgn
-import chess.svg
-
-from cm6.chess.rows import KINDS
 from cm6.report import inspection
 from cm6.report.inspection import Report, Table
 from cm6.report.plots import Points, line_plot, timeline
@@ -19,9 +14,13 @@ from cm6.tables import Cell
 _STYLE = Path(__file__).with_name("page.css")
 
 
-def render_page(report: Report, name: str) -> str:
+# From a state's FEN and target, a picture of it and the target's name.
+Picture = Callable[[str, str], tuple[str, str]]
+
+
+def render_page(report: Report, name: str, picture: Picture | None = None) -> str:
     title = escape(f"cm6 {report['type']}: {name}")
-    sections = "\n".join(f"<section><h2>{heading}</h2>{body}</section>" for heading, body in _sections(report))
+    sections = "\n".join(f"<section><h2>{heading}</h2>{body}</section>" for heading, body in _sections(report, picture))
     return (
         f'<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8"><title>{title}</title>\n'
         '<meta name="viewport" content="width=device-width, initial-scale=1"><link rel="icon" href="data:,">\n'
@@ -30,7 +29,7 @@ def render_page(report: Report, name: str) -> str:
     )
 
 
-def _sections(report: Report) -> Iterator[tuple[str, str]]:
+def _sections(report: Report, picture: Picture | None) -> Iterator[tuple[str, str]]:
     windows, cursor = report.get("theory_windows", []), report.get("exposures", {}).get("cursor")
     spans = [(window["first_entry"], window["last_entry"] + 1) for window in windows]
     about = "" if cursor is None else "<p>The dark line below the schedule is what the run has committed.</p>"
@@ -48,18 +47,21 @@ def _sections(report: Report) -> Iterator[tuple[str, str]]:
         yield "Learning", _columns(plot("Loss", losses), _table(inspection.scores(report)))
     if probes := curves.get("probes"):
         plots = (
-            plot(measure.capitalize(), {kind: _points(probes, kind, measure) for kind in KINDS[1:]})
-            for measure in ("accuracy", "loss")
+            plot(measure.capitalize(), {group: _points(probes, group, measure) for group in inspection.probed(report)})
+            for measure in dict.fromkeys((inspection.probe_measure(report), "loss"))
         )
         about = "<p>A fixed sample of theory states, with any tie right. It is taught in the shaded steps.</p>"
         tables = _table(inspection.probes(report)), _table(inspection.showings(report))
         yield "Learning and forgetting theory", about + _columns(*plots, *tables)
+    elif (by_showing := inspection.showings(report)).rows:
+        yield "Repeats", _table(by_showing)
     yield "Breakdown", _breakdown(inspection.breakdown(report))
-    if (hardest := report.get("hardest")) and not hardest[0]["fen"]:
+    if (hardest := report.get("hardest")) and not (picture and hardest[0].get("fen")):
         yield "The hardest states", _table(inspection.hardest(report))
-    elif hardest:
+    elif hardest and picture:
         about = "<p>The highest losses in the later half of the run, seen from the mover's side.</p>"
-        yield "The hardest positions", f'{about}<div class="boards">{"".join(map(_board, hardest))}</div>'
+        figures = "".join(_figure(showing, picture) for showing in hardest)
+        yield "The hardest positions", f'{about}<div class="boards">{figures}</div>'
 
 
 def _points(evaluations: list[dict[str, Any]], part: str, measure: str) -> Points:
@@ -91,6 +93,8 @@ def _cell(cell: Cell) -> str:
 
 
 def _breakdown(table: Table) -> str:
+    if len(table.rows) == 1:
+        return _table(table)
     counts = [(int(row[2]), int(row[3])) for row in table.rows[:-1]]
     most = max(1, *(exposures for _, exposures in counts))
     bars = tuple(
@@ -101,12 +105,10 @@ def _breakdown(table: Table) -> str:
     return "<p>A bar is the unique states, and then their repeats in orange.</p>" + _table(table, bars)
 
 
-def _board(showing: dict[str, Any]) -> str:
-    board, move = chess.Board(showing["fen"]), chess.Move.from_uci(showing["target"])
-    arrow = chess.pgn.Arrow(move.from_square, move.to_square, color="#1f5fa8cc")
+def _figure(showing: dict[str, Any], picture: Picture) -> str:
+    svg, target = picture(showing["fen"], showing["target"])
     return (
-        f"<figure>{chess.svg.board(board, orientation=board.turn, arrows=[arrow])}<figcaption>"
-        f"<strong>{board.san(move)}</strong>, loss {showing['loss']:.2f}<br>"
+        f"<figure>{svg}<figcaption><strong>{target}</strong>, loss {showing['loss']:.2f}<br>"
         f"{showing['kind']} state {showing['state']}, step {showing['step']}<br>"
         f"{escape(origin_text(showing))}</figcaption></figure>"
     )

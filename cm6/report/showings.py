@@ -1,104 +1,71 @@
-"""Entries of a run's schedule in plain values: the state, its position and origin, and what the run made of it."""
+"""Entries of a run's schedule in plain values: the state as its kind describes it, and what the run made of it."""
 
-from functools import lru_cache
+import math
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from cm6.chess import context
-from cm6.chess.readers.encoder import decode_position
-from cm6.chess.readers.lines import move_of
-from cm6.chess.rows import KINDS, PHASES, Array
-from cm6.data.folder import Curriculum
-from cm6.errors import UserError
-from cm6.store.losses import read_losses
+from cm6.report.exposures import NEVER, exposure_columns
 from cm6.store.record import Record
-from cm6.tables import Cell, table
+from cm6.tables import table
+from cm6.types import Array
+
+Showing = dict[str, Any]
 
 
-def describe_entries(record: Record, entries: Array) -> list[dict[str, Any]]:
+def describe_entries(record: Record, entries: Array) -> list[Showing]:
     """An entry past the end of the plan has no step or lane, and one that is still to come has no loss."""
-    curriculum, planned = record.curriculum, record.plan.cursor(record.plan.steps)
-    columns = (
-        entries,
-        curriculum.schedule[entries],
-        *record.plan.locate(entries),
-        read_losses(record.folder.losses, entries),
-    )
+    columns = entries, record.curriculum.schedule["tie"][entries], *exposure_columns(record, entries).values()
     return [
-        _describe_state(curriculum, state)
+        record.curriculum.describe(state, tie)
         | {
+            "state": state,
             "entry": entry,
-            "step": step if entry < planned else None,
-            "lane": lane if entry < planned else None,
+            "step": None if step == NEVER else step,
+            "lane": None if lane == NEVER else lane,
             "showing": showing,
             "tie": tie,
-            "target": _target_text(curriculum, curriculum.ties_of(state)[tie].tolist()),
-            "loss": None if np.isnan(loss) else loss,
+            "loss": None if math.isnan(loss) else loss,
             "committed": entry < record.cursor,
         }
-        for entry, (state, showing, tie), step, lane, loss in zip(*(c.tolist() for c in columns), strict=True)
+        for entry, tie, step, lane, state, showing, loss in zip(*(column.tolist() for column in columns), strict=True)
     ]
 
 
-def _describe_state(curriculum: Curriculum, state: int) -> dict[str, Any]:
-    """Only cm6's own chess rows have a FEN and a game. A window has its first token, and other rows only a file."""
-    manifest, fen = curriculum.manifest, None
-    file, game, ply = curriculum.origin[state].tolist()
-    origin = {"file": manifest.origin_files[file]} | ({"token": state * manifest.stride} if manifest.stride else {})
-    if manifest.rows.layout == context.LAYOUT:
-        fen = f"{_fen_of(tuple(curriculum.x[state, : context.FIFTY.slot + 1].tolist()))} {1 + ply // 2}"
-        origin |= {"game": game, "ply": ply}
-    return {
-        "state": state,
-        "fen": fen,
-        "ties": [_target_text(curriculum, target) for target in curriculum.ties_of(state).tolist()],
-        "source": int(curriculum.source[state]),
-        "phase": PHASES[curriculum.phase[state]],
-        "kind": KINDS[curriculum.kind[state]],
-        "origin": origin,
-    }
-
-
-@lru_cache(maxsize=128)  # A common opening has many thousands of states.
-def _fen_of(slots: tuple[int, ...]) -> str:
-    """All but the move number."""
-    return decode_position(np.array(slots)).fen().rpartition(" ")[0]
-
-
-def _target_text(curriculum: Curriculum, target: list[int]) -> str:
-    rows = curriculum.manifest.rows
-    return rows.text_of(target) if rows.block_size else move_of(target).uci()
-
-
-def require_chess(curriculum: Curriculum, flag: str) -> None:
-    if curriculum.manifest.rows.layout != context.LAYOUT:
-        raise UserError(f"{flag} needs a curriculum from `cm6 prepare chess`. On this one, use --step or --state.")
-
-
-def origin_text(showing: dict[str, Any]) -> str:
+def origin_text(showing: Showing) -> str:
     return ", ".join(value if key == "file" else f"{key} {value}" for key, value in showing["origin"].items())
 
 
-def short_target(showing: dict[str, Any]) -> str:
-    return showing["target"][:40].replace("\n", "\\n")
+def _showing_text(showing: Showing) -> str:
+    kind = showing.get("kind")
+    return kind if kind == "ordinary" else f"{kind or ''} {showing['showing']}".strip()
 
 
-def showings_table(showings: list[dict[str, Any]]) -> str:
+def _number(key: str) -> Callable[[Showing], str]:
     """Ids have no thousands separators, so that they can be pasted into --state."""
-    rows: list[tuple[Cell, ...]] = [
-        (
-            *("never" if showing[key] is None else str(showing[key]) for key in ("step", "lane", "state")),
-            f"{showing['kind']} {showing['showing']}" if showing["kind"] != "ordinary" else "ordinary",
-            *(str(number) for number in (showing["tie"], len(showing["ties"]))),
-            short_target(showing),
-            "" if showing["loss"] is None else f"{showing['loss']:.4f}",
-            "yes" if showing["committed"] else "no",
-            showing["fen"] or "",
-            origin_text(showing),
-        )
-        for showing in showings
-    ]
-    return table(
-        rows, ("step", "lane", "state", "showing", "tie", "ties", "target", "loss", "committed", "FEN", "origin")
-    )
+    return lambda showing: "never" if showing[key] is None else str(showing[key])
+
+
+# Each column's text, which is None where the kind of rows has no such thing.
+_COLUMNS: dict[str, Callable[[Showing], str | None]] = {
+    **{key: _number(key) for key in ("step", "lane", "state")},
+    "showing": _showing_text,
+    "tie": lambda at: at.get("kind") and str(at["tie"]),
+    "ties": lambda at: at.get("kind") and str(len(at["ties"])),
+    "target": lambda at: at.get("target") and at["target"][:40].replace("\n", "\\n"),
+    "values": lambda at: at.get("values", "")[:60] or None,
+    "loss": lambda at: "" if at["loss"] is None else f"{at['loss']:.4f}",
+    "committed": lambda at: "yes" if at["committed"] else "no",
+    "FEN": lambda at: at.get("fen"),
+    "origin": origin_text,
+}
+
+
+def showing_cells(showings: list[Showing], names: tuple[str, ...]) -> tuple[list[str], list[list[str]]]:
+    """A header and rows, with those of the named columns that apply."""
+    header = [name for name in names if showings and _COLUMNS[name](showings[0]) is not None]
+    return header, [[_COLUMNS[name](showing) or "" for name in header] for showing in showings]
+
+
+def showings_table(showings: list[Showing]) -> str:
+    header, rows = showing_cells(showings, tuple(_COLUMNS))
+    return table(rows, header)

@@ -2,7 +2,7 @@
 
 import hashlib
 import io
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -53,16 +53,26 @@ def content_hash(value: Any) -> str:
     for name, leaf in sorted(leaves(value), key=lambda pair: pair[0]):
         if isinstance(leaf, Tensor):
             digest.update(f"{name} {leaf.dtype} {tuple(leaf.shape)}\n".encode())
-            digest.update(leaf.detach().numpy().tobytes())
+            digest.update(_bytes_of(leaf))
         else:
             digest.update(f"{name} {leaf!r}\n".encode())
     return digest.hexdigest()
 
 
-def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
-    for name, leaf in leaves({key: checkpoint[key] for key in ("model", "optimizer")}):
+def _bytes_of(tensor: Tensor) -> bytes:
+    plain = tensor.detach().view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor.detach()  # NumPy has none.
+    return plain.numpy().tobytes()
+
+
+def check_finite(checkpoint: Checkpoint, trained: Collection[str]) -> None:
+    """Of the model, only the weights that are trained: a buffer may well be a mask of infinities."""
+    weights = {name: weight for name, weight in checkpoint["model"].items() if name in trained}
+    for name, leaf in leaves({"model": weights, "optimizer": checkpoint["optimizer"]}):
         if isinstance(leaf, Tensor) and not leaf.isfinite().all():
             raise RunFailure(f"{name} is not finite after step {checkpoint['step']}. Try a lower learning rate.")
+
+
+def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
     checksums = {key: content_hash(value) for key, value in checkpoint.items() if key != "checksum"}
     # Through memory, because torch.save reports a full disk as "unexpected pos" and hides the cause.
     content = io.BytesIO()

@@ -6,53 +6,47 @@ from pathlib import Path
 from tensorboard.compat.proto.summary_pb2 import Summary
 from torch.utils.tensorboard import SummaryWriter
 
-from cm6.chess.rows import KINDS, ORDINARY, PHASES, SHOWINGS, SOURCES
-from cm6.data.folder import Curriculum
+from cm6.data.curriculum import Charts, Curriculum
 from cm6.store.ledger import Ledger
 from cm6.store.losses import Exposures
 from cm6.torch_private import add_summary
-from cm6.train.validation import Scores
+from cm6.types import Array
 
 Scalars = dict[str, float]
+Scores = dict[str, dict[str, float]]  # states, the loss and the metrics, for each part of a set that has any states
 
-# The Custom Scalars page: sections, their charts, and a pattern for the tags of each chart's lines.
-_LAYOUT = {
-    "Learning": {
-        "Loss": "(train|validation)/loss$",
-        "Accuracy": "(train|validation)/accuracy$",
-        "Theory probe: accuracy": "probe/accuracy",
-        "Theory windows: share of entries": "schedule/theory_share",
-        "States by times seen": "seen/",
-        "Exposures and unique states": "exposure/(decision_exposures|unique_states_seen)",
-    },
-    "Slices": {
-        f"{measure.capitalize()} by {label}": f"{measure}/{label}_"
-        for measure in ("loss", "accuracy")
-        for label in ("source", "phase", "kind", "showing")
-    },
-    "Exposure in the 18 cells (source/phase/kind)": {
-        name.replace("_", " ").capitalize(): f"cell_{name}/"
-        for name in ("unique_states", "decision_exposures", "prediction_targets")
-    },
-    "Optimizer": {"Learning rate": "train/.*learning_rate", "Gradient norm": "train/gradient_norm"},
-    "Speed": {
+_FEW_TIMES = 3  # Up to this many showings, each count of them has a line even where no state has it.
+
+
+def layout(curriculum: Curriculum, measures: tuple[str, ...], mfu: bool) -> Charts:
+    """The Custom Scalars page, with only the charts that this run will fill."""
+    own = curriculum.charts(measures)
+    learning = {measure.capitalize(): f"(train|validation)/{measure}$" for measure in measures}
+    learning |= own.pop("Learning", {})
+    learning["States by times seen"] = "seen/"
+    learning["Exposures and unique states"] = "exposure/(decision_exposures|unique_states_seen)"
+    speed = {
         "Rows a second": "speed/rows_per_second",
         "Share of time waiting for data": "speed/data_wait",
         "Checkpoint seconds": "speed/checkpoint",
-        "MFU": "speed/mfu",
-    },
-}
+    }
+    return {
+        "Learning": learning,
+        **own,
+        "Optimizer": {"Learning rate": "train/.*learning_rate", "Gradient norm": "train/gradient_norm"},
+        "Speed": speed | ({"MFU": "speed/mfu"} if mfu else {}),
+    }
 
 
 class Dashboard:
-    def __init__(self, folder: Path, first_step: int) -> None:
+    def __init__(self, folder: Path, first_step: int, sections: Charts) -> None:
         """Earlier launches' events from `first_step` on describe steps that will be done again, so they are purged."""
         self._writer = SummaryWriter(str(folder), purge_step=first_step, flush_secs=10)
         self._first_step = first_step
         self._writer.add_custom_scalars(
             {
                 section: {title: ["Multiline", [f"^{pattern}"]] for title, pattern in charts.items()}
-                for section, charts in _LAYOUT.items()
+                for section, charts in sections.items()
             }
         )
 
@@ -72,33 +66,29 @@ class Dashboard:
         self._writer.close()
 
 
-def ledger_scalars(ledger: Ledger) -> Scalars:
+def ledger_scalars(ledger: Ledger, by_cell: bool) -> Scalars:
     scalars: Scalars = {f"exposure/{name}": value for name, value in ledger.totals().items()}
-    scalars |= {f"seen/{times}_times": states for times, states in enumerate(ledger.states_by_times_seen.tolist())}
-    for cell, counts in ledger.breakdown().items():
+    by_times = enumerate(ledger.states_by_times_seen.tolist())
+    scalars |= {f"seen/{times}_times": states for times, states in by_times if states or times <= _FEW_TIMES}
+    for cell, counts in ledger.breakdown().items() if by_cell else ():
         scalars |= {f"cell_{name}/{cell}": value for name, value in counts.items()}
     return scalars
 
 
-def slice_scalars(exposures: Exposures, curriculum: Curriculum) -> Scalars:
-    """A slice with no exposure since the last report has no point. Showings are those of theory."""
-    source, phase, kind = (labels[exposures.ids] for labels in (curriculum.source, curriculum.phase, curriculum.kind))
-    showing = curriculum.schedule["ordinal"][exposures.start : exposures.start + len(kind)]
-    slices = {f"source_{value}": source == value for value in range(SOURCES)}
-    slices |= {f"phase_{name}": phase == value for value, name in enumerate(PHASES)}
-    slices |= {f"kind_{name}": kind == value for value, name in enumerate(KINDS)}
-    slices |= {f"showing_{value}": (showing == value) & (kind != ORDINARY) for value in range(SHOWINGS)}
-    scalars = {"schedule/theory_share": float((kind != ORDINARY).mean())}
-    for name, rows in slices.items():
+def slice_scalars(exposures: Exposures, curriculum: Curriculum, theory: Array | None) -> Scalars:
+    """A slice with no exposure since the last report has no point."""
+    showings = curriculum.schedule["ordinal"][exposures.start : exposures.start + len(exposures.ids)]
+    scalars = {} if theory is None else {"schedule/theory_share": float(theory[exposures.ids].mean())}
+    for name, rows in curriculum.slices(exposures.ids, showings).items():
         if rows.any():
-            scalars[f"loss/{name}"] = float(exposures.loss[rows].mean())
-            scalars[f"accuracy/{name}"] = float(exposures.correct[rows].mean())
+            scalars |= {f"{measure}/{name}": float(row[rows].mean()) for measure, row in exposures.values.items()}
     return scalars
 
 
 def score_scalars(group: str, scores: Scores) -> Scalars:
     return {
-        f"{group}/{name}" + ("" if part == "all" else f"_{part}"): score[name]
+        f"{group}/{name}" + ("" if part == "all" else f"_{part}"): value
         for part, score in scores.items()
-        for name in ("loss", "accuracy")
+        for name, value in score.items()
+        if name != "states"
     }

@@ -13,6 +13,7 @@ from cm6.errors import UserError
 from cm6.files import read_json, remove_partial_files, sync, write_json
 
 RESULTS_FORMAT = "cm6-training-results-v1"
+EXPORT_WEIGHTS, EXPORT_CONFIG = "model.safetensors", "config.json"
 
 State = Literal["running", "paused", "finished", "deadline", "failed"]
 

@@ -1,11 +1,16 @@
 """What makes two runs the same run."""
 
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
-from cm6.config.settings import Config, Section
+from pydantic import BaseModel, ValidationError
+
+from cm6.config.settings import Config, ModelSettings, Section
 from cm6.data.manifest import Manifest
+from cm6.errors import UserError
 
 Identity = dict[str, Any]
+Form = TypeVar("Form", bound=BaseModel)
 
 # The first release's settings. A later one is in an identity only when it is not at its default, which is what cm6
 # did before it. So adding a setting changes no run's identity, and no byte of its results.
@@ -15,6 +20,7 @@ _ALWAYS_LISTED = {
     *("muon_momentum", "weight_decay", "warmup_steps", "decay", "decay_fraction", "final_lr_fraction", "clip_norm"),
     *("precision", "compile", "threads", "init_from"),
 }
+_UNSET = "not set"
 _DEFAULTS = Config().model_dump(mode="json")
 
 
@@ -22,9 +28,16 @@ def run_identity(config: Config, manifest: Manifest, parent_sha256: str | None) 
     """Contents and settings only. A path is replaced by the hash of what it held, so folders can move."""
     return {
         "curriculum": manifest.rows.model_dump() | {"sha256": manifest.hashes()},
-        "model": _listed(config.model),
+        "model": _listed(config.model) if config.model.built_in else _own_task(config.model),
         "train": _listed(config.train) | {"init_from": parent_sha256},
     }
+
+
+def _own_task(settings: ModelSettings) -> dict[str, Any]:
+    """Named by its file or module alone, which is the same however it is reached."""
+    place, _, name = settings.kind.rpartition(":")
+    module = Path(place).stem if place.endswith(".py") else place.rpartition(".")[2]
+    return {"kind": f"{module}:{name}", "options": settings.model_dump(mode="json")["options"]}
 
 
 def _listed(section: Section) -> dict[str, Any]:
@@ -37,11 +50,20 @@ def with_defaults(identity: Identity) -> Identity:
     return identity | {name: _DEFAULTS[name] | identity[name] for name in ("model", "train")}
 
 
+def understood(form: type[Form], fields: dict[str, Any]) -> Form:
+    """A part of a stored identity, which a later cm6 may have written."""
+    try:
+        return form.model_validate(fields)
+    except ValidationError as error:
+        field = ".".join(map(str, error.errors()[0]["loc"]))
+        raise UserError(f"This cm6 doesn't understand the run's {field}. Use the version that trained it.") from error
+
+
 def differences(first: dict[str, Any], second: dict[str, Any], prefix: str = "") -> dict[str, tuple[Any, Any]]:
     """Each field that differs, by dotted name, with both values."""
     found: dict[str, tuple[Any, Any]] = {}
     for key in first | second:
-        one, other = first.get(key), second.get(key)
+        one, other = first.get(key, _UNSET), second.get(key, _UNSET)
         if isinstance(one, dict) and isinstance(other, dict):
             found |= differences(one, other, f"{prefix}{key}.")
         elif one != other:

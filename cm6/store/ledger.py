@@ -1,14 +1,15 @@
 """The ledger of what the model saw, kept from what was fed to it and reconciled with the schedule."""
 
 import hashlib
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from cm6.chess.rows import SHOWINGS, Array
-from cm6.data.breakdown import CELLS, Breakdown, breakdown, state_cells, tally
-from cm6.data.folder import Curriculum
+from cm6.data.breakdown import Breakdown, breakdown, tally
+from cm6.data.curriculum import Curriculum
 from cm6.errors import RunFailure, UserError
+from cm6.types import Array
 
 _FED = np.dtype([("id", "<u8"), ("tie", "<u2")])
 _CHUNK = 1 << 20
@@ -34,11 +35,12 @@ class Ledger:
     """Double-entry: one book follows the batches that reached the model, and the other follows the schedule."""
 
     def __init__(self, curriculum: Curriculum) -> None:
-        self._schedule, self._cells = curriculum.schedule, state_cells(curriculum)
-        self._targets = curriculum.manifest.rows.targets
+        self._schedule, self._cells = curriculum.schedule, curriculum.cells()
+        self._targets, self._most = curriculum.manifest.rows.targets, curriculum.most_showings
         self._fed, self._scheduled = _Book(len(self._cells)), _Book(len(self._cells))
-        self._unique_states, self._exposures = np.zeros((2, len(CELLS)), np.int64)
-        self.states_by_times_seen = np.array([len(self._cells)] + [0] * SHOWINGS)
+        self._names = tuple(curriculum.cell_names)
+        self._totals = np.zeros((2, len(self._names)), np.int64)  # each cell's unique states and exposures
+        self.states_by_times_seen = np.array([len(self._cells)] + [0] * self._most)
 
     @property
     def cursor(self) -> int:
@@ -48,25 +50,26 @@ class Ledger:
         """Enter one finished step, in schedule order."""
         states, showings = np.unique(ids, return_counts=True)
         before = self._fed.counts[states]
-        if (over := before + showings > SHOWINGS).any():
-            raise RunFailure(f"Ledger: state {states[over.argmax()]} was fed more than {SHOWINGS} times.")
-        self._unique_states += tally(self._cells[states[before == 0]])
-        self._exposures += tally(self._cells[ids])
-        self.states_by_times_seen += np.bincount(before + showings, minlength=SHOWINGS + 1)
-        self.states_by_times_seen -= np.bincount(before, minlength=SHOWINGS + 1)
+        after, cells = before + showings, len(self._names)
+        if (over := after > self._most).any():
+            raise RunFailure(f"Ledger: state {states[over.argmax()]} was fed more than {self._most} times.")
+        self._totals[0] += np.bincount(self._cells[states[before == 0]], minlength=cells)
+        self._totals[1] += np.bincount(self._cells[ids], minlength=cells)
+        self.states_by_times_seen += np.bincount(after, minlength=self._most + 1)
+        self.states_by_times_seen -= np.bincount(before, minlength=self._most + 1)
         self._fed.add(ids, ties)
 
     def totals(self) -> dict[str, int]:
-        exposures = int(self._exposures.sum())
+        unique_states, exposures = self._totals.sum(1).tolist()
         return {
             "cursor": self.cursor,
-            "unique_states_seen": int(self._unique_states.sum()),
+            "unique_states_seen": unique_states,
             "decision_exposures": exposures,
             "prediction_targets": exposures * self._targets,
         }
 
     def breakdown(self) -> Breakdown:
-        return breakdown(self._unique_states, self._exposures, self._targets)
+        return breakdown(self._names, self._totals, self._targets)
 
     def reconciled(self, cursor: int) -> dict[str, Any]:
         """A checkpoint's `exposures`, once the model is shown to have seen the schedule up to `cursor` exactly."""
@@ -83,15 +86,19 @@ class Ledger:
             )
         return self._summary()
 
-    def restore(self, saved: dict[str, Any], cursor: int) -> None:
-        """Take over a checkpoint's `exposures`, if the schedule up to `cursor` gives the very same."""
+    def restore(self, saved: dict[str, Any], cells: Iterable[str], cursor: int) -> None:
+        """Take over a checkpoint's `exposures`, if the schedule up to `cursor` gives the very same.
+
+        The run keeps the cells that it began with, as cm6 0.1 counted token windows in the first of eighteen.
+        """
         self._follow_schedule(cursor)
         # A SHA-256 in progress can't be stored, so the schedule's carries on once its digest matches the stored one.
         self._fed.counts, self._fed.order = self._scheduled.counts.copy(), self._scheduled.order.copy()
         self._fed.entries = cursor
-        by_count = [tally(self._cells[self._fed.counts >= times]) for times in range(1, SHOWINGS + 1)]
-        self._unique_states, self._exposures = by_count[0], np.sum(by_count, axis=0)
-        self.states_by_times_seen = -np.diff([len(self._cells), *np.sum(by_count, axis=1), 0])
+        self._names = tuple(cells)
+        self._totals = tally(self._cells, self._fed.counts, len(self._names))
+        parts = np.array_split(self._fed.counts, 1 + len(self._cells) // _CHUNK)
+        self.states_by_times_seen = np.sum([np.bincount(part, minlength=self._most + 1) for part in parts], axis=0)
         for name, expected in self._summary().items():
             if not np.array_equal(saved.get(name, ()), expected):
                 raise UserError(f"exposures.{name} disagrees with the schedule at the checkpoint's step")

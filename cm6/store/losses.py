@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cm6.chess.rows import Array
+from cm6.types import Array
 
 _LOSS = np.dtype("<f4")
 
@@ -17,8 +17,7 @@ class Exposures:
 
     start: int
     ids: Array
-    loss: Array
-    correct: Array
+    values: dict[str, Array]  # the loss and the task's metrics
 
 
 def fit_losses(path: Path, cursor: int) -> None:
@@ -34,7 +33,7 @@ def fit_losses(path: Path, cursor: int) -> None:
 def write_losses(path: Path, exposures: Exposures) -> None:
     with path.open("r+b") as file:
         file.seek(exposures.start * _LOSS.itemsize)
-        file.write(exposures.loss.astype(_LOSS).data)
+        file.write(exposures.values["loss"].astype(_LOSS).data)
 
 
 def read_losses(path: Path, entries: Array) -> Array:

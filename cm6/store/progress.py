@@ -3,8 +3,11 @@
 import os
 import sys
 import time
+from collections.abc import Mapping
 
 from tqdm import tqdm
+
+from cm6.tables import measure_text
 
 _SECONDS_BETWEEN_LOG_LINES = 20
 
@@ -16,12 +19,12 @@ class Progress:
         self._last_line = -float("inf")
         self._line_is_open = False
 
-    def show(self, step: int, cursor: int, loss: float, accuracy: float) -> None:
+    def show(self, step: int, cursor: int, means: Mapping[str, float]) -> None:
         now = time.monotonic()
         started, first_step, first_cursor = self._start
         left = tqdm.format_interval((now - started) / (step - first_step) * (self._steps - step))
         line = (
-            f"step {step:,}/{self._steps:,} ({step / self._steps:.0%})  loss {loss:.4f}  accuracy {accuracy:.1%}  "
+            f"step {step:,}/{self._steps:,} ({step / self._steps:.0%})  {means_text(means)}  "
             f"{(cursor - first_cursor) / (now - started):,.0f} rows/s  ETA {left}"
         )
         if sys.stdout.isatty():
@@ -39,6 +42,10 @@ class Progress:
         if self._line_is_open:
             _write("\n")
             self._line_is_open = False
+
+
+def means_text(means: Mapping[str, float]) -> str:
+    return "  ".join(f"{name} {measure_text(name, mean)}" for name, mean in means.items())
 
 
 def _write(text: str) -> None:

@@ -6,13 +6,14 @@ from pathlib import Path
 
 from cm6.config.loading import load_config
 from cm6.config.settings import TrainSettings
-from cm6.data.folder import Curriculum, open_curriculum
+from cm6.data.curriculum import Curriculum
+from cm6.data.folder import open_curriculum
 from cm6.data.manifest import MANIFEST
 from cm6.data.plan import Plan
 from cm6.errors import UserError
 from cm6.files import read_json
 from cm6.store.folder import RunFolder
-from cm6.store.identity import Identity
+from cm6.store.identity import Identity, understood
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ def open_record(path: Path, data: Path | None = None) -> Record:
     folder.read_status()
     identity = read_json(folder.identity)
     curriculum = find_curriculum(path, identity, data)
-    plan = Plan(len(curriculum.schedule), TrainSettings.model_validate(identity["train"]))
+    plan = Plan(len(curriculum.schedule), understood(TrainSettings, identity["train"]))
     if folder.results.exists():
         return Record(folder, curriculum, plan, folder.read_results()["steps"])
     intact = (step for step in reversed(folder.checkpoint_steps()) if _is_intact(folder.checkpoint(step)))

@@ -8,6 +8,7 @@ from statistics import fmean
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from cm6.errors import UserError
@@ -20,22 +21,27 @@ _RECENT_STEPS = 100
 _UNIX = 3
 
 
+def widened(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """NumPy has no bf16, and fp32 holds each of its values exactly."""
+    return {name: weight.float() if weight.dtype == torch.bfloat16 else weight for name, weight in weights.items()}
+
+
 def final_state_bytes(weights: dict[str, Tensor]) -> bytes:
     """An .npz with its members sorted by name and nothing in it that depends on the time or the machine."""
-    content = io.BytesIO()
+    content, weights = io.BytesIO(), widened(weights)
     with zipfile.ZipFile(content, "w") as archive:
         for name in sorted(weights):
             member = zipfile.ZipInfo(f"{name}.npy", date_time=(1980, 1, 1, 0, 0, 0))
             member.create_system = _UNIX
             with archive.open(member, "w", force_zip64=True) as file:
-                np.lib.format.write_array(file, weights[name].numpy(), allow_pickle=False)
+                np.lib.format.write_array(file, weights[name].contiguous().numpy(), allow_pickle=False)
     return content.getvalue()
 
 
 def summary(checkpoint: Checkpoint) -> dict[str, Any]:
     """A checkpoint in plain values, without anything that depends on when or where it was written."""
     metrics = checkpoint["metrics"]
-    recent = {name: metrics["steps"][name][-_RECENT_STEPS:].tolist() for name in ("loss", "accuracy")}
+    recent = {name: row[-_RECENT_STEPS:].tolist() for name, row in metrics["steps"].items() if name != "gradient_norm"}
     return {
         "identity": checkpoint["identity"],
         "ended": checkpoint["ended"],

@@ -7,7 +7,7 @@ from typing import Any
 from packaging.version import Version
 
 from cm6.config.loading import with_former_values
-from cm6.config.settings import Config
+from cm6.config.settings import Config, RunSettings
 from cm6.config.times import same_deadline
 from cm6.errors import UserError
 from cm6.files import read_json, sha256_file, sync, write_json
@@ -103,12 +103,12 @@ def check_identity(saved: Identity, identity: Identity, folder: RunFolder) -> No
         )
 
 
-def check_resumable(checkpoint: Checkpoint, config: Config, environment: dict[str, str]) -> list[str]:
+def check_resumable(checkpoint: Checkpoint, settings: RunSettings, environment: dict[str, str]) -> list[str]:
     """Refuse, or return the parts of the environment that have ever changed under this run."""
-    if not same_deadline(checkpoint["deadline_setting"], config.run.deadline):
+    if not same_deadline(checkpoint["deadline_setting"], settings.deadline):
         raise UserError(
             f"the deadline is fixed at the first launch, where run.deadline was {checkpoint['deadline_setting']}, "
-            f"and now it is {config.run.deadline}. Set it back"
+            f"and now it is {settings.deadline}. Set it back"
         )
     changes = differences(checkpoint["environment"], environment)
     written_by, inexact = Version(checkpoint["environment"]["cm6"]), set(checkpoint["inexact"])
@@ -116,12 +116,13 @@ def check_resumable(checkpoint: Checkpoint, config: Config, environment: dict[st
         del changes["cm6"]  # A later cm6 keeps an earlier one's arithmetic, but for the exception below.
         if environment["device"].startswith("cuda") and written_by < _GPU_KERNELS_SINCE:
             inexact.add("cm6")
-    if changes and not config.run.allow_inexact:
+    if changes and not settings.allow_inexact:
         raise UserError(
             f"the environment differs, so the result would not be exact. {describe(changes, 'in the run', 'now')}. "
             "Go back to the run's environment, or set run.allow_inexact=true"
         )
-    _check_random_states(checkpoint["rank_rng"], config.train.lanes, checkpoint["environment"]["device"])
+    lanes = checkpoint["identity"]["train"]["lanes"]
+    _check_random_states(checkpoint["rank_rng"], lanes, checkpoint["environment"]["device"])
     return sorted({*inexact, *changes})
 
 

@@ -1,20 +1,21 @@
 """Writes checkpoints in the background and removes the ones no longer wanted."""
 
 import time
+from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from cm6.config.settings import RunSettings
 from cm6.errors import RunFailure, explain
 from cm6.files import sync
-from cm6.store.checkpoint import Checkpoint, write_checkpoint
+from cm6.store.checkpoint import Checkpoint, check_finite, write_checkpoint
 from cm6.store.folder import RunFolder
 
 
 class Saver:
     """One write is under way at a time. Its failure surfaces at the next `check`, `wait` or `save`."""
 
-    def __init__(self, folder: RunFolder, settings: RunSettings) -> None:
-        self._folder, self._settings = folder, settings
+    def __init__(self, folder: RunFolder, settings: RunSettings, trained: Collection[str]) -> None:
+        self._folder, self._settings, self._trained = folder, settings, trained
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[float] | None = None
 
@@ -37,6 +38,7 @@ class Saver:
     def _write(self, checkpoint: Checkpoint) -> float:
         started, step = time.perf_counter(), checkpoint["step"]
         path = self._folder.checkpoint(step)
+        check_finite(checkpoint, self._trained)
         try:
             sync(self._folder.losses)  # so that no checkpoint's cursor is ever ahead of them
             write_checkpoint(path, checkpoint)

@@ -8,16 +8,18 @@ import numpy as np
 import safetensors.torch
 import torch
 
+from cm6 import builtin
+from cm6.config.settings import ModelSettings
+from cm6.data.manifest import RowFormat
 from cm6.errors import UserError
 from cm6.files import read_json, sha256_file
 from cm6.store.checkpoint import Checkpoint, read_checkpoint
-from cm6.store.folder import RunFolder
-from cm6.store.identity import Identity, describe, differences
-from cm6.store.results import final_state_bytes
+from cm6.store.folder import EXPORT_CONFIG, EXPORT_WEIGHTS, RunFolder
+from cm6.store.identity import Identity, describe, differences, understood
+from cm6.store.results import final_state_bytes, widened
 from cm6.store.resume import newest_sound
 
 EXPORT_FORMAT = "cm6-export-v1"
-EXPORT_WEIGHTS, EXPORT_CONFIG = "model.safetensors", "config.json"
 
 # What may differ between a parent and its child.
 _FREE = ("model.dropout", "model.attention", "model.geometry_bias", "curriculum.sha256", "train.")
@@ -34,7 +36,20 @@ class Weights:
         """Of the weights as a final_state.npz, wherever they came from."""
         return hashlib.sha256(final_state_bytes(self.tensors)).hexdigest()
 
+    @property
+    def rows(self) -> RowFormat:
+        return understood(
+            RowFormat, {key: item for key, item in self.identity["curriculum"].items() if key != "sha256"}
+        )
+
+    @property
+    def model_settings(self) -> ModelSettings:
+        return understood(ModelSettings, self.identity["model"])
+
     def check_fits(self, child: Identity) -> None:
+        """Of a user's task, only the names and shapes of its weights can tell, when they are loaded."""
+        if not {self.identity["model"]["kind"], child["model"]["kind"]} <= set(builtin.TASKS):
+            return
         changes = {name: pair for name, pair in differences(self.identity, child).items() if not name.startswith(_FREE)}
         if changes:
             raise UserError(f"train.init_from: {describe(changes, 'in the parent', 'here')}. Use the parent's.")
@@ -64,7 +79,7 @@ def load_parent(path: Path) -> Weights:
 
 
 def _from_checkpoint(checkpoint: Checkpoint) -> Weights:
-    return Weights(checkpoint["model"], checkpoint["identity"], checkpoint["step"])
+    return Weights(widened(checkpoint["model"]), checkpoint["identity"], checkpoint["step"])
 
 
 def _from_results(folder: RunFolder) -> Weights:

@@ -1,28 +1,43 @@
 """The checks of a curriculum of token windows."""
 
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from cm6.chess.audit.structure import Arrays, Fault, chunks, forbid, load_array, load_schedule, require_summary
+from cm6.audit.files import Fault, NamedCheck, chunks, forbid, load_array, load_schedule, require_summary
+from cm6.audit.mixing import check_mixing
 from cm6.data.manifest import Manifest
+from cm6.types import Rows
 
 
-def load_streams(folder: Path, manifest: Manifest) -> Arrays:
-    streams = {name: load_array(folder, manifest, name, "<u2") for name in ("tokens", "val_tokens")}
-    return streams | {"schedule": load_schedule(folder, manifest)}
+def checks(folder: Path, manifest: Manifest, full: bool, workers: int | None) -> Iterator[NamedCheck]:
+    arrays: Rows = {}
+
+    def check_arrays() -> str:
+        arrays.update({name: load_array(folder, manifest, name, "<u2") for name in ("tokens", "val_tokens")})
+        arrays["schedule"] = load_schedule(folder, manifest)
+        return "types and lengths agree with the manifest"
+
+    yield "arrays", check_arrays
+    yield "tokens", partial(check_tokens, arrays, manifest)
+    yield "windows", partial(check_windows, arrays, manifest)
+    yield "mixing", partial(check_mixing, arrays["schedule"], manifest)
 
 
-def check_tokens(arrays: Arrays, manifest: Manifest) -> str:
+def check_tokens(arrays: Rows, manifest: Manifest) -> str:
     for name in ("tokens", "val_tokens"):
         for part in chunks(len(arrays[name])):
             forbid(
-                arrays[name][part] >= manifest.rows.vocabulary, f"token {{}} of {name}.npy is out of range", part.start
+                arrays[name][part] >= (manifest.rows.vocabulary or 0),
+                f"token {{}} of {name}.npy is out of range",
+                part.start,
             )
     return f"{len(arrays['tokens']):,} tokens below {manifest.rows.vocabulary:,}"
 
 
-def check_windows(arrays: Arrays, manifest: Manifest) -> str:
+def check_windows(arrays: Rows, manifest: Manifest) -> str:
     schedule, block, stride = arrays["schedule"], manifest.rows.block_size, manifest.stride
     if not block or not stride:
         raise Fault("the manifest lacks block_size or stride")

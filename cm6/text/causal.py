@@ -2,22 +2,23 @@
 
 import math
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from cm6.chess.rows import CONTEXT_SLOTS
-from cm6.config.settings import ModelSettings
+from cm6.config.settings import Shape
 from cm6.data.manifest import RowFormat
-from cm6.nn.interface import Continuations, Model
+from cm6.errors import UserError
+from cm6.nn.model import Continuations, Model
 from cm6.nn.trunk import Trunk
 
 
 class CausalModel(Model):
-    def __init__(self, settings: ModelSettings, rows: RowFormat) -> None:
+    def __init__(self, settings: Shape, rows: RowFormat) -> None:
         super().__init__()
-        self.targets = rows.targets
-        self.tokens = nn.Embedding(rows.vocabulary, settings.width)
+        self.targets, self.by_token = rows.targets, rows.block_size is not None
+        self.tokens = nn.Embedding(rows.vocabulary or 0, settings.width)
         nn.init.normal_(self.tokens.weight, std=0.2)
         self.slots = nn.Parameter(0.2 * torch.randn(rows.inputs, settings.width))
         self.trunk = Trunk(settings)
@@ -33,12 +34,19 @@ class CausalModel(Model):
     def read(self, context_BT: Tensor) -> Continuations:
         return partial(self._branches, context_BT)
 
-    def _branches(self, context_BT: Tensor, squares_BM2: Tensor) -> Tensor:
+    def _branches(self, context_BT: Tensor, pairs_BM2: Tensor) -> Tensor:
         """All pairs follow the context in one sequence. Each takes the last two slots, and sees none of the others."""
-        pairs = squares_BM2.shape[1]
-        pairs_BTD = (self.tokens(squares_BM2) + self.slots[CONTEXT_SLOTS:]).flatten(1, 2)
-        place_T = torch.arange(CONTEXT_SLOTS + 2 * pairs, device=context_BT.device)
-        sees_TT = (place_T[:, None] >= place_T) & ((place_T < CONTEXT_SLOTS) | (place_T[:, None] // 2 == place_T // 2))
+        length, pairs = context_BT.shape[1], pairs_BM2.shape[1]
+        pairs_BTD = (self.tokens(pairs_BM2) + self.slots[length:]).flatten(1, 2)
+        place_T = torch.arange(length + 2 * pairs, device=context_BT.device)
+        sees_TT = (place_T[:, None] >= place_T) & ((place_T < length) | (place_T[:, None] // 2 == place_T // 2))
         h_BTD = self.trunk(torch.cat([self.embed(context_BT), pairs_BTD], 1), torch.where(sees_TT, 0.0, -math.inf))
-        first_BM1D = h_BTD[:, CONTEXT_SLOTS - 1, None, None].expand(-1, pairs, -1, -1)
-        return self.head(torch.cat([first_BM1D, h_BTD[:, CONTEXT_SLOTS:].unflatten(1, (pairs, 2))], 2)).float()
+        first_BM1D = h_BTD[:, length - 1, None, None].expand(-1, pairs, -1, -1)
+        return self.head(torch.cat([first_BM1D, h_BTD[:, length:].unflatten(1, (pairs, 2))], 2)).float()
+
+
+class CausalTask(CausalModel):
+    def __init__(self, data: RowFormat, **options: Any) -> None:
+        if data.vocabulary is None:
+            raise UserError(f"The causal model reads tokens, not {data.layout}. Name a task of your own in model.kind.")
+        super().__init__(Shape.of(options), data)

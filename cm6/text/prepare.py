@@ -9,13 +9,12 @@ from typing import Any, NoReturn
 import numpy as np
 
 from cm6.audit.finishing import pass_audit
-from cm6.chess.rows import Array
 from cm6.data.manifest import RowFormat
-from cm6.data.schedule import Order
 from cm6.data.writer import seal, write_arrays
 from cm6.errors import UserError
 from cm6.files import atomic_folder
 from cm6.text import windows
+from cm6.types import Array
 
 MAX_TEXT_BYTES = 500_000_000
 
@@ -66,7 +65,10 @@ def prepare_tokens(
         write_arrays(folder, _chunks(dict(zip(windows.FILES, (train, validation), strict=True))))
         entries = [windows.window_entries(count, order, seed)]
         name = "train.bin" if source.is_dir() else source.name
-        seal(folder, rows, windows.window_labels(count), Order(seed, "none", order), entries, [name], report, stride)
+        summary = {"unique_states": count, "seed": seed, "shuffle": order, "stride": stride}
+        # The format counts windows as ordinary states of one source.
+        summary |= {"theory_layout": "none", "theory_states": 0, "ordinary_positions_per_source": count}
+        seal(folder, rows, entries, [name], report, summary)
         pass_audit(folder)
     return report
 

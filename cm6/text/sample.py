@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from cm6.chess.play.policy import row_format, trained_model
 from cm6.errors import UserError
 from cm6.nn.drawing import draw
+from cm6.nn.trained import trained_model
 from cm6.store.weights import Weights
 
 
@@ -21,12 +21,13 @@ def sample(
     loops: int | None,
 ) -> dict[str, Any]:
     """Continue the prompt. If the curriculum had no alphabet, both are token ids with spaces between."""
-    rows = row_format(weights)
+    rows = weights.rows
     if rows.block_size is None:
-        raise UserError("This model was trained on decisions, not on token windows. Try `cm6 uci` or `cm6 eval`.")
+        hint = "arrays" if rows.arrays else "decisions. Try `cm6 uci` or `cm6 eval`"
+        raise UserError(f"This command is for token windows, and the model was trained on {hint}.")
     if not 0 <= temperature < float("inf") or top_k == 0:
         raise UserError("--temperature must be at least 0, and --top-k at least 1.")
-    ids = _encode(prompt or "", rows.alphabet, rows.vocabulary) or [max(0, (rows.alphabet or "").find("\n"))]
+    ids = _encode(prompt or "", rows.alphabet, rows.classes) or [max(0, (rows.alphabet or "").find("\n"))]
     model, rng = trained_model(weights, loops), np.random.default_rng(seed)
     for _ in range(tokens):
         logits = model(torch.tensor([ids[-rows.block_size :]]))[0, -1].numpy()

@@ -1,25 +1,27 @@
 """A stream of tokens as states: each is a window, with the tokens one place later as its targets."""
 
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from cm6.chess.rows import ORIGIN, Array
-from cm6.data.schedule import ENTRY, Labels
+from cm6.data.curriculum import Curriculum, OutOfRange, take
+from cm6.data.manifest import Manifest
+from cm6.data.schedule import ENTRY
+from cm6.types import Array, Rows
 
 LAYOUT = "tokens"
 FILES = ("tokens", "val_tokens")
 ORDERS = ("permuted", "sequential")
 DEFAULT_SEED = 1337
 
+_UNLABELLED = dict.fromkeys(("fen", "source", "phase", "kind"))  # Programs that read a trace may look these up.
+
 
 def window_count(tokens: int, block_size: int, stride: int) -> int:
     return len(range(0, tokens - block_size, stride))
-
-
-def window_labels(count: int) -> Labels:
-    """Every window is an ordinary state of source 0."""
-    zeros = np.broadcast_to(np.uint8(0), count)
-    return Labels(zeros, zeros, np.arange(count + 1, dtype=np.uint64))
 
 
 def window_entries(count: int, order: str, seed: int) -> Array:
@@ -30,20 +32,41 @@ def window_entries(count: int, order: str, seed: int) -> Array:
     return entries
 
 
-def window_arrays(tokens: Array, val_tokens: Array, block_size: int, stride: int) -> dict[str, Array]:
-    """A curriculum's arrays as views of the two streams, which copy nothing. Validation's windows never overlap."""
-    arrays: dict[str, Array] = {}
-    for prefix, stream, step in (("", tokens, stride), ("val_", val_tokens, block_size)):
-        windows = sliding_window_view(stream, block_size + 1)[::step]
-        zeros = np.broadcast_to(np.uint8(0), len(windows))
-        columns = {"x": windows[:, :-1], "y": windows[:, 1:], "source": zeros, "phase": zeros}
-        arrays |= {prefix + name: column for name, column in columns.items()}
-    labels = window_labels(count := len(arrays["x"]))
-    return arrays | {
-        "kind": labels.kind,
-        "offsets": labels.offsets,
-        "ties": arrays["y"],
-        "origin": np.broadcast_to(np.zeros((), ORIGIN), count),
-        "position": np.broadcast_to(np.uint64(0), count),
-        "val_unseen": np.broadcast_to(False, len(arrays["val_x"])),
-    }
+@dataclass(frozen=True)
+class Windows(Curriculum):
+    """Views of the two streams, which copy nothing. Validation's windows never overlap."""
+
+    x: Array
+    y: Array
+    val_x: Array
+    val_y: Array
+
+    @staticmethod
+    def stored(manifest: Manifest) -> tuple[str, ...]:
+        return FILES
+
+    @classmethod
+    def of(cls, folder: Path, manifest: Manifest, schedule: Array, stored: Rows) -> Self:
+        size, views = manifest.rows.inputs, []
+        for name, stride in zip(FILES, (manifest.stride, size), strict=True):
+            windows = sliding_window_view(stored[name], size + 1)[::stride]
+            views += [windows[:, :-1], windows[:, 1:]]
+        return cls(folder, manifest, schedule, *views)
+
+    def rows(self, ids: Array, ties: Array) -> Rows:
+        OutOfRange.check("tie", ties > 0)
+        x, y = take(self.x, ids), take(self.y, ids)
+        OutOfRange.check("target", y >= self.manifest.rows.classes)
+        return {"x": x, "y": y}
+
+    def blank(self) -> Rows:
+        return dict.fromkeys("xy", np.zeros(self.x.shape[1], self.x.dtype))
+
+    def validation(self) -> Rows:
+        return {"x": self.val_x, "y": self.val_y}
+
+    def describe(self, state: int, tie: int) -> dict[str, Any]:
+        manifest = self.manifest
+        target = manifest.rows.text_of(self.y[state].tolist())
+        origin = {"file": manifest.origin_files[0], "token": state * (manifest.stride or 0)}
+        return _UNLABELLED | {"target": target, "ties": [target], "origin": origin}

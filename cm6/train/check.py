@@ -19,12 +19,13 @@ from cm6.store.checkpoint import leaves
 from cm6.store.folder import RunFolder
 from cm6.store.resume import as_started
 from cm6.tables import table
-from cm6.train.flops import flops_per_row, peak_flops
+from cm6.train.flops import peak_flops
 from cm6.train.launch import reporting_failure
 from cm6.train.prefetch import Batch
+from cm6.train.setup import set_up
 from cm6.train.start import Start, begin, find_start
 from cm6.train.team import Team, join_team
-from cm6.train.training import Training, set_up
+from cm6.train.training import Training
 
 _WARM_UP_STEPS = {"cpu": 3, "cuda": 11}  # For ten steps, DDP waits for the GPU to time itself.
 _TIMED_STEPS = 20
@@ -41,7 +42,7 @@ def _begin(config: Config, team: Team, resume: Path | None) -> Training:
     """Refuse now what the launch would refuse after its wait in the queue. A run that has ended is tried afresh."""
     with tempfile.TemporaryDirectory() as empty:
         folder = RunFolder(config.run.dir or Path(empty))
-        setup = set_up(team.from_leader(lambda: as_started(config, folder, resume)), team)
+        setup = set_up(team.from_leader(lambda: as_started(config, folder, resume)), team, count_flops=True)
         start = team.from_leader(lambda: find_start(setup, folder, resume, time.time(), set_aside=False))
     return begin(setup, Start(start.identity) if start.ended else start)
 
@@ -90,12 +91,12 @@ def _trial(training: Training) -> dict[str, Any]:
     tensors = [leaf for _, leaf in leaves(training.checkpoint()) if isinstance(leaf, torch.Tensor)]
 
     cuda = setup.hardware.device.type == "cuda"
-    flops = flops_per_row(config.model, setup.curriculum.manifest.rows) * plan.step_size / step_seconds
+    flops = (setup.row_flops or 0) * plan.step_size / step_seconds
     peak = peak_flops(setup.hardware, team)
     return {
         "device": setup.hardware.name,
         "processes": team.size,
-        "parameters": sum(weight.numel() for weight in training.learner.model.parameters()),
+        "parameters": sum(weight.numel() for weight in training.learner.task.parameters()),
         "steps": left,
         "steps_tried": training.step - first_step,
         "rows_per_second": plan.step_size / step_seconds,

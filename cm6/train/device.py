@@ -2,14 +2,19 @@
 
 import ctypes
 import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import torch
+from torch.utils import deterministic
 
 import cm6
-from cm6.config.settings import Config
 from cm6.errors import UserError
+from cm6.torch_private import kept_compiler_flags
 from cm6.train.team import Team
+
+_WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"
 
 
 @dataclass(frozen=True)
@@ -44,17 +49,35 @@ def _keep_freed_memory() -> None:
         libc.mallopt(mmap_threshold, 32 << 20)  # the largest that it takes
 
 
-def set_up_hardware(config: Config, team: Team) -> Hardware:
+@contextmanager
+def kept_flags() -> Iterator[None]:
+    """Undo `set_up_hardware`, for a caller whose program goes on."""
+    with ExitStack() as undo:
+        undo.enter_context(kept_compiler_flags())
+        strict, warn = (
+            torch.are_deterministic_algorithms_enabled(),
+            torch.is_deterministic_algorithms_warn_only_enabled(),
+        )
+        undo.callback(torch.use_deterministic_algorithms, strict, warn_only=warn)
+        undo.callback(setattr, deterministic, "fill_uninitialized_memory", deterministic.fill_uninitialized_memory)  # type: ignore[attr-defined]
+        undo.callback(torch.set_num_threads, torch.get_num_threads())
+        undo.callback(os.environ.update, {name: value for name, value in os.environ.items() if name == _WORKSPACE})
+        if torch.cuda.is_initialized():
+            undo.callback(torch.cuda.set_device, torch.cuda.current_device())
+        yield
+
+
+def set_up_hardware(wanted: str, precision: str, threads: int, team: Team) -> Hardware:
+    """`wanted` is `run.device`."""
     _keep_freed_memory()
     # Since 2.10, torch repeats itself without this. It could only change cuBLAS's kernels between two launches, and
     # torch 2.11 would parse it at every matrix product.
-    os.environ.pop("CUBLAS_WORKSPACE_CONFIG", None)
-    torch.set_num_threads(config.train.threads)
+    os.environ.pop(_WORKSPACE, None)
+    torch.set_num_threads(threads)
     torch.use_deterministic_algorithms(True)
-    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
-    precision = config.train.precision
-    if config.run.device == "cpu" or (config.run.device == "auto" and not torch.cuda.is_available()):
+    if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
         return Hardware(torch.device("cpu"), precision == "bf16" or (precision == "auto" and bool(_cpu_bf16())), "gloo")
     if not torch.cuda.is_available():
         raise UserError("run.device is cuda, but torch sees no GPU. Ask for one, or set run.device=cpu.")

@@ -3,27 +3,36 @@
 import re
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from cm6.config.settings import ModelSettings
-from cm6.data.manifest import RowFormat
-from cm6.nn.loops import even_trajectory
-from cm6.nn.scorer import Scorer, build_model
+from cm6.data.curriculum import Curriculum
 from cm6.train.device import Hardware
+from cm6.train.randomness import Purpose, drawing_from, seeded_state
+from cm6.train.scorer import Scored, Scorer
 from cm6.train.team import Team
+from cm6.train.trial import sample_batch
 
 # Dense bf16 TFLOP/s from NVIDIA's data sheets. The first name that a device's name contains applies.
 _PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
+_BATCHES, _ROWS = 16, 2
 
 
-def flops_per_row(settings: ModelSettings, rows: RowFormat) -> int:
-    """The matrix products of a forward and a backward pass, as torch counts them. A short trajectory counts as half."""
-    model = build_model(settings.model_copy(update={"attention": "matmul", "dropout": 0.0}), rows, seed=0)
-    x, y = (torch.zeros(1, size, dtype=torch.int64) for size in (rows.inputs, rows.targets))
-    short = even_trajectory(settings.loops, settings.loops // 2, x.device) if settings.loops else None
-    with FlopCounterMode(display=False) as counter:
-        Scorer(model, rows, bf16=False)(x, y, short)[2].sum().backward()
-    return counter.get_total_flops()
+def flops_per_row(scorer: Scorer, curriculum: Curriculum, device: torch.device) -> float:
+    """The matrix products of a forward and a backward pass, as torch counts them.
+
+    It is the mean over several batches, since a task such as a looped model may do more work on some. Call it
+    before DDP has the task.
+    """
+    with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):  # It misses some fused kernels.
+        for number in range(_BATCHES):
+            with drawing_from(seeded_state(0, (Purpose.TRIAL, number), device), device):
+                scored = Scored(scorer(scorer.task.augment(sample_batch(curriculum, number, _ROWS, device))), _ROWS)
+            objective, weight = scored.objective(torch.ones(_ROWS, device=device), _ROWS)
+            if objective.requires_grad:
+                objective.backward(weight)
+    scorer.zero_grad()
+    return counter.get_total_flops() / (_BATCHES * _ROWS)
 
 
 def peak_flops(hardware: Hardware, team: Team) -> float | None:

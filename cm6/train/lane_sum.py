@@ -18,8 +18,9 @@ from cm6.torch_private import add_each, copy_each
 class LaneSum:
     """Keeps this process's partial sums, and finishes the tree as DDP's communication hook."""
 
-    def __init__(self, parameters: Sequence[nn.Parameter], group: dist.ProcessGroup) -> None:
-        self._parameters, self._group = parameters, group
+    def __init__(self, parameters: Sequence[nn.Parameter], group: dist.ProcessGroup, copy_lanes: bool = False) -> None:
+        """`copy_lanes` is for CUDA graphs, under which each lane's gradients overwrite those of the one before."""
+        self._parameters, self._group, self._copy_lanes = parameters, group, copy_lanes
         self._index: dict[Tensor, int] = {parameter: index for index, parameter in enumerate(parameters)}
         # Like the digits of a binary counter: the sum of each finished subtree, largest first, with its lane count.
         self._subtrees: list[tuple[int, Sequence[Tensor]]] = []
@@ -28,9 +29,14 @@ class LaneSum:
         self._subtrees.clear()
         self._take_gradients()
 
-    def keep_lane(self, copy: bool = False) -> None:
-        """Take the gradients of a lane that is not the process's last, or a copy if the next would overwrite them."""
-        lanes, total = 1, copy_each(self._take_gradients()) if copy else self._take_gradients()
+    def fill_unused(self) -> None:
+        """Give zeros to the parameters that a lane didn't use. As a backward pass, this also tells DDP of them."""
+        if unused := [parameter for parameter in self._parameters if parameter.grad is None]:
+            torch.autograd.backward(unused, [torch.zeros_like(parameter) for parameter in unused])
+
+    def keep_lane(self) -> None:
+        """Take the gradients of a lane that is not the process's last."""
+        lanes, total = 1, copy_each(self._take_gradients()) if self._copy_lanes else self._take_gradients()
         while self._subtrees and self._subtrees[-1][0] == lanes:
             add_each(total, self._subtrees.pop()[1])
             lanes *= 2

@@ -13,25 +13,31 @@ from cm6.errors import RunFailure, UserError, explain
 from cm6.store.folder import RunFolder
 from cm6.store.results import complete_results
 from cm6.store.resume import adopt, as_started
+from cm6.task import Task
 from cm6.train.loop import train
 from cm6.train.observer import Observer
 from cm6.train.recorder import Recorder
+from cm6.train.setup import set_up
 from cm6.train.signals import Signals
 from cm6.train.start import begin, find_start
 from cm6.train.team import Team, join_team
-from cm6.train.training import set_up
 from cm6.train.votes import Votes
 
 
 def launch(
-    config: Config, resume: Path | None = None, signals: Signals | None = None, clock: Callable[[], float] = time.time
+    config: Config,
+    resume: Path | None = None,
+    signals: Signals | None = None,
+    clock: Callable[[], float] = time.time,
+    task: type[Task] | None = None,
 ) -> None:
     """Train until the run ends or pauses. Under torchrun, every process calls this."""
     if config.run.dir is None:
         raise UserError("No run folder is named. Pass --run-dir RUN, or set run.dir.")
     folder, config = RunFolder(config.run.dir), config.with_absolute_paths()
     with join_team(timedelta(minutes=config.run.timeout_minutes)) as team, ExitStack() as held:
-        setup = set_up(team.from_leader(lambda: as_started(config, folder, resume)), team)
+        with reporting_failure(team, None):
+            setup = set_up(team.from_leader(lambda: as_started(config, folder, resume)), team, task)
         team.from_leader(lambda: held.enter_context(folder.locked()))
         start = team.from_leader(lambda: find_start(setup, folder, resume, clock()))
         if start.ended:

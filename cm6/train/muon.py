@@ -6,14 +6,17 @@ In a tensor's name, N is the matrices of a stack, R their rows, C their columns 
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from cm6.config.settings import TrainSettings
-from cm6.torch_private import add_each, compile_untimed, mark_static, scale_each
+from cm6.config.settings import UpdateSettings
+from cm6.torch_private import add_each, mark_static, scale_each
+
+Compiler = Callable[[Any], Any]
 
 _ROUNDS = 5
 _A, _B, _C = 3.4445, -4.775, 2.0315  # A round takes each singular value s to A·s + B·s³ + C·s⁵.
@@ -22,16 +25,18 @@ _A, _B, _C = 3.4445, -4.775, 2.0315  # A round takes each singular value s to A�
 class BatchedMuon(Optimizer):
     """Each shape is a parameter group, whose momentum is one stack in the state of its first matrix."""
 
-    def __init__(self, matrices: Sequence[nn.Parameter], settings: TrainSettings, bf16: bool) -> None:
+    def __init__(
+        self, matrices: Sequence[nn.Parameter], settings: UpdateSettings, bf16: bool, compiler: Compiler | None = None
+    ) -> None:
         by_shape = defaultdict(list)
         for matrix in matrices:
-            by_shape[matrix.shape].append(matrix)
+            by_shape[matrix.shape, matrix.dtype].append(matrix)
         super().__init__([{"params": group} for group in by_shape.values()], {"lr": settings.muon_lr})
         for group in by_shape.values():
             self.state[group[0]]["momentum"] = group[0].new_zeros(len(group), *group[0].shape)
         self._settings, self._dtype = settings, torch.bfloat16 if bf16 else torch.float32
-        self._lr = matrices[0].new_zeros(())  # A number would be compiled in.
-        self._update = compile_untimed(_update, settings.cuda_graphs) if settings.compile else _update
+        self._lr = torch.zeros((), device=matrices[0].device)  # A number would be compiled in.
+        self._update = compiler(_update) if compiler else _update
 
     @torch.no_grad()
     def step(self, other_gradients: Sequence[Tensor]) -> Tensor:  # type: ignore[override]
@@ -46,7 +51,8 @@ class BatchedMuon(Optimizer):
             (settings.clip_norm or math.inf, settings.muon_momentum, settings.weight_decay),
             self._dtype,
         )
-        scale_each(other_gradients, clip)
+        if other_gradients:
+            scale_each(other_gradients, clip)
         return norm.clone()  # A CUDA graph would overwrite it.
 
 
@@ -61,8 +67,12 @@ def _update(
 ) -> tuple[Tensor, Tensor]:
     clip_norm, momentum, weight_decay = constants
     stacks = [torch.stack(group) for group in gradients]
-    wholes = [*stacks, torch.cat([other.flatten() for other in others])]
-    norm = torch.stack([whole.square().sum() for whole in wholes]).sum().sqrt()
+    wholes = [*stacks, torch.cat([other.flatten() for other in others])] if others else stacks
+    norm = (
+        torch.stack([(whole.abs() if whole.is_complex() else whole).float().square().sum() for whole in wholes])
+        .sum()
+        .sqrt()
+    )
     clip = (clip_norm / (norm + 1e-6)).clamp(max=1)
     leads = []
     for gradient_NRC, momentum_NRC in zip(stacks, momenta, strict=True):

@@ -5,11 +5,11 @@ from statistics import fmean
 
 from cm6.config.loading import config_text
 from cm6.config.settings import is_due
-from cm6.data.places import theory_windows
-from cm6.store.dashboard import Dashboard, Scalars, ledger_scalars, score_scalars, slice_scalars
+from cm6.data.curriculum import theory_windows
+from cm6.store.dashboard import Dashboard, Scalars, layout, ledger_scalars, score_scalars, slice_scalars
 from cm6.store.folder import RunFolder
 from cm6.store.losses import fit_losses, write_losses
-from cm6.store.progress import Progress
+from cm6.store.progress import Progress, means_text
 from cm6.train.pace import Pace
 from cm6.train.training import Training
 from cm6.train.votes import local_time
@@ -22,6 +22,7 @@ class Observer:
         self.pace = Pace(setup)
         self.progress = Progress(training.step, training.ledger.cursor, setup.plan.steps)
         self._dashboard: Dashboard | None = None  # only the leader has one
+        self._theory = setup.curriculum.theory()
         windows = theory_windows(setup.curriculum).items()
         self._windows = {showing: steps for showing, at in windows if (steps := setup.plan.steps_of(at))}
         self._probe_steps = {0, *(step for steps in self._windows.values() for step in (steps[0] - 1, steps[-1]))}
@@ -31,10 +32,12 @@ class Observer:
         if setup.team.leader:
             fit_losses(self._folder.losses, training.ledger.cursor)
             resumed = self._folder.checkpoint(training.step).exists()
-            self._dashboard = Dashboard(self._folder.tensorboard, training.step + 1 if resumed else 0)
+            charts = layout(setup.curriculum, setup.measures, mfu=bool(self.pace.peak_rows))
+            self._dashboard = Dashboard(self._folder.tensorboard, training.step + 1 if resumed else 0, charts)
             self._dashboard.add_text("config", config_text(setup.config))
             windows = (f"showing {n}: steps {steps[0]:,} to {steps[-1]:,}\n" for n, steps in self._windows.items())
-            self._dashboard.add_text("theory_windows", "".join(windows) or "no theory")
+            if self._theory is not None:
+                self._dashboard.add_text("theory_windows", "".join(windows) or "no theory")
             self.progress.say(_introduction(training))
         if training.step == 0:
             self._probe()
@@ -61,13 +64,14 @@ class Observer:
             return
         write_losses(self._folder.losses, exposures)
         means = {name: fmean(row[before:]) for name, row in training.history.items()}
-        settings, scale = setup.config.train, training.lr_scale(training.step)
-        scalars = {f"train/{name}": mean for name, mean in means.items()} | {"train/learning_rate": scale * settings.lr}
-        if "muon" in training.learner.optimizers:
-            scalars["train/muon_learning_rate"] = scale * settings.muon_lr
-        scalars |= ledger_scalars(training.ledger) | slice_scalars(exposures, setup.curriculum)
+        scalars = {f"train/{name}": mean for name, mean in means.items()}
+        for name, peaks in training.learner.update.peaks.items():
+            prefix = "" if name in ("adamw", "optimizer0") else f"{name}_"
+            scalars[f"train/{prefix}learning_rate"] = training.lr_scale(training.step) * peaks[0]
+        scalars |= ledger_scalars(training.ledger, by_cell=len(setup.curriculum.cell_names) > 1)
+        scalars |= slice_scalars(exposures, setup.curriculum, self._theory)
         self.add(scalars | self.pace.scalars(len(exposures.ids)))
-        self.progress.show(training.step, training.ledger.cursor, means["loss"], means["accuracy"])
+        self.progress.show(training.step, training.ledger.cursor, {name: means[name] for name in setup.measures})
 
     def add(self, scalars: Scalars) -> None:
         if self._dashboard:
@@ -90,8 +94,8 @@ class Observer:
             scores = training.validate()
             self.add(score_scalars("validation", scores))
             if scores and self._dashboard:
-                loss, accuracy = scores["all"]["loss"], scores["all"]["accuracy"]
-                self.progress.say(f"step {training.step:,}  validation loss {loss:.4f}  accuracy {accuracy:.1%}")
+                means = {name: mean for name, mean in scores["all"].items() if name != "states"}
+                self.progress.say(f"step {training.step:,}  validation {means_text(means)}")
 
     def _probe(self) -> None:
         training = self._training
@@ -102,9 +106,9 @@ class Observer:
 
 def _introduction(training: Training) -> str:
     setup, plan = training.setup, training.setup.plan
-    parameters = sum(weight.numel() for weight in training.learner.model.parameters())
+    parameters = sum(weight.numel() for weight in training.learner.task.parameters())
     lines = [
-        f"Training a {setup.config.model.kind} model of {parameters:,} parameters on {setup.hardware.name}, "
+        f"Training a {training.identity['model']['kind']} model of {parameters:,} parameters on {setup.hardware.name}, "
         f"{plan.settings.lanes} lanes of {plan.settings.micro_batch:,} rows on {setup.team.size} process(es), "
         f"{plan.steps:,} steps."
     ]

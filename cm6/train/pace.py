@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from cm6.store.dashboard import Scalars
-from cm6.train.flops import flops_per_row, peak_flops
+from cm6.train.flops import peak_flops
 from cm6.train.prefetch import Batch
-from cm6.train.training import Setup
+from cm6.train.setup import Setup
 
 
 class Pace:
     def __init__(self, setup: Setup) -> None:
         peak = peak_flops(setup.hardware, setup.team)
-        self._peak_rows = peak and peak / flops_per_row(setup.config.model, setup.curriculum.manifest.rows)
+        self.peak_rows = peak / setup.row_flops if peak and setup.row_flops else None
         self._since = time.perf_counter()
         self._seconds: dict[str, float] = defaultdict(float)
 
@@ -33,8 +33,8 @@ class Pace:
         now = time.perf_counter()
         elapsed, self._since = now - self._since, now
         scalars = {"speed/rows_per_second": rows / elapsed, "speed/data_wait_share": self._seconds["data"] / elapsed}
-        if self._peak_rows:
-            scalars["speed/mfu"] = rows / elapsed / self._peak_rows
+        if self.peak_rows:
+            scalars["speed/mfu"] = rows / elapsed / self.peak_rows
         if "save" in self._seconds:
             scalars["speed/checkpoint_stall_seconds"] = self._seconds["save"]
         self._seconds.clear()

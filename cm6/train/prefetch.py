@@ -10,11 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cm6.chess.rows import Array
-from cm6.data.folder import Curriculum
+from cm6.data.curriculum import Curriculum
 from cm6.data.gather import gather
+from cm6.data.manifest import RowFormat
 from cm6.data.plan import EMPTY, Plan
 from cm6.parallel import Workers
+from cm6.types import Array, Rows
 
 _STEPS_AHEAD = 4
 
@@ -23,11 +24,12 @@ _STEPS_AHEAD = 4
 class Batch:
     """One step's rows for one process. The first axis is the process's lanes, the second the micro-batch."""
 
+    step: int
+    step_rows: int  # the real ones, over all lanes
     ids: Array
     ties: Array
-    x: Tensor
-    y: Tensor
-    weight: Tensor  # 1 / the step's number of targets over all lanes; 0 for a blank row
+    tensors: dict[str, Tensor]
+    real: Tensor  # 1, or 0 for a blank row
 
 
 @contextmanager
@@ -41,16 +43,24 @@ def prefetch(
 
 
 def _batch(curriculum: Curriculum, plan: Plan, lanes: range, step: int, device: torch.device) -> Batch:
-    rows = gather(curriculum, plan.entries(step)[lanes.start : lanes.stop])
-    weight = (rows.ids != EMPTY) / (rows.y.shape[-1] * (plan.cursor(step) - plan.cursor(step - 1)))
-    x, y = (host_tensor(slots, torch.int32, device) for slots in (rows.x, rows.y))
-    return Batch(rows.ids, rows.ties, x, y, host_tensor(weight, torch.float32, device))
+    found = gather(curriculum, plan.entries(step)[lanes.start : lanes.stop])
+    tensors = _host_tensors(found.rows, curriculum.manifest.rows, device)
+    real = _host_tensor(found.ids != EMPTY, "float32", device)
+    return Batch(step, plan.cursor(step) - plan.cursor(step - 1), found.ids, found.ties, tensors, real)
 
 
-def host_tensor(array: Array, dtype: torch.dtype, device: torch.device) -> Tensor:
+def on_device(rows: Rows, form: RowFormat, device: torch.device) -> dict[str, Tensor]:
+    return {name: tensor.to(device, non_blocking=True) for name, tensor in _host_tensors(rows, form, device).items()}
+
+
+def _host_tensors(rows: Rows, form: RowFormat, device: torch.device) -> dict[str, Tensor]:
+    return {name: _host_tensor(rows[name], dtype, device) for name, dtype in form.dtypes.items()}
+
+
+def _host_tensor(array: Array, dtype: str, device: torch.device) -> Tensor:
     """A copy that can go to `device` without blocking. torch reuses a pinned buffer only once its transfer is done."""
     if device.type == "cuda":
         torch.cuda.set_device(device)  # A new thread starts on GPU 0, and pinning would open a context there.
-    tensor = torch.empty(array.shape, dtype=dtype, pin_memory=device.type == "cuda")
+    tensor = torch.empty(array.shape, dtype=getattr(torch, dtype), pin_memory=device.type == "cuda")
     np.copyto(tensor.numpy(), array)
     return tensor

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from enum import IntEnum
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,18 @@ import torch
 
 RandomState = dict[str, Any]  # python, numpy, torch and cuda, in types that load with weights_only=True
 
+CPU = torch.device("cpu")
 
-def seeded_state(seed: int, lane: int, device: torch.device) -> RandomState:
-    seeds = np.random.SeedSequence(seed, spawn_key=[lane]).generate_state(4).tolist()
+
+class Purpose(IntEnum):
+    """Whatever a task draws outside a lane comes from a state that is seeded for the occasion."""
+
+    BUILD, TRIAL, VALIDATION, UPDATE = range(4)
+
+
+def seeded_state(seed: int, key: int | tuple[Purpose, int], device: torch.device) -> RandomState:
+    """The key is a lane, or a purpose and a number."""
+    seeds = np.random.SeedSequence(seed, spawn_key=[key] if isinstance(key, int) else key).generate_state(4).tolist()
     return {
         "python": random.Random(seeds[0]).getstate(),
         "numpy": _plain(np.random.RandomState(seeds[1]).get_state()),
@@ -33,6 +43,18 @@ def drawing_from(state: RandomState, device: torch.device) -> Iterator[None]:
     state.update(python=random.getstate(), numpy=_plain(np.random.get_state()), torch=torch.get_rng_state())
     if device.type == "cuda":
         state["cuda"] = torch.cuda.get_rng_state(device)
+
+
+@contextmanager
+def kept_randomness(gpus: bool = False) -> Iterator[None]:
+    """Leave the global generators as they were."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=range(torch.cuda.device_count() if gpus else 0), device_type="cuda"):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
 
 
 def _plain(numpy_state: Any) -> tuple[Any, ...]:

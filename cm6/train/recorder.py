@@ -14,7 +14,8 @@ from cm6.train.votes import Stop
 class Recorder:
     def __init__(self, training: Training, folder: RunFolder, observer: Observer) -> None:
         self._training, self._folder, self._observer = training, folder, observer
-        self._saver = Saver(folder, training.setup.config.run)
+        trained = {name for name, weight in training.learner.task.named_parameters() if weight.requires_grad}
+        self._saver = Saver(folder, training.setup.config.run, trained)
 
     def start(self) -> None:
         training, setup = self._training, self._training.setup

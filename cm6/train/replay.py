@@ -14,17 +14,24 @@ from cm6.store.folder import RunFolder
 from cm6.store.identity import describe, differences, run_identity
 from cm6.store.parting import first_differing_step, first_differing_value
 from cm6.store.resume import check_identity
+from cm6.train.setup import set_up
 from cm6.train.team import join_team
-from cm6.train.training import Training, set_up
+from cm6.train.training import Training
 
 
-def replay(path: Path, first: int | None = None, last: int | None = None, data: Path | None = None) -> dict[str, Any]:
+def replay(
+    path: Path, first: int | None = None, last: int | None = None, data: Path | None = None, trust_code: bool = False
+) -> dict[str, Any]:
     """By default, from the last checkpoint but one to the last. Nothing is written."""
     folder = RunFolder(path)
     folder.read_status()
     first, last = _interval(folder, first, last)
     start, end = read_checkpoint(folder.checkpoint(first)), read_checkpoint(folder.checkpoint(last))
     config = load_config(folder.config, ["run.stage_dir=", *([f"run.data={data.absolute()}"] if data else [])])
+    if not (config.model.built_in or trust_code):
+        raise UserError(
+            f"A replay runs the code that the run names, {config.model.kind!r}. If you trust it, add --trust-code."
+        )
     with join_team(timedelta(minutes=config.run.timeout_minutes)) as team:
         setup = set_up(config, team)
         identity = run_identity(config, setup.curriculum.manifest, start["identity"]["train"]["init_from"])

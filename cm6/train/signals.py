@@ -3,6 +3,9 @@
 import os
 import signal
 import socket
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from cm6.parallel import die_with_parent
@@ -21,6 +24,22 @@ class Signals:
         for number in _SIGNALS:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
                 signal.signal(number, note)
+
+    @contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """Listen for a while. A signal then goes on to the handler that it was meant for."""
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        handlers = {number: signal.getsignal(number) for number in _SIGNALS}
+        self.listen()
+        try:
+            yield
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        if self.received:
+            signal.raise_signal(self.received)
 
     def release(self) -> None:
         """Let signals end the process after all, also one that has come already."""

@@ -12,7 +12,8 @@ from cm6.store.folder import RunFolder
 from cm6.store.identity import Identity, run_identity
 from cm6.store.resume import check_identity, check_resumable, newest_sound, was_resumed_from
 from cm6.store.weights import Weights, load_parent
-from cm6.train.training import Setup, Training
+from cm6.train.setup import Setup
+from cm6.train.training import Training
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ def begin(setup: Setup, start: Start) -> Training:
 
     def resume(checkpoint: Checkpoint) -> None:
         try:
-            changed = check_resumable(checkpoint, setup.config, setup.hardware.environment())
+            changed = check_resumable(checkpoint, setup.config.run, setup.hardware.environment())
             training.inexact = sorted({*training.inexact, *changed})
             training.restore(checkpoint)
         except UserError as error:

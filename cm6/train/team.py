@@ -17,6 +17,10 @@ from cm6.errors import RunFailure, UserError, explain
 Value = TypeVar("Value")
 
 
+class _Refusal(UserError):
+    """One that every process raises."""
+
+
 @dataclass(frozen=True)
 class Team:
     """Everything here goes over gloo, so none of it waits for a GPU."""
@@ -72,7 +76,7 @@ class Team:
         except (UserError, OSError) as error:
             mistake = explain(error)
         if first := next(filter(None, self.gather(mistake)), None):
-            raise UserError(first)
+            raise _Refusal(first)
         return value
 
     def from_leader(self, attempt: Callable[[], Value]) -> Value:
@@ -96,6 +100,11 @@ class Team:
 @contextmanager
 def join_team(timeout: timedelta) -> Iterator[Team]:
     """Join the other processes that torchrun started. Without torchrun, this is a team of one."""
+    if dist.is_initialized():
+        raise UserError(
+            "This process is in a process group already, and cm6 makes its own. Leave out init_process_group, "
+            'and in a file that model.kind names, call cm6.fit only under `if __name__ == "__main__":`.'
+        )
     store: dist.Store = dist.HashStore()
     rank, size = 0, 1
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
@@ -105,8 +114,9 @@ def join_team(timeout: timedelta) -> Iterator[Team]:
     local_rank, local_size = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     try:
         yield Team(rank, size, local_rank, local_size, store, timeout)
-    except BaseException:
-        if size == 1:  # With others, this would wait for them, and they may be waiting in a collective.
+    except BaseException as error:
+        # Otherwise this would wait for the others, and they may be waiting in a collective.
+        if size == 1 or isinstance(error, _Refusal):
             dist.destroy_process_group()
         raise
     dist.destroy_process_group()

@@ -2,90 +2,43 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from cm6.chess.rows import Array
-from cm6.config.settings import Config
-from cm6.data.folder import Curriculum, open_verified
-from cm6.data.plan import EMPTY, Plan
-from cm6.data.staging import open_staged
+from cm6.data.plan import EMPTY
 from cm6.errors import RunFailure, UserError
-from cm6.nn.scorer import Scorer, build_model
-from cm6.run import checkpoint as checkpoints
+from cm6.store import checkpoint as checkpoints
 from cm6.store.checkpoint import Checkpoint
-from cm6.store.identity import Identity, describe, differences
+from cm6.store.dashboard import Scores
+from cm6.store.identity import Identity
 from cm6.store.ledger import Ledger
 from cm6.store.losses import Exposures
-from cm6.train.device import Hardware, set_up_hardware
+from cm6.train.hidden_state import complaint, fingerprints
 from cm6.train.learner import Learner, Outcome
 from cm6.train.optimizer import lr_scale
 from cm6.train.prefetch import Batch, prefetch
-from cm6.train.team import Team
-from cm6.train.validation import Scores, probe, validate
-
-
-@dataclass(frozen=True)
-class Setup:
-    """What a launch is given. None of it changes while it trains."""
-
-    config: Config
-    team: Team
-    hardware: Hardware
-    curriculum: Curriculum
-    plan: Plan
-    mixed: list[str]  # the parts of the environment that differ between the processes
-
-
-def set_up(config: Config, team: Team) -> Setup:
-    data, stage_dir = config.run.data, config.run.stage_dir
-    if data is None:
-        raise UserError("No curriculum is named. Pass --data DIR, or set run.data.")
-    team.own_lanes(config.train.lanes)
-    hardware = team.together(lambda: set_up_hardware(config, team))
-    hardware, mixed = _agree_on(hardware, team, config.run.allow_inexact)
-    curriculum = team.together(lambda: open_verified(data) if stage_dir is None else open_staged(data, stage_dir))
-    if any(hashes != curriculum.manifest.hashes() for hashes in team.gather(curriculum.manifest.hashes())):
-        raise UserError(f"{data} holds different curricula on different nodes. Copy one of them to all.")
-    plan = Plan(len(curriculum.schedule), config.train)
-    if plan.steps == 0:
-        raise UserError(
-            f"The schedule's {plan.schedule_entries:,} entries don't fill one step of {plan.step_size:,}, "
-            "and train.tail is drop. Lower train.micro_batch, or keep the tail."
-        )
-    return Setup(config, team, hardware, curriculum, plan, mixed)
-
-
-def _agree_on(hardware: Hardware, team: Team, allow_inexact: bool) -> tuple[Hardware, list[str]]:
-    """One gradient backend for all, and the parts of the environment in which the processes differ."""
-    environments, backends = zip(*team.gather((hardware.environment(), hardware.gradient_backend)), strict=True)
-    mixed: set[str] = set()
-    for rank, environment in enumerate(environments):
-        changes = differences(environments[0], environment)
-        if changes and not allow_inexact:
-            raise UserError(
-                f"The result would not be exact: {describe(changes, 'on rank 0', f'on rank {rank}')}. "
-                "Ask for nodes of one kind, or set run.allow_inexact=true."
-            )
-        mixed.update(changes)
-    return replace(hardware, gradient_backend="gloo") if "gloo" in backends else hardware, sorted(mixed)
+from cm6.train.setup import Setup
+from cm6.train.tasks import load_tensors
+from cm6.train.validation import Validator
+from cm6.types import Array
 
 
 class Training:
     """Every process holds one and calls its methods in the same order: most of them are collectives."""
 
     def __init__(self, setup: Setup, identity: Identity, weights: dict[str, torch.Tensor] | None = None) -> None:
-        config, rows = setup.config, setup.curriculum.manifest.rows
-        self.setup, self.identity = setup, identity
-        model = build_model(config.model, rows, config.train.seed)
+        self.setup, self.identity, settings = setup, identity, setup.config.train
         if weights is not None:
-            model.load_state_dict(weights)
-        self.learner = Learner(Scorer(model, rows, setup.hardware.bf16), config.train, setup.hardware, setup.team)
+            load_tensors(setup.scorer.task, weights)
+        self.learner = Learner(setup.scorer, setup.measures, settings, setup.hardware, setup.team)
+        self._validator = Validator(
+            setup.scorer, setup.curriculum, settings.micro_batch, settings.seed, setup.hardware.device, setup.team
+        )
+        self._unchanging = fingerprints(setup.scorer.task)
         self.ledger = Ledger(setup.curriculum)
-        self.history: dict[str, list[float]] = {"loss": [], "accuracy": [], "gradient_norm": []}  # by committed step
+        self.history: dict[str, list[float]] = {name: [] for name in (*setup.measures, "gradient_norm")}  # by step
         self.validations: dict[int, Scores] = {}  # by step
         self.probes: dict[int, Scores] = {}
         self.deadline: float | None = None
@@ -118,37 +71,45 @@ class Training:
         own = (
             np.stack([outcome.ids for outcome in outcomes]),
             np.stack([outcome.ties for outcome in outcomes]),
-            torch.stack([outcome.loss for outcome in outcomes]).cpu().numpy(),
-            torch.stack([outcome.correct for outcome in outcomes]).cpu().numpy(),
+            *torch.stack([outcome.values for outcome in outcomes]).cpu().numpy().transpose(2, 0, 1, 3),
         )
         norms = torch.stack([outcome.gradient_norm for outcome in outcomes]).tolist()
         all_lanes = [np.concatenate(by_rank, axis=1) for by_rank in zip(*self.setup.team.gather(own), strict=True)]
-        start, steps = self.ledger.cursor, []
+        start, steps, measures = self.ledger.cursor, [], self.setup.measures
         for index, norm in enumerate(norms):
-            ids, ties, loss, correct = (self.setup.plan.in_schedule_order(column[index]) for column in all_lanes)
+            ids, ties, *values = (self.setup.plan.in_schedule_order(column[index]) for column in all_lanes)
             fed = ids != EMPTY
-            _require_finite(self.committed_step + 1, ids[fed], loss[fed], norm)
+            measured = dict(zip(measures, (row[fed] for row in values), strict=True))
+            _require_finite(self.committed_step + 1, ids[fed], measured, norm)
             self.ledger.record(ids[fed], ties[fed])
-            self.history["loss"].append(float(loss[fed].astype(np.float64).mean()))
-            self.history["accuracy"].append(float(correct[fed].mean(dtype=np.float64)))
+            for name, row in measured.items():
+                self.history[name].append(float(row.astype(np.float64).mean()))
             self.history["gradient_norm"].append(norm)
-            steps.append((ids[fed], loss[fed], correct[fed]))
-        return Exposures(start, *map(np.concatenate, zip(*steps, strict=True)))
+            steps.append((ids[fed], *measured.values()))
+        ids, *values = map(np.concatenate, zip(*steps, strict=True))
+        return Exposures(start, ids, dict(zip(measures, values, strict=True)))
 
     def validate(self) -> Scores:
-        scores = self.validations[self.step] = validate(self.learner, self.setup.curriculum, self.setup.team)
-        if scores and not np.isfinite(scores["all"]["loss"]):
-            raise RunFailure(f"The validation loss is not finite after step {self.step}. Try a lower learning rate.")
+        scores = self.validations[self.step] = self._validator.validate()
+        for name, value in scores.get("all", {}).items():
+            if not np.isfinite(value):
+                raise RunFailure(
+                    f"The validation {name} is not finite after step {self.step}. Try a lower learning rate."
+                )
         return scores
 
     def probe(self) -> Scores:
-        scores = self.probes[self.step] = probe(self.learner, self.setup.curriculum, self.setup.team)
+        scores = self.probes[self.step] = self._validator.probe()
         return scores
 
     def checkpoint(self, ended: str | None = None) -> Checkpoint | None:
         """A snapshot of this step, which must be committed, for the leader alone."""
         setup, learner = self.setup, self.learner
-        random_states = [state for states in setup.team.gather(learner.random_states) for state in states]
+        own = learner.random_states, complaint(self._unchanging, fingerprints(learner.task))
+        by_rank, complaints = zip(*setup.team.gather(own), strict=True)
+        if changed := next(filter(None, complaints), None):
+            raise RunFailure(changed)
+        random_states = [state for states in by_rank for state in states]
         if not setup.team.leader:
             return None
         exposures = self.ledger.reconciled(setup.plan.cursor(self.step))
@@ -163,8 +124,8 @@ class Training:
             "ended": ended,
             "deadline": self.deadline,
             "deadline_setting": setup.config.run.deadline,
-            "model": learner.model.state_dict(),
-            "optimizer": {name: optimizer.state_dict() for name, optimizer in learner.optimizers.items()},
+            "model": learner.task.state_dict(),
+            "optimizer": {name: optimizer.state_dict() for name, optimizer in learner.update.optimizers.items()},
             "rank_rng": random_states,
             "exposures": exposures | {"entries_not_trained": setup.plan.schedule_entries - self.ledger.cursor},
             "breakdown": self.ledger.breakdown(),
@@ -173,21 +134,27 @@ class Training:
         return checkpoints.snapshot(contents)
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        self.history = {name: row.tolist() for name, row in checkpoint["metrics"]["steps"].items()}
+        if list(stored := checkpoint["metrics"]["steps"]) != list(self.history):
+            raise UserError(
+                f"it has the measures {', '.join(stored)}, and the task now gives {', '.join(self.history)}"
+            )
+        self.history = {name: row.tolist() for name, row in stored.items()}
         self.validations, self.probes = (dict(checkpoint["metrics"][name]) for name in ("validations", "probes"))
         if checkpoint["step"] != self.step or self.step > self.setup.plan.steps:
             raise UserError(f"step is {checkpoint['step']}, but it has the metrics of {self.step} steps")
         exposures = checkpoint["exposures"]
         plain = {name: value.numpy() if torch.is_tensor(value) else value for name, value in exposures.items()}
-        self.ledger.restore(plain, self.setup.plan.cursor(self.step))
+        self.ledger.restore(plain, checkpoint["breakdown"], self.setup.plan.cursor(self.step))
         self.learner.restore(checkpoint["model"], checkpoint["optimizer"], checkpoint["rank_rng"])
+        self._unchanging = fingerprints(self.learner.task)
         self.deadline = checkpoint["deadline"]
 
 
-def _require_finite(step: int, ids: Array, loss: Array, gradient_norm: float) -> None:
-    bad = ~np.isfinite(loss)
-    if bad.any() or not np.isfinite(gradient_norm):
-        what, states = ("loss", ids[bad]) if bad.any() else ("gradient", ids)
+def _require_finite(step: int, ids: Array, measured: dict[str, Array], gradient_norm: float) -> None:
+    """The loss is the likeliest cause, so it comes first."""
+    for what, values in (measured | {"gradient": np.full(len(ids), gradient_norm)}).items():
+        if not len(states := ids[~np.isfinite(values)]):
+            continue
         listed = ", ".join(map(str, states[:32])) + (f" and {len(states) - 32:,} more" if len(states) > 32 else "")
         raise RunFailure(
             f"The {what} is not finite at step {step}, on states {listed}. No checkpoint holds that step. "

@@ -6,9 +6,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from cm6.data import schedule
+from cm6.chess import schedule
+from cm6.chess.schedule import Labels, Order, paired_entries, summary
 from cm6.data.manifest import RowFormat
-from cm6.data.schedule import ENTRY, Labels, Order, paired_entries, write_schedule
+from cm6.data.schedule import ENTRY, write_schedule
 from cm6.data.writer import totals
 from cm6.errors import UserError
 
@@ -19,7 +20,8 @@ def build(path, source, kind, tie_counts, seed, **order):
     offsets = np.concatenate([[0], np.cumsum(tie_counts)]).astype(np.uint64)
     labels = Labels(np.array(source, np.uint8), np.array(kind, np.uint8), offsets)
     count = write_schedule(path, paired_entries(labels, Order(seed, **order)))
-    return np.fromfile(path, ENTRY), totals(RowFormat(layout="rows", vocabulary=64), labels, count) | {"seed": seed}
+    counts = totals(RowFormat(layout="rows", vocabulary=64), len(labels.kind), count)
+    return np.fromfile(path, ENTRY), counts | summary(labels, Order(seed))
 
 
 def labels(case):
@@ -34,7 +36,7 @@ def labels(case):
 def test_schedules_equal_the_reference(case, tmp_path):
     entries, summary = build(tmp_path / "schedule.bin", *labels(case), case["seed"])
     assert hashlib.sha256(entries.tobytes()).hexdigest() == case["sha256"]
-    assert summary == case["summary"]
+    assert summary == case["summary"] | {"shuffle": "affine", "theory_layout": "windows"}
     if "entries" in case:
         assert [list(entry) for entry in entries.tolist()] == case["entries"]
 

@@ -32,11 +32,12 @@ def test_steps_take_each_entry_once_and_deal_it_to_the_right_lane(seed):
 
 def test_a_tie_goes_into_the_targets_and_the_teacher_forcing_slots_together(data):
     curriculum = open_curriculum(data)
-    rows = gather(curriculum, np.arange(len(curriculum.schedule)))
-    for (state, _, tie), x, y in zip(curriculum.schedule.tolist(), rows.x.tolist(), rows.y.tolist(), strict=True):
+    found = gather(curriculum, np.arange(len(curriculum.schedule)))
+    rows = found.rows
+    for (state, _, tie), x, y in zip(curriculum.schedule.tolist(), rows["x"].tolist(), rows["y"].tolist(), strict=True):
         assert y == curriculum.ties[int(curriculum.offsets[state]) + tie].tolist()
         assert x == curriculum.x[state, :120].tolist() + y[:2]
-    assert (rows.y != curriculum.y[rows.ids]).any()
+    assert (rows["y"] != curriculum.y[found.ids]).any()
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ CONF = os.environ.get("CM6_TEST_SLURM_CONF")
 pytestmark = pytest.mark.skipif(not CONF, reason="needs a test SLURM: see tests/launch/cluster.sh")
 
 # Long enough to be interrupted from outside: 90 steps with a save after each.
-SLOW = ("train.micro_batch=1", "run.checkpoint_every=1", "run.keep_last=2", "model.layers=6")
+SLOW = ("train.micro_batch=1", "run.checkpoint_every=1", "run.keep_last=2", "model.layers=2")
 
 
 def slurm(*command, cwd=None, **variables):
@@ -51,7 +51,7 @@ class BatchJob:
 
 @pytest.fixture(scope="module")
 def straight(data, tmp_path_factory):
-    return Run(tmp_path_factory.mktemp("slurm") / "straight", data, SLOW).train()
+    return Run(tmp_path_factory.mktemp("slurm") / "straight", data, SLOW).train("run.checkpoint_every=")
 
 
 @pytest.fixture
@@ -94,7 +94,7 @@ def test_scancel_saves_and_stays_cancelled(run, straight, flags):
     slurm("scancel", job.id)
     assert job.wait() == ("CANCELLED", 0)
     assert run.read_status()["reason"] in ("received SIGTERM", "found the stop file")
-    assert run.train().result == straight.result
+    assert run.train("run.checkpoint_every=").result == straight.result
 
 
 @pytest.mark.parametrize(("flags", "warned"), [("--nodes=1", False), ("--nodes=2 --gres=gpu:1", True)])
@@ -108,7 +108,7 @@ def test_sigterm_to_the_batch_shell_alone_saves_and_never_requeues(run, straight
     assert job.wait() == ("COMPLETED", 0)
     assert (run.state[0], run.read_status()["reason"]) == ("paused", "found the stop file")
     assert not run.stop_file.exists()
-    assert run.train().result == straight.result
+    assert run.train("run.checkpoint_every=").result == straight.result
 
 
 def test_slurms_own_warning_during_start_up_requeues_up_to_the_cap(run):

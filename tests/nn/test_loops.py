@@ -9,10 +9,9 @@ from torch.nn import functional
 from cm6.chess.play.uci import serve
 from cm6.data.folder import open_curriculum
 from cm6.nn.loops import even_trajectory, short_trajectory, with_elapsed
-from cm6.nn.scorer import Scorer
 from cm6.nn.trunk import Trunk
 from cm6.train.randomness import seeded_state
-from tests.chess.model.test_models import ROWS, model
+from tests.chess.model.test_models import model
 
 VECTORS = json.loads((Path(__file__).parent.parent / "vectors/trajectories.json").read_text())
 CPU = torch.device("cpu")
@@ -49,7 +48,8 @@ def rows(data):
 
 def test_the_objective_and_its_gradient_are_as_designed(looped, rows):
     (x, y), short = rows, torch.tensor(with_elapsed([3, 1]))
-    loss, _, objective = Scorer(looped, ROWS, bf16=False)(x, y, short)
+    answer = looped({"x": x, "y": y, "short": short})
+    loss, objective = answer.loss, answer.objective
     full, brief = (looped.trunk(looped.embed(x), None, path) for path in (torch.tensor(with_elapsed([1] * 4)), short))
     losses = [functional.cross_entropy(looped.predict(h, x).flatten(0, 1), y.flatten()) for h in (full, brief)]
     expected = losses[0] + 0.1 * losses[1] + 0.1 * functional.mse_loss(brief, full.detach())
@@ -84,6 +84,7 @@ def test_each_lane_draws_its_trajectories_from_its_own_generator(run, monkeypatc
 
     monkeypatch.setattr(Trunk, "forward", spy)
     run.train("model.loops=6", "train.max_steps=5")
+    del drawn[:-20]  # those of the task's trial
     for lane in range(4):
         random.setstate(seeded_state(0, lane, CPU)["python"])
         assert drawn[lane::4] == [short_trajectory(6) for _ in range(5)]

@@ -33,7 +33,7 @@ def stored(tmp_path_factory):
 @pytest.fixture(scope="module")
 def written_here(stored, tmp_path_factory):
     """The release's files from this kind of CPU and this torch, on which alone the bytes can be the same."""
-    here = set_up_hardware(load_config(None, ["run.device=cpu"]), Team(0, 1, 0, 1, None, None)).environment()
+    here = set_up_hardware("cpu", "fp32", 1, Team(0, 1, 0, 1, None, None)).environment()
     there = read_checkpoint(RunFolder(stored / "paused/tiny").checkpoint(PAUSE))["environment"]
     if here | {"cm6": ""} == there | {"cm6": ""}:
         return stored
@@ -72,10 +72,21 @@ def assert_says_as_much(now, then, where=""):
         assert now == (pytest.approx(then, rel=1e-3) if isinstance(then, float) else then), where
 
 
+def without_pretend_labels(answer):
+    """The release took every window of tokens for an ordinary opening position of source 0."""
+    if answer.get("type") == "curriculum":
+        return answer | {"breakdown": {"all": answer["breakdown"]["0/0/0"]}}
+    for key in {"showings", "hardest"} & set(answer):
+        answer[key] = [at | dict.fromkeys(("source", "phase", "kind")) for at in answer[key]]
+    return answer | {"loss_by_showing": {}} if "loss_by_showing" in answer else answer
+
+
 @pytest.mark.parametrize("question", QUESTIONS)
 def test_a_command_answers_as_it_did(stored, cm6, monkeypatch, question):
     monkeypatch.chdir(stored)
     then = json.loads(Path("answers.json").read_text())[question]
+    if any(word.endswith(("/text", "/tokens")) for word in question.split()):
+        then = without_pretend_labels(then)
     assert_says_as_much(cm6(*question.split(), "--json"), then)
 
 
@@ -110,8 +121,13 @@ def test_the_command_that_started_a_run_carries_it_on_to_the_same_bytes(written_
 @pytest.mark.parametrize("name", RUNS)
 def test_a_released_config_gives_the_bytes_that_it_gave(written_here, enter, name):
     enter(written_here)
-    run = train(name, "again", f"--config=configs/{RUNS[name][0]}.yaml")
-    assert outcome(run) == outcome(RunFolder(Path("finished", name)))
+    now, then = train(name, "again", f"--config=configs/{RUNS[name][0]}.yaml"), RunFolder(Path("finished", name))
+    assert outcome(now)[::2] == outcome(then)[::2]
+    if RUNS[name][0] == "text":
+        results = then.read_results()
+        assert now.read_results() == results | {"breakdown": {"all": results["breakdown"]["0/0/0"]}}
+    else:
+        assert outcome(now) == outcome(then)
 
 
 @pytest.mark.parametrize("name", ["causal", "cpu", "demo", "looped", "text", "tiny", "two-gpu"])

@@ -19,7 +19,7 @@ def nudged(run, monkeypatch):
     def faulty(learner, *arguments):
         outcome = step(learner, *arguments)
         if next(calls) == 12:
-            learner.model.squares.data[0, 0] += 0.01
+            learner.task.squares.data[0, 0] += 0.01
         return outcome
 
     with monkeypatch.context() as patch:

@@ -30,7 +30,7 @@ def test_a_gpu_run_from_before_its_kernels_were_fixed_carries_on_with_a_mark(ref
     checkpoint = read_checkpoint(reference.checkpoint(5))
     checkpoint["environment"] |= {"device": "cuda (H100)", "cm6": version}
     checkpoint["rank_rng"] = [state | {"cuda": state["torch"]} for state in checkpoint["rank_rng"]]
-    assert check_resumable(checkpoint, reference.load(), checkpoint["environment"] | {"cm6": "0.3"}) == inexact
+    assert check_resumable(checkpoint, reference.load().run, checkpoint["environment"] | {"cm6": "0.3"}) == inexact
 
 
 @pytest.fixture

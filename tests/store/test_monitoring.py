@@ -9,11 +9,11 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugins.custom_scalar import layout_pb2
 
-from cm6.chess.play.policy import trained_model
 from cm6.data.folder import open_curriculum
+from cm6.nn.trained import trained_model
 from cm6.store.checkpoint import read_checkpoint
 from cm6.store.weights import load_weights
-from cm6.train import pace
+from cm6.train import pace, setup
 from tests.harness import ENTRIES, STEPS, Run
 
 
@@ -32,7 +32,8 @@ def losses_of(run):
 @pytest.fixture(scope="module")
 def killed(data, tmp_path_factory):
     """Killed twice, each time three steps after a checkpoint, with those steps' events and losses on the disk."""
-    run = Run(tmp_path_factory.mktemp("killed") / "run", data, ("run.log_every=1", "run.validate_every=4"))
+    often = "run.log_every=1", "run.validate_every=4", "run.probe_every=500"
+    run = Run(tmp_path_factory.mktemp("killed") / "run", data, often)
     for step in (4, 14):
         with run.start(fault=["die_after_flushing", step]) as job:
             assert job.wait() == 1
@@ -100,7 +101,8 @@ def test_the_accuracy_of_the_slices_adds_up_to_the_whole(trained):
 
 
 def test_every_chart_of_the_layout_has_a_line_and_the_config_is_there(run, monkeypatch):
-    monkeypatch.setattr(pace, "peak_flops", lambda hardware, team: 1e12)
+    for module in (pace, setup):
+        monkeypatch.setattr(module, "peak_flops", lambda hardware, team: 1e12)
     events = events_of(run.train())
     layout = layout_pb2.Layout.FromString(events.Tensors("custom_scalars__config__")[0].tensor_proto.string_val[0])
     charts = [chart for category in layout.category for chart in category.chart]

@@ -180,7 +180,7 @@ def test_a_non_finite_loss_names_its_step_and_state_and_reaches_no_checkpoint(ru
 
     def poisoned(model, h, x):
         logits = predict(model, h, x)
-        if model.training and next(calls) == 4 * 7 + 1:  # step 8, lane 1
+        if model.training and next(calls) == 3 + 4 * 7 + 1:  # after the task's trial: step 8, lane 1
             logits[2] = logits[2] * float("nan")
         return logits
 
@@ -197,7 +197,7 @@ def test_a_non_finite_gradient_in_the_last_step_gives_no_result(run, monkeypatch
     def poisoned(learner, batch):
         outcome = add_gradients(learner, batch)
         if next(calls) == STEPS:
-            learner.model.squares.grad[0, 0] = float("inf")
+            learner.task.squares.grad[0, 0] = float("inf")
         return outcome
 
     monkeypatch.setattr(Learner, "_add_gradients", poisoned)

@@ -81,7 +81,7 @@ def test_four_processes_on_gpus_give_the_bytes_of_one(new_run):
 
 def test_adding_lanes_from_left_to_right_gives_other_bytes(run, reference, monkeypatch):
     """The negative control of the test above: this is what plain gradient accumulation does."""
-    monkeypatch.setattr(lane_sum.LaneSum, "keep_lane", lambda self, copy: None)
+    monkeypatch.setattr(lane_sum.LaneSum, "keep_lane", lambda self: None)
     assert run.train().result[0] != reference.result[0]
 
 

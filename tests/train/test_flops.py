@@ -1,14 +1,18 @@
 import pytest
 
 from cm6.config.settings import ModelSettings
-from cm6.data.manifest import RowFormat
+from cm6.data.folder import open_curriculum
 from cm6.train.flops import flops_per_row
+from cm6.train.randomness import CPU
+from cm6.train.scorer import Scorer
+from cm6.train.tasks import build_task
 
 
 @pytest.mark.parametrize("attention", ["matmul", "sdpa"])
-def test_the_count_is_the_textbook_one_whatever_the_kernel(attention):
-    width, layers, tokens, vocabulary = 32, 3, 16, 50
+def test_the_count_is_the_textbook_one_whatever_the_kernel(text_data, attention):
+    curriculum, width, layers = open_curriculum(text_data), 32, 3
+    rows = curriculum.manifest.rows
     settings = ModelSettings(kind="causal", width=width, layers=layers, heads=2, mlp_ratio=4, attention=attention)
-    weights = 12 * layers * width**2 + width * vocabulary
-    rows = RowFormat(layout="tokens", vocabulary=vocabulary, block_size=tokens)
-    assert flops_per_row(settings, rows) == tokens * (6 * weights + 12 * layers * width * tokens)
+    weights, tokens = 12 * layers * width**2 + width * rows.vocabulary, rows.block_size
+    scorer = Scorer(build_task(settings, rows, seed=0), CPU, bf16=False)
+    assert flops_per_row(scorer, curriculum, CPU) == tokens * (6 * weights + 12 * layers * width * tokens)

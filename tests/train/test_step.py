@@ -10,11 +10,12 @@ from torch.nn import functional
 
 from cm6.data.gather import gather
 from cm6.data.plan import EMPTY
-from cm6.nn.scorer import build_model
 from cm6.train.prefetch import prefetch
 from cm6.train.randomness import drawing_from, seeded_state
+from cm6.train.setup import set_up
+from cm6.train.tasks import build_task
 from cm6.train.team import join_team
-from cm6.train.training import Training, set_up
+from cm6.train.training import Training
 from tests.harness import DEVICES, ENTRIES, STEPS
 
 
@@ -29,19 +30,19 @@ def training_of(config):
 @pytest.mark.parametrize("micro_batch", [4, 17, 179])
 def test_a_short_last_step_with_an_empty_lane_has_the_gradient_of_one_batch(run, device, kind, micro_batch):
     settings = f"model.kind={kind} train.micro_batch={micro_batch} run.device={device}".split()
-    config = run.load(*settings, "model.dropout=0", "train.clip_norm=", "train.precision=fp32")
+    config = run.load(*settings, "model.dropout=0", "train.clip_norm=", "train.optimizer=muon", "train.precision=fp32")
     with training_of(config) as training:
         setup, learner = training.setup, training.learner
         last = setup.plan.steps
         with prefetch(setup.curriculum, setup.plan, learner.lanes, last, learner.device) as batches:
             learner.step(next(batches), lr_scale=0)
 
-    rows = gather(setup.curriculum, np.arange(setup.plan.cursor(last - 1), ENTRIES))
+    rows = gather(setup.curriculum, np.arange(setup.plan.cursor(last - 1), ENTRIES)).rows
     assert (setup.plan.entries(last) == EMPTY).all(axis=1).any()
-    plain = build_model(config.model, setup.curriculum.manifest.rows, config.train.seed)
-    x, y = (torch.tensor(slots.astype(int)) for slots in (rows.x, rows.y))
+    plain = build_task(config.model, setup.curriculum.manifest.rows, config.train.seed)
+    x, y = (torch.tensor(slots.astype(int)) for slots in rows.values())
     functional.cross_entropy(plain(x).flatten(0, 1), y.flatten()).backward()
-    for ours, expected in zip(learner.model.parameters(), plain.parameters(), strict=True):
+    for ours, expected in zip(learner.task.parameters(), plain.parameters(), strict=True):
         torch.testing.assert_close(ours.grad.cpu(), expected.grad)
 
 
@@ -61,7 +62,7 @@ def test_each_lane_has_its_own_streams_and_they_carry_on():
 
 def test_validation_equals_scoring_one_state_at_a_time(reference):
     with training_of(reference.load()) as training:
-        curriculum, model = training.setup.curriculum, training.learner.model.eval()
+        curriculum, model = training.setup.curriculum, training.learner.task.eval()
     model.load_state_dict(reference.newest()["model"])
     losses, hits = [], []
     for x, y in zip(curriculum.val_x.tolist(), curriculum.val_y.tolist(), strict=True):
@@ -87,7 +88,7 @@ def test_clipping_bounds_the_gradient_and_the_norm_is_reported_before_it(run):
         training.batches() as batches,
     ):
         norm = training.learner.step(next(batches), lr_scale=0).gradient_norm
-    clipped = torch.cat([weight.grad.flatten() for weight in training.learner.model.parameters()]).norm()
+    clipped = torch.cat([weight.grad.flatten() for weight in training.learner.task.parameters()]).norm()
     assert norm > 0.1
     assert clipped.item() == pytest.approx(0.01, rel=1e-3)
 

@@ -7,18 +7,16 @@ from functools import partial
 import chess
 import numpy as np
 
-from cm6.chess.audit.structure import Arrays, Fault, chunks, forbid
-from cm6.chess.rows import Array
+from cm6.audit.files import Fault, chunks, forbid
 from cm6.data.manifest import Manifest
 from cm6.parallel import worker_processes
-
-LAYOUT = "cm6-chess-v1"
+from cm6.types import Array, Rows
 
 _SAMPLE = 4000
 _BATCH = 1000
 
 
-def check_contexts(arrays: Arrays, manifest: Manifest) -> str:
+def check_contexts(arrays: Rows, manifest: Manifest) -> str:
     """Equal fingerprints only point at suspects; the slots themselves decide."""
     x, val_x = arrays["x"], arrays["val_x"]
     for prefix in ("", "val_"):
@@ -42,7 +40,7 @@ def _fingerprints(x: Array) -> Iterator[Array]:
     return (np.einsum("ns,s->n", x[part, :120], weights) for part in chunks(len(x)))
 
 
-def check_legality(arrays: Arrays, manifest: Manifest, full: bool, worker_count: int | None) -> str:
+def check_legality(arrays: Rows, manifest: Manifest, full: bool, worker_count: int | None) -> str:
     """Theory has a sample of its own, so that it is checked however rare it is."""
     rng = np.random.default_rng(manifest.seed)
     kind, offsets, ties = arrays["kind"], arrays["offsets"], arrays["ties"]

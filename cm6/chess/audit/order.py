@@ -1,17 +1,13 @@
-"""The checks of a schedule: ranges and caps, each state's showings, their spacing, and how well it mixes."""
+"""The checks of a schedule: ranges and caps, each state's showings, and their spacing."""
 
 import numpy as np
 
-from cm6.chess.audit.structure import Arrays, Caution, Fault, chunks, forbid
-from cm6.chess.rows import Array
+from cm6.audit.files import Fault, chunks, forbid
 from cm6.data.manifest import Manifest
-
-_DRAWS = 512  # consecutive entries in which mixing is judged
-_STRETCHES = 16
-_LEAST_VARIETY = 0.7  # of what a shuffle gives
+from cm6.types import Rows
 
 
-def check_showings(arrays: Arrays, manifest: Manifest) -> str:
+def check_showings(arrays: Rows, manifest: Manifest) -> str:
     """A composite schedule may leave out states and showings, and take the sources in any order."""
     schedule, kind, offsets = arrays["schedule"], arrays["kind"], arrays["offsets"]
     own_order = manifest.shuffle == "composite"
@@ -45,7 +41,7 @@ def check_showings(arrays: Arrays, manifest: Manifest) -> str:
     )
 
 
-def check_spacing(arrays: Arrays, manifest: Manifest) -> str:
+def check_spacing(arrays: Rows, manifest: Manifest) -> str:
     schedule = arrays["schedule"]
     places = np.concatenate(
         [p.start + np.flatnonzero(arrays["kind"][schedule["id"][p]]) for p in chunks(len(schedule))]
@@ -57,37 +53,7 @@ def check_spacing(arrays: Arrays, manifest: Manifest) -> str:
         return "no state is shown twice"
     gaps, states = np.diff(places[order])[again], ids[order][1:][again]
     # Stages differ in length by a pair, and spreading rounds each place.
-    slack = {"windows": 1, "spread": 4}.get(manifest.theory_layout, len(schedule))
+    slack = {"windows": 1, "spread": 4}.get(manifest.theory_layout or "", len(schedule))
     if gaps.min() < len(schedule) // 3 - slack:
         raise Fault(f"showings of state {states[gaps.argmin()]} are less than a third of the schedule apart")
     return f"showings at least {gaps.min():,} entries apart, and {np.median(gaps):,.0f} at the median"
-
-
-def check_mixing(arrays: Arrays, manifest: Manifest, by_game: bool) -> str:
-    """Rows with no origin may well lie game by game, so for them, neighbours in storage stand in for a game."""
-    schedule, rng = arrays["schedule"], np.random.default_rng(0)
-    what = "games" if by_game else "thousandths of the stored states"
-
-    def variety(ids: Array) -> int:
-        if not by_game:
-            return len(np.unique(ids.astype(np.int64) * 1000 // manifest.unique_states))
-        return len(np.unique(arrays["origin"][ids][["file", "game"]]))
-
-    def pool(ids: Array, source: int) -> Array:
-        return ids[(arrays["kind"][ids] == 0) & (arrays["source"][ids] == source)] if "kind" in arrays else ids
-
-    for source in range(2):
-        shuffled = pool(
-            schedule["id"][rng.choice(len(schedule), min(len(schedule), 8 * _DRAWS), replace=False)], source
-        )
-        found = expected = 0
-        for start in np.linspace(0, max(0, len(schedule) - 2 * _DRAWS), _STRETCHES).astype(int):
-            ids = pool(schedule["id"][start : start + 2 * _DRAWS], source)[: min(_DRAWS, len(shuffled))]
-            found, expected = found + variety(ids), expected + variety(rng.permutation(shuffled)[: len(ids)])
-        if found < _LEAST_VARIETY * expected:
-            remedy = {"affine": ". Use --shuffle full", "sequential": ". Use --order permuted"}.get(
-                manifest.shuffle, ""
-            )
-            share = f"{found / expected:.0%}"
-            raise Caution(f"consecutive entries cluster: they come from {share} as many {what} as a shuffle's{remedy}")
-    return f"consecutive entries come from about as many {what} as a shuffle's"

@@ -4,27 +4,26 @@ from typing import Any
 
 import numpy as np
 
+from cm6.chess.decisions import Decisions
 from cm6.chess.evaluate.grading import grade, questions
 from cm6.chess.evaluate.intervals import summarize
 from cm6.chess.play.policy import Policy
 from cm6.chess.rows import BOOK, EXACT, KINDS, SOURCES
-from cm6.data.folder import Curriculum
-from cm6.data.places import theory_sample
 
 _THEORY_STATES = 10_000  # of each kind
 
 
-def evaluate_validation(policy: Policy, curriculum: Curriculum) -> dict[str, Any]:
+def evaluate_validation(policy: Policy, curriculum: Decisions) -> dict[str, Any]:
     """The set doesn't record its games, so the intervals take its states for independent."""
     grades = grade(policy, questions(curriculum.val_x, curriculum.val_y[:, None]))
     parts = {f"source{source}": grades[curriculum.val_source == source] for source in range(SOURCES)}
     return {name: summarize(part, np.arange(len(part))) for name, part in parts.items() if len(part)}
 
 
-def evaluate_theory(policy: Policy, curriculum: Curriculum) -> dict[str, Any]:
+def evaluate_theory(policy: Policy, curriculum: Decisions) -> dict[str, Any]:
     scores = {}
     for kind in (BOOK, EXACT):
-        if len(ids := theory_sample(curriculum, kind, _THEORY_STATES)):
+        if len(ids := curriculum.theory_sample(kind, _THEORY_STATES)):
             asked = questions(curriculum.x[ids], [curriculum.ties_of(state) for state in ids])
             scores[KINDS[kind]] = summarize(grade(policy, asked), ids)
     return scores

@@ -15,9 +15,10 @@ from cm6.chess.play.policy import Policy
 from cm6.chess.prepare.split import game_hashes, is_held_out
 from cm6.chess.readers.batches import GameBatch, Tally, game_batches
 from cm6.chess.readers.encoder import encode
-from cm6.chess.rows import PHASES, Array
+from cm6.chess.rows import PHASES
 from cm6.errors import UserError
 from cm6.parallel import Workers
+from cm6.types import Array
 
 # Maia's protocol: openings are memorized, and moves in a scramble say little.
 _OPENING_PLIES = 10

@@ -8,7 +8,8 @@ import numpy as np
 from cm6.chess.play.policy import Policy
 from cm6.chess.readers.encoder import decode_boards
 from cm6.chess.readers.moves import legal_moves
-from cm6.chess.rows import NO_PROMOTION, TARGETS, Array
+from cm6.chess.rows import NO_PROMOTION, TARGETS
+from cm6.types import Array
 
 GRADE = np.dtype([("top1", "?"), ("top3", "?"), ("legal", "?"), ("loss", "f4"), ("choice", "u1", TARGETS)])
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from cm6.chess.rows import Array
+from cm6.types import Array
 
 _Z = 1.959964
 _FEWEST_GROUPS = 10

@@ -16,8 +16,8 @@ from cm6.chess.readers.games import read_fen
 from cm6.chess.readers.lines import Line, Lines, Target
 from cm6.chess.readers.moves import mating_moves
 from cm6.chess.readers.puzzles import Puzzle, read_puzzles
-from cm6.chess.rows import Array
 from cm6.parallel import Workers
+from cm6.types import Array
 
 _BATCH = 256
 

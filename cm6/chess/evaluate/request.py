@@ -11,6 +11,7 @@ from cm6.chess.evaluate.games import Protocol, evaluate_games
 from cm6.chess.evaluate.puzzles import evaluate_puzzles
 from cm6.chess.play.policy import Policy
 from cm6.chess.readers.batches import find_games
+from cm6.chess.trace import require_chess
 from cm6.errors import UserError
 from cm6.parallel import worker_processes
 from cm6.store.record import find_curriculum
@@ -44,7 +45,7 @@ def evaluate(request: Request) -> dict[str, Any]:
     report: dict[str, Any] = {"step": weights.step, "final_state_sha256": weights.sha256}
     split = None
     if by_default or request.theory or request.held_out:
-        curriculum = find_curriculum(request.model, weights.identity, request.data)
+        curriculum = require_chess(find_curriculum(request.model, weights.identity, request.data), "cm6 eval")
         if request.held_out:
             split = curriculum.manifest.seed, curriculum.manifest.preparation["validation_share"]
         if by_default:

@@ -1,17 +1,21 @@
 """A transformer over the 64 squares, for cm6's own chess rows."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from cm6.chess import context
 from cm6.chess.model import features
 from cm6.chess.model.geometry import geometry_biases
 from cm6.chess.model.sight import SIGHT_FEATURES, Sight
 from cm6.chess.rows import CONTEXT_SLOTS, NO_PROMOTION, TARGET_CLASSES
-from cm6.config.settings import ModelSettings
-from cm6.nn.interface import Continuations, Model
+from cm6.config.settings import Shape
+from cm6.data.manifest import RowFormat
+from cm6.errors import UserError
+from cm6.nn.model import Continuations, Model
 from cm6.nn.trunk import Trunk
 
 _PROMOTIONS = TARGET_CLASSES - NO_PROMOTION
@@ -20,7 +24,7 @@ _OUT_OF_REACH = 20.0  # taken off the score of a move that its piece can't make
 
 
 class BoardModel(Model):
-    def __init__(self, settings: ModelSettings) -> None:
+    def __init__(self, settings: Shape) -> None:
         super().__init__()
         width = settings.width
         self.sight = Sight()
@@ -70,3 +74,11 @@ class BoardModel(Model):
             ],
             2,
         )
+
+
+class BoardTask(BoardModel):
+    def __init__(self, data: RowFormat, **options: Any) -> None:
+        if data.layout != context.LAYOUT:
+            remedy = "Name a task of your own in model.kind" if data.arrays else "Set model.kind=causal"
+            raise UserError(f"model.kind: board reads only {context.LAYOUT} rows, not {data.layout}. {remedy}.")
+        super().__init__(Shape.of(options))

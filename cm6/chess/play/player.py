@@ -10,8 +10,8 @@ import numpy as np
 from cm6.chess.context import DEFAULT_RATING
 from cm6.chess.readers.encoder import encode_next
 from cm6.chess.readers.lines import NOT_KNOWN, Line, target_of
-from cm6.chess.rows import Array
 from cm6.nn.drawing import draw
+from cm6.types import Array
 
 if TYPE_CHECKING:
     from cm6.chess.play.policy import Policy

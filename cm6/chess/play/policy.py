@@ -1,51 +1,18 @@
 """What a trained model thinks of whole moves, in fp32."""
 
 from dataclasses import dataclass
-from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from pydantic import BaseModel, ValidationError
 from torch import Tensor
 
 from cm6.chess import context
-from cm6.chess.rows import CONTEXT_SLOTS, Array
-from cm6.config.settings import ModelSettings
-from cm6.data.manifest import RowFormat
+from cm6.chess.rows import CONTEXT_SLOTS
 from cm6.errors import UserError
-from cm6.nn.interface import Continuations, Model
-from cm6.nn.scorer import build_model
+from cm6.nn.model import Continuations
+from cm6.nn.trained import trained_model
 from cm6.store.weights import Weights
-
-Form = TypeVar("Form", bound=BaseModel)
-
-
-def row_format(weights: Weights) -> RowFormat:
-    return _understood(
-        RowFormat, {key: item for key, item in weights.identity["curriculum"].items() if key != "sha256"}
-    )
-
-
-def _understood(form: type[Form], fields: dict[str, Any]) -> Form:
-    try:
-        return form.model_validate(fields)
-    except ValidationError as error:
-        field = ".".join(map(str, error.errors()[0]["loc"]))
-        raise UserError(f"This cm6 doesn't understand the model's {field}. Use the version that trained it.") from error
-
-
-def trained_model(weights: Weights, loops: int | None = None) -> Model:
-    """`loops` is a smaller budget for a looped model."""
-    settings = _understood(ModelSettings, weights.identity["model"])
-    model = build_model(settings, row_format(weights), seed=0)
-    model.load_state_dict(weights.tensors)
-    if loops is not None:
-        if settings.loops is None:
-            raise UserError("--loops is for a model that was trained with model.loops, and this one was not.")
-        if not 1 <= loops <= settings.loops:
-            raise UserError(f"--loops must be from 1 to {settings.loops}, this model's model.loops.")
-        model.trunk.budget = loops
-    return model.eval().requires_grad_(False)
+from cm6.types import Array
 
 
 def joint_log_probs(continuations: Continuations, moves_BMY: Tensor) -> Tensor:

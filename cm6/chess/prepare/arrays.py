@@ -1,21 +1,19 @@
-"""Opens a user's arrays, and checks what a schedule needs of them. The audit checks the rest."""
+"""Checks what a schedule needs of a user's ready-made rows. The audit checks the rest."""
 
-import zipfile
-import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from cm6.chess.rows import INPUT_SLOTS, KINDS, PHASES, SOURCES, TARGETS, Array
+from cm6.chess.rows import INPUT_SLOTS, KINDS, PHASES, SOURCES, TARGETS
 from cm6.errors import UserError
+from cm6.types import Array
 
 Arrays = dict[str, Array]
 
 _REQUIRED = ("x", "y", "source", "phase", "kind", "offsets", "ties")
 _VALIDATION = ("val_x", "val_y")
+NAMES = (*_REQUIRED, *_VALIDATION)
 _MOST_TIES = 2**16 - 1
 _CHUNK = 1 << 16
 
@@ -24,38 +22,9 @@ def chunks(length: int) -> Iterator[slice]:
     return (slice(start, start + _CHUNK) for start in range(0, length, _CHUNK))
 
 
-def open_arrays(path: Path) -> Arrays:
-    """A folder of .npy files is mapped. The members of an .npz have to be read into memory."""
-    arrays: Arrays = {}
-    if path.is_dir():
-        for name in (*_REQUIRED, *_VALIDATION):
-            if (file := path / f"{name}.npy").exists():
-                with _reading(str(file)):
-                    arrays[name] = np.lib.format.open_memmap(file, mode="r")
-        return arrays
-    with path.open("rb") as archive_file:
-        if not zipfile.is_zipfile(archive_file):
-            raise UserError(f"{path} is cut off, or no .npz. Give a file from numpy.savez, or a folder of .npy files.")
-    with _reading(str(path)), np.load(path, allow_pickle=False) as archive:
-        for name in set(archive) & {*_REQUIRED, *_VALIDATION}:
-            with _reading(f"{name} in {path}"):
-                arrays[name] = archive[name]
-    return arrays
-
-
-@contextmanager
-def _reading(what: str) -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        if "object" in str(error).lower():
-            raise UserError(f"{what} is pickled, and cm6 loads no pickles. Save it as an array of integers.") from error
-        raise UserError(f"{what} can't be read: {error}. Save it again with numpy.") from error
-
-
 def checked_shapes(given: Mapping[str, ArrayLike]) -> Arrays:
     """All the arrays, with an empty validation set if there is none. This reads none of their values."""
-    names = (*_REQUIRED, *_VALIDATION) if set(_VALIDATION) & set(given) else _REQUIRED
+    names = NAMES if set(_VALIDATION) & set(given) else _REQUIRED
     if missing := [name for name in names if name not in given]:
         raise UserError(
             f"The array {missing[0]} is missing. Give {', '.join(_REQUIRED)}, and both or none of val_x, val_y."

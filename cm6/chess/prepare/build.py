@@ -10,6 +10,7 @@ import numpy as np
 
 from cm6.audit.finishing import pass_audit
 from cm6.chess import context
+from cm6.chess.context import position_hashes
 from cm6.chess.prepare.baselines import baselines
 from cm6.chess.prepare.candidates import Sifter
 from cm6.chess.prepare.recipe import Recipe
@@ -21,14 +22,15 @@ from cm6.chess.readers import books
 from cm6.chess.readers.batches import Tally, find_games
 from cm6.chess.readers.streams import STANDARD_INPUT, find_files
 from cm6.chess.readers.tablebases import Tablebases
-from cm6.chess.rows import ORDINARY, SHOWINGS, SOURCES, Array
+from cm6.chess.rows import ORDINARY, SHOWINGS, SOURCES
+from cm6.chess.schedule import Order, paired_entries, stored_labels, summary
 from cm6.data.manifest import RowFormat
-from cm6.data.schedule import Order, paired_entries
-from cm6.data.writer import seal, stored_labels, write_arrays
+from cm6.data.writer import seal, write_arrays
 from cm6.errors import UserError
 from cm6.files import atomic_folder
-from cm6.hashing import among, mix, position_hashes
+from cm6.hashing import among, mix
 from cm6.parallel import worker_processes
+from cm6.types import Array
 
 _RANDOM_ENDGAMES = "(random endgames)"  # stands for a file in their origins
 _BASELINE_STATES = 200_000
@@ -57,7 +59,7 @@ def prepare_chess(recipe: Recipe, out: Path | None, workers: int | None = None) 
             write_arrays(folder, _chunks(choice, scratch))
         rows = RowFormat(layout=context.LAYOUT, vocabulary=context.VOCABULARY)
         labels, order = stored_labels(folder), Order(recipe.seed, recipe.theory_layout, recipe.shuffle)
-        seal(folder, rows, labels, order, paired_entries(labels, order), choice.origin_files, choice.report)
+        seal(folder, rows, paired_entries(labels, order), choice.origin_files, choice.report, summary(labels, order))
         pass_audit(folder, workers=workers)
     return choice.report
 

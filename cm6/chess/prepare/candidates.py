@@ -5,20 +5,22 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from cm6.chess.context import context_hashes, position_hashes
 from cm6.chess.prepare.filters import Filters
 from cm6.chess.prepare.recipe import Recipe
 from cm6.chess.prepare.sampling import Handles, keys_of
 from cm6.chess.prepare.split import game_hashes, identities, is_held_out
 from cm6.chess.prepare.states import Scratch, new_states
+from cm6.chess.readers import bitboards as bb
 from cm6.chess.readers.batches import GameBatch, Replayed, Tally
 from cm6.chess.readers.encoder import encode
 from cm6.chess.readers.games import Unusable, ratings_of
 from cm6.chess.readers.lines import Lines
 from cm6.chess.readers.moves import mating_moves
 from cm6.chess.readers.pgn import GameText
-from cm6.chess.rows import SOURCES, Array
-from cm6.hashing import context_hashes, mix, position_hashes
-from cm6.readers import bitboards as bb
+from cm6.chess.rows import SOURCES
+from cm6.hashing import mix
+from cm6.types import Array
 
 GAME = np.dtype(
     [

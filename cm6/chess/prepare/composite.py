@@ -5,9 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from cm6.chess.rows import ORDINARY, SOURCES, Array
-from cm6.data.schedule import ENTRY, Labels
+from cm6.chess.rows import ORDINARY, SOURCES
+from cm6.chess.schedule import Labels
+from cm6.data.schedule import ENTRY
 from cm6.errors import UserError
+from cm6.types import Array
 
 COMPOSITE = "composite"
 

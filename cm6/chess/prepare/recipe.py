@@ -7,7 +7,7 @@ from pathlib import Path
 
 from cm6.chess.prepare.filters import Filters
 from cm6.chess.rows import SERIALIZED_SLOTS, SOURCES
-from cm6.data.schedule import DEFAULT_SEED, Order
+from cm6.chess.schedule import DEFAULT_SEED, Order
 from cm6.errors import UserError
 
 READERS = ("arrays", "python-chess")

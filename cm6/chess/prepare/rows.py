@@ -9,16 +9,19 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from cm6.audit.finishing import pass_audit
-from cm6.chess.prepare.arrays import Arrays, check_values, checked_shapes, chunks, open_arrays
+from cm6.chess.context import context_hashes
+from cm6.chess.prepare.arrays import NAMES, Arrays, check_values, checked_shapes, chunks
 from cm6.chess.prepare.composite import COMPOSITE, composite_entries, open_composite
 from cm6.chess.prepare.recipe import Recipe
-from cm6.chess.rows import NO_PROMOTION, ORIGIN, SERIALIZED_SLOTS, Array
+from cm6.chess.rows import NO_PROMOTION, ORIGIN, SERIALIZED_SLOTS
+from cm6.chess.schedule import DEFAULT_SEED, Labels, Order, paired_entries, summary
 from cm6.data.manifest import RowFormat
-from cm6.data.schedule import DEFAULT_SEED, Labels, Order, paired_entries
+from cm6.data.sources import open_arrays
 from cm6.data.writer import seal, write_arrays
 from cm6.errors import UserError
 from cm6.files import atomic_folder
-from cm6.hashing import among, context_hashes
+from cm6.hashing import among
+from cm6.types import Array
 
 LAYOUT = "rows"
 
@@ -46,7 +49,7 @@ def prepare_rows(
             raise UserError("A composite schedule is the whole order. Leave out --theory-layout and --shuffle.")
         order = replace(order, theory_layout=COMPOSITE, shuffle=COMPOSITE)
     name = Path(arrays).resolve().name if isinstance(arrays, str | Path) else "(arrays)"
-    given = checked_shapes(open_arrays(Path(arrays)) if isinstance(arrays, str | Path) else arrays)
+    given = checked_shapes(open_arrays(Path(arrays), NAMES) if isinstance(arrays, str | Path) else arrays)
     _check_ceiling(np.arange(len(given["x"])), "states", max_slots, "--max-slots")
     _check_ceiling(theory := np.flatnonzero(given["kind"]), "theory states", max_theory_slots, "--max-theory-slots")
     check_values(given)
@@ -67,7 +70,8 @@ def prepare_rows(
     with atomic_folder(Path(out)) as folder:
         write_arrays(folder, _chunks(given, contexts))
         entries = paired_entries(labels, order) if packed is None else composite_entries(packed, labels)
-        manifest = seal(folder, RowFormat(layout=LAYOUT, vocabulary=vocabulary), labels, order, entries, [name], report)
+        rows = RowFormat(layout=LAYOUT, vocabulary=vocabulary)
+        manifest = seal(folder, rows, entries, [name], report, summary(labels, order))
         pass_audit(folder, users_own=True)
     return report | {"schedule_entries": manifest.schedule_entries}
 

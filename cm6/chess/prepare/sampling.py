@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cm6.chess.rows import Array
 from cm6.hashing import mix
+from cm6.types import Array
 
 
 @dataclass(frozen=True)

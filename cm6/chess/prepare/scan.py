@@ -12,8 +12,9 @@ from cm6.chess.prepare.candidates import Candidates, Sifter
 from cm6.chess.prepare.sampling import Handles, Sample
 from cm6.chess.prepare.split import SeenGames
 from cm6.chess.readers.batches import Tally, game_batches
-from cm6.chess.rows import SOURCES, Array
+from cm6.chess.rows import SOURCES
 from cm6.parallel import Workers
+from cm6.types import Array
 
 
 @dataclass(frozen=True)

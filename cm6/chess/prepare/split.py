@@ -9,9 +9,9 @@ import numpy as np
 
 from cm6.chess.readers.lines import Lines
 from cm6.chess.readers.pgn import GameText
-from cm6.chess.rows import Array
 from cm6.errors import UserError
 from cm6.hashing import hash_words, mix
+from cm6.types import Array
 
 # Different people do play the same short game, so its tags must agree too.
 _UNMISTAKABLE_PLIES = 40

@@ -9,7 +9,8 @@ import numpy as np
 
 from cm6.chess import context
 from cm6.chess.readers.encoder import Rows
-from cm6.chess.rows import INPUT_SLOTS, ORIGIN, TARGETS, Array, set_targets
+from cm6.chess.rows import INPUT_SLOTS, ORIGIN, TARGETS, set_targets
+from cm6.types import Array
 
 # The slots that are in use, each in as few bytes as its tokens need. The scratch file's size sets the speed.
 _PARTS = {

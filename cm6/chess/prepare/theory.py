@@ -16,6 +16,7 @@ import numpy as np
 from tqdm import tqdm
 
 from cm6.chess import context
+from cm6.chess.context import context_hashes, position_hashes
 from cm6.chess.prepare.recipe import Recipe
 from cm6.chess.prepare.sampling import Handles, first_of_each, keys_of
 from cm6.chess.prepare.scan import Scan
@@ -26,9 +27,10 @@ from cm6.chess.readers.encoder import decode_boards, encode_next
 from cm6.chess.readers.lines import Line, target_of
 from cm6.chess.readers.moves import legal_moves, mating_moves
 from cm6.chess.readers.tablebases import Tablebases, random_position
-from cm6.chess.rows import BOOK, EXACT, PHASES, SOURCES, TARGETS, Array
-from cm6.hashing import context_hashes, mix, position_hashes
+from cm6.chess.rows import BOOK, EXACT, PHASES, SOURCES, TARGETS
+from cm6.hashing import mix
 from cm6.parallel import Workers
+from cm6.types import Array
 
 POOLS = ("mates", "game_endgames", "random_endgames", "book")  # A position in several belongs to the first.
 

@@ -15,8 +15,8 @@ from cm6.chess.readers.lockstep import replay_together
 from cm6.chess.readers.pgn import GameText, tokens
 from cm6.chess.readers.splitter import split_games
 from cm6.chess.readers.streams import Advance, find_files, read_texts
-from cm6.chess.rows import Array
 from cm6.errors import UserError
+from cm6.types import Array
 
 _BATCH_GAMES = 2000
 _BATCH_CHARACTERS = 8 << 20

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 import chess
 import numpy as np
 
-from cm6.chess.rows import NO_PROMOTION, Array
+from cm6.chess.rows import NO_PROMOTION
+from cm6.types import Array
 
 # A piece's row is python-chess's piece type less one. CASTLING has the rooks' squares, EN_PASSANT the square passed.
 PAWNS, KNIGHTS, BISHOPS, ROOKS, QUEENS, KINGS, BLACK, TURN, CASTLING, EN_PASSANT = range(10)

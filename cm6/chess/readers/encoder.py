@@ -7,9 +7,10 @@ import chess
 import numpy as np
 
 from cm6.chess import context
+from cm6.chess.readers import bitboards as bb
 from cm6.chess.readers.lines import NOT_KNOWN, Line, Lines
-from cm6.chess.rows import ENDGAME, INPUT_SLOTS, MIDDLEGAME, OPENING, Array, set_targets
-from cm6.readers import bitboards as bb
+from cm6.chess.rows import ENDGAME, INPUT_SLOTS, MIDDLEGAME, OPENING, set_targets
+from cm6.types import Array
 
 _CASTLING_ROOKS = (chess.H1, chess.A1, chess.H8, chess.A8)
 _OPENING_PLIES = 20

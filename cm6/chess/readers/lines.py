@@ -10,7 +10,8 @@ import numpy as np
 
 from cm6.chess import context
 from cm6.chess.readers.bitboards import WORDS, words_of
-from cm6.chess.rows import NO_PROMOTION, TARGETS, Array
+from cm6.chess.rows import NO_PROMOTION, TARGETS
+from cm6.types import Array
 
 Target = tuple[int, int, int]
 

@@ -9,12 +9,12 @@ import chess
 import numpy as np
 
 from cm6.chess import context
+from cm6.chess.readers import bitboards as bb
 from cm6.chess.readers.games import Start
 from cm6.chess.readers.lines import Lines, ranges
 from cm6.chess.readers.moves import Moves, are_legal, can_take_en_passant
 from cm6.chess.readers.movetext import ANY_PIECE, CASTLING, main_lines
-from cm6.chess.rows import Array
-from cm6.readers import bitboards as bb
+from cm6.types import Array
 
 _MOST_PLIES = 1000  # A step for a single long game costs more than python-chess's.
 _PART = 1 << 15

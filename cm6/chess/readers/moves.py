@@ -6,9 +6,10 @@ from typing import NamedTuple
 import chess
 import numpy as np
 
+from cm6.chess.readers import bitboards as bb
 from cm6.chess.readers.bitboards import BIT, CASTLING, EN_PASSANT, EVERY, KINGS, KNIGHTS, PAWNS, QUEENS, ROOKS
-from cm6.chess.rows import NO_PROMOTION, Array
-from cm6.readers import bitboards as bb
+from cm6.chess.rows import NO_PROMOTION
+from cm6.types import Array
 
 _PROMOTIONS = NO_PROMOTION + np.arange(1, 5)
 _SEVENTH_RANKS = np.array([chess.BB_RANK_7, chess.BB_RANK_2], np.uint64)

@@ -14,7 +14,8 @@ import numpy as np
 from cm6.chess.readers.bitboards import KINGS, PAWNS
 from cm6.chess.readers.lines import NOT_KNOWN
 from cm6.chess.readers.pgn import COMMENT, is_unclosed, seconds_left, tokens
-from cm6.chess.rows import NO_PROMOTION, Array
+from cm6.chess.rows import NO_PROMOTION
+from cm6.types import Array
 
 Value = TypeVar("Value")
 

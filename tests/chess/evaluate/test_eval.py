@@ -4,10 +4,11 @@ import pytest
 import zstandard
 
 from cm6.chess.evaluate.intervals import interval
-from cm6.chess.play.policy import Reading, trained_model
+from cm6.chess.play.policy import Reading
 from cm6.chess.readers.encoder import decode_position, encode
 from cm6.chess.readers.lines import Line, Lines, move_of, target_of
 from cm6.data.folder import open_curriculum
+from cm6.nn.trained import trained_model
 from cm6.store.weights import load_weights
 from tests.chess.evaluate import plain
 from tests.chess.readers.play import random_line, read_games, rows_of_pgn

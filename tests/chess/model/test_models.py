@@ -10,7 +10,7 @@ from cm6.config.settings import ModelSettings
 from cm6.data.folder import open_curriculum
 from cm6.data.manifest import RowFormat
 from cm6.errors import UserError
-from cm6.nn.scorer import build_model
+from cm6.train.tasks import build_task
 from tests.chess.readers.play import random_line, rows_of
 from tests.harness import DEVICES
 
@@ -18,7 +18,7 @@ ROWS = RowFormat(layout=context.LAYOUT, vocabulary=context.VOCABULARY)
 
 
 def model(seed=0, **settings):
-    return build_model(ModelSettings(width=32, layers=2, **settings), ROWS, seed).eval()
+    return build_task(ModelSettings(width=32, layers=2, **settings), ROWS, seed).eval()
 
 
 @pytest.fixture
@@ -74,7 +74,7 @@ def test_the_board_model_sees_a_mirrored_game_alike(seed):
 
 def test_the_board_model_refuses_rows_of_another_layout():
     with pytest.raises(UserError, match="kind=causal"):
-        build_model(ModelSettings(), RowFormat(layout="other", vocabulary=500), 0)
+        build_task(ModelSettings(), RowFormat(layout="rows", vocabulary=500), 0)
 
 
 @pytest.mark.parametrize(("kind", "attention"), list(itertools.product(["board", "causal"], ["matmul", "sdpa"])))

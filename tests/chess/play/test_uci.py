@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 from benchmarks.match import engine_command, play_match
-from cm6.chess.play.policy import Policy, trained_model
+from cm6.chess.play.policy import Policy
 from cm6.chess.play.uci import serve
 from cm6.errors import UserError
+from cm6.nn.trained import trained_model
 from cm6.store.weights import load_weights
 from tests.chess.evaluate import plain
 from tests.chess.readers.play import random_line, rows_of, rows_of_pgn
@@ -121,7 +122,7 @@ def test_weights_from_a_later_cm6_are_refused_and_leave_no_gui_waiting(cm6, trai
     cm6("export", trained().path, "--out", tmp_path)
     config = tmp_path / "config.json"
     config.write_text(config.read_text().replace('"layers"', '"experts": 8, "layers"'))
-    with pytest.raises(UserError, match="doesn't understand the model's experts"):
+    with pytest.raises(UserError, match="doesn't understand the run's experts"):
         serve(tmp_path / "model.safetensors", ["isready"], print)
 
 

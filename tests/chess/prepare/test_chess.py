@@ -117,8 +117,8 @@ def test_a_short_game_that_other_people_have_played_too_is_no_duplicate(prepare,
 
 def test_the_bytes_do_not_depend_on_how_the_games_are_batched(prepare, monkeypatch):
     whole, _ = prepare("--max-states", "300", "--validation-states", "20", out="whole")
-    monkeypatch.setattr("cm6.readers.batches._BATCH_CHARACTERS", 1500)
-    monkeypatch.setattr("cm6.prepare.candidates._PART", 50)
+    monkeypatch.setattr("cm6.chess.readers.batches._BATCH_CHARACTERS", 1500)
+    monkeypatch.setattr("cm6.chess.prepare.candidates._PART", 50)
     pieces, _ = prepare("--max-states", "300", "--validation-states", "20", out="pieces")
     assert contents(whole.folder) == contents(pieces.folder)
 

@@ -1,0 +1,94 @@
+"""`cm6.Run`: a run or an export, for reading. Only `model` needs torch."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from cm6.config.loading import load_config
+from cm6.config.settings import Config
+from cm6.errors import UserError
+from cm6.files import read_json
+from cm6.report.exposures import exposure_columns
+from cm6.store.folder import EXPORT_CONFIG, EXPORT_WEIGHTS, RunFolder
+from cm6.store.identity import understood
+from cm6.store.record import open_record
+from cm6.types import Rows
+
+if TYPE_CHECKING:
+    from cm6.task import Task
+
+
+class Run:
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        data: str | os.PathLike[str] | None = None,
+        task: "type[Task] | str | None" = None,
+    ) -> None:
+        """`data` is the curriculum if it has moved, and `task` the default for `model`."""
+        self.path = Path(path).expanduser().absolute()
+        self._folder, self._task = RunFolder(self.path), task
+        self._data = None if data is None else Path(data).expanduser().absolute()
+        self._exported = (self.path / EXPORT_WEIGHTS).is_file()
+        if not self._exported:
+            self._folder.read_status()
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
+
+    @property
+    def config(self) -> Config:
+        """The settings of the latest launch. An export knows only `model` and `train`."""
+        if not self._exported:
+            return load_config(self._folder.config)
+        identity = read_json(self.path / EXPORT_CONFIG)["identity"]
+        return understood(Config, {"model": identity["model"], "train": identity["train"] | {"init_from": None}})
+
+    @property
+    def status(self) -> dict[str, Any] | None:
+        """status.json. An export has none."""
+        return None if self._exported else self._folder.read_status()
+
+    @property
+    def results(self) -> dict[str, Any] | None:
+        """training_results.json, once the run has ended."""
+        return self._folder.read_results() if self._folder.results.exists() else None
+
+    @property
+    def steps(self) -> list[int]:
+        """Those that have a kept checkpoint."""
+        return self._folder.checkpoint_steps()
+
+    def exposures(self) -> Rows:
+        """Step, lane, state, showing and loss of every committed entry, in the order of the schedule."""
+        if self._exported:
+            raise UserError(f"{self.path} is an export, which has only weights. Open the run that it came from.")
+        record = open_record(self.path, self._data)
+        return exposure_columns(record, np.arange(record.cursor))
+
+    def model(
+        self, task: "type[Task] | str | None" = None, step: int | None = None, trust_code: bool = False
+    ) -> "Task":
+        """The task on the CPU, in eval mode, with the latest weights or those of a kept checkpoint.
+
+        A task that isn't built in must be given, unless `trust_code` lets the run's own config name the code to import.
+        """
+        from cm6.store.weights import load_weights
+        from cm6.train.tasks import find_task, require_task, trained_task
+
+        if step is not None and step not in self.steps:
+            raise UserError(f"{self.path} has no checkpoint of step {step}. It keeps {self.steps}: see run.keep_every.")
+        weights = load_weights(self.path if step is None else self._folder.checkpoint(step))
+        task = self._task if task is None else task
+        if task is None and not weights.model_settings.built_in:
+            task = self.config.model.kind
+            if not trust_code:
+                raise UserError(
+                    f"The run's task is {task!r}, and cm6 imports no code that only a run names. "
+                    "Give the class, as in model(task=Mine), or pass trust_code=True."
+                )
+        if task is None:
+            return trained_task(weights)
+        return trained_task(weights, find_task(task) if isinstance(task, str) else require_task(task, f"{task!r:.60}"))

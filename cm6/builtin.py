@@ -1,0 +1,19 @@
+"""Where the built-in tasks and kinds of rows live. The engine knows them only by these names, and imports on use."""
+
+import importlib
+from typing import Any
+
+TASKS = {"board": "cm6.chess.model.board:BoardTask", "causal": "cm6.text.causal:CausalTask"}
+
+# By the manifest's layout: its subclass of Curriculum, and the function that gives its audit's checks.
+LAYOUTS = {
+    "arrays": ("cm6.data.arrays:Arrays", "cm6.audit.arrays:checks"),
+    "tokens": ("cm6.text.windows:Windows", "cm6.text.audit:checks"),
+    "rows": ("cm6.chess.decisions:Decisions", "cm6.chess.audit.checks:checks"),
+    "cm6-chess-v1": ("cm6.chess.decisions:Decisions", "cm6.chess.audit.checks:checks"),
+}
+
+
+def load(path: str) -> Any:
+    module, _, name = path.partition(":")
+    return getattr(importlib.import_module(module), name)

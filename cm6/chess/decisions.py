@@ -1,0 +1,151 @@
+"""The kind of rows that chess makes: a context with ties for its target, labelled by source, phase and kind."""
+
+from dataclasses import dataclass, fields
+from itertools import product
+from typing import Any, ClassVar
+
+import numpy as np
+
+from cm6.chess import context
+from cm6.chess.rows import (
+    BOOK,
+    EXACT,
+    INPUT_SLOTS,
+    KINDS,
+    NO_PROMOTION,
+    ORDINARY,
+    PHASES,
+    SHOWINGS,
+    SOURCES,
+    TARGET_CLASSES,
+    set_targets,
+)
+from cm6.data.curriculum import Charts, Curriculum, OutOfRange, Probe, take
+from cm6.data.manifest import Manifest
+from cm6.hashing import mix
+from cm6.types import Array, Rows
+
+_LOWEST_TARGET, _PAST_TARGET = (0, 0, NO_PROMOTION), (64, 64, TARGET_CLASSES)
+_PROBED_STATES = 512  # of each kind
+_MOST_TIES = 64
+
+
+@dataclass(frozen=True)
+class Decisions(Curriculum):
+    """docs/formats.md describes each array."""
+
+    x: Array
+    y: Array
+    source: Array
+    phase: Array
+    kind: Array
+    offsets: Array
+    ties: Array
+    origin: Array
+    position: Array
+    val_x: Array
+    val_y: Array
+    val_source: Array
+    val_phase: Array
+    val_unseen: Array
+
+    cell_axes: ClassVar[str] = "source/phase/kind"
+    cell_names: ClassVar[dict[str, str]] = {
+        f"{source}/{phase}/{kind}": f"{PHASES[phase]}, {KINDS[kind]}"
+        for source, phase, kind in product(range(SOURCES), range(len(PHASES)), range(len(KINDS)))
+    }
+
+    @staticmethod
+    def stored(manifest: Manifest) -> tuple[str, ...]:
+        return tuple(field.name for field in fields(Decisions)[len(fields(Curriculum)) :])
+
+    def ties_of(self, state: int) -> Array:
+        return self.ties[self.offsets[state] : self.offsets[state + 1]]
+
+    def rows(self, ids: Array, ties: Array) -> Rows:
+        places = self.offsets[ids] + ties
+        OutOfRange.check("tie", places >= np.minimum(self.offsets[ids + 1], len(self.ties)))
+        x, y = take(self.x, ids), take(self.ties, places.astype(np.int64))
+        OutOfRange.check("target", (y < _LOWEST_TARGET) | (y >= _PAST_TARGET))
+        set_targets(x, y)
+        return {"x": x, "y": y}
+
+    def blank(self) -> Rows:
+        return {"x": np.zeros(INPUT_SLOTS, self.x.dtype), "y": np.array(_LOWEST_TARGET)}
+
+    def validation(self) -> Rows:
+        return {"x": self.val_x, "y": self.val_y}
+
+    def describe(self, state: int, tie: int) -> dict[str, Any]:
+        """Only cm6's own chess rows have a FEN and a game."""
+        from cm6.chess.notation import fen_text, move_text  # Training needs no python-chess.
+
+        file, game, ply = self.origin[state].tolist()
+        own, ties = self.manifest.rows.layout == context.LAYOUT, list(map(move_text, self.ties_of(state).tolist()))
+        return {
+            "fen": fen_text(self.x[state], ply) if own else None,
+            "ties": ties,
+            "target": ties[tie],
+            "source": int(self.source[state]),
+            "phase": PHASES[self.phase[state]],
+            "kind": KINDS[self.kind[state]],
+            "origin": {"file": self.manifest.origin_files[file]} | ({"game": game, "ply": ply} if own else {}),
+        }
+
+    @property
+    def most_showings(self) -> int:
+        return SHOWINGS
+
+    def cells(self) -> Array:
+        return (self.source * len(PHASES) + self.phase) * len(KINDS) + self.kind
+
+    def validation_parts(self) -> dict[str, Array]:
+        """Ready-made rows have no sources here."""
+        sources = range(SOURCES if self.val_source.any() else 0)
+        return {"unseen_boards": self.val_unseen} | {f"source{source}": self.val_source == source for source in sources}
+
+    def slices(self, ids: Array, showings: Array) -> dict[str, Array]:
+        """Showings are those of theory."""
+        source, phase, kind = self.source[ids], self.phase[ids], self.kind[ids]
+        slices = {f"source_{value}": source == value for value in range(SOURCES)}
+        slices |= {f"phase_{name}": phase == value for value, name in enumerate(PHASES)}
+        slices |= {f"kind_{name}": kind == value for value, name in enumerate(KINDS)}
+        return slices | {f"showing_{value}": (showings == value) & (kind != ORDINARY) for value in range(SHOWINGS)}
+
+    def repeated(self) -> dict[str, Array]:
+        return {KINDS[kind]: self.kind == kind for kind in (BOOK, EXACT)}
+
+    def theory(self) -> Array:
+        return self.kind != ORDINARY
+
+    def theory_sample(self, kind: int, size: int) -> Array:
+        """The same states for every run on this curriculum. Scoring costs a row for each tie, hence their limit."""
+        ids = np.flatnonzero(self.kind == kind)
+        ids = ids[self.offsets[ids + 1] - self.offsets[ids] <= _MOST_TIES]
+        return np.sort(ids[np.argsort(mix(ids, self.manifest.seed))[:size]])
+
+    def probes(self) -> dict[str, Probe]:
+        probes = {}
+        for kind in (BOOK, EXACT):
+            if len(ids := self.theory_sample(kind, _PROBED_STATES)):
+                counts = (self.offsets[ids + 1] - self.offsets[ids]).astype(np.int64)
+                ties = np.concatenate([np.arange(count, dtype=np.uint16) for count in counts])
+                probes[KINDS[kind]] = Probe(self.rows(ids.repeat(counts), ties), counts)
+        return probes
+
+    def charts(self, measures: tuple[str, ...]) -> Charts:
+        return {
+            "Learning": {
+                f"Theory probe: {measures[-1]}": f"probe/{measures[-1]}",
+                "Theory windows: share of entries": "schedule/theory_share",
+            },
+            "Slices": {
+                f"{measure.capitalize()} by {label}": f"{measure}/{label}_"
+                for measure in measures
+                for label in ("source", "phase", "kind", "showing")
+            },
+            f"Exposure in the 18 cells ({self.cell_axes})": {
+                name.replace("_", " ").capitalize(): f"cell_{name}/"
+                for name in ("unique_states", "decision_exposures", "prediction_targets")
+            },
+        }

@@ -1,0 +1,131 @@
+"""An open curriculum: the questions that the engine asks of any kind of rows."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from cm6.data.manifest import Manifest
+from cm6.types import Array, Rows
+
+Charts = dict[str, dict[str, str]]  # TensorBoard's sections, their charts, and a pattern for the tags of each
+
+_CHUNK = 1 << 18
+
+
+class OutOfRange(Exception):
+    """Of the states asked for, the one at `index` has a `what` that it can't have."""
+
+    def __init__(self, what: str, index: int) -> None:
+        self.what, self.index = what, index
+
+    @classmethod
+    def check(cls, what: str, bad: Array) -> None:
+        if bad.any():
+            raise cls(what, int(bad.nonzero()[0][0]))
+
+
+@dataclass(frozen=True)
+class Probe:
+    """States to score now and then. Each has so many consecutive rows, any of which is right."""
+
+    rows: Rows
+    ties: Array
+
+
+@dataclass(frozen=True)
+class Curriculum(ABC):
+    """A kind of rows is a subclass. The methods that aren't abstract are for one whose states have labels."""
+
+    folder: Path
+    manifest: Manifest
+    schedule: Array
+
+    cell_axes: ClassVar[str] = ""  # what a cell's name is made of
+    cell_names: ClassVar[dict[str, str]] = {"all": ""}  # each with its meaning
+
+    @staticmethod
+    @abstractmethod
+    def stored(manifest: Manifest) -> tuple[str, ...]:
+        """The names of its .npy files."""
+
+    @classmethod
+    def of(cls, folder: Path, manifest: Manifest, schedule: Array, stored: Rows) -> Self:
+        return cls(folder, manifest, schedule, **stored)
+
+    @abstractmethod
+    def rows(self, ids: Array, ties: Array) -> Rows:
+        """What a task is given for these states. It may raise OutOfRange."""
+
+    @abstractmethod
+    def blank(self) -> Rows:
+        """The one row that fills a short step's empty places. It has weight 0, and must give a finite loss."""
+
+    @abstractmethod
+    def validation(self) -> Rows:
+        """The validation set, which may have no rows."""
+
+    @abstractmethod
+    def describe(self, state: int, tie: int) -> dict[str, Any]:
+        """Plain values for `cm6 trace`. They include `origin`, a dict that starts with `file`."""
+
+    @property
+    def states(self) -> int:
+        return self.manifest.unique_states
+
+    @property
+    def most_showings(self) -> int:
+        return int(np.ceil(self.manifest.passes or 1))
+
+    def cells(self) -> Array:
+        """For each state, an index into `cell_names`. The ledger counts by cell."""
+        return np.broadcast_to(np.uint8(0), self.states)
+
+    def validation_parts(self) -> dict[str, Array]:
+        """Flags for the parts of the validation set that are also scored apart."""
+        return {}
+
+    def slices(self, ids: Array, showings: Array) -> dict[str, Array]:
+        """Flags for the parts of some entries whose means are charted apart."""
+        return {}
+
+    def repeated(self) -> dict[str, Array]:
+        """Flags for the groups of states whose loss is followed from one showing to the next."""
+        return {"all": np.ones(self.states, bool)} if self.most_showings > 1 else {}
+
+    def theory(self) -> Array | None:
+        """Flags for the states that come in windows of their own, at whose edges the probes are scored."""
+        return None
+
+    def probes(self) -> dict[str, Probe]:
+        return {}
+
+    def charts(self, measures: tuple[str, ...]) -> Charts:
+        """What the dashboard shows beyond every run's charts, of the loss and a task's metrics."""
+        return {}
+
+
+def take(array: Array, indexes: Array) -> Array:
+    """`take` is several times faster than indexing, but would first copy all of a view such as token windows."""
+    return array.take(indexes, axis=0) if array.flags.c_contiguous and array.flags.aligned else array[indexes]
+
+
+def entries_of(curriculum: Curriculum, wanted: Array) -> Iterator[Array]:
+    """The indexes of the entries whose state is flagged in `wanted`, ascending and in chunks."""
+    ids = curriculum.schedule["record"]
+    for start in range(0, len(ids), _CHUNK):
+        yield start + np.flatnonzero(wanted[ids[start : start + _CHUNK].astype(np.int64)])
+
+
+def theory_windows(curriculum: Curriculum) -> dict[int, range]:
+    """For each showing, the entries from its first theory state to its last. Without theory there are none."""
+    theory = curriculum.theory()
+    edges: dict[int, list[int]] = {}
+    for entries in entries_of(curriculum, theory) if theory is not None else ():
+        showings = curriculum.schedule["ordinal"][entries]
+        for showing in np.unique(showings).tolist():
+            edges.setdefault(showing, []).extend(entries[showings == showing][[0, -1]].tolist())
+    return {showing: range(found[0], found[-1] + 1) for showing, found in sorted(edges.items())}

@@ -1,0 +1,84 @@
+"""What a launch is given, and everything that can be refused before the run folder is touched."""
+
+import sys
+from dataclasses import dataclass, replace
+
+from cm6.config.settings import Config, Shape
+from cm6.data.curriculum import Curriculum
+from cm6.data.folder import open_verified
+from cm6.data.plan import Plan
+from cm6.data.staging import open_staged
+from cm6.errors import UserError
+from cm6.store.identity import describe, differences
+from cm6.task import Task
+from cm6.train.device import Hardware, set_up_hardware
+from cm6.train.flops import flops_per_row, peak_flops
+from cm6.train.scorer import Scorer
+from cm6.train.tasks import build_task
+from cm6.train.team import Team
+from cm6.train.trial import try_task
+
+
+@dataclass(frozen=True)
+class Setup:
+    """Of all this, only the task's weights change while it trains."""
+
+    config: Config
+    team: Team
+    hardware: Hardware
+    curriculum: Curriculum
+    plan: Plan
+    scorer: Scorer
+    measures: tuple[str, ...]  # the loss and the task's metrics
+    row_flops: float | None  # if anything will report it
+    mixed: list[str]  # the parts of the environment that differ between the processes
+
+
+def set_up(config: Config, team: Team, task: type[Task] | None = None, count_flops: bool = False) -> Setup:
+    """`task` is the class that `model.kind` names, if the caller has it."""
+    data, stage_dir = config.run.data, config.run.stage_dir
+    if data is None:
+        raise UserError("No curriculum is named. Pass --data DIR, or set run.data.")
+    team.own_lanes(config.train.lanes)
+    hardware = team.together(
+        lambda: set_up_hardware(config.run.device, config.train.precision, config.train.threads, team)
+    )
+    hardware, mixed = _agree_on(hardware, team, config.run.allow_inexact)
+    curriculum = team.together(lambda: open_verified(data) if stage_dir is None else open_staged(data, stage_dir))
+    if any(hashes != curriculum.manifest.hashes() for hashes in team.gather(curriculum.manifest.hashes())):
+        raise UserError(f"{data} holds different curricula on different nodes. Copy one of them to all.")
+    plan = Plan(len(curriculum.schedule), config.train)
+    if plan.steps == 0:
+        raise UserError(
+            f"The schedule's {plan.schedule_entries:,} entries don't fill one step of {plan.step_size:,}, "
+            "and train.tail is drop. Lower train.micro_batch, or keep the tail."
+        )
+    if team.leader and not config.model.built_in:
+        _note_unused_shape(config)
+    seed, device = config.train.seed, hardware.device
+    built = team.together(lambda: build_task(config.model, curriculum.manifest.rows, seed, task))
+    scorer = Scorer(built, device, hardware.bf16).to(device).train()
+    measures = team.together(lambda: try_task(scorer, curriculum, config.train.micro_batch, seed, device))
+    row_flops = flops_per_row(scorer, curriculum, device) if count_flops or peak_flops(hardware, team) else None
+    return Setup(config, team, hardware, curriculum, plan, scorer, measures, row_flops, mixed)
+
+
+def _note_unused_shape(config: Config) -> None:
+    if unused := config.model.model_dump(include=set(Shape.model_fields), exclude_defaults=True):
+        names = ", ".join(f"model.{name}" for name in unused)
+        print(f"cm6: note: only the built-in tasks take {names}. Others take model.options.", file=sys.stderr)
+
+
+def _agree_on(hardware: Hardware, team: Team, allow_inexact: bool) -> tuple[Hardware, list[str]]:
+    """One gradient backend for all, and the parts of the environment in which the processes differ."""
+    environments, backends = zip(*team.gather((hardware.environment(), hardware.gradient_backend)), strict=True)
+    mixed: set[str] = set()
+    for rank, environment in enumerate(environments):
+        changes = differences(environments[0], environment)
+        if changes and not allow_inexact:
+            raise UserError(
+                f"The result would not be exact: {describe(changes, 'on rank 0', f'on rank {rank}')}. "
+                "Ask for nodes of one kind, or set run.allow_inexact=true."
+            )
+        mixed.update(changes)
+    return replace(hardware, gradient_backend="gloo") if "gloo" in backends else hardware, sorted(mixed)

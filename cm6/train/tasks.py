@@ -1,0 +1,121 @@
+"""Finds the class that `model.kind` names, and builds it. Only this file imports a user's code."""
+
+import importlib
+import importlib.util
+import inspect
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from cm6 import builtin
+from cm6.config.settings import ModelSettings
+from cm6.data.manifest import RowFormat
+from cm6.errors import UserError
+from cm6.store.weights import Weights
+from cm6.task import Task
+from cm6.train.randomness import CPU, Purpose, drawing_from, kept_randomness, seeded_state
+
+
+class TaskError(Exception):
+    """An error of the system inside a task. In cm6's own code, one would be told in a line, with no traceback."""
+
+
+@contextmanager
+def in_users_code() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise TaskError(f"the task raised {error!r}") from error
+
+
+def find_task(kind: str) -> type[Task]:
+    """`kind` is a built-in name, `package.module:Class` or `file.py:Class`."""
+    place, _, name = builtin.TASKS.get(kind, kind).rpartition(":")
+    if place.endswith(".py") and not Path(place).is_file():
+        raise UserError(f"model.kind: there is no file {place}. A relative path starts at the working folder.")
+    with in_users_code():
+        found: Any = _import_file(Path(place)) if place.endswith(".py") else _import_module(place)
+    for part in name.split("."):
+        if (found := getattr(found, part, None)) is None:
+            raise UserError(f"model.kind: {place} has no class {name}. Check the spelling.")
+    return require_task(found, kind)
+
+
+def require_task(found: Any, name: str) -> type[Task]:
+    if not (isinstance(found, type) and issubclass(found, Task)):
+        raise UserError(f"{name} is no subclass of cm6.Task. Give the class itself, and derive it from cm6.Task.")
+    return found
+
+
+def kind_of(task: type[Task]) -> str:
+    """The `model.kind` of a class. One that is in no package is named by its file, so that it is found again."""
+    file = getattr(sys.modules.get(task.__module__), "__file__", None) or ""
+    by_file = "." not in task.__module__ and file.endswith(".py") and not file.endswith("__init__.py")
+    return f"{file if by_file else task.__module__}:{task.__qualname__.rpartition('<locals>.')[2]}"
+
+
+def _import_file(path: Path) -> ModuleType:
+    """Under a name that no library has, and able to import the files beside it."""
+    _search(path.absolute().parent)
+    spec = importlib.util.spec_from_file_location(f"cm6_task_{path.stem.replace('.', '_')}", path)
+    assert spec and spec.loader  # noqa: PT018
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _import_module(name: str) -> ModuleType:
+    _search(Path.cwd())
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise  # It is there, and lacks something itself.
+        raise UserError(f"model.kind: there is no module {error.name}. Install it, or give FILE.py:Class.") from error
+
+
+def _search(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+
+
+def build_task(settings: ModelSettings, rows: RowFormat, seed: int, task: type[Task] | None = None) -> Task:
+    """On the CPU, so that the first weights depend on the seed and not on the device."""
+    options = settings.task_options()
+    state = seeded_state(seed, (Purpose.BUILD, 0), CPU) | {"torch": torch.Generator().manual_seed(seed).get_state()}
+    with kept_randomness():
+        task = task or find_task(settings.kind)
+        _check_options(task, options)
+        with drawing_from(state, CPU), in_users_code():
+            return task(rows, **options)
+
+
+def _check_options(task: type[Task], options: dict[str, Any]) -> None:
+    signature = inspect.signature(task.__init__)
+    try:
+        signature.bind("self", "data", **options)
+    except TypeError as error:
+        known = ", ".join(list(signature.parameters)[2:]) or "none"
+        raise UserError(
+            f"model.options don't fit {task.__name__}(data, ...): {error}. Its options are: {known}."
+        ) from error
+
+
+def trained_task(weights: Weights, task: type[Task] | None = None) -> Task:
+    """Ready to be evaluated. Unless `task` is given, this imports the code that the weights' identity names."""
+    built = build_task(weights.model_settings, weights.rows, weights.identity["train"]["seed"], task)
+    load_tensors(built, weights.tensors)
+    return built.eval()
+
+
+def load_tensors(task: Task, tensors: dict[str, torch.Tensor]) -> None:
+    try:
+        task.load_state_dict(tensors)
+    except RuntimeError as error:
+        causes = " ".join(str(error).split()).partition(": ")[2]
+        raise UserError(f"the stored weights don't fit {type(task).__name__}: {causes:.300}".rstrip(". ")) from error

@@ -1,0 +1,123 @@
+"""Tasks as users write them, for rows of an `image` (float32, 1x6x6), three `words` and a `label`."""
+
+import random
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional
+
+import cm6
+
+
+def some_arrays(rows, seed=0):
+    rng = np.random.default_rng(seed)
+    label = rng.integers(0, 4, rows)
+    image = rng.normal(size=(rows, 1, 6, 6)).astype(np.float32) + label[:, None, None, None].astype(np.float32)
+    return {"image": image, "words": rng.integers(0, 9, (rows, 3)).astype(np.int32), "label": label}
+
+
+class Plain(cm6.Task):
+    def __init__(self, data, hidden=8):
+        super().__init__()
+        self.net = nn.Sequential(nn.Flatten(), nn.Linear(36, hidden), nn.GELU(), nn.Linear(hidden, 4))
+
+    def forward(self, batch):
+        return functional.cross_entropy(self.net(batch["image"]), batch["label"], reduction="none")
+
+
+class Awkward(cm6.Task):
+    """A convolution, a tied embedding, and weights that are frozen, lazy, sometimes unused and never used."""
+
+    def __init__(self, data, dtype="float32"):
+        super().__init__()
+        self.convolution, self.words = nn.Conv2d(1, 8, 6), nn.Embedding(9, 8)
+        self.frozen, self.hidden, self.rare, self.never = (nn.Linear(8, 8) for _ in range(4))
+        self.frozen.requires_grad_(False)
+        self.head = nn.Linear(8, 9, bias=False)
+        self.head.weight = self.words.weight
+        self.register_buffer("mask", torch.tensor([0.0] * 8 + [-torch.inf]))
+        self.to(getattr(torch, dtype))
+        self.lazy = nn.LazyLinear(1)
+        self.jitter = np.random.rand() + random.random()
+
+    def forward(self, batch):
+        h = self.convolution(batch["image"].to(self.head.weight.dtype)).flatten(1) + self.words(batch["words"]).sum(1)
+        h = self.hidden(functional.dropout(self.frozen(h), 0.1, self.training))
+        if random.random() < 0.3:  # in validation too
+            h = h + self.rare(h) * np.random.rand()
+        logits = (self.head(h) + self.mask).float() * (1 + self.jitter / 9 + self.lazy(h.float()).tanh() / 9).detach()
+        loss = functional.cross_entropy(logits, batch["label"], reduction="none")
+        return cm6.Losses(loss, metrics={"right": logits.argmax(1) == batch["label"]})
+
+
+class NoisyDescent(torch.optim.SGD):
+    @torch.no_grad()
+    def step(self):
+        super().step()
+        for weight in self.param_groups[0]["params"]:
+            weight.add_(torch.randn_like(weight), alpha=1e-4)
+
+
+class Particular(Plain):
+    """It weights its targets, minimizes something else, augments, and has an optimizer that draws."""
+
+    def augment(self, batch):
+        return batch | {"image": batch["image"] + 0.1 * torch.randn_like(batch["image"])}
+
+    def forward(self, batch):
+        loss = (self.net(batch["image"])[:, :3] - batch["words"]).square()
+        return cm6.Losses(loss, weights=batch["words"] > 2, objective=loss + self.net[1].weight.square().sum() / 100)
+
+    def optimizers(self, settings):
+        return NoisyDescent(self.parameters(), 3 * settings.lr, momentum=0.9)
+
+
+class Broken(Plain):
+    def __init__(self, data, fault):
+        super().__init__(data)
+        self.fault, self.calls, self.rng, self.generator = fault, 0, np.random.default_rng(0), torch.Generator()
+        self.register_buffer("mean", torch.zeros(()))
+        self.norm = nn.BatchNorm2d(1) if fault == "batch norm" else nn.Identity()
+        self.table = nn.Embedding(9, 2, sparse=fault == "sparse", max_norm=9 if fault == "max_norm" else None)
+        if fault == "frozen":
+            self.requires_grad_(False)
+        if fault == "missing file":
+            open("/no/such/weights")  # noqa: PTH123, SIM115
+
+    def forward(self, batch):
+        loss = super().forward(batch | {"image": self.norm(batch["image"])})
+        match self.fault:
+            case "buffer":
+                self.mean += loss.detach().mean()
+            case "counter":
+                self.calls += 1
+            case "late counter":
+                self.calls += int((batch["image"] > 99).sum())
+            case "weights":
+                self.net[1].weight.data *= 0.99
+            case "numpy generator":
+                loss = loss * self.rng.random()
+            case "torch generator":
+                loss = loss * torch.rand(1, generator=self.generator)
+            case "fresh generator":
+                loss = loss * np.random.default_rng().random()
+            case "mean":
+                return loss.mean()
+            case "tuple":
+                return loss, loss
+            case "short metric":
+                return cm6.Losses(loss, metrics={"some": loss[1:]})
+            case "metric name":
+                return cm6.Losses(loss, metrics={"loss": loss})
+            case "row weights":
+                return cm6.Losses(loss, weights=loss)
+            case "nan":
+                return loss / (batch["image"].flatten(1).amax(1) < 99) * (batch["image"].flatten(1).amax(1) < 99)
+            case "typo":
+                return batch["imgae"]
+        return loss
+
+
+class NotATask(nn.Module):
+    pass

@@ -30,3 +30,7 @@ def whole_number(text: str) -> int:
     if not 0 <= number < 2**63 or number != int(number):
         raise ValueError(text)
     return int(number)
+
+
+def ready(text: str, out: Path | None) -> str:
+    return f"{text}\n\n" + (f"{out} has passed the audit and is ready." if out else "Nothing was written.")

@@ -1,0 +1,128 @@
+"""The subcommands that make curricula of chess, and games to try them with."""
+
+import argparse
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from cm6.chess.prepare.filters import SPEEDS, Filters
+from cm6.chess.prepare.recipe import READERS, Recipe
+from cm6.chess.prepare.report import render_preparation
+from cm6.chess.schedule import SHUFFLES, THEORY_LAYOUTS
+from cm6.cli.commands import FILES, Answer, add_command, ready, whole_number
+from cm6.errors import UserError
+from cm6.report.curricula import render_counts
+
+
+def add_commands(commands: Any, kinds: Any) -> None:
+    _add_chess_flags(add_command(kinds, "chess", _prepare_chess, "make a curriculum from games, books and tablebases"))
+    _add_rows_flags(add_command(kinds, "rows", _prepare_rows, "make a curriculum from states that you have encoded"))
+
+    generate = add_command(commands, "generate", _generate, "generate games and a book to try cm6 with")
+    generate.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new folder")
+    generate.add_argument("--games", type=whole_number, default=1500, metavar="N", help="default: %(default)s")
+    generate.add_argument("--seed", type=whole_number, default=0, metavar="N", help="default: %(default)s")
+
+
+def _add_chess_flags(parser: argparse.ArgumentParser) -> None:
+    for flag, about in (
+        ("--source0", "PGN files, plain or as .zst, .gz, .bz2, .xz or .zip; folders of them; or - for standard input"),
+        ("--source1", "the second source's; without it, the first one's games are dealt to both"),
+        ("--book", "opening books: Polyglot .bin, Lichess openings .tsv, .pgn repertoires, or folders of them"),
+    ):
+        parser.add_argument(flag, required=flag == "--source0", help=about, **FILES)
+    parser.add_argument("--syzygy", type=Path, metavar="DIR", help="a folder of Syzygy tables (.rtbw and .rtbz)")
+    target = parser.add_mutually_exclusive_group(required=True)
+    target.add_argument("--out", type=Path, metavar="DIR", help="the new curriculum")
+    target.add_argument("--dry-run", action="store_true", help="only report what it would hold")
+    parser.add_argument("--max-states", type=whole_number, metavar="N", help="at most this many training states")
+    for name, about in (
+        ("theory_share", "theory's largest share of the states"),
+        ("random_endgames", "at most this many random tablebase positions"),
+        ("validation_share", "the share of games held out"),
+        ("validation_states", "at most this many validation states"),
+    ):
+        _add_recipe_flag(parser, name, about)
+    _add_schedule_flags(parser)
+    parser.add_argument("--workers", type=whole_number, metavar="N", help="processes (default: one for each core)")
+    about = "arrays replays many games at once; python-chess gives the same bytes, slowly (default: %(default)s)"
+    parser.add_argument("--reader", choices=READERS, default=Recipe.reader, help=about)
+    _add_filter_flags(parser)
+
+
+def _add_filter_flags(parser: argparse.ArgumentParser) -> None:
+    about = "Each applies to both sources. With 0 or 1 after its name, as in --skip-plies1, it applies to that one."
+    group = parser.add_argument_group("filters", about)
+    number: dict[str, Any] = {"type": whole_number, "metavar": "N"}
+    names: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "NAME"}
+    for flag, form, about in (
+        ("--min-rating", number, "only games in which both players are rated at least this"),
+        ("--max-rating", number, "and at most this"),
+        ("--time-control", names, f"only games at {', '.join(SPEEDS)}, or with a tag such as 180+2"),
+        ("--no-bots", {"action": "store_true"}, "no games with a player who is marked as a program"),
+        ("--player", names, "only the moves of these players"),
+        ("--skip-plies", number, "none of the first N plies of a game"),
+        ("--min-clock", number, "no moves made with under N seconds left"),
+    ):
+        for source in ("", "0", "1"):
+            group.add_argument(flag + source, default=None, help=argparse.SUPPRESS if source else about, **form)
+
+
+def _filters(arguments: argparse.Namespace, source: int) -> Filters:
+    given = {}
+    for name in (field.name for field in fields(Filters)):
+        both, own = getattr(arguments, name), getattr(arguments, f"{name}{source}")
+        if own is not None and source == 1 and not arguments.source1:
+            raise UserError(f"--{name.replace('_', '-')}1 filters the files of --source1. Name them, or drop the 1.")
+        given[name] = both if own is None else own
+    return Filters(**{name: value for name, value in given.items() if value is not None})
+
+
+def _add_rows_flags(parser: argparse.ArgumentParser) -> None:
+    about = "an .npz or a folder of .npy files: x, y, source, phase, kind, offsets, ties; perhaps val_x and val_y"
+    parser.add_argument("arrays", type=Path, metavar="ARRAYS", help=about)
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="the new curriculum")
+    parser.add_argument("--composite-schedule", type=Path, metavar="FILE", help="your own order, in 7-byte entries")
+    _add_schedule_flags(parser)
+
+
+def _add_schedule_flags(parser: argparse.ArgumentParser) -> None:
+    about = "each showing of theory as one block, or spread evenly through its stage (default: %(default)s)"
+    parser.add_argument("--theory-layout", choices=THEORY_LAYOUTS, default=Recipe.theory_layout, help=about)
+    about = "a fixed stride through the states, or a real permutation (default: %(default)s)"
+    parser.add_argument("--shuffle", choices=SHUFFLES, default=Recipe.shuffle, help=about)
+    _add_recipe_flag(parser, "seed", "of every choice and of the schedule")
+    _add_recipe_flag(parser, "max_slots", "the ceiling on serialized slots, 123 to a state")
+    _add_recipe_flag(parser, "max_theory_slots", "the ceiling on theory's slots")
+
+
+def _add_recipe_flag(parser: argparse.ArgumentParser, name: str, about: str) -> None:
+    default = getattr(Recipe, name)
+    number, metavar = (float, "FRACTION") if isinstance(default, float) else (whole_number, "N")
+    flag = f"--{name.replace('_', '-')}"
+    parser.add_argument(flag, type=number, default=default, metavar=metavar, help=f"{about} (default: {default})")
+
+
+def _prepare_chess(arguments: argparse.Namespace) -> Answer:
+    from cm6.chess.prepare.build import prepare_chess
+
+    arguments.filters = _filters(arguments, 0), _filters(arguments, 1)
+    recipe = Recipe(**{field.name: getattr(arguments, field.name) for field in fields(Recipe)})
+    report = prepare_chess(recipe, arguments.out, arguments.workers)
+    return report, ready(render_preparation(report), arguments.out)
+
+
+def _prepare_rows(arguments: argparse.Namespace) -> Answer:
+    from cm6.chess.prepare.rows import prepare_rows
+
+    names = ("seed", "theory_layout", "shuffle", "composite_schedule", "max_slots", "max_theory_slots")
+    report = prepare_rows(arguments.arrays, arguments.out, **{name: getattr(arguments, name) for name in names})
+    return report, ready(render_counts(report), arguments.out)
+
+
+def _generate(arguments: argparse.Namespace) -> Answer:
+    from cm6.chess.prepare.generated import generate
+
+    generate(arguments.out, arguments.games, arguments.seed)
+    text = f"Generated {arguments.games:,} games between two built-in players, and a book, in {arguments.out}."
+    return {"games": arguments.games}, f"{text}\nNo person or engine played them."

@@ -1,0 +1,31 @@
+"""The subcommands that make curricula of text."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from cm6.cli.commands import Answer, add_command, ready, whole_number
+from cm6.report.curricula import render_counts
+from cm6.text import windows
+
+
+def add_commands(kinds: Any) -> None:
+    _add_tokens_flags(add_command(kinds, "tokens", _prepare_tokens, "make a curriculum of windows of tokens or text"))
+
+
+def _add_tokens_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", type=Path, metavar="FOLDER_OR_TEXT", help="with train.bin and val.bin, or UTF-8 text")
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="the new curriculum")
+    parser.add_argument("--block-size", type=whole_number, required=True, metavar="N", help="tokens in a window")
+    parser.add_argument("--stride", type=whole_number, metavar="N", help="between windows (default: the block size)")
+    parser.add_argument("--order", choices=windows.ORDERS, default="permuted", help="default: %(default)s")
+    seed: dict[str, Any] = {"type": whole_number, "default": windows.DEFAULT_SEED, "help": "default: %(default)s"}
+    parser.add_argument("--seed", metavar="N", **seed)
+
+
+def _prepare_tokens(arguments: argparse.Namespace) -> Answer:
+    from cm6.text.prepare import prepare_tokens
+
+    names = ("source", "out", "block_size", "stride", "order", "seed")
+    report = prepare_tokens(**{name: getattr(arguments, name) for name in names})
+    return report, ready(render_counts(report), arguments.out)

@@ -16,7 +16,8 @@ def checks(folder: Path, manifest: Manifest, full: bool, workers: int | None) ->
     arrays: Rows = {}
 
     def check_arrays() -> str:
-        arrays.update({name: load_array(folder, manifest, name, "<u2") for name in ("tokens", "val_tokens")})
+        dtype = "<u4" if (manifest.rows.vocabulary or 0) > 65_536 else "<u2"
+        arrays.update({name: load_array(folder, manifest, name, dtype) for name in ("tokens", "val_tokens")})
         arrays["schedule"] = load_schedule(folder, manifest)
         return "types and lengths agree with the manifest"
 
@@ -42,9 +43,15 @@ def check_windows(arrays: Rows, manifest: Manifest) -> str:
     if not block or not stride:
         raise Fault("the manifest lacks block_size or stride")
     count = (len(arrays["tokens"]) - block - 1) // stride + 1
-    forbid(schedule["id"] >= count, "entry {} names a window that doesn't exist")
-    forbid((schedule["showing"] > 0) | (schedule["tie"] > 0), "entry {} has an ordinal or a tie")
-    forbid(np.bincount(schedule["id"].astype(np.int64), minlength=count) != 1, "window {} is not shown exactly once")
+    unshown = np.ones(max(count, 0), bool)
+    for part in chunks(len(schedule)):
+        entries = schedule[part]
+        forbid(entries["id"] >= count, "entry {} names a window that doesn't exist", part.start)
+        forbid((entries["showing"] > 0) | (entries["tie"] > 0), "entry {} has an ordinal or a tie", part.start)
+        unshown[entries["id"]] = False
+    forbid(unshown, "window {} is not shown exactly once")
+    if len(schedule) != count:
+        raise Fault(f"some window is not shown exactly once: {count:,} of them have {len(schedule):,} entries")
     require_summary(manifest, count, count, 0, count, block, block)
     if manifest.validation_states != (len(arrays["val_tokens"]) - 1) // block:
         raise Fault("the manifest's validation_states is not the number of windows in val_tokens.npy")

@@ -4,11 +4,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from tqdm import tqdm
 
 from cm6.errors import UserError
 from cm6.nn.drawing import draw
 from cm6.nn.trained import trained_model
 from cm6.store.weights import Weights
+from cm6.text import limits
 
 
 def sample(
@@ -25,12 +27,19 @@ def sample(
     if rows.block_size is None:
         hint = "arrays" if rows.arrays else "decisions. Try `cm6 uci` or `cm6 eval`"
         raise UserError(f"This command is for token windows, and the model was trained on {hint}.")
-    if not 0 <= temperature < float("inf") or top_k == 0:
-        raise UserError("--temperature must be at least 0, and --top-k at least 1.")
+    limits.whole("--tokens", tokens, 0, limits.MAX_SAMPLED_TOKENS)
+    limits.whole("--seed", seed, 0, 2**63 - 1)
+    if top_k is not None:
+        limits.whole("--top-k", top_k, 1, limits.MAX_VOCABULARY)
+    if not 0 <= temperature <= limits.MAX_TEMPERATURE:
+        raise UserError(f"--temperature must be from 0 to {limits.MAX_TEMPERATURE:,}.")
     ids = _encode(prompt or "", rows.alphabet, rows.classes) or [max(0, (rows.alphabet or "").find("\n"))]
     model, rng = trained_model(weights, loops), np.random.default_rng(seed)
-    for _ in range(tokens):
-        logits = model(torch.tensor([ids[-rows.block_size :]]))[0, -1].numpy()
+    drawable = len(rows.alphabet) if rows.alphabet else rows.classes  # A padded vocabulary has tokens with no text.
+    for _ in tqdm(range(tokens), "sampling", unit=" tokens", disable=None, delay=2, leave=False):
+        x_BT = torch.tensor([ids[-rows.block_size :]])
+        last_B1D = model.trunk(model.embed(x_BT))[:, -1:]  # Logits for the whole window can take gigabytes.
+        logits = model.predict(last_B1D, x_BT)[0, 0, :drawable].numpy()
         likeliest = np.argsort(-logits, kind="stable")[:top_k]
         ids.append(int(likeliest[draw(logits[likeliest], temperature, rng)]))
     return {"tokens": ids, "text": rows.text_of(ids)}
@@ -38,7 +47,7 @@ def sample(
 
 def _encode(prompt: str, alphabet: str | None, vocabulary: int) -> list[int]:
     if alphabet is None:
-        if not all(word.isdecimal() and int(word) < vocabulary for word in prompt.split()):
+        if not all(word.isdecimal() and len(word) < 20 and int(word) < vocabulary for word in prompt.split()):
             raise UserError(f"This model's tokens have no text, so --prompt takes numbers below {vocabulary:,}.")
         return list(map(int, prompt.split()))
     if unknown := [character for character in prompt if character not in alphabet]:

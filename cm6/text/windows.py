@@ -1,5 +1,6 @@
 """A stream of tokens as states: each is a window, with the tokens one place later as its targets."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -16,7 +17,9 @@ LAYOUT = "tokens"
 FILES = ("tokens", "val_tokens")
 ORDERS = ("permuted", "sequential")
 DEFAULT_SEED = 1337
+SHARD_TOKENS = "shard_tokens"  # in the manifest's `preparation`: the length of each of several origin files
 
+_CHUNK = 1 << 20
 _UNLABELLED = dict.fromkeys(("fen", "source", "phase", "kind"))  # Programs that read a trace may look these up.
 
 
@@ -24,12 +27,23 @@ def window_count(tokens: int, block_size: int, stride: int) -> int:
     return len(range(0, tokens - block_size, stride))
 
 
-def window_entries(count: int, order: str, seed: int) -> Array:
-    ids, entries = np.arange(count), np.zeros(count, ENTRY)
+def window_order(count: int, order: str, seed: int) -> Array:
+    ids = np.arange(count, dtype=np.uint32)
     if order == "permuted":
         np.random.RandomState(seed).shuffle(ids)
-    entries["record"] = ids
-    return entries
+    return ids
+
+
+def entries_for(ids: Array) -> Iterator[Array]:
+    for part in np.split(ids, range(_CHUNK, len(ids), _CHUNK)):
+        entries = np.zeros(len(part), ENTRY)
+        entries["record"] = part
+        yield entries
+
+
+def window_entries(count: int, order: str, seed: int) -> Array:
+    """The whole schedule in memory."""
+    return np.concatenate(list(entries_for(window_order(count, order, seed))))
 
 
 @dataclass(frozen=True)
@@ -68,5 +82,10 @@ class Windows(Curriculum):
     def describe(self, state: int, tie: int) -> dict[str, Any]:
         manifest = self.manifest
         target = manifest.rows.text_of(self.y[state].tolist())
-        origin = {"file": manifest.origin_files[0], "token": state * (manifest.stride or 0)}
+        token, shard = state * (manifest.stride or 0), 0
+        for length in manifest.preparation.get(SHARD_TOKENS, ()):
+            if token < length:
+                break
+            token, shard = token - length, shard + 1
+        origin = {"file": manifest.origin_files[shard], "token": token}
         return _UNLABELLED | {"target": target, "ties": [target], "origin": origin}

@@ -5,22 +5,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from cm6.data.folder import open_verified
 from cm6.data.gather import gather
+from cm6.errors import UserError
+from cm6.store.weights import load_weights
+from cm6.text import limits, windows
+from cm6.text.prepare import prepare_tokens
+from cm6.text.sample import sample
 from tests.harness import Run, Tamper, contents
 
 VECTORS = json.loads((Path(__file__).parent.parent / "vectors/windows.json").read_text())
 TEXT = "Ein Fräulein stand am Meere\nund seufzte lang und bang. ♞\n" * 10
-
-
-@pytest.fixture
-def prepare(cm6, tmp_path):
-    def prepare(source, *flags, status=0, out="out"):
-        answer = cm6("prepare", "tokens", source, "--out", tmp_path / out, "--block-size", 8, *flags, status=status)
-        assert (list(tmp_path.glob(".*")), (tmp_path / out).exists()) == ([], status == 0)
-        return answer if status else open_verified(tmp_path / out)
-
-    return prepare
 
 
 @pytest.fixture
@@ -117,6 +111,37 @@ def test_the_audit_finds_a_window_twice_and_a_token_out_of_range(prepare, stream
     assert "token 7 of tokens.npy is out of range" in cm6("audit", curriculum.folder, status=1)
 
 
+def test_a_text_may_have_more_than_65536_different_characters(prepare, tmp_path):
+    text = "".join(map(chr, range(0x20000, 0x20000 + 80_000)))
+    (tmp_path / "a.txt").write_text(text)
+    curriculum = prepare(tmp_path / "a.txt")
+    assert curriculum.manifest.rows.text_of(curriculum.val_y[-1]) == text[-15:-7]
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        *(("block_size", value) for value in (0, 2**24 + 1, 8.5)),
+        *(("stride", value) for value in (0, 2**32 + 1)),
+        *(("seed", value) for value in (-1, 2**32)),
+        *(("vocabulary", value) for value in (0, 2**21 + 1, float("inf"))),
+        ("dtype", "float32"),
+        ("order", "reversed"),
+    ],
+)
+def test_preparing_refuses_a_value_past_its_limit(stream, tmp_path, name, value):
+    with pytest.raises(UserError, match=f"--{name.replace('_', '-')} must be"):
+        prepare_tokens(stream(), tmp_path / "out", **{"block_size": 8, name: value})
+
+
+def test_too_many_windows_for_the_limit_or_for_memory_name_the_stride(prepare, stream, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_WINDOWS", 41)
+    monkeypatch.setattr(windows, "window_order", lambda *arguments: np.empty(2**60, np.uint8))
+    folder = stream()
+    assert "42 windows, and the most is 41. Raise --stride" in prepare(folder, "--stride", 1, status=2)
+    assert "Memory ran out. Raise --stride" in prepare(folder, status=2)
+
+
 @pytest.fixture(scope="module")
 def poet(text_data):
     settings = [
@@ -145,6 +170,49 @@ def test_sampling_follows_its_seed_top_k_and_loop_budget(poet, cm6):
     assert text() == text("--seed", 0) == text("--loops", 2) != text("--seed", 1)
     assert text("--loops", 1) != text()
     assert text("--top-k", 1) == text("--temperature", 0) != text()
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        *(("tokens", value) for value in (-1, 10**6 + 1)),
+        *(("temperature", value) for value in (-1, 1001, float("nan"))),
+        *(("top_k", value) for value in (0, -1, 2**21 + 1)),
+        *(("seed", value) for value in (-1, 2**63)),
+        ("loops", 10**12),
+    ],
+)
+def test_sampling_refuses_a_value_past_its_limit(poet, name, value):
+    options = {"prompt": None, "tokens": 1, "temperature": 1, "top_k": None, "seed": 0, "loops": None, name: value}
+    with pytest.raises(UserError, match=f"--{name.replace('_', '-')} must be"):
+        sample(load_weights(poet.path), **options)
+
+
+SMALL = "model.kind=causal", "model.layers=1", "train.lanes=1", "train.max_steps=2", "train.warmup_steps=1"
+
+
+def test_a_vocabulary_past_65536_trains_traces_and_samples(prepare, cm6, tmp_path):
+    (tmp_path / "shards").mkdir()
+    for name, tokens in {"train_1": range(20), "train_2": range(20, 65), "val_0": range(9)}.items():
+        np.save(tmp_path / "shards" / name, 70_000 + np.array(tokens))
+    curriculum = prepare(tmp_path / "shards")
+    assert (curriculum.x.dtype, curriculum.manifest.rows.vocabulary) == (np.uint32, 70_065)
+    run = Run(tmp_path / "run", curriculum.folder, (*SMALL, "run.checkpoint_every=")).train()
+    for state, origin in {2: {"file": "train_1.npy", "token": 16}, 3: {"file": "train_2.npy", "token": 4}}.items():
+        (showing,) = cm6("trace", run.path, "--state", state, "--json")["showings"]
+        assert (showing["origin"], showing["target"].split()[0]) == (origin, str(70_001 + 8 * state))
+    tokens = cm6("sample", run.path, "--prompt", "70064", "--tokens", 60, "--temperature", 100, "--json")["tokens"]
+    assert tokens[0] == 70_064 >= max(tokens[1:]) > 65_535
+    assert "numbers below 70,065" in cm6("sample", run.path, "--prompt", "9" * 5000, status=2)
+
+
+def test_a_padded_vocabulary_samples_only_tokens_that_have_a_character(prepare, cm6, tmp_path):
+    (tmp_path / "a.txt").write_text(TEXT)
+    assert "Raise --vocabulary" in prepare(tmp_path / "a.txt", "--vocabulary", 5, status=2)
+    curriculum = prepare(tmp_path / "a.txt", "--vocabulary", 256)
+    assert curriculum.manifest.rows.vocabulary == 256
+    run = Run(tmp_path / "run", curriculum.folder, SMALL).train()
+    assert set(cm6("sample", run.path, "--tokens", 30, "--temperature", 100)) <= set(TEXT)
 
 
 def test_a_run_on_text_can_be_traced_and_inspected(poet, cm6, tmp_path):

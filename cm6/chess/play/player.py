@@ -10,11 +10,19 @@ import numpy as np
 from cm6.chess.context import DEFAULT_RATING
 from cm6.chess.readers.encoder import encode_next
 from cm6.chess.readers.lines import NOT_KNOWN, Line, target_of
+from cm6.errors import UserError
 from cm6.nn.drawing import draw
 from cm6.types import Array
 
 if TYPE_CHECKING:
     from cm6.chess.play.policy import Policy
+
+MAX_RATING = 4000  # the last that the context tells apart
+
+
+def check_player(rating: int, source: int) -> None:
+    if rating not in range(MAX_RATING + 1) or source not in (0, 1):
+        raise UserError(f"--rating must be a whole number from 0 to {MAX_RATING:,}, and --source 0 or 1.")
 
 
 @dataclass(frozen=True)
@@ -39,7 +47,19 @@ def choose(
     policy: "Policy", situation: Situation, moves: Sequence[chess.Move], temperature: float, rng: np.random.Generator
 ) -> tuple[chess.Move, float]:
     """One of `moves`, and its share of their probability. At temperature 0 it is the likeliest."""
-    moves = sorted(moves, key=target_of)
-    log_probs = policy.read(situation.row()[None]).log_probs(np.array([[target_of(move) for move in moves]]))[0]
-    best = draw(log_probs, temperature, rng)
-    return moves[best], float(np.exp(log_probs[best] - np.logaddexp.reduce(log_probs)))
+    shares = dict(rank(policy, situation, moves, temperature, rng))
+    chosen = next(iter(shares))
+    return chosen, shares[chosen] / (sum(shares.values()) or 1)
+
+
+def rank(
+    policy: "Policy", situation: Situation, moves: Sequence[chess.Move], temperature: float, rng: np.random.Generator
+) -> list[tuple[chess.Move, float]]:
+    """Each of `moves` with its probability among all legal ones: the one drawn, then the others, likeliest first."""
+    scored = sorted({*situation.board.legal_moves, *moves}, key=target_of)
+    log_probs = policy.read(situation.row()[None]).log_probs(np.array([[target_of(move) for move in scored]]))[0]
+    shares = np.exp(log_probs - np.logaddexp.reduce(log_probs), dtype=float)
+    allowed = [index for index, move in enumerate(scored) if move in moves]
+    drawn = allowed.pop(draw(log_probs[allowed], temperature, rng))
+    others = sorted(allowed, key=lambda index: -log_probs[index])
+    return [(scored[index], float(shares[index])) for index in (drawn, *others)]

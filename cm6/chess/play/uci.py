@@ -1,19 +1,17 @@
 """`cm6 uci`: the model as a chess engine. It doesn't search, so it answers `go` at once."""
 
-import math
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import chess
-import numpy as np
 
 from cm6 import __version__
-from cm6.chess.context import DEFAULT_RATING
-from cm6.chess.play.player import Situation, choose
+from cm6.chess.play.options import Options, declarations
+from cm6.chess.play.player import Situation, rank
 from cm6.chess.readers.games import Unusable, read_fen
 from cm6.chess.readers.lines import NOT_KNOWN
 from cm6.errors import UserError
@@ -21,43 +19,8 @@ from cm6.errors import UserError
 if TYPE_CHECKING:
     from cm6.chess.play.policy import Policy
 
-
-@dataclass(frozen=True)
-class _Option:
-    name: str
-    default: int
-    most: int
-    kind: str = "spin"  # UCI has no type for a fraction, so that is a string
-
-    def declaration(self) -> str:
-        limits = f" min 0 max {self.most}" if self.kind == "spin" else ""
-        return f"option name {self.name} type {self.kind} default {self.default}{limits}"
-
-    def read(self, text: str) -> float:
-        with suppress(ValueError):
-            if 0 <= (value := int(text) if self.kind == "spin" else float(text.replace(",", "."))) <= self.most:
-                return value
-        raise ValueError(f"{self.name} takes a number from 0 to {self.most}, not {text!r}")
-
-
-_OPTIONS = {
-    option.name.lower(): option
-    for option in (
-        _Option("Rating", DEFAULT_RATING, 4000),
-        _Option("OpponentRating", 0, 4000),
-        _Option("Source", 0, 1),
-        _Option("Temperature", 0, 100, "string"),
-        _Option("Seed", 0, 2**31 - 1),
-    )
-}
-# These do nothing. lichess-bot's stock configuration sets them, and its client refuses options that aren't declared.
-_IDLE_OPTIONS = {
-    "Threads": "spin default 1 min 1 max 1024",
-    "Hash": "spin default 1 min 1 max 1048576",
-    "Move Overhead": "spin default 0 min 0 max 100000",
-    "SyzygyPath": "string default <empty>",
-    "UCI_ShowWDL": "check default false",
-}
+_GO_NUMBERS = {"wtime", "btime", "winc", "binc", "movestogo", "depth", "nodes", "mate", "movetime"}
+_MOST_GO = 10**12  # as milliseconds, 31 years
 
 
 def serve(path: Path, commands: Iterable[str], say: Callable[[str], None], loops: int | None = None) -> None:
@@ -84,10 +47,8 @@ def serve(path: Path, commands: Iterable[str], say: Callable[[str], None], loops
 class _Engine:
     def __init__(self, path: Path, say: Callable[[str], None], loops: int | None) -> None:
         self._path, self._say, self._loops = path, say, loops
-        self._values: dict[str, float] = {name: option.default for name, option in _OPTIONS.items()}
-        self._rng = np.random.default_rng()
+        self._options = Options()
         self._board: chess.Board | None = chess.Board()  # None after a position that can't be read
-        self._announced_rating = 0
         self._withheld: str | None = None
         self.handlers: dict[str, Callable[[list[str]], object]] = {
             "uci": self._identify,
@@ -112,10 +73,7 @@ class _Engine:
         return Policy(load_weights(self._path), loops=self._loops)
 
     def _identify(self, words: list[str]) -> None:
-        declarations = [option.declaration() for option in _OPTIONS.values()]
-        declarations += [f"option name {name} type {kind}" for name, kind in _IDLE_OPTIONS.items()]
-        opponent = "option name UCI_Opponent type string default <empty>"
-        for line in (f"id name cm6 {__version__}", "id author the cm6 project", *declarations, opponent, "uciok"):
+        for line in (f"id name cm6 {__version__}", "id author the cm6 project", *declarations(), "uciok"):
             self._say(line)
 
     def _get_ready(self, words: list[str]) -> None:
@@ -124,15 +82,7 @@ class _Engine:
 
     def _set_option(self, words: list[str]) -> None:
         name, _, text = (part.strip() for part in " ".join(words[1:]).partition(" value"))
-        if (key := name.lower()) == "uci_opponent":  # such as: GM 2800 human Name
-            rating = "".join(text.split()[1:2])
-            self._announced_rating = min(int(rating), 4000) if rating.isdecimal() else 0
-        elif key in _OPTIONS:
-            self._values[key] = _OPTIONS[key].read(text)
-            if key == "seed":
-                self._rng = np.random.default_rng(int(self._values[key]) or None)
-        elif key not in map(str.lower, _IDLE_OPTIONS):
-            raise ValueError(f"there is no option {name!r}")
+        self._options.set(name, text)
 
     def _set_position(self, words: list[str]) -> None:
         self._board = None
@@ -146,28 +96,41 @@ class _Engine:
 
     def _go(self, words: list[str]) -> None:
         self._release([])
-        move, board = chess.Move.null(), self._board
-        if board is not None and (moves := list(board.legal_moves)):
-            rating = int(self._values["rating"])
-            opponent_rating = int(self._values["opponentrating"]) or self._announced_rating or rating
-            situation = Situation(board, rating, opponent_rating, _clock(words, board), int(self._values["source"]))
-            moves = [move for move in moves if move.uci() in words] or moves  # those after searchmoves
-            move, probability = choose(self._policy, situation, moves, self._values["temperature"], self._rng)
-            self._say(f"info depth 1 nodes 1 pv {move.uci()}")
-            self._say(f"info string probability {probability:.3f}")
+        numbers = self._numbers(words)
+        move = chess.Move.null() if self._board is None else self._think(self._board, numbers, words)
         self._withheld = f"bestmove {move.uci()}"
         if not {"infinite", "ponder"} & set(words):
             self._release([])
+
+    def _numbers(self, words: list[str]) -> dict[str, float]:
+        """One that can't be read is told and left out, since a GUI waits for a move in any case."""
+        numbers: dict[str, float] = {}
+        for name, text in pairwise([*words, ""]):
+            if name in _GO_NUMBERS:
+                with suppress(ValueError):
+                    if abs(float(text)) <= _MOST_GO:
+                        numbers[name] = float(text)
+                if name not in numbers:
+                    self._say(f"info string error: {name} takes a number up to {_MOST_GO}, not {text!r:.40}")
+        return numbers
+
+    def _think(self, board: chess.Board, numbers: dict[str, float], words: list[str]) -> chess.Move:
+        """The model has no value head, so a move's score is its probability in percent."""
+        if not (moves := list(board.legal_moves)):
+            self._say(f"info depth 0 score {'mate' if board.is_check() else 'cp'} 0")
+            return chess.Move.null()
+        options, milliseconds = self._options, numbers.get("wtime" if board.turn else "btime")
+        clock = NOT_KNOWN if milliseconds is None else max(0, milliseconds / 1000)  # It is negative once overstepped.
+        situation = Situation(board, options.rating, options.opponent_rating, clock, int(options["Source"]))
+        moves = [move for move in moves if move.uci() in words] or moves  # those after searchmoves
+        ranked = rank(self._policy, situation, moves, options["Temperature"], options.rng)
+        for number, (move, probability) in enumerate(ranked[: int(options["MultiPV"])], 1):
+            self._say(f"info depth 1 multipv {number} score cp {round(100 * probability)} nodes 1 pv {move.uci()}")
+        best, probability = ranked[0]
+        self._say(f"info string probability {probability:.3f}")
+        return best
 
     def _release(self, words: list[str]) -> None:
         if self._withheld:
             self._say(self._withheld)
         self._withheld = None
-
-
-def _clock(words: list[str], board: chess.Board) -> float:
-    """The mover's seconds. Some GUIs send a negative time when a player has overstepped."""
-    with suppress(ValueError, IndexError):
-        if math.isfinite(milliseconds := float(words[words.index("wtime" if board.turn else "btime") + 1])):
-            return max(0, milliseconds / 1000)
-    return NOT_KNOWN

@@ -3,10 +3,12 @@ import sys
 from collections import Counter
 
 import chess
+import chess.engine
 import numpy as np
 import pytest
 
 from benchmarks.match import engine_command, play_match
+from cm6.chess.play.player import Situation, choose
 from cm6.chess.play.policy import Policy
 from cm6.chess.play.uci import serve
 from cm6.errors import UserError
@@ -110,12 +112,83 @@ def test_odd_commands_get_one_answer(talk, commands, move):
 
 
 @pytest.mark.parametrize(
-    "option", ["Temperature value nan", "Rating value 9000", "Rating", "Rating value", "Contempt value 16"]
+    "option",
+    [
+        *("Temperature value nan", "Rating value 9000", "Rating", "Rating value", "Contempt value 16"),
+        *("UCI_Elo value 4001", "UCI_LimitStrength value 1200", "MultiPV value 0", "MultiPV value 1000000000000"),
+        *("Threads value 1000000", "Hash value 1e99", pytest.param(f"Seed value {'9' * 5000}", id="Seed")),
+    ],
 )
 def test_a_bad_option_is_told_and_changes_nothing(talk, option):
     complaint, *rest = talk(f"setoption name {option}", "go")
     assert complaint.startswith("info string error")
     assert rest == talk("go")
+
+
+@pytest.mark.parametrize("number", ["wtime 1e308", "wtime nan", "depth 1000000000001", "nodes -1e99", "movetime"])
+def test_a_bad_number_after_go_is_told_and_left_out(talk, number):
+    complaint, *rest = talk(f"go {number}")
+    assert complaint.startswith(f"info string error: {number.split()[0]} takes a number up to 1000000000000")
+    assert rest == talk("go")
+
+
+def test_uci_elo_is_the_rating_only_while_the_strength_is_limited(talk, monkeypatch):
+    fed, read = [], Policy.read
+    monkeypatch.setattr(Policy, "read", lambda policy, x: fed.append(x[0, 69:71].tolist()) or read(policy, x))
+    limit, elo = "setoption name UCI_LimitStrength value ", "setoption name UCI_Elo value 1200"
+    game = "isready", "position startpos moves e2e4", "go nodes 1", "quit"
+    assert talk("uci", limit + "true", elo, *game) == talk("uci", "setoption name Rating value 1200", *game)
+    talk("setoption name Rating value 2000", elo, "go", limit + "True", "go", limit + "false", "go")
+    assert fed == [[214 + rating // 50, 295 + rating // 50] for rating in (1200, 1200, 2000, 1200, 2000)]
+
+
+def listed(lines):
+    """Each move of the info lines, with its score."""
+    return [(line.split()[-1], int(line.split("score cp ")[1].split()[0])) for line in lines if " pv " in line]
+
+
+def test_the_score_is_the_moves_probability_in_percent(talk, trained):
+    chances = chances_at_the_start(trained())
+    total = np.logaddexp.reduce(list(chances.values()))
+    likeliest = sorted(chances, key=chances.get, reverse=True)
+    expected = [(move, pytest.approx(100 * np.exp(chances[move] - total), abs=0.51)) for move in likeliest]
+    assert listed(talk("setoption name MultiPV value 500", "go")) == expected
+    assert listed(talk("uci", "isready", "position startpos", "go wtime 100 btime 100"))[0][1] > 0
+    assert listed(talk("go")) == expected[:1]
+    assert listed(talk(f"go searchmoves {likeliest[2]}")) == expected[2:3]
+
+    policy, move = Policy(load_weights(trained().path)), chess.Move.from_uci(likeliest[2])
+    assert choose(policy, Situation(chess.Board()), [move], 0, np.random.default_rng()) == (move, 1)
+
+
+def test_the_first_line_has_the_move_that_was_drawn(talk):
+    options = "MultiPV value 2", "Temperature value 5", "Seed value 1"
+    lines = talk(*(f"setoption name {option}" for option in options), *["go"] * 20)
+    first, second = ([move for move, _ in listed(lines)[start::2]] for start in (0, 1))
+    assert first == best_moves(lines)
+    assert len(set(first)) > 2 >= len(set(second))
+
+
+def test_python_chess_configures_and_analyses(trained, talk):
+    board, limit = chess.Board(), chess.engine.Limit(nodes=1)
+    expected = listed(talk("setoption name Rating value 1200", "setoption name MultiPV value 3", "go"))
+
+    def found(infos):
+        return [(info["pv"][0].uci(), info["score"].relative.score()) for info in infos]
+
+    with chess.engine.SimpleEngine.popen_uci(engine_command(trained().path), timeout=120) as engine:
+        engine.configure({"UCI_LimitStrength": True, "UCI_Elo": 1200, "Threads": 4, "UCI_ShowWDL": True})
+        assert found(engine.analyse(board, limit, multipv=3)) == expected
+        assert found([engine.analyse(board, limit)]) == expected[:1]
+        with engine.analysis(board, multipv=2) as analysis:
+            assert found([analysis.get(), analysis.get()]) == expected[:2]
+        assert analysis.wait().move.uci() == expected[0][0]
+        for fen, score in ("7k/6Q1/6K1/8/8/8/8/8 b - -", "#-0"), ("7k/5Q2/6K1/8/8/8/8/8 b - -", "0"):
+            assert str(engine.analyse(chess.Board(fen), limit)["score"].relative) == score
+
+
+def test_eval_refuses_a_rating_past_the_limit(cm6, trained):
+    assert "from 0 to 4,000" in cm6("eval", trained().path, "--rating", 4001, status=2)
 
 
 def test_weights_from_a_later_cm6_are_refused_and_leave_no_gui_waiting(cm6, trained, tmp_path):

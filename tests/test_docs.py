@@ -11,7 +11,7 @@ PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
 
 def run_example(page):
     (code,) = re.findall(r"```python\n(.*?)```", (CHECKOUT / "docs" / page).read_text(), re.DOTALL)
-    exec(code, names := {"__name__": "example"})
+    exec(code, names := {"__name__": "__main__"})
     return names
 
 

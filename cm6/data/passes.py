@@ -17,8 +17,12 @@ _CHUNK = 1 << 18
 
 def entry_count(length: int, passes: float) -> int:
     """Of so many passes over `length` entries, to the nearest whole one."""
-    if not 0 < passes <= MOST_SHOWINGS or round(passes * length) == 0:
-        raise UserError(f"--passes must give at least one entry, and be at most {MOST_SHOWINGS}, not {passes}.")
+    if (
+        not isinstance(passes, int | float | np.number)
+        or not 0 < passes <= MOST_SHOWINGS
+        or round(passes * length) == 0
+    ):
+        raise UserError(f"--passes must give at least one entry, and be at most {MOST_SHOWINGS}, not {passes!r}.")
     return round(passes * length)
 
 

@@ -27,7 +27,7 @@ _DEFAULTS = Config().model_dump(mode="json")
 def run_identity(config: Config, manifest: Manifest, parent_sha256: str | None) -> Identity:
     """Contents and settings only. A path is replaced by the hash of what it held, so folders can move."""
     return {
-        "curriculum": manifest.rows.model_dump() | {"sha256": manifest.hashes()},
+        "curriculum": manifest.rows.model_dump(mode="json") | {"sha256": manifest.hashes()},
         "model": _listed(config.model) if config.model.built_in else _own_task(config.model),
         "train": _listed(config.train) | {"init_from": parent_sha256},
     }

@@ -60,6 +60,7 @@ def kept_flags() -> Iterator[None]:
         )
         undo.callback(torch.use_deterministic_algorithms, strict, warn_only=warn)
         undo.callback(setattr, deterministic, "fill_uninitialized_memory", deterministic.fill_uninitialized_memory)  # type: ignore[attr-defined]
+        undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         undo.callback(torch.set_num_threads, torch.get_num_threads())
         undo.callback(os.environ.update, {name: value for name, value in os.environ.items() if name == _WORKSPACE})
         if torch.cuda.is_initialized():
@@ -75,6 +76,7 @@ def set_up_hardware(wanted: str, precision: str, threads: int, team: Team) -> Ha
     os.environ.pop(_WORKSPACE, None)
     torch.set_num_threads(threads)
     torch.use_deterministic_algorithms(True)
+    torch.backends.mha.set_fastpath_enabled(False)  # In eval mode, it would overlook a CPU's autocast and fail.
     deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
     if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):

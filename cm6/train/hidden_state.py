@@ -1,9 +1,11 @@
 """Finds state that a task changes as it runs. Each process would have its own, and no checkpoint could hold it."""
 
+import logging
 import random
 import sys
 from collections import deque
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -17,7 +19,8 @@ Fingerprints = dict[str, str]  # by what a message calls each thing
 
 _TORCHS_OWN = set(vars(nn.Module()))
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
-_DEEPEST = 3  # level of containers that is looked into
+_NOT_THE_TASKS = (nn.Module, type, ModuleType, logging.Logger)
+_DEEPEST = 3  # level of containers and objects that is looked into
 
 
 def fingerprints(task: nn.Module, trained_too: bool = False) -> Fingerprints:
@@ -58,6 +61,8 @@ def _states(value: Any, depth: int) -> Iterator[Any]:
     elif isinstance(value, dict | list | tuple | deque) and depth:
         for item in value.values() if isinstance(value, dict) else value:
             yield from _states(item, depth - 1)
+    elif depth and hasattr(value, "__dict__") and not isinstance(value, _NOT_THE_TASKS):
+        yield from _states(vars(value), depth)
 
 
 def complaint(before: Fingerprints, after: Fingerprints) -> str | None:
@@ -67,6 +72,6 @@ def complaint(before: Fingerprints, after: Fingerprints) -> str | None:
         return None
     remedy = "Keep only parameters as state, and draw from torch's, NumPy's or Python's global generator"
     if "Norm" in changed[0]:
-        remedy = "Use GroupNorm or LayerNorm, or track_running_stats=False"
+        remedy = "Use GroupNorm or LayerNorm, or track_running_stats=False, or keep the layer in eval mode"
     more = f" and {len(changed) - 1} more" if changed[1:] else ""
     return f"The task changes its {changed[0]}{more} as it runs, so the run could not be exact. {remedy}."

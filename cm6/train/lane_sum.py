@@ -45,7 +45,7 @@ class LaneSum:
     def reduce(self, bucket: dist.GradBucket) -> Future[Tensor]:
         """The bucket holds the last lane's gradients. It closes every open subtree, and then meets the others."""
         for _, total in reversed(self._subtrees):
-            add_each(bucket.gradients(), [total[self._index[weight]] for weight in bucket.parameters()])
+            add_each(_gradients_in(bucket), [total[self._index[weight]] for weight in bucket.parameters()])
         return tree_sum(bucket.buffer(), self._group)
 
     def finish(self) -> None:
@@ -65,6 +65,23 @@ class LaneSum:
         for parameter in self._parameters:
             parameter.grad = None
         return gradients
+
+
+def _gradients_in(bucket: dist.GradBucket) -> list[Tensor]:
+    """`bucket.gradients()` takes each for real and contiguous, where DDP lays a dense one out like its parameter."""
+    flat, weights = bucket.buffer(), bucket.parameters()
+    if weights[0].is_complex():
+        flat = torch.view_as_complex(flat.view(-1, 2))
+    parts = zip(flat.split([weight.numel() for weight in weights]), weights, strict=True)
+    return [
+        part.as_strided(weight.shape, weight.stride()) if _is_permuted(weight) else part.view(weight.shape)
+        for part, weight in parts
+    ]
+
+
+def _is_permuted(weight: Tensor) -> bool:
+    """Dense, but in another order, as when transposed or channels_last."""
+    return not weight.is_contiguous() and torch.empty_like(weight, device="meta").stride() == weight.stride()
 
 
 def tree_sum(buffer: Tensor, group: dist.ProcessGroup) -> Future[Tensor]:

@@ -59,6 +59,8 @@ def _named(own: Any) -> dict[str, Optimizer]:
     named = dict(own) if isinstance(own, Mapping) else {f"optimizer{number}": one for number, one in enumerate(listed)}
     if not named or not all(isinstance(optimizer, Optimizer) for optimizer in named.values()):
         raise UserError("The task's optimizers() must return a torch optimizer, or a list or dict of them.")
+    if any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in named.values()):
+        raise UserError("LBFGS computes the loss several times in a step, which cm6 can't do. Choose another.")
     return named
 
 

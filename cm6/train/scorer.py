@@ -1,6 +1,8 @@
 """Runs a task in the run's precision, and reduces what it returns to numbers for each row."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -22,6 +24,16 @@ class Scorer(nn.Module):
     def forward(self, batch: dict[str, Tensor]) -> Any:
         with torch.autocast(self._device_type, torch.bfloat16, enabled=self._bf16):
             return self.task(batch)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Each part then goes back to its own mode, since a task may keep a frozen one in eval mode."""
+        modes = [(module, module.training) for module in self.modules()]
+        self.eval()
+        with torch.no_grad():
+            yield
+        for module, training in modes:
+            module.training = training
 
 
 class Scored:

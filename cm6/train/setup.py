@@ -57,7 +57,7 @@ def set_up(config: Config, team: Team, task: type[Task] | None = None, count_flo
         _note_unused_shape(config)
     seed, device = config.train.seed, hardware.device
     built = team.together(lambda: build_task(config.model, curriculum.manifest.rows, seed, task))
-    scorer = Scorer(built, device, hardware.bf16).to(device).train()
+    scorer = Scorer(built, device, hardware.bf16).to(device)
     measures = team.together(lambda: try_task(scorer, curriculum, config.train.micro_batch, seed, device))
     row_flops = flops_per_row(scorer, curriculum, device) if count_flops or peak_flops(hardware, team) else None
     return Setup(config, team, hardware, curriculum, plan, scorer, measures, row_flops, mixed)

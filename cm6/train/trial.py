@@ -1,5 +1,7 @@
 """Tries a task on a few rows before anything is written, and refuses one that can't be trained exactly."""
 
+import sys
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -47,7 +49,21 @@ def try_task(
             "The task gave other losses for the same batch and random state, so the run could not be exact. "
             "It may have a generator of its own: draw from torch's, NumPy's or Python's global one."
         )
+    if not scored.objective(torch.ones(size, device=device), size)[0].requires_grad:
+        print("cm6: WARNING: the task's loss had no gradient in a trial. Is it detached?", file=sys.stderr)
+    _try_validating(scorer, curriculum, micro_batch, seed, device)
     return scored.measures
+
+
+def _try_validating(scorer: Scorer, curriculum: Curriculum, micro_batch: int, seed: int, device: torch.device) -> None:
+    """On the last batch, which may be a single row. Otherwise a fault in eval mode would show only after hours."""
+    rows = curriculum.validation()
+    if count := min(map(len, rows.values())):
+        size = min(_ROWS, count % micro_batch or micro_batch)
+        batch = on_device({name: array[-size:] for name, array in rows.items()}, curriculum.manifest.rows, device)
+        state = seeded_state(seed, (Purpose.TRIAL, 0), device)
+        with scorer.evaluating(), drawing_from(state, device), in_users_code():
+            Scored(scorer(batch), size)
 
 
 def _check_parts(task: Task) -> None:
@@ -58,5 +74,5 @@ def _check_parts(task: Task) -> None:
         if table and (module.sparse or module.max_norm is not None):
             raise UserError(f"The task's {name} has sparse or max_norm set, which can't be exact. Leave them out.")
     for name, value in task.state_dict().items():
-        if not isinstance(value, Tensor):
-            raise UserError(f"The task's {name} is no tensor, so it can't be stored. Make it a buffer.")
+        if not isinstance(value, Tensor) or value.layout != torch.strided:
+            raise UserError(f"The task's {name} is no dense tensor, so it can't be stored. Make it a plain buffer.")

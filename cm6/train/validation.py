@@ -51,15 +51,14 @@ class Validator:
         """
         team, size, results = self.team, self.micro_batch, []
         starts = range(0, min(map(len, rows.values())), size)
-        self.scorer.eval()
-        for start in starts[team.rank :: team.size]:
-            part = {name: array[start : start + size] for name, array in rows.items()}
-            batch = on_device(part, self.curriculum.manifest.rows, self.device)
-            state = seeded_state(self.seed, (Purpose.VALIDATION, start), self.device)
-            with torch.no_grad(), drawing_from(state, self.device), in_users_code():
-                scored = Scored(self.scorer(batch), min(map(len, part.values())))
-            results.append((scored.measures, scored.values()))
-        self.scorer.train()
+        with self.scorer.evaluating():
+            for start in starts[team.rank :: team.size]:
+                part = {name: array[start : start + size] for name, array in rows.items()}
+                batch = on_device(part, self.curriculum.manifest.rows, self.device)
+                state = seeded_state(self.seed, (Purpose.VALIDATION, start), self.device)
+                with drawing_from(state, self.device), in_users_code():
+                    scored = Scored(self.scorer(batch), min(map(len, part.values())))
+                results.append((scored.measures, scored.values()))
         by_rank = team.gather([(measures, values.cpu().numpy()) for measures, values in results])
         in_order = [by_rank[index % team.size][index // team.size] for index in range(len(starts))]
         if len(names := {measures for measures, _ in in_order}) > 1:

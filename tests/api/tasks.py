@@ -1,6 +1,7 @@
 """Tasks as users write them, for rows of an `image` (float32, 1x6x6), three `words` and a `label`."""
 
 import random
+import types
 
 import numpy as np
 import torch
@@ -51,6 +52,35 @@ class Awkward(cm6.Task):
         return cm6.Losses(loss, metrics={"right": logits.argmax(1) == batch["label"]})
 
 
+class Strided(cm6.Task):
+    """Weights that are channels_last, transposed, sliced and complex, and a frozen part that stays in eval mode."""
+
+    def __init__(self, data):
+        super().__init__()
+        self.norm = nn.BatchNorm2d(1).eval().requires_grad_(False)
+        self.convolutions = nn.Sequential(nn.Conv2d(1, 2, 3), nn.Conv2d(2, 8, 4)).to(memory_format=torch.channels_last)
+        self.turned, self.sliced = nn.Parameter(torch.randn(4, 8).T), nn.Parameter(torch.randn(4, 16).T[::2])
+        self.complex = nn.Parameter(torch.randn(4, 8, dtype=torch.cfloat).T)
+
+    def forward(self, batch):
+        h = self.convolutions(self.norm(batch["image"])).flatten(1)
+        logits = h @ (self.turned + self.sliced) + (h.cfloat() @ self.complex).abs()
+        return functional.cross_entropy(logits, batch["label"], reduction="none")
+
+    def optimizers(self, settings):
+        return torch.optim.SGD(self.parameters(), 1)
+
+
+class Masked(cm6.Task):
+    def __init__(self, data):
+        super().__init__()
+        self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(6, 2, 8, batch_first=True), 2)
+
+    def forward(self, batch):
+        padding = torch.arange(6, device=batch["label"].device) > batch["label"][:, None]
+        return self.encoder(batch["image"][:, 0], src_key_padding_mask=padding)[:, 0].square()
+
+
 class NoisyDescent(torch.optim.SGD):
     @torch.no_grad()
     def step(self):
@@ -77,7 +107,8 @@ class Broken(Plain):
     def __init__(self, data, fault):
         super().__init__(data)
         self.fault, self.calls, self.rng, self.generator = fault, 0, np.random.default_rng(0), torch.Generator()
-        self.register_buffer("mean", torch.zeros(()))
+        self.register_buffer("mean", torch.eye(2).to_sparse() if fault == "sparse buffer" else torch.zeros(()))
+        self.helper = types.SimpleNamespace(calls=0)
         self.norm = nn.BatchNorm2d(1) if fault == "batch norm" else nn.Identity()
         self.table = nn.Embedding(9, 2, sparse=fault == "sparse", max_norm=9 if fault == "max_norm" else None)
         if fault == "frozen":
@@ -92,6 +123,12 @@ class Broken(Plain):
                 self.mean += loss.detach().mean()
             case "counter":
                 self.calls += 1
+            case "helper":
+                self.helper.calls += 1
+            case "validation" if not self.training:
+                return loss.mean()
+            case "detached":
+                return loss.detach()
             case "late counter":
                 self.calls += int((batch["image"] > 99).sum())
             case "weights":
@@ -117,6 +154,9 @@ class Broken(Plain):
             case "typo":
                 return batch["imgae"]
         return loss
+
+    def optimizers(self, settings):
+        return torch.optim.LBFGS(self.parameters()) if self.fault == "LBFGS" else None
 
 
 class NotATask(nn.Module):

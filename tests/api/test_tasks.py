@@ -47,6 +47,33 @@ def test_each_optimizer_trains_every_used_weight_and_leaves_the_frozen_ones(run_
     torch.testing.assert_close(model.state_dict(), last, rtol=0, atol=0)
 
 
+def test_lanes_add_up_whatever_a_weights_layout_and_a_frozen_part_stays_in_eval_mode(run_of):
+    one_step = "train.max_steps=1", "train.warmup_steps=0"
+    whole, split = run_of("Strided", "train.lanes=1", "train.micro_batch=16"), run_of("Strided")
+    torch.testing.assert_close(*(run.train(*one_step).newest()["model"] for run in (whole, split)))
+    assert run_of("Strided").train("run.validate_every=2").result == run_of("Strided").torchrun().result
+
+
+def test_torchs_own_transformer_validates_with_a_mask_in_bf16(run_of):
+    assert run_of("Masked", "train.precision=bf16").train().report["metrics"]["validation"]["all"]["states"] == 10
+
+
+def test_a_detached_loss_gets_a_warning(run_of, capsys):
+    run_of("Broken", "model.options.fault=detached").train("train.max_steps=1")
+    assert "Is it detached?" in capsys.readouterr().err
+
+
+def test_fit_returns_an_ended_run_and_refuses_autocast_and_missing_files(arrays, tmp_path):
+    first, again = (cm6.fit(tasks.Plain, arrays, tmp_path / "run") for _ in range(2))
+    assert first.results == again.results
+    with torch.autocast("cpu"), pytest.raises(UserError, match="Under autocast"):
+        cm6.fit(tasks.Plain, arrays, tmp_path / "other")
+    with pytest.raises(UserError, match="No such file"):
+        cm6.prepare_arrays(tmp_path / "no.npz", tmp_path / "data")
+    with pytest.raises(UserError, match="--passes must"):
+        cm6.prepare_arrays({"x": [1]}, tmp_path / "data", passes="2")
+
+
 def test_without_zeros_for_unused_weights_the_lanes_would_not_add_up(run_of, monkeypatch):
     monkeypatch.setattr(LaneSum, "fill_unused", lambda self: None)
     with pytest.raises((RuntimeError, ValueError, IndexError)):
@@ -115,6 +142,10 @@ FAULTS = {
     "batch norm": r"changes its norm\.running_mean \(BatchNorm2d\) and 2 more as it runs.*GroupNorm",
     "buffer": r"changes its mean \(Broken\)",
     "counter": r"changes its calls \(Broken\)",
+    "helper": r"changes its helper \(Broken\)",
+    "validation": r"loss has the shape \(\) for a batch of 2 rows",
+    "sparse buffer": "mean is no dense tensor",
+    "LBFGS": "LBFGS computes the loss several times",
     "weights": r"changes its net\.1\.weight \(Linear\)",
     "numpy generator": r"changes its rng \(Broken\)",
     "torch generator": r"changes its generator \(Broken\)",
@@ -133,6 +164,7 @@ MISTAKES = {
     ("Broken",): "missing a required argument: 'fault'",
     ("Plain", "model.options.hiden=3"): "unexpected keyword argument 'hiden'. Its options are: hidden",
     ("Plian",): "has no class Plian",
+    ("Plain", "train.init_from=nowhere"): "holds no weights",
     ("NotATask",): "is no subclass of cm6.Task",
     ("Plain", "model.kind=nowhere.py:Plain"): "there is no file .*nowhere.py",
     ("Plain", "model.kind=no.where:Plain"): "there is no module no",

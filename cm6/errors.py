@@ -1,5 +1,9 @@
 """The two ways in which cm6 stops on purpose."""
 
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class UserError(Exception):
     """A mistake that the user can mend. The message names its cause and its remedy; the exit status is 2."""
@@ -14,3 +18,20 @@ def explain(error: BaseException) -> str:
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
     return str(error) if isinstance(error, UserError | RunFailure) else f"{type(error).__name__}: {error}"
+
+
+@contextmanager
+def as_mistakes() -> Iterator[None]:
+    """For the Python API, where a missing file is a mistake just as it is on the command line."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(explain(error)) from error
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Of the host. torch's allocator, its C++ and Python's threads all say so in a plain RuntimeError."""
+    if isinstance(error, RuntimeError):
+        signs = "can't allocate memory", "Cannot allocate memory", "bad_alloc", "can't start new thread"
+        return any(sign in str(error) for sign in signs)
+    return isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno == errno.ENOMEM)

@@ -1,17 +1,42 @@
-"""Files and folders that appear whole or not at all, and their hashes."""
+"""Files and folders that appear whole or not at all, their locks and their hashes."""
 
 import errno
+import fcntl
 import hashlib
 import json
 import os
+import re
 import secrets
 import shutil
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from cm6.errors import UserError
+
+_NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, 524)  # The last is the kernel's own ENOTSUPP.
+
+
+class NoLocks(UserError):
+    """The file system has no flock."""
+
+
+def lock(file: BinaryIO, kind: int = fcntl.LOCK_EX | fcntl.LOCK_NB) -> bool:
+    """False if another holds it. The kernel drops a lock with its process, so a dead one never blocks."""
+    try:
+        fcntl.flock(file, kind)
+    except BlockingIOError:
+        return False
+    except OSError as error:
+        if error.errno not in _NO_FLOCK:
+            raise
+        raise NoLocks(
+            f"{Path(file.name).parent} is on a file system without flock, which keeps two launches apart. Choose a "
+            "folder on another, or have this one mounted with locks (on Lustre, -o flock; on NFS, with lockd running)."
+        ) from error
+    return True
 
 
 def sha256_file(path: Path) -> str:
@@ -61,24 +86,72 @@ def atomic_folder(path: Path, same: Callable[[Path, Path], bool] | None = None) 
     """
     path = path.resolve()
     refusal = UserError(f"{path} already exists, and cm6 never overwrites it. Choose another folder, or remove it.")
-    if not same and path.exists() and (not path.is_dir() or any(path.iterdir())):
+    taken = path.exists() and (not path.is_dir() or any(part.name != "lost+found" for part in path.iterdir()))
+    if taken and not same:
         raise refusal
-    partial = _partial_name(path)
-    partial.mkdir(parents=True)
-    try:
+    if path.exists() and not taken and _is_mount_point(path):
+        raise UserError(f"{path} is a mount point, which a finished folder can't replace. Choose {path / 'out'}.")
+    with _partial_folder(path) as partial:
         yield partial
         for written in (*partial.iterdir(), partial):
             sync(written)
         try:
             partial.rename(path)
         except OSError as error:
-            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR):
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR, errno.EBUSY):
                 raise
             if not (same and same(partial, path)):
                 raise refusal from error
         sync(path.parent)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _is_mount_point(path: Path) -> bool:
+    """`Path.is_mount` misses a folder that is bound from the same file system, as a container's often is."""
+    escaped = re.sub(rb"[ \t\n\\]", lambda found: b"\\%03o" % ord(found[0]), bytes(path))
+    return any(line.split(b" ")[4] == escaped for line in Path("/proc/self/mountinfo").read_bytes().splitlines())
+
+
+@contextmanager
+def _partial_folder(path: Path) -> Iterator[Path]:
+    """A hidden folder beside `path`. The lock on its marker tells it from one that a killed command has left."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    _remove_abandoned(path)
+    partial = _partial_name(path)
+    with _marker(partial).open("xb") as marker:
+        try:
+            with suppress(NoLocks):
+                lock(marker)
+            partial.mkdir()
+            yield partial
+        finally:
+            _remove(partial)
+
+
+def _marker(partial: Path) -> Path:
+    return partial.with_suffix(".lock")
+
+
+def _remove(partial: Path) -> None:
+    shutil.rmtree(partial, ignore_errors=True)
+    _marker(partial).unlink(missing_ok=True)
+
+
+def _remove_abandoned(path: Path) -> None:
+    """Those of other folders are only named: where locks hold within one node, another node may be writing them."""
+    for partial in filter(Path.is_dir, path.parent.glob(f".*.{'[0-9a-f]' * 8}.partial")):
+        own = partial.name.rsplit(".", 2)[0] == f".{path.name}"
+        try:
+            with suppress(FileNotFoundError), _marker(partial).open("r+b") as marker:
+                if not lock(marker):
+                    continue
+        except (NoLocks, PermissionError):
+            own = False
+        if own:
+            _remove(partial)
+        elif partial.exists():
+            print(
+                f"cm6: note: {partial} is unfinished. Unless a command is still writing it, remove it.", file=sys.stderr
+            )
 
 
 def json_text(value: Any) -> str:

@@ -2,16 +2,13 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch._dynamo
 import torch._inductor.config
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
-
-if TYPE_CHECKING:
-    from torch.utils.tensorboard import SummaryWriter
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -63,11 +60,6 @@ def mark_static(tensor: Tensor) -> Tensor:
 def stop_timing(ddp: DistributedDataParallel) -> None:
     """After its first ten steps, DDP would still wait for the GPU at every hundredth, to time itself."""
     ddp._set_ddp_runtime_logging_sample_rate(2**31 - 1)
-
-
-def add_summary(writer: "SummaryWriter", summary: Any, step: int) -> None:
-    """A summary with any number of values, as one event."""
-    writer._get_file_writer().add_summary(summary, step)
 
 
 def add_each(totals: Sequence[Tensor], others: Sequence[Tensor]) -> None:

@@ -46,7 +46,10 @@ torchrun=("$python" -m torch.distributed.run --nproc_per_node="${PROCESSES:-${SL
 if ((SLURM_JOB_NUM_NODES == 1)); then
     "${torchrun[@]}" --standalone -m cm6.train "$@" &
 else
-    srun --cpus-per-task="$SLURM_CPUS_PER_TASK" "${torchrun[@]}" --nnodes="$SLURM_JOB_NUM_NODES" \
+    # One torchrun for each node, with the cores of all its tasks, however many sbatch was asked for.
+    srun --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 \
+        --cpus-per-task=$((SLURM_CPUS_PER_TASK * ${SLURM_NTASKS_PER_NODE:-1})) \
+        "${torchrun[@]}" --nnodes="$SLURM_JOB_NUM_NODES" \
         --rdzv-backend=c10d --rdzv-id="$SLURM_JOB_ID.$restarts" \
         --rdzv-endpoint="${RENDEZVOUS_HOST:-$(hostname)}:$((20000 + SLURM_JOB_ID % 10000))" -m cm6.train "$@" &
 fi

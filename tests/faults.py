@@ -48,7 +48,6 @@ def die_after_flushing(step):
         check_saves(recorder)
         if recorder._training.step == step - 1 and recorder._training.setup.team.leader:
             recorder._saver.wait()
-            recorder._observer.flush()
             os.kill(os.getpid(), signal.SIGKILL)
 
     Recorder.check_saves = planted

@@ -5,9 +5,6 @@ from datetime import timedelta
 
 import pytest
 import torch
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from tensorboard.compat.proto.summary_pb2 import Summary
-from torch.utils.tensorboard import SummaryWriter
 
 from benchmarks.job import CHECKOUT
 from cm6 import torch_private
@@ -59,9 +56,3 @@ def test_the_compiler_knows_every_option(monkeypatch):
 def test_ddp_can_be_told_not_to_time_itself():
     with join_team(timedelta(minutes=1)):
         torch_private.stop_timing(torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1)))
-
-
-def test_a_summary_of_several_values_reaches_the_event_file(tmp_path):
-    with SummaryWriter(str(tmp_path)) as writer:
-        torch_private.add_summary(writer, Summary(value=[Summary.Value(tag=tag, simple_value=1) for tag in "ab"]), 3)
-    assert EventAccumulator(str(tmp_path)).Reload().Tags()["scalars"] == ["a", "b"]

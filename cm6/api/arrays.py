@@ -14,13 +14,14 @@ from cm6.data.passes import content_of, entry_count, repeated_entries, shuffled
 from cm6.data.schedule import ENTRY
 from cm6.data.sources import as_rows, checked_chunks, open_arrays
 from cm6.data.writer import seal, write_arrays
-from cm6.errors import UserError
+from cm6.errors import UserError, as_mistakes
 from cm6.files import atomic_folder, sha256_file
 from cm6.types import Rows
 
 Source = Mapping[str, ArrayLike] | str | os.PathLike[str]
 
 
+@as_mistakes()
 def prepare_arrays(
     source: Source, out: str | os.PathLike[str], *, validation: Source | None = None, passes: float = 1, seed: int = 0
 ) -> dict[str, int]:

@@ -9,6 +9,7 @@ import torch
 
 from cm6.api.run import Run
 from cm6.config.loading import load_config
+from cm6.errors import UserError, as_mistakes
 from cm6.task import Task
 from cm6.train.device import kept_flags
 from cm6.train.launch import launch
@@ -33,13 +34,15 @@ def fit(
     `task` is a class or a `model.kind`. `settings`, by dotted key, override the file or shipped config `config`.
     The caller's signal handlers, random state and torch flags are left as they were.
     """
+    if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
+        raise UserError("Under autocast, fit would go on using the first weights. Set train.precision instead.")
     chosen = None if task is None or isinstance(task, str) else require_task(task, f"{task!r:.60}")
     given = {"model.kind": kind_of(chosen) if chosen else task, "run.data": data, "run.dir": run_dir}
     values = {**(settings or {}), **{key: os.fspath(value) for key, value in given.items() if value is not None}}  # type: ignore[arg-type]
     loaded = load_config(None if config is None else os.fspath(config), values=values)
     gpus, signals = loaded.run.device != "cpu" and torch.cuda.is_available(), Signals()
     die_with_launcher()
-    with signals.borrowed(), kept_randomness(gpus), kept_flags(), torch.enable_grad():
+    with signals.borrowed(), as_mistakes(), kept_randomness(gpus), kept_flags(), torch.enable_grad():
         launch(loaded, Path(resume).expanduser() if resume else None, signals, task=chosen)
     assert loaded.run.dir is not None
     return Run(

@@ -4,11 +4,14 @@ import argparse
 import signal
 import sys
 from collections.abc import Sequence
+from concurrent.futures import BrokenExecutor
 
 from cm6 import __version__
 from cm6.cli import curricula, models, runs
-from cm6.errors import RunFailure, UserError, explain
+from cm6.errors import RunFailure, UserError, explain, is_out_of_memory
 from cm6.files import json_text
+
+_TAKE_MEMORY = "max_states", "random_endgames", "validation_states", "workers", "block_size"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -23,6 +26,12 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         print("cm6: error: this needs python-chess, which is missing. Run: pip install chess", file=sys.stderr)
         return 2
+    except (MemoryError, RuntimeError) as error:
+        if not (is_out_of_memory(error) or isinstance(error, BrokenExecutor)):
+            raise
+        cause = "memory ran out" if is_out_of_memory(error) else "a worker was killed, most likely for lack of memory"
+        print(f"cm6: error: {cause}. {_less(arguments)}", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         return 130
     try:
@@ -33,6 +42,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
         signal.raise_signal(signal.SIGPIPE)
     return 1 if report.get("status") == "FAIL" else 0
+
+
+def _less(arguments: argparse.Namespace) -> str:
+    flags = [f"--{name.replace('_', '-')}" for name in _TAKE_MEMORY if name in arguments]
+    return f"Lower {' or '.join(flags)}, or ask for more." if flags else "Give it less input, or ask for more."
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -28,7 +28,7 @@ def whole_number(text: str) -> int:
     """Not negative. 500000, 500_000 and 5e5 are all fine."""
     number = int(text) if text.isdigit() else float(text)
     if not 0 <= number < 2**63 or number != int(number):
-        raise ValueError(text)
+        raise argparse.ArgumentTypeError(f"expected a whole number, at least 0 and less than 2**63, not {text:.40}")
     return int(number)
 
 

@@ -25,6 +25,9 @@ from cm6 import builtin
 from cm6.config.times import deadline_time
 from cm6.errors import UserError
 
+_MOST_WEIGHTS = 20 * 10**9  # Every process holds them all, with their gradients and the optimizer's state.
+_MOST_STEP_ROWS = 2**24
+
 
 def _expand_exponent(value: Any) -> Any:
     """Let 1e4 stand for a whole number."""
@@ -34,7 +37,8 @@ def _expand_exponent(value: Any) -> Any:
 
 
 def _check_deadline(text: str) -> str:
-    deadline_time(text, now=0)
+    if not 0 <= deadline_time(text, now=0) <= 1000 * 365 * 86400:
+        raise ValueError("expected a time after 1970 and within a thousand years")
     return text
 
 
@@ -53,6 +57,8 @@ def _check_power_of_two(number: int) -> int:
 Natural = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_expand_exponent)]
 Count = Annotated[int, Field(ge=1, lt=2**63), BeforeValidator(_expand_exponent)]
 Positive = Annotated[float, Field(gt=0)]
+Rate = Annotated[float, Field(gt=0, le=1e6)]
+Minutes = Annotated[float, Field(gt=0, le=1e6)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 Location = Annotated[Path, AfterValidator(Path.expanduser)]
@@ -69,19 +75,28 @@ class Section(BaseModel):
 class Shape(Section):
     """The options of the built-in tasks."""
 
-    width: Count = 64
-    layers: Count = 4
+    width: Annotated[Count, Field(le=32_768)] = 64
+    layers: Annotated[Count, Field(le=1024)] = 4
     loops: Annotated[Count, Field(ge=2, le=256)] | None = None
-    heads: Count = 8
-    mlp_ratio: Count = 4
+    heads: Annotated[Count, Field(le=1024)] = 8
+    mlp_ratio: Annotated[Count, Field(le=256)] = 4
     dropout: BelowOne = 0.0
     attention: Literal["matmul", "sdpa", "auto"] = "matmul"
-    geometry_bias: float = 4.0
+    geometry_bias: Annotated[float, Field(ge=-1e4, le=1e4)] = 4.0
 
     @model_validator(mode="after")
     def _heads_share_the_width(self) -> Self:
         if self.width % self.heads:
             raise ValueError(f"model.width ({self.width}) must be a multiple of model.heads ({self.heads})")
+        return self
+
+    @model_validator(mode="after")
+    def _one_gpu_could_hold_it(self) -> Self:
+        if (weights := self.layers * (4 + 2 * self.mlp_ratio) * self.width**2) > _MOST_WEIGHTS:
+            raise ValueError(
+                f"model.width, model.layers and model.mlp_ratio give {weights:,} weights, "
+                f"and the limit is {_MOST_WEIGHTS:,}. Lower one of them"
+            )
         return self
 
     @classmethod
@@ -117,28 +132,37 @@ class ModelSettings(Shape):
 class BatchSettings(Section):
     """Which entries a step takes."""
 
-    micro_batch: Count = 128
-    lanes: Annotated[Count, AfterValidator(_check_power_of_two)] = 2
+    micro_batch: Annotated[Count, Field(le=2**20)] = 128
+    lanes: Annotated[Count, Field(le=4096), AfterValidator(_check_power_of_two)] = 2
     split: Literal["contiguous", "strided"] = "contiguous"
     tail: Literal["keep", "drop"] = "keep"
     max_steps: Count | None = None
+
+    @model_validator(mode="after")
+    def _a_step_is_not_absurd(self) -> Self:
+        if (rows := self.lanes * self.micro_batch) > _MOST_STEP_ROWS:
+            raise ValueError(
+                f"train.lanes and train.micro_batch give {rows:,} rows a step, "
+                f"and the limit is {_MOST_STEP_ROWS:,}. Lower one of them"
+            )
+        return self
 
 
 class UpdateSettings(Section):
     """From a gradient to new weights."""
 
     optimizer: Literal["muon", "batched_muon", "adamw"] = "muon"
-    lr: Positive = 3e-3
-    muon_lr: Positive = 0.02
+    lr: Rate = 3e-3
+    muon_lr: Rate = 0.02
     beta1: BelowOne = 0.9
     beta2: BelowOne = 0.95
     muon_momentum: BelowOne = 0.95
-    weight_decay: Annotated[float, Field(ge=0)] = 0.01
+    weight_decay: Annotated[float, Field(ge=0, le=1e6)] = 0.01
     warmup_steps: Natural = 20
     decay: Literal["linear", "cosine"] = "linear"
     decay_fraction: Fraction = 0.6
     final_lr_fraction: Fraction = 0.0
-    clip_norm: Positive | None = 1.0
+    clip_norm: Annotated[Positive, Field(le=1e38)] | None = 1.0
 
 
 class TrainSettings(UpdateSettings, BatchSettings):
@@ -146,7 +170,7 @@ class TrainSettings(UpdateSettings, BatchSettings):
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     compile: bool = False
     cuda_graphs: bool = False
-    threads: Count = 1
+    threads: Annotated[Count, Field(le=512)] = 1
     init_from: Location | None = None
 
     @model_validator(mode="after")
@@ -165,14 +189,14 @@ class RunSettings(Section):
     validate_every: Count | None = 1000
     probe_every: Count | None = 500
     checkpoint_every: Count | None = 1000
-    checkpoint_minutes: Positive | None = None
+    checkpoint_minutes: Minutes | None = None
     keep_last: Count = 3
     keep_every: Count | None = None
     keep_steps: tuple[Natural, ...] = ()
     stop_after_step: Count | None = None
     deadline: Annotated[str, AfterValidator(_check_deadline)] | None = None
     allow_inexact: bool = False
-    timeout_minutes: Annotated[float, Field(gt=0, le=1e6)] = 10.0
+    timeout_minutes: Minutes = 10.0
     former_values: tuple[str, ...] = ()
 
     def is_milestone(self, step: int) -> bool:

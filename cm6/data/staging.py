@@ -9,7 +9,7 @@ from cm6.data.curriculum import Curriculum
 from cm6.data.folder import open_verified, ready_manifest
 from cm6.data.manifest import MANIFEST
 from cm6.errors import UserError
-from cm6.files import atomic_folder, json_text
+from cm6.files import atomic_folder, json_text, lock
 
 
 def open_staged(source: Path, stage_dir: Path) -> Curriculum:
@@ -17,14 +17,12 @@ def open_staged(source: Path, stage_dir: Path) -> Curriculum:
     manifest = ready_manifest(source)
     copy = stage_dir / f"cm6-{hashlib.sha256(json_text(manifest.model_dump()).encode()).hexdigest()[:16]}"
     stage_dir.mkdir(parents=True, exist_ok=True)
-    with copy.with_suffix(".lock").open("ab") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with copy.with_suffix(".lock").open("ab") as file:
+        lock(file, fcntl.LOCK_EX)
         try:
             return open_verified(copy)
         except UserError:
-            # There is no copy yet, a cleaner has taken part of it, or a launch was killed while making it.
-            for stale in (copy, *stage_dir.glob(f".{copy.name}.*.partial")):
-                shutil.rmtree(stale, ignore_errors=True)
+            shutil.rmtree(copy, ignore_errors=True)  # There is none yet, or a cleaner has taken part of it.
         with atomic_folder(copy) as partial:
             for name in (MANIFEST, *manifest.hashes()):
                 shutil.copyfile(source / name, partial / name)

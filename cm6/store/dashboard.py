@@ -3,13 +3,14 @@
 import textwrap
 from pathlib import Path
 
+from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
-from torch.utils.tensorboard import SummaryWriter
+from torch.utils.tensorboard import summary
 
 from cm6.data.curriculum import Charts, Curriculum
+from cm6.store.events import EventFile
 from cm6.store.ledger import Ledger
 from cm6.store.losses import Exposures
-from cm6.torch_private import add_summary
 from cm6.types import Array
 
 Scalars = dict[str, float]
@@ -39,31 +40,21 @@ def layout(curriculum: Curriculum, measures: tuple[str, ...], mfu: bool) -> Char
 
 
 class Dashboard:
-    def __init__(self, folder: Path, first_step: int, sections: Charts) -> None:
-        """Earlier launches' events from `first_step` on describe steps that will be done again, so they are purged."""
-        self._writer = SummaryWriter(str(folder), purge_step=first_step, flush_secs=10)
-        self._first_step = first_step
-        self._writer.add_custom_scalars(
-            {
-                section: {title: ["Multiline", [f"^{pattern}"]] for title, pattern in charts.items()}
-                for section, charts in sections.items()
-            }
-        )
-
-    def add_text(self, tag: str, text: str) -> None:
-        """As a code block, so that nothing in a user's path is read as Markdown."""
-        self._writer.add_text(tag, textwrap.indent(text, "    "), self._first_step)
+    def __init__(self, folder: Path, first_step: int, sections: Charts, texts: dict[str, str]) -> None:
+        """Earlier launches' events from `first_step` on describe steps that will be done again, so they go."""
+        page = {
+            section: {title: ["Multiline", [f"^{pattern}"]] for title, pattern in charts.items()}
+            for section, charts in sections.items()
+        }
+        # As code blocks, so that nothing in a user's path is read as Markdown.
+        blocks = (summary.text(tag, textwrap.indent(text, "    ")) for tag, text in texts.items())
+        opening = [Event(step=first_step, summary=one) for one in (summary.custom_scalars(page), *blocks)]
+        self._file = EventFile(folder, first_step, opening)
 
     def add(self, step: int, scalars: Scalars) -> None:
         """One event for them all costs a fraction of one for each."""
         values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()]
-        add_summary(self._writer, Summary(value=values), step)
-
-    def flush(self) -> None:
-        self._writer.flush()
-
-    def close(self) -> None:
-        self._writer.close()
+        self._file.add(Event(step=step, summary=Summary(value=values)))
 
 
 def ledger_scalars(ledger: Ledger, by_cell: bool) -> Scalars:

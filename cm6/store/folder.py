@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
 from cm6.errors import UserError
-from cm6.files import read_json, remove_partial_files, sync, write_json
+from cm6.files import NoLocks, lock, read_json, remove_partial_files, sync, write_json
 
 RESULTS_FORMAT = "cm6-training-results-v1"
 EXPORT_WEIGHTS, EXPORT_CONFIG = "model.safetensors", "config.json"
@@ -79,8 +79,8 @@ class RunFolder:
 
     def is_live(self) -> bool:
         """Is a launch on this machine, or on one that shares its locks, training here?"""
-        with suppress(FileNotFoundError), (self.path / ".lock").open("rb") as lock:
-            return not _try_lock(lock, fcntl.LOCK_SH)
+        with suppress(FileNotFoundError, NoLocks), (self.path / ".lock").open("rb") as file:
+            return not lock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         return False
 
     def write_status(self, state: State, step: int, cursor: int, reason: str) -> None:
@@ -93,26 +93,34 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Be the folder's only writer. The kernel drops the lock with its process, so a dead run never blocks."""
-        checkpoints = self.checkpoint(0).parent
+        """Be the folder's only writer."""
+        checkpoints, new = self.checkpoint(0).parent, not self.path.exists()
         checkpoints.mkdir(parents=True, exist_ok=True)
         sync(self.path.parent)
-        with (self.path / ".lock").open("ab") as lock:
+        with (self.path / ".lock").open("ab") as file:
             # `is_live` holds the lock for an instant, which a second try outlasts.
-            if not _try_lock(lock, fcntl.LOCK_EX, tries=5):
+            if not _try_lock(file, tries=5):
                 raise UserError(
                     f"Another launch is training in {self.path}. Wait for it, pause it by creating "
                     f"{self.stop_file}, or choose another --run-dir."
                 )
             remove_partial_files(self.path)
             remove_partial_files(checkpoints)
-            yield
+            try:
+                yield
+            except UserError:
+                if {path.name for path in self.path.rglob("*")} == {".lock", checkpoints.name}:  # It never began.
+                    checkpoints.rmdir()
+                    (self.path / ".lock").unlink()
+                    if new:
+                        with suppress(OSError):  # NFS keeps an open file under another name.
+                            self.path.rmdir()
+                raise
 
 
-def _try_lock(file: BinaryIO, kind: int, tries: int = 1) -> bool:
+def _try_lock(file: BinaryIO, tries: int) -> bool:
     for attempt in range(tries):
         time.sleep(0.05 * attempt)
-        with suppress(BlockingIOError):
-            fcntl.flock(file, kind | fcntl.LOCK_NB)
+        if lock(file):
             return True
     return False

@@ -34,6 +34,8 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--resume", type=Path, metavar="FILE", help="go on from this checkpoint, not the newest")
     parser.add_argument("--check", action="store_true", help="try a few steps and report memory and run time")
     parser.add_argument("--json", action="store_true", help="with --check, print one JSON object")
+    # torch.distributed.launch passes this, and sets LOCAL_RANK too.
+    parser.add_argument("--local-rank", "--local_rank", type=int, help=argparse.SUPPRESS)
     return parser
 
 

@@ -1,6 +1,7 @@
 """One launch of a run: take the folder, start afresh or resume, train, and record how it went."""
 
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from datetime import timedelta
@@ -9,7 +10,7 @@ from pathlib import Path
 import torch
 
 from cm6.config.settings import Config
-from cm6.errors import RunFailure, UserError, explain
+from cm6.errors import RunFailure, UserError, explain, is_out_of_memory
 from cm6.store.folder import RunFolder
 from cm6.store.results import complete_results
 from cm6.store.resume import adopt, as_started
@@ -62,6 +63,8 @@ def reporting_failure(team: Team, folder: RunFolder | None) -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:
+        if is_out_of_memory(error):
+            traceback.clear_frames(error.__traceback__)  # They hold what filled it.
         expected = _expected_reason(error, team.rank)
         own = expected or f"Rank {team.rank} failed: {explain(error)}"
         first = team.first_failure(own)
@@ -76,6 +79,11 @@ def reporting_failure(team: Team, folder: RunFolder | None) -> Iterator[None]:
 def _expected_reason(error: Exception, rank: int) -> str | None:
     if isinstance(error, RunFailure):
         return explain(error)
+    if is_out_of_memory(error):
+        return (
+            f"Rank {rank} ran out of memory. Lower train.micro_batch, the model's size (such as model.width and "
+            "model.layers), train.lanes or train.threads, or ask for more memory."
+        )
     if isinstance(error, OSError):
         return f"Rank {rank} failed: {explain(error)}"
     if isinstance(error, torch.OutOfMemoryError):

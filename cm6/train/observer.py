@@ -1,6 +1,5 @@
 """Watches a run without changing it: reports, validations and probes. Every process calls it; the leader's writes."""
 
-from contextlib import suppress
 from statistics import fmean
 
 from cm6.config.loading import config_text
@@ -33,11 +32,11 @@ class Observer:
             fit_losses(self._folder.losses, training.ledger.cursor)
             resumed = self._folder.checkpoint(training.step).exists()
             charts = layout(setup.curriculum, setup.measures, mfu=bool(self.pace.peak_rows))
-            self._dashboard = Dashboard(self._folder.tensorboard, training.step + 1 if resumed else 0, charts)
-            self._dashboard.add_text("config", config_text(setup.config))
+            texts = {"config": config_text(setup.config)}
             windows = (f"showing {n}: steps {steps[0]:,} to {steps[-1]:,}\n" for n, steps in self._windows.items())
             if self._theory is not None:
-                self._dashboard.add_text("theory_windows", "".join(windows) or "no theory")
+                texts["theory_windows"] = "".join(windows) or "no theory"
+            self._dashboard = Dashboard(self._folder.tensorboard, training.step + 1 if resumed else 0, charts, texts)
             self.progress.say(_introduction(training))
         if training.step == 0:
             self._probe()
@@ -77,15 +76,8 @@ class Observer:
         if self._dashboard:
             self._dashboard.add(self._training.step, scalars)
 
-    def flush(self) -> None:
-        if self._dashboard:
-            self._dashboard.flush()
-
     def close(self) -> None:
         self.progress.end_line()
-        if self._dashboard:
-            with suppress(OSError):  # A stop has flushed already, so this can only repeat a reported failure.
-                self._dashboard.close()
 
     def _validate(self) -> None:
         training = self._training

@@ -62,7 +62,6 @@ class Recorder:
     def _begin_saving(self, ended: State | None = None) -> Checkpoint | None:
         checkpoint = self._training.checkpoint(ended)
         if checkpoint:
-            self._observer.flush()
             self._saver.save(checkpoint)
         return checkpoint
 

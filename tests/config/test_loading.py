@@ -82,6 +82,6 @@ def test_shipped_configs_load_by_name_and_survive_being_written_out(path, load):
 
 
 def test_the_manual_gives_every_setting_with_its_default():
-    rows = re.findall(r"^\| `(\w+\.\w+)` \| (.*?) \|", (CHECKOUT / "docs/configuration.md").read_text(), re.MULTILINE)
+    rows = re.findall(r"^\| `(\w+\.\w+)` \| (.*?) \|.*\|$", (CHECKOUT / "docs/configuration.md").read_text(), re.M)
     assert sorted(key for key, _ in rows) == sorted(Config().flat())
     assert load_config(None, [f"{key}={default.strip('`')}" for key, default in rows]) == Config()

@@ -78,7 +78,7 @@ def test_two_requeues_end_as_a_straight_run_does(run, straight):
 
 
 def test_two_nodes_requeue_and_end_as_one_process_does(run, straight):
-    job = BatchJob(run, "--nodes=2", "--gres=gpu:1")
+    job = BatchJob(run, "--nodes=2", "--gres=gpu:1", "--ntasks-per-node=2")  # still one torchrun for each
     run.wait_for_step(2)
     job.warn()
     job.wait_for_requeue(1)

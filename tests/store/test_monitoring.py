@@ -1,7 +1,14 @@
 """Real event files, the loss of every exposure and the theory probe, also after a kill."""
 
+import json
 import re
+import shutil
+import subprocess
+import sys
 from collections import Counter
+from contextlib import suppress
+from urllib.error import HTTPError
+from urllib.request import ProxyHandler, build_opener
 
 import numpy as np
 import pytest
@@ -9,11 +16,13 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugins.custom_scalar import layout_pb2
 
+from benchmarks.job import wait_for
 from cm6.data.folder import open_curriculum
 from cm6.nn.trained import trained_model
 from cm6.store.checkpoint import read_checkpoint
 from cm6.store.weights import load_weights
 from cm6.train import pace, setup
+from cm6.train.training import Training
 from tests.harness import ENTRIES, STEPS, Run
 
 
@@ -103,7 +112,7 @@ def test_the_accuracy_of_the_slices_adds_up_to_the_whole(trained):
 def test_every_chart_of_the_layout_has_a_line_and_the_config_is_there(run, monkeypatch):
     for module in (pace, setup):
         monkeypatch.setattr(module, "peak_flops", lambda hardware, team: 1e12)
-    events = events_of(run.train())
+    events = events_of(run.train("run.probe_every=500"))
     layout = layout_pb2.Layout.FromString(events.Tensors("custom_scalars__config__")[0].tensor_proto.string_val[0])
     charts = [chart for category in layout.category for chart in category.chart]
     assert len(charts) == 23
@@ -145,3 +154,50 @@ def test_the_probe_counts_any_tie_as_right(trained):
     assert right != first_right
     expected = {"states": len(right), "loss": np.mean(losses), "accuracy": np.mean(right)}
     assert run.newest()["metrics"]["probes"][run.state[1]]["book"] == pytest.approx(expected, rel=1e-4)
+
+
+def test_tensorboards_fast_loader_shows_nothing_past_a_resume(new_run, tmp_path):
+    """It ignores the mark of a restart, and drops a tag's points only when that tag comes again."""
+    run = new_run("run.log_every=1", "run.validate_every=4").train("run.stop_after_step=9")
+    run.train("run.stop_after_step=7", "run.log_every=7", resume=run.checkpoint(5))
+    command = [sys.executable, "-m", "tensorboard.main", "--load_fast=true", "--host=127.0.0.1", "--port=0"]
+    with (log := tmp_path / "log").open("w") as file:
+        server = subprocess.Popen([*command, "--logdir", run.tensorboard], stderr=file)
+
+    def steps(tag):
+        with (
+            suppress(HTTPError),
+            build_opener(ProxyHandler({})).open(f"{url}data/plugin/scalars/scalars?run=.&tag={tag}") as reply,
+        ):
+            return [step for _, step, _ in json.load(reply)]
+
+    try:
+        url = wait_for(lambda: re.search(r"http://127\S+", log.read_text()), "TensorBoard", seconds=60)[0]
+        wait_for(lambda: steps("train/loss") == [1, 2, 3, 4, 5, 7], "the steps that count", seconds=20, pause=0.2)
+        assert steps("validation/loss") == [4]
+    finally:
+        server.terminate()
+        server.wait()
+
+
+def test_the_events_can_be_removed_under_a_live_run(run, reference, monkeypatch):
+    advance = Training.advance
+
+    def tidying(training, *arguments, **options):
+        if training.step == 12:
+            shutil.rmtree(run.tensorboard)
+        advance(training, *arguments, **options)
+
+    monkeypatch.setattr(Training, "advance", tidying)
+    assert run.train().result == reference.result
+    events = events_of(run)
+    assert [step for step, _ in curve(events, "train/loss")] == [15, 20, STEPS]
+    assert "config/text_summary" in events.Tags()["tensors"]
+
+
+def test_an_event_that_a_kill_cut_off_hides_no_later_one(run):
+    (path,) = run.train("run.stop_after_step=5").tensorboard.iterdir()
+    whole = path.read_bytes()
+    path.write_bytes(whole + whole[:20])
+    run.train("run.stop_after_step=6")
+    assert path.read_bytes() == whole

@@ -21,6 +21,12 @@ def python(*arguments):
     return subprocess.run([sys.executable, CHECKOUT / "train.py", *arguments], capture_output=True, text=True)
 
 
+def test_the_older_launcher_works_too(run, reference):
+    command = [sys.executable, "-m", "torch.distributed.launch", "--standalone", CHECKOUT / "train.py"]
+    subprocess.run([*command, *run.arguments(), "--local_rank=0"], check=True)  # It adds the other spelling itself.
+    assert run.result == reference.result
+
+
 def test_plain_python_is_one_process(run, reference):
     done = python(*run.arguments())
     assert done.returncode == 0, done.stderr

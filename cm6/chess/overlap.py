@@ -9,8 +9,11 @@ import numpy as np
 
 from cm6.chess import context
 from cm6.chess.context import position_hashes
-from cm6.chess.readers.batches import GameBatch, Tally, find_games, game_batches
+from cm6.chess.readers.batches import GameBatch, find_games, game_batches
 from cm6.chess.readers.encoder import encode
+from cm6.chess.readers.encodings import DEFAULT_ENCODING
+from cm6.chess.readers.folders import passed_over
+from cm6.chess.readers.tally import Tally, unread_lines
 from cm6.chess.rows import CONTEXT_SLOTS, OPENING, PHASES
 from cm6.chess.trace import require_chess
 from cm6.data.curriculum import entries_of
@@ -26,11 +29,13 @@ _MATCHES = {"position": "the position", "move": "with this move", "context": "in
 _MOVE = np.dtype([*((name, "u8") for name in _MATCHES), ("game", "i8"), ("phase", "u1")])
 
 
-def trace_games(record: Record, paths: Sequence[Path]) -> dict[str, Any]:
+def trace_games(record: Record, paths: Sequence[Path], encoding: str = DEFAULT_ENCODING) -> dict[str, Any]:
     curriculum = require_chess(record.curriculum, "--games")
-    tally, parts = Tally(), []
+    others: dict[Path, str] = {}
+    files = find_games(paths, others)
+    tally, parts = Tally(passed_over=passed_over(others, files)), []
     with worker_processes() as workers:
-        for counted, part in workers.run(partial(_read, games) for games in game_batches(find_games(paths))):
+        for counted, part in workers.run(partial(_read, games) for games in game_batches(files, encoding=encoding)):
             tally.add(counted)
             parts.append(part)
     moves = np.concatenate(parts)
@@ -50,7 +55,7 @@ def trace_games(record: Record, paths: Sequence[Path]) -> dict[str, Any]:
         "games_read": tally.games["read"],
         "games_used": tally.used,
         "games_trained": len(np.unique(moves["game"][trained["context"] & (moves["phase"] != OPENING)])),
-        "skipped": dict(tally.skipped),
+        **tally.losses(),
         "by_phase": {name: counts(moves["phase"] == value) for value, name in enumerate(PHASES)},
     }
 
@@ -83,6 +88,7 @@ def render_overlap(report: dict[str, Any]) -> str:
         if part["plies"]
     ]
     skipped = "".join(f"\n{count:,} game(s) skipped: {reason}." for reason, count in sorted(report["skipped"].items()))
+    skipped += "".join(f"\n{line}" for line in unread_lines(report))
     header = f"Trained on by step {report['committed_step']:,}", "plies", *_MATCHES.values()
     return (
         f"{table(rows, header)}\n\n"

@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from cm6.chess.prepare.filters import SPEEDS, Filters
+from cm6.chess.prepare.limits import LIMITS
 from cm6.chess.prepare.recipe import READERS, Recipe
 from cm6.chess.prepare.report import render_preparation
+from cm6.chess.readers.encodings import DEFAULT_ENCODING
 from cm6.chess.schedule import SHUFFLES, THEORY_LAYOUTS
 from cm6.cli.commands import FILES, Answer, add_command, ready, whole_number
 from cm6.errors import UserError
@@ -20,7 +22,8 @@ def add_commands(commands: Any, kinds: Any) -> None:
 
     generate = add_command(commands, "generate", _generate, "generate games and a book to try cm6 with")
     generate.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new folder")
-    generate.add_argument("--games", type=whole_number, default=1500, metavar="N", help="default: %(default)s")
+    about = f"at most {LIMITS['games']:,} (default: %(default)s)"
+    generate.add_argument("--games", type=whole_number, default=1500, metavar="N", help=about)
     generate.add_argument("--seed", type=whole_number, default=0, metavar="N", help="default: %(default)s")
 
 
@@ -31,6 +34,8 @@ def _add_chess_flags(parser: argparse.ArgumentParser) -> None:
         ("--book", "opening books: Polyglot .bin, Lichess openings .tsv, .pgn repertoires, or folders of them"),
     ):
         parser.add_argument(flag, required=flag == "--source0", help=about, **FILES)
+    about = "of the games and books, such as cp1252 or utf-16 (default: %(default)s)"
+    parser.add_argument("--encoding", default=DEFAULT_ENCODING, metavar="NAME", help=about)
     parser.add_argument("--syzygy", type=Path, metavar="DIR", help="a folder of Syzygy tables (.rtbw and .rtbz)")
     target = parser.add_mutually_exclusive_group(required=True)
     target.add_argument("--out", type=Path, metavar="DIR", help="the new curriculum")

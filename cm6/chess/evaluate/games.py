@@ -13,8 +13,10 @@ from cm6.chess.evaluate.grading import Questions, grade, questions
 from cm6.chess.evaluate.intervals import rating_bands, summarize
 from cm6.chess.play.policy import Policy
 from cm6.chess.prepare.split import game_hashes, is_held_out
-from cm6.chess.readers.batches import GameBatch, Tally, game_batches
+from cm6.chess.readers.batches import GameBatch, game_batches
 from cm6.chess.readers.encoder import encode
+from cm6.chess.readers.encodings import DEFAULT_ENCODING
+from cm6.chess.readers.tally import Tally
 from cm6.chess.rows import PHASES
 from cm6.errors import UserError
 from cm6.parallel import Workers
@@ -34,11 +36,14 @@ class Protocol:
     source: int = 0
     all_moves: bool = False
     held_out: tuple[int, float] | None = None  # a curriculum's seed and validation share, to take only those games
+    encoding: str = DEFAULT_ENCODING
 
 
-def evaluate_games(policy: Policy, paths: Sequence[Path], protocol: Protocol, workers: Workers) -> dict[str, Any]:
-    tally, graded, labelled = Tally(), [], []
-    jobs = (partial(_ask, games, protocol) for games in game_batches(paths, _BATCH_GAMES))
+def evaluate_games(
+    policy: Policy, paths: Sequence[Path], protocol: Protocol, workers: Workers, passed_over: Sequence[str] = ()
+) -> dict[str, Any]:
+    tally, graded, labelled = Tally(passed_over=list(passed_over)), [], []
+    jobs = (partial(_ask, games, protocol) for games in game_batches(paths, _BATCH_GAMES, protocol.encoding))
     for counted, asked, their_labels in workers.run(jobs):
         tally.add(counted)
         graded.append(grade(policy, asked))
@@ -54,7 +59,7 @@ def evaluate_games(policy: Policy, paths: Sequence[Path], protocol: Protocol, wo
     return summarize(grades, labels["game"]) | {
         "games_read": tally.games["read"],
         "games_scored": len(np.unique(labels["game"])),
-        "skipped": dict(tally.skipped),
+        **tally.losses(),
         "all_moves": protocol.all_moves,
         "by_phase": {name: part(rows) for name, rows in phases.items() if rows.any()},
         "by_rating": {band: part(rows) for band, rows in rating_bands(labels["rating"]).items()},

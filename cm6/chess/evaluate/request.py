@@ -1,5 +1,6 @@
 """What `cm6 eval` is asked to score, and the doing of it."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,9 @@ from cm6.chess.evaluate.games import Protocol, evaluate_games
 from cm6.chess.evaluate.puzzles import evaluate_puzzles
 from cm6.chess.play.policy import Policy
 from cm6.chess.readers.batches import find_games
+from cm6.chess.readers.encodings import DEFAULT_ENCODING, check_encoding
+from cm6.chess.readers.folders import passed_over
+from cm6.chess.readers.tally import unread_lines
 from cm6.chess.trace import require_chess
 from cm6.errors import UserError
 from cm6.parallel import worker_processes
@@ -31,12 +35,15 @@ class Request:
     device: str = "auto"
     loops: int | None = None
     data: Path | None = None
+    encoding: str = DEFAULT_ENCODING  # of the games
 
 
 def evaluate(request: Request) -> dict[str, Any]:
     if (request.all_moves or request.held_out) and not request.games:
         raise UserError("--all-moves and --held-out apply to --games. Name the games too.")
-    games = find_games(request.games)
+    check_encoding(request.encoding)
+    others: dict[Path, str] = {}
+    games = find_games(request.games, others)
     weights = load_weights(request.model)
     policy, by_default = (
         Policy(weights, request.device, request.loops),
@@ -59,6 +66,8 @@ def evaluate(request: Request) -> dict[str, Any]:
         if request.puzzles:
             report["puzzles"] = evaluate_puzzles(policy, request.puzzles, request.rating, request.source, workers)
         if games:
-            protocol = Protocol(request.source, request.all_moves, split)
-            report["games"] = evaluate_games(policy, games, protocol, workers)
+            protocol = Protocol(request.source, request.all_moves, split, request.encoding)
+            report["games"] = evaluate_games(policy, games, protocol, workers, passed_over(others, games))
+            for line in unread_lines(report["games"]):
+                print(f"cm6: note: {line}", file=sys.stderr)
     return report

@@ -13,15 +13,18 @@ from cm6.chess import context
 from cm6.chess.context import position_hashes
 from cm6.chess.prepare.baselines import baselines
 from cm6.chess.prepare.candidates import Sifter
+from cm6.chess.prepare.limits import within_limit
 from cm6.chess.prepare.recipe import Recipe
 from cm6.chess.prepare.sampling import Handles
 from cm6.chess.prepare.scan import scan_games
 from cm6.chess.prepare.states import Scratch, inputs_of
 from cm6.chess.prepare.theory import POOLS, Theory, gather_theory
 from cm6.chess.readers import books
-from cm6.chess.readers.batches import Tally, find_games
-from cm6.chess.readers.streams import STANDARD_INPUT, find_files
+from cm6.chess.readers.batches import find_games
+from cm6.chess.readers.folders import find_files, passed_over
+from cm6.chess.readers.streams import STANDARD_INPUT
 from cm6.chess.readers.tablebases import Tablebases
+from cm6.chess.readers.tally import Tally
 from cm6.chess.rows import ORDINARY, SHOWINGS, SOURCES
 from cm6.chess.schedule import Order, paired_entries, stored_labels, summary
 from cm6.data.manifest import RowFormat
@@ -49,6 +52,7 @@ class _Choice:
 
 def prepare_chess(recipe: Recipe, out: Path | None, workers: int | None = None) -> dict[str, Any]:
     """Make the curriculum `out` and return the report. With no `out`, only report what it would hold."""
+    workers = None if workers is None else within_limit("workers", workers)
     if out is None:
         with tempfile.TemporaryDirectory() as temporary:
             return _choose(recipe, Scratch(Path(temporary, "states")), workers).report
@@ -65,16 +69,19 @@ def prepare_chess(recipe: Recipe, out: Path | None, workers: int | None = None) 
 
 
 def _choose(recipe: Recipe, scratch: Scratch, worker_count: int | None) -> _Choice:
-    sources = [find_games(paths) for paths in (recipe.source0, recipe.source1)]
+    others: dict[Path, str] = {}
+    sources = [find_games(paths, others) for paths in (recipe.source0, recipe.source1)]
     games, given_as = sources[0] + sources[1], [0] * len(sources[0]) + [1] * len(sources[1])
-    book_files = find_files(recipe.book, books.SUFFIXES)
+    book_files = find_files(recipe.book, books.SUFFIXES, others)
     if (games + book_files).count(STANDARD_INPUT) > 1:
         raise UserError("Standard input can be read only once. Give - to one flag, and files to the others.")
     table_pieces = 0 if recipe.syzygy is None else Tablebases(recipe.syzygy).max_pieces
-    book = books.read_books(book_files)
     files = games + book_files
+    before_games = Tally(passed_over=passed_over(others, files))
+    book = books.read_books(book_files, recipe.encoding, before_games)
     with worker_processes(worker_count) as workers:
         scan = scan_games(games, Sifter(recipe, given_as, table_pieces, scratch), workers)
+        scan.tally.add(before_games)
         _require_both_sources(scan.ordinary, scan.tally, sources)
         budget = recipe.theory_limit(min(map(len, scan.ordinary)))
         theory = gather_theory(scan, book, files, budget, recipe, scratch, workers)
@@ -92,7 +99,9 @@ def _choose(recipe: Recipe, scratch: Scratch, worker_count: int | None) -> _Choi
     validation = _in_storage_order([handles[: recipe.validation_states // SOURCES] for handles in held_out])
 
     report = _report(scan.tally, theory, pairs) | {"book_positions": len(book), "validation_states": len(validation)}
-    report["validation_share"] = recipe.validation_share
+    report["validation_share"] = scan.validation_share
+    report["too_few_to_hold_out"] = scan.validation_share != recipe.validation_share
+    report["dealt_by_move"] = scan.dealt_by_move
     report["filters"] = [own.in_use() for own in recipe.filters[: 1 + bool(recipe.source1)]]
     spread = training[:: 1 + len(training) // _BASELINE_STATES]
     report["baselines"] = baselines(scratch.read(spread)["y"], scratch.read(validation))
@@ -127,8 +136,7 @@ def _report(tally: Tally, theory: Theory, pairs: int) -> dict[str, Any]:
         "validation_games": tally.games["held_out"],
         "plies": tally.games["plies"],
         "plies_filtered_out": tally.games["plies"] - tally.games["wanted_plies"],
-        "skipped": dict(tally.skipped),
-        "first_skipped": tally.first_skipped,
+        **tally.losses(),
         "sources": [{"plies": plies, "kept": pairs, "cut": plies - pairs} for plies in offered],
         "theory": {name: int((theory.states.precedence == index).sum()) for index, name in enumerate(POOLS)},
         "states": SOURCES * pairs + len(theory.states),

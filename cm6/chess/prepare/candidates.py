@@ -12,12 +12,13 @@ from cm6.chess.prepare.sampling import Handles, keys_of
 from cm6.chess.prepare.split import game_hashes, identities, is_held_out
 from cm6.chess.prepare.states import Scratch, new_states
 from cm6.chess.readers import bitboards as bb
-from cm6.chess.readers.batches import GameBatch, Replayed, Tally
+from cm6.chess.readers.batches import GameBatch, Replayed
 from cm6.chess.readers.encoder import encode
 from cm6.chess.readers.games import Unusable, ratings_of
 from cm6.chess.readers.lines import Lines
 from cm6.chess.readers.moves import mating_moves
 from cm6.chess.readers.pgn import GameText
+from cm6.chess.readers.tally import Tally
 from cm6.chess.rows import SOURCES
 from cm6.hashing import mix
 from cm6.types import Array
@@ -73,7 +74,7 @@ class Sifter:
         return self.recipe.filters[self.given_as[file]]
 
     def _screen(self, file: int, text: GameText) -> None:
-        if refusal := self._filters(file).refusal(text.tags, ratings_of(text)):
+        if refusal := self._filters(file).refusal(text.tags, ratings_of(text), text.timing.control):
             raise Unusable(*refusal)
 
     def _games(self, replayed: Replayed) -> Array:

@@ -1,17 +1,17 @@
 """Which games and moves of a source the user wants. This loads no chess library, since the command line needs it."""
 
-import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from cm6.chess.prepare.limits import check_limits
+from cm6.chess.readers.clocks import TimeControl, read_time_control
 from cm6.errors import UserError
 
 # Lichess's classes, by the seconds that 40 moves may take.
 _SPEEDS = {"ultrabullet": 30, "bullet": 180, "blitz": 480, "rapid": 1500, "classical": 21600}
 SPEEDS = (*_SPEEDS, "correspondence")
-
-_TIME_CONTROL = re.compile(r"(?:(\d{1,4})/)?(\d{1,7})(?:\+(\d{1,5}(?:\.\d+)?))?(?::.*)?")
 
 
 @dataclass(frozen=True)
@@ -25,18 +25,24 @@ class Filters:
     min_clock: int = 0
 
     def __post_init__(self) -> None:
+        check_limits(self)
         if self.max_rating is not None and (self.min_rating or 0) > self.max_rating:
             raise UserError("--min-rating is above --max-rating, so no game could pass. Swap them.")
         for wanted in self.time_control:
-            if wanted.lower() not in SPEEDS and not _TIME_CONTROL.fullmatch(wanted):
+            if wanted.lower() not in SPEEDS and not read_time_control(wanted):
                 raise UserError(f"--time-control takes {', '.join(SPEEDS)} or seconds such as 180+2, not {wanted!r}.")
 
     def in_use(self) -> dict[str, Any]:
         given = {name: value for name, value in vars(self).items() if value != getattr(Filters, name) and value != []}
         return {name: value if isinstance(value, int) else list(value) for name, value in given.items()}
 
-    def refusal(self, tags: Mapping[str, str], ratings: tuple[int, int]) -> tuple[str, str] | None:
-        """The reason to skip a game, and its detail. An unknown rating is negative."""
+    def refusal(
+        self, tags: Mapping[str, str], ratings: tuple[int, int], control: TimeControl | None
+    ) -> tuple[str, str] | None:
+        """The reason to skip a game, and its detail. An unknown rating is negative.
+
+        `control` is the time control as the tag and the game's clocks give it together.
+        """
         if self.player and not any(self.wanted_sides(tags)):
             return "player", f"the players are {tags.get('white', '?')[:40]!r} and {tags.get('black', '?')[:40]!r}"
         if self.no_bots and (
@@ -48,20 +54,27 @@ class Filters:
             min(ratings) < (self.min_rating or 0) or (self.max_rating is not None and max(ratings) > self.max_rating)
         ):
             return "rating", "the ratings are " + " and ".join(str(elo) if elo >= 0 else "unknown" for elo in ratings)
-        if self.time_control and not self._wants_time_control(given := tags.get("timecontrol", "?").strip()):
-            return "time_control", f"the time control is {given[:40]!r}"
+        given = tags.get("timecontrol", "?").strip()
+        if self.time_control and not self._wants_time_control(given, control):
+            return "time_control", f"the time control is {given[:40]!r}, which is {_speed(given, control) or 'unknown'}"
         return None
 
     def wanted_sides(self, tags: Mapping[str, str]) -> tuple[bool, bool]:
         """Whether White's moves are wanted, and Black's."""
         if not self.player:
             return True, True
-        names = {name.strip().casefold() for name in self.player}
-        return tags.get("white", "").strip().casefold() in names, tags.get("black", "").strip().casefold() in names
+        names = set(map(_comparable, self.player))
+        return _comparable(tags.get("white", "")) in names, _comparable(tags.get("black", "")) in names
 
-    def _wants_time_control(self, given: str) -> bool:
-        names = {given.removesuffix("+0"), speed_of(given)}
-        return any(wanted.lower().removesuffix("+0") in names for wanted in self.time_control)
+    def _wants_time_control(self, given: str, control: TimeControl | None) -> bool:
+        """A tag in minutes goes both by what it says and by what it means."""
+        names = {read_time_control(given), control, _speed(given, control)} - {None}
+        return any((read_time_control(wanted) or wanted.lower()) in names for wanted in self.time_control)
+
+
+def _comparable(name: str) -> str:
+    """Without case, and with one form for each accent and space."""
+    return unicodedata.normalize("NFKC", name).strip().casefold()
 
 
 def speed_of(time_control: str) -> str | None:
@@ -70,8 +83,11 @@ def speed_of(time_control: str) -> str | None:
     >>> [speed_of(tag) for tag in ("60", "120+1", "180+0", "600+5", "40/5400+30:1800+30", "1/86400", "-", "?")]
     ['bullet', 'bullet', 'blitz', 'rapid', 'classical', 'correspondence', 'correspondence', None]
     """
-    if not (parts := _TIME_CONTROL.fullmatch(time_control)):
-        return "correspondence" if time_control == "-" else None
-    periods = max(1, 40 / (int(parts[1] or 40) or 40))
-    seconds = periods * int(parts[2]) + 40 * float(parts[3] or 0)
+    return _speed(time_control, read_time_control(time_control))
+
+
+def _speed(tag: str, control: TimeControl | None) -> str | None:
+    if control is None:
+        return "correspondence" if tag == "-" else None
+    seconds = max(1, 40 / (control.moves or 40)) * control.seconds + 40 * control.increment
     return next((speed for speed, limit in _SPEEDS.items() if seconds < limit), "correspondence")

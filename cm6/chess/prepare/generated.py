@@ -8,6 +8,7 @@ from pathlib import Path
 import chess
 import numpy as np
 
+from cm6.chess.prepare.limits import within_limit
 from cm6.chess.readers.bitboards import words_of
 from cm6.chess.readers.lines import move_of
 from cm6.chess.readers.moves import mating_moves
@@ -51,6 +52,7 @@ _RATINGS: dict[Player, int] = {grabber: 600, centrist: 1400}
 
 def generate(out: Path, games: int, seed: int) -> None:
     """Write games.pgn and book.tsv into the new folder `out`."""
+    games, seed = within_limit("games", games), within_limit("seed", seed)
     with atomic_folder(out) as folder, worker_processes() as workers:
         batches = (range(start, min(start + _BATCH, games)) for start in range(0, games, _BATCH))
         with (folder / "games.pgn").open("w") as file:

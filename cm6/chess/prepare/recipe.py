@@ -6,6 +6,8 @@ from fractions import Fraction
 from pathlib import Path
 
 from cm6.chess.prepare.filters import Filters
+from cm6.chess.prepare.limits import check_limits
+from cm6.chess.readers.encodings import DEFAULT_ENCODING, check_encoding
 from cm6.chess.rows import SERIALIZED_SLOTS, SOURCES
 from cm6.chess.schedule import DEFAULT_SEED, Order
 from cm6.errors import UserError
@@ -31,8 +33,11 @@ class Recipe:
     validation_states: int = 20_000
     max_slots: int = 2_000_000_000
     max_theory_slots: int = 200_000_000
+    encoding: str = DEFAULT_ENCODING  # of the games and the books
 
     def __post_init__(self) -> None:
+        check_limits(self)
+        check_encoding(self.encoding)
         for name in ("theory_share", "validation_share"):
             if not 0 <= getattr(self, name) < 1:
                 raise UserError(f"--{name.replace('_', '-')} must be at least 0 and less than 1.")

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from cm6.chess.readers.tally import unread_lines
 from cm6.tables import Cell, table
 
 
@@ -26,4 +27,10 @@ def render_preparation(report: dict[str, Any]) -> str:
             (f"theory: {pool}", count, f"of {report['book_positions']:,} positions" if pool == "book" else "")
         )
     states.append(("all", report["states"], f"in {report['schedule_entries']:,} schedule entries"))
-    return f"{table(games, ('Games', '', ''))}\n\n{table(states, ('Training states', '', ''))}"
+    notes = unread_lines(report)
+    if report["too_few_to_hold_out"]:
+        notes.append("No game is held out, since a source would have had none left to train on.")
+    if report["dealt_by_move"]:
+        notes.append("The games are too few to deal to two sources, so their moves were dealt.")
+    parts = table(games, ("Games", "", "")), "\n".join(notes), table(states, ("Training states", "", ""))
+    return "\n\n".join(filter(None, parts))

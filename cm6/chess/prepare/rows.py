@@ -12,6 +12,7 @@ from cm6.audit.finishing import pass_audit
 from cm6.chess.context import context_hashes
 from cm6.chess.prepare.arrays import NAMES, Arrays, check_values, checked_shapes, chunks
 from cm6.chess.prepare.composite import COMPOSITE, composite_entries, open_composite
+from cm6.chess.prepare.limits import within_limit
 from cm6.chess.prepare.recipe import Recipe
 from cm6.chess.rows import NO_PROMOTION, ORIGIN, SERIALIZED_SLOTS
 from cm6.chess.schedule import DEFAULT_SEED, Labels, Order, paired_entries, summary
@@ -41,6 +42,8 @@ def prepare_rows(
 
     `arrays` is an .npz, a folder of .npy files, or the arrays by name. State ids are the indexes of their rows.
     """
+    seed, max_slots = within_limit("seed", seed), within_limit("max_slots", max_slots)
+    max_theory_slots = within_limit("max_theory_slots", max_theory_slots)
     order = Order(seed, theory_layout, shuffle)
     order.check()
     packed = None if composite_schedule is None else open_composite(Path(composite_schedule))

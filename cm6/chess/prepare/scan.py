@@ -8,13 +8,19 @@ from pathlib import Path
 
 import numpy as np
 
+from cm6.chess import context
+from cm6.chess.context import context_hashes
 from cm6.chess.prepare.candidates import Candidates, Sifter
-from cm6.chess.prepare.sampling import Handles, Sample
+from cm6.chess.prepare.sampling import Handles, Sample, keys_of
 from cm6.chess.prepare.split import SeenGames
-from cm6.chess.readers.batches import Tally, game_batches
+from cm6.chess.prepare.states import Scratch, inputs_of
+from cm6.chess.readers.batches import game_batches
+from cm6.chess.readers.tally import Tally
 from cm6.chess.rows import SOURCES
 from cm6.parallel import Workers
 from cm6.types import Array
+
+_FEW = 1 << 12  # states that every sample keeps, in case the other source or use gets none
 
 
 @dataclass(frozen=True)
@@ -24,6 +30,8 @@ class Scan:
     validation: list[Handles]
     mates: Array  # places
     endgames: Array
+    validation_share: float  # 0 if the games were too few to hold any out
+    dealt_by_move: bool
 
 
 def scan_games(files: Sequence[Path], sifter: Sifter, workers: Workers) -> Scan:
@@ -31,14 +39,14 @@ def scan_games(files: Sequence[Path], sifter: Sifter, workers: Workers) -> Scan:
     most_pairs = recipe.pair_limit(theory=0)
     most_theory = recipe.theory_limit(most_pairs)
     samples = {"mates": Sample(most_theory), "endgames": Sample(2 * most_theory)}
-    for source in range(SOURCES):
-        # Theory may displace ordinary states later, and training may displace validation states: keep spares.
-        samples[f"ordinary{source}"] = Sample(most_pairs + most_theory)
-        samples[f"validation{source}"] = Sample(recipe.validation_states)
+    # Theory may displace ordinary states later, and training may displace validation states: keep spares.
+    limits = {"ordinary": most_pairs + most_theory, "validation": recipe.validation_states}
+    for use, limit in limits.items():
+        samples |= {f"{use}{source}": Sample(max(limit, _FEW)) for source in range(SOURCES)}
 
     jobs = (
         partial(sifter.sift, batch, {name: sample.threshold for name, sample in samples.items()})
-        for batch in game_batches(files)
+        for batch in game_batches(files, encoding=recipe.encoding)
     )
     with closing(SeenGames(sifter.scratch.path.with_name("games"))) as seen:
         for found in workers.run(jobs):
@@ -46,9 +54,28 @@ def scan_games(files: Sequence[Path], sifter: Sifter, workers: Workers) -> Scan:
             _count(tally, found, new)
             for name, handles, game in found.offers:
                 samples[name].offer(handles[new[game]])
-    chosen = {name: sample.chosen() for name, sample in samples.items()}
-    ordinary, validation = ([chosen[f"{use}{n}"] for n in range(SOURCES)] for use in ("ordinary", "validation"))
-    return Scan(tally, ordinary, validation, chosen["mates"].place, chosen["endgames"].place)
+
+    share, trainable = recipe.validation_share, [tally.games[f"plies{source}"] > 0 for source in range(SOURCES)]
+    if tally.games["held_out"] and not (all(trainable) if recipe.source1 else any(trainable)):
+        share = 0.0
+        _hold_out_nothing(samples, tally)
+    ordinary, validation = ([samples[f"{use}{n}"].chosen() for n in range(SOURCES)] for use in limits)
+    if by_move := not recipe.source1 and not all(map(len, ordinary)):
+        ordinary = _dealt_by_move(Handles.joined(ordinary), sifter.scratch, recipe.seed)
+        plies = tally.games["plies0"] + tally.games["plies1"]
+        tally.games["plies0"], tally.games["plies1"] = plies - plies // 2, plies // 2
+    ordinary = [handles[: limits["ordinary"]] for handles in ordinary]
+    validation = [handles[: limits["validation"]] for handles in validation]
+    mates, endgames = (samples[name].chosen().place for name in ("mates", "endgames"))
+    return Scan(tally, ordinary, validation, mates, endgames, share, by_move)
+
+
+def _hold_out_nothing(samples: dict[str, Sample], tally: Tally) -> None:
+    tally.games["held_out"] = 0
+    for source in range(SOURCES):
+        samples[f"ordinary{source}"].offer(samples[f"validation{source}"].chosen())
+        samples[f"validation{source}"] = Sample(0)
+        tally.games[f"plies{source}"] += tally.games[f"held_out_plies{source}"]
 
 
 def _count(tally: Tally, found: Candidates, new: Array) -> None:
@@ -59,5 +86,15 @@ def _count(tally: Tally, found: Candidates, new: Array) -> None:
     for name in ("plies", "wanted_plies", "held_out", "cut_at_null_move"):
         tally.games[name] += int(games[name].sum())
     for source in range(SOURCES):
-        training = games[(games["source"] == source) & ~games["held_out"]]
-        tally.games[f"plies{source}"] += int(training["wanted_plies"].sum())
+        own = games[games["source"] == source]
+        tally.games[f"plies{source}"] += int(own["wanted_plies"][~own["held_out"]].sum())
+        tally.games[f"held_out_plies{source}"] += int(own["wanted_plies"][own["held_out"]].sum())
+
+
+def _dealt_by_move(handles: Handles, scratch: Scratch, seed: int) -> list[Handles]:
+    """One source's states, dealt to both in turn. The source is part of a context, so they get new keys."""
+    states = scratch.read(handles.place)
+    states["source"] = sources = np.arange(len(states)) % SOURCES
+    states["players"][:, context.SOURCE.slot - context.PLAYER_SLOTS.start] = context.SOURCE.first + sources
+    dealt = Handles(keys_of(context_hashes(inputs_of(states)), seed), handles.precedence, scratch.append(states))
+    return [own[np.argsort(own.key)] for own in (dealt[source::SOURCES] for source in range(SOURCES))]

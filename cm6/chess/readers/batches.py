@@ -1,4 +1,4 @@
-"""Cuts PGN files into batches of games for worker processes, and keeps count of what became of each game."""
+"""Cuts PGN files into batches of games for worker processes, and replays each batch."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -9,43 +9,21 @@ import chess
 import numpy as np
 from tqdm import tqdm
 
-from cm6.chess.readers.games import Start, Unusable, read_start, replay
+from cm6.chess.readers.encodings import ADVICE, DEFAULT_ENCODING, UNDECODED, check_encoding
+from cm6.chess.readers.folders import find_files
+from cm6.chess.readers.games import Doubts, Start, Unusable, doubts_of, read_start, replay
 from cm6.chess.readers.lines import Lines
 from cm6.chess.readers.lockstep import replay_together
-from cm6.chess.readers.pgn import GameText, tokens
+from cm6.chess.readers.pgn import GameText, first_word
+from cm6.chess.readers.spelling import standard
 from cm6.chess.readers.splitter import split_games
-from cm6.chess.readers.streams import Advance, find_files, read_texts
+from cm6.chess.readers.streams import Advance, read_texts
+from cm6.chess.readers.tally import Tally
 from cm6.errors import UserError
 from cm6.types import Array
 
 _BATCH_GAMES = 2000
 _BATCH_CHARACTERS = 8 << 20
-
-
-@dataclass
-class Tally:
-    games: Counter[str] = field(default_factory=Counter)  # read, and whatever callers add
-    skipped: Counter[str] = field(default_factory=Counter)
-    first_skipped: dict[str, str] = field(default_factory=dict)
-
-    @property
-    def used(self) -> int:
-        return self.games["read"] - self.skipped.total()
-
-    def skip(self, reason: str, example: str, count: int = 1) -> None:
-        self.skipped[reason] += count
-        self.first_skipped.setdefault(reason, example)
-
-    def add(self, other: "Tally") -> None:
-        self.games += other.games
-        self.skipped += other.skipped
-        self.first_skipped = other.first_skipped | self.first_skipped
-
-    def explain_skips(self) -> str:
-        return "".join(f"\n  {why}: {count:,}, first {self.first_skipped[why]}" for why, count in self.skipped.items())
-
-    def explain_none_used(self) -> str:
-        return f"None of the {self.games['read']:,} games is usable. Give standard chess.{self.explain_skips()}"
 
 
 @dataclass(frozen=True)
@@ -70,14 +48,19 @@ class GameBatch:
     texts: list[GameText] = field(default_factory=list)
     files: list[int] = field(default_factory=list)  # indexes into the paths
     numbers: list[int] = field(default_factory=list)  # in their files, from 1
+    between: Tally = field(default_factory=Tally)  # what was passed over on the way to them
 
     def replay(self, screen: Callable[[int, GameText], None] = lambda *_: None, together: bool = True) -> Replayed:
         """`screen` gets each game with its file, and may raise Unusable. `together` changes only the speed."""
         starts: dict[int, Start] = {}
         refused: dict[int, Unusable] = {}
+        doubts: list[Doubts] = [{} for _ in self.texts]
         for index, text in enumerate(self.texts):
+            if UNDECODED in text.header or UNDECODED in text.movetext:
+                doubts[index]["encoding"] = ADVICE
             try:
                 start = read_start(text)
+                doubts[index] |= doubts_of(text, start)
                 screen(self.files[index], text)
                 starts[index] = start
             except Unusable as why:
@@ -91,7 +74,7 @@ class GameBatch:
         others, cut = {}, np.zeros(len(self.texts), bool)
         for index in np.setdiff1d(used, plain).tolist():
             try:
-                others[index], cut[index] = replay(self.texts[index])
+                others[index], cut[index] = replay(self.texts[index], doubts[index])
             except Unusable as why:
                 refused[index] = why
         used = np.array([*plain.tolist(), *others], np.int64)
@@ -99,23 +82,30 @@ class GameBatch:
             lines, used = (lines + Lines.of(list(others.values()))).take(np.argsort(used)), np.sort(used)
 
         tally = Tally(Counter(read=len(self.texts)))
+        tally.add(self.between)
+        for text, own in zip(self.texts, doubts, strict=True):
+            for reason, detail in own.items():
+                tally.note(reason, f"{text.place}: {detail}")
         for index in sorted(refused):
             tally.skip(refused[index].reason, f"{self.texts[index].place}: {refused[index]}")
         files, numbers = np.array([self.files, self.numbers], np.int64)[:, used]
         return Replayed(tally, lines, [self.texts[index] for index in used.tolist()], files, numbers, cut[used])
 
 
-def find_games(paths: Sequence[Path]) -> list[Path]:
-    return find_files(paths, [".pgn", ".zip"])
+def find_games(paths: Sequence[Path], others: dict[Path, str] | None = None) -> list[Path]:
+    return find_files(paths, [".pgn", ".zip"], others)
 
 
-def game_batches(paths: Sequence[Path], games: int = _BATCH_GAMES) -> Iterator[GameBatch]:
+def game_batches(
+    paths: Sequence[Path], games: int = _BATCH_GAMES, encoding: str = DEFAULT_ENCODING
+) -> Iterator[GameBatch]:
     """Every game of the files in order, under a progress bar. A batch may span files."""
+    check_encoding(encoding)
     size = sum(path.stat().st_size for path in paths) if all(path.is_file() for path in paths) else None
-    batch, characters, read = GameBatch(), 0, 0
+    batch, characters, read, between = GameBatch(), 0, 0, Tally()
     with tqdm(desc="games", total=size, unit="B", unit_scale=True, disable=None) as progress:
         for file, path in enumerate(paths):
-            for number, text in enumerate(_games_in(path, progress.update), 1):
+            for number, text in enumerate(_games_in(path, progress.update, encoding, between), 1):
                 if len(batch.texts) == games or characters > _BATCH_CHARACTERS:
                     progress.set_postfix_str(f"{(read := read + len(batch.texts)):,} read")
                     yield batch
@@ -124,19 +114,20 @@ def game_batches(paths: Sequence[Path], games: int = _BATCH_GAMES) -> Iterator[G
                 batch.files.append(file)
                 batch.numbers.append(number)
                 characters += len(text.header) + len(text.movetext)
+    batch.between = between
     yield batch
 
 
-def _games_in(path: Path, advance: Advance) -> Iterator[GameText]:
-    for name, blocks in read_texts(path, ".pgn", advance):
+def _games_in(path: Path, advance: Advance, encoding: str, between: Tally) -> Iterator[GameText]:
+    for name, blocks in read_texts(path, ".pgn", advance, encoding, between.passed_over.append):
         is_pgn = False
-        for text in split_games(blocks, name):
+        for text in split_games(blocks, name, between.note_heading):
             is_pgn = is_pgn or '"]' in text.header or _starts_with_a_move(text)
             yield text
         if not is_pgn:
-            raise UserError(f"{name} is not PGN: it has neither tags nor moves. Check what it holds.")
+            raise UserError(f"{name} is not PGN: it has neither tags nor moves. Check what it holds, and --encoding.")
 
 
 def _starts_with_a_move(text: GameText) -> bool:
-    first_word = next((token for kind, token in tokens(text.movetext) if kind == "move"), "")
-    return bool(chess.SAN_REGEX.match(first_word))
+    word = first_word(text.movetext, 0, len(text.movetext))
+    return bool(word and chess.SAN_REGEX.match(standard(word[0])))

@@ -9,10 +9,12 @@ from pathlib import Path
 import chess
 import chess.polyglot
 
+from cm6.chess.readers.encodings import ADVICE, DEFAULT_ENCODING, UNDECODED
 from cm6.chess.readers.games import Unusable, checked_tokens, read_move, start_position
 from cm6.chess.readers.pgn import GameText
 from cm6.chess.readers.splitter import split_games
 from cm6.chess.readers.streams import content_suffix, read_lines
+from cm6.chess.readers.tally import Tally
 from cm6.errors import UserError
 
 SUFFIXES = (".bin", ".tsv", ".pgn")
@@ -34,14 +36,16 @@ class BookPosition:
 Book = dict[int, BookPosition]  # by Polyglot key
 
 
-def read_books(paths: Sequence[Path]) -> Book:
+def read_books(paths: Sequence[Path], encoding: str = DEFAULT_ENCODING, tally: Tally | None = None) -> Book:
+    """`tally` is told of the text between a repertoire's games."""
     book: Book = {}
+    tally = tally or Tally()
     for path in paths:
         suffix = content_suffix(path)
         if suffix not in SUFFIXES:
             raise UserError(f"{path}: a book's name must end in {', '.join(SUFFIXES)}, which says how to read it.")
         empty = True
-        for key, position in _polyglot_positions(path) if suffix == ".bin" else _text_positions(path):
+        for key, position in _polyglot_positions(path) if suffix == ".bin" else _text_positions(path, encoding, tally):
             book.setdefault(key, position).moves.update(position.moves)
             empty = False
         if empty:
@@ -49,8 +53,10 @@ def read_books(paths: Sequence[Path]) -> Book:
     return book
 
 
-def _text_positions(path: Path) -> Iterator[tuple[int, BookPosition]]:
-    texts = _tsv_lines(path) if content_suffix(path) == ".tsv" else split_games(read_lines(path), str(path))
+def _text_positions(path: Path, encoding: str, tally: Tally) -> Iterator[tuple[int, BookPosition]]:
+    lines = read_lines(path, encoding)
+    is_table = content_suffix(path) == ".tsv"
+    texts = _tsv_lines(path, lines) if is_table else split_games(lines, str(path), tally.note_heading)
     for game, text in enumerate(texts, 1):
         try:
             start = start_position(text)
@@ -58,12 +64,13 @@ def _text_positions(path: Path) -> Iterator[tuple[int, BookPosition]]:
             for board, move in _variations(text, start):
                 yield chess.polyglot.zobrist_hash(board), BookPosition(path, game, fen, tuple(board.move_stack), {move})
         except Unusable as error:
-            raise UserError(f"{path}, line {text.line}: {error}. Mend that line of the book, or remove it.") from error
+            remedy = f"Here {ADVICE}" if UNDECODED in str(error) else "Mend that line of the book, or remove it"
+            raise UserError(f"{path}, line {text.line}: {error}. {remedy}.") from error
 
 
-def _tsv_lines(path: Path) -> Iterator[GameText]:
+def _tsv_lines(path: Path, lines: Iterator[str]) -> Iterator[GameText]:
     column = None
-    rows = csv.reader(read_lines(path), delimiter="\t", strict=True)
+    rows = csv.reader(lines, delimiter="\t", strict=True)
     try:
         for row in rows:
             names = [cell.strip().lower() for cell in row]
@@ -91,7 +98,7 @@ def _variations(text: GameText, board: chess.Board) -> Iterator[tuple[chess.Boar
             board.pop()
         elif kind == "close":
             board = outer.pop()
-        elif kind == "move":
+        elif kind in ("move", "doubtful"):  # A book has no forfeits.
             move = read_move(board, token)
             if move and all(board.move_stack):
                 yield board, move

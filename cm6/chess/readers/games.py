@@ -2,19 +2,30 @@
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 import chess
 
 from cm6.chess.readers.bitboards import words_of
+from cm6.chess.readers.clocks import names_a_clock, seconds_left
 from cm6.chess.readers.lines import NOT_KNOWN, Line, counters_of
-from cm6.chess.readers.pgn import GameText, seconds_left, tokens
+from cm6.chess.readers.pgn import GameText, tokens
+from cm6.chess.readers.spelling import DOUBLE_FORFEIT, standard
 
 _STANDARD = ("", "standard", "chess", "classical", "normal", "from position")
-_FIGURINES = str.maketrans("♔♕♖♗♘♚♛♜♝♞", "KQRBN" * 2, "♙♟")
 _USUAL_START = words_of(chess.Board()), counters_of(chess.Board())
-_BASE_TIME = re.compile(r"(?:\d+/)?(\d{1,7})(?:[+:]|$)")
-_RATING = re.compile(r"\s*([1-9]\d{0,4})(?:\.\d*)?\s*")
+_RATING = re.compile(
+    r"""
+    [(\[~?*\s]* (?: (?P<thousands>[1-3]) [.,'\s] (?P<rest>\d{3}) | 0* (?P<whole>[1-9]\d{0,4}) ) (?:[.,]\d*)?
+    (?: [()\]?*\s] | [A-Za-z.] | (?<=[Pp])\d{1,2} | /\d{1,2} )*+  # provisional, estimated, or whose it is
+    """,
+    re.VERBOSE,
+)
+_NO_RATING = re.compile(r"[\W0]*|unrated|unr\.?|unknown|none|null|n/?a|nr", re.IGNORECASE)
+_RATING_TAGS = {"whiteelo": ("whiterating", "whiteuscf"), "blackelo": ("blackrating", "blackuscf")}  # and their like
+
+Doubts = dict[str, str]  # of one game: what is in it and went unread, by reason
 
 
 class Unusable(Exception):
@@ -32,19 +43,30 @@ class Start(NamedTuple):
     counters: tuple[int, int]
     ratings: tuple[int, int]
     seconds: float  # on each clock
+    has_clocks: bool
 
 
 def read_start(text: GameText) -> Start:
     fen = _start_fen(text)
     board = read_fen(fen) if fen else None
     position = (words_of(board), counters_of(board)) if board else _USUAL_START
-    base_time = _BASE_TIME.match(text.tags.get("timecontrol", ""))
-    seconds = float(base_time[1]) if base_time and "%clk" in text.movetext else NOT_KNOWN
-    return Start(*position, ratings_of(text), seconds)
+    control, has_clocks, _ = text.timing
+    return Start(*position, ratings_of(text), control.seconds if control and has_clocks else NOT_KNOWN, has_clocks)
 
 
-def replay(text: GameText) -> tuple[Line, bool]:
-    """The main line, with ratings and clocks, and whether a null move cut it short."""
+def doubts_of(text: GameText, start: Start) -> Doubts:
+    """Those that show without a replay."""
+    doubts = dict(text.timing.doubts)
+    for (tag, alike), rating in zip(_RATING_TAGS.items(), start.ratings, strict=True):
+        for name in (tag, *alike) if rating == NOT_KNOWN else ():
+            if not _NO_RATING.fullmatch(value := text.tags.get(name, "").strip()):
+                why = "is no rating" if name == tag else f"is in the tag {name}, and only {tag} is read"
+                doubts.setdefault("rating", f"{value[:40]!r} {why}")
+    return doubts
+
+
+def replay(text: GameText, doubts: Doubts | None = None) -> tuple[Line, bool]:
+    """The main line, with ratings and clocks, and whether a null move cut it short. This adds to `doubts`."""
     start = read_start(text)
     line, clocks, cut = Line(start_position(text), start.ratings), [start.seconds] * 2, False
     board = line.board
@@ -55,8 +77,13 @@ def replay(text: GameText) -> tuple[Line, bool]:
                 break
             clock, clocks[board.turn] = clocks[board.turn], NOT_KNOWN
             line.play(move, clock)
-        elif line.plies and (left := seconds_left(token)) is not None:
-            clocks[not board.turn] = left
+        elif kind == "doubtful":
+            raise Unusable("unclear_result", f"the last {token} may be castling or a double forfeit. Add the result")
+        elif (left := seconds_left(token)) is not None:
+            if line.plies and start.has_clocks:
+                clocks[not board.turn] = left
+        elif doubts is not None and names_a_clock(token):
+            doubts.setdefault("clock", f"{token[:60]!r} has no clock as h:mm:ss or m:ss")
     if not line.plies:
         raise Unusable("no_moves", "the game has no moves")
     return line, cut
@@ -94,7 +121,7 @@ def read_fen(fen: str) -> chess.Board:
 def read_move(board: chess.Board, token: str) -> chess.Move:
     """A legal move or the null move."""
     try:
-        return board.parse_san(token if token.isascii() else token.translate(_FIGURINES))
+        return board.parse_san(standard(token))
     except ValueError as error:
         number = f"{board.fullmove_number}{'.' if board.turn else '...'}"
         if isinstance(error, chess.InvalidMoveError):
@@ -103,15 +130,18 @@ def read_move(board: chess.Board, token: str) -> chess.Move:
 
 
 def checked_tokens(text: GameText) -> Iterator[tuple[int, str, str]]:
-    """Moves, comments and brackets as (depth of variation, kind, text), with the brackets known to match."""
+    """Moves, comments and brackets as (depth of variation, kind, text), with the brackets known to match.
+
+    A last 0-0 that may be either a move or the result is of the kind doubtful.
+    """
     depth, ended = 0, False
-    for kind, token in tokens(text.movetext):
+    for kind, token in _with_double_forfeit(text):
         depth += (kind == "open") - (kind == "close")
         if kind == "unclosed":
             raise Unusable("unclosed_comment", f"the {{ in line {text.line_of(token)} is never closed")
         if depth < 0:
             raise Unusable("unbalanced_variation", "a ) closes nothing")
-        if kind == "move" and ended:
+        if kind in ("move", "doubtful") and ended:
             raise Unusable("unreadable_move", f"{token[:20]!r} comes after the result")
         if kind == "result":
             ended = depth == 0
@@ -121,10 +151,29 @@ def checked_tokens(text: GameText) -> Iterator[tuple[int, str, str]]:
         raise Unusable("unbalanced_variation", "a ( is never closed")
 
 
+def _with_double_forfeit(text: GameText) -> list[tuple[str, str]]:
+    """The tokens. If the last is 0-0, the Result tag or a move number must say whether that is castling."""
+    found = list(tokens(text.movetext))
+    last = next((index for index in reversed(range(len(found))) if found[index][0] != "comment"), None)
+    if last is not None and DOUBLE_FORFEIT.fullmatch(token := found[last][1]):
+        result = text.tags.get("result", "").strip()
+        if DOUBLE_FORFEIT.fullmatch(result):
+            found[last] = "result", token
+        elif result in ("", "*", "?") and not text.movetext.rpartition(token)[0].rstrip().endswith((".", "…")):
+            found[last] = "doubtful", token
+    return found
+
+
 def _main_line(text: GameText) -> Iterator[tuple[str, str]]:
     return ((kind, token) for depth, kind, token in checked_tokens(text) if depth == 0 and kind != "close")
 
 
 def ratings_of(text: GameText) -> tuple[int, int]:
-    white, black = (_RATING.fullmatch(text.tags.get(tag, "")) for tag in ("whiteelo", "blackelo"))
-    return int(white[1]) if white else NOT_KNOWN, int(black[1]) if black else NOT_KNOWN
+    return _rating(text.tags.get("whiteelo", "")), _rating(text.tags.get("blackelo", ""))
+
+
+@lru_cache(maxsize=8192)
+def _rating(tag: str) -> int:
+    if len(tag) > 40 or not (rating := _RATING.fullmatch(tag)):
+        return NOT_KNOWN
+    return int(rating["whole"] or rating["thousands"] + rating["rest"])

@@ -1,6 +1,6 @@
 """Replays many games together, one ply of all of them at a time, with array operations.
 
-It only ever accepts a game. Whatever it doesn't is left to cm6.readers.games, which reads it or says what is wrong.
+It only ever accepts a game. Whatever it doesn't is left to cm6.chess.readers.games, which reads it or says why not.
 """
 
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ import numpy as np
 from cm6.chess import context
 from cm6.chess.readers import bitboards as bb
 from cm6.chess.readers.games import Start
-from cm6.chess.readers.lines import Lines, ranges
+from cm6.chess.readers.lines import NOT_KNOWN, Lines, ranges
 from cm6.chess.readers.moves import Moves, are_legal, can_take_en_passant
 from cm6.chess.readers.movetext import ANY_PIECE, CASTLING, main_lines
 from cm6.types import Array
@@ -51,6 +51,7 @@ def replay_together(starts: Sequence[Start], movetexts: Sequence[str]) -> tuple[
     ratings = np.array([start.ratings for start in begin]).T
     lines = Lines(lengths, ratings, first_ply, boards, fifty, repetition, targets, clocks)
     clocks[lines.ply < 2] = np.repeat([start.seconds for start in begin], np.minimum(lengths, 2))
+    clocks[np.repeat([not start.has_clocks for start in begin], lengths)] = NOT_KNOWN
 
     sound = np.ones(len(games), bool)
     for which, part in lines.parts(_PART):

@@ -1,6 +1,6 @@
 """The main lines of many games as arrays, with each move as it is written: a piece, a target and hints of its origin.
 
-This takes only plain English SAN and UCI. It leaves a game with anything else, or with any fault, to cm6.readers.games.
+It leaves a game with any fault, or with a word whose meaning depends on its neighbours, to cm6.chess.readers.games.
 """
 
 import re
@@ -12,8 +12,10 @@ import chess
 import numpy as np
 
 from cm6.chess.readers.bitboards import KINGS, PAWNS
+from cm6.chess.readers.clocks import names_a_clock, seconds_left
 from cm6.chess.readers.lines import NOT_KNOWN
-from cm6.chess.readers.pgn import COMMENT, is_unclosed, seconds_left, tokens
+from cm6.chess.readers.pgn import COMMENT, is_unclosed, tokens
+from cm6.chess.readers.spelling import DOUBLE_FORFEIT, standard
 from cm6.chess.rows import NO_PROMOTION
 from cm6.types import Array
 
@@ -23,13 +25,14 @@ ANY_PIECE = KINGS + 1  # A move in UCI names none.
 CASTLING = KINGS + 2  # stands for the piece; the squares are White's
 ANY = 8  # file or rank
 
-MOVE = np.dtype([(name, "u1") for name in ("piece", "file", "rank", "target", "promotion")] + [("", "V3")])
+_FIELDS = "piece", "file", "rank", "target", "promotion", "may_be_result"
+MOVE = np.dtype([(name, "u1") for name in _FIELDS] + [("", "V2")])
 
 _NOTHING, _COMMENT, _OPEN, _CLOSE, _RESULT, _ODD = range(-6, 0)  # A word that is a move has a MOVE's bytes instead.
 _MARKS = {"open": _OPEN, "close": _CLOSE, "result": _RESULT}
-_UNCLOSED = -2.0
+_FAULTY = -2.0  # a comment that is never closed, or whose clock can't be read
 _COMMENTS = re.compile(f"({COMMENT})")
-_CASTLING = re.compile(r"([O0])-\1(-\1)?[+#]?")
+_CASTLES = {"O-O": chess.G1, "O-O-O": chess.C1}
 
 
 @dataclass(frozen=True)
@@ -50,10 +53,13 @@ def main_lines(movetexts: Sequence[str]) -> MainLines:
 
     depth = so_far((codes == _OPEN).astype(np.int64) - (codes == _CLOSE))
     is_move, comments = codes >= 0, np.flatnonzero(codes == _COMMENT)
-    after_result = is_move & (so_far((codes == _RESULT) & (depth == 0)) > 0)
+    ended = so_far((codes == _RESULT) & (depth == 0)) > 0
     plain = depth[last] == 0
-    plain[game[(codes == _ODD) | (depth < 0) | after_result]] = False
-    plain[game[comments[clocks == _UNCLOSED]]] = False
+    plain[game[(codes == _ODD) | (depth < 0) | (is_move & ended)]] = False
+    plain[game[comments[clocks == _FAULTY]]] = False
+    open_ended = np.flatnonzero(is_move & (depth == 0) & ~ended[last][game])
+    final = open_ended[np.diff(game[open_ended], append=-1) != 0]
+    plain[game[final[codes[final].view(MOVE)["may_be_result"] != 0]]] = False
 
     main = plain[game] & (depth == 0)
     moves = np.flatnonzero(main & is_move)
@@ -89,9 +95,10 @@ def _code(word: str) -> int:
 
 
 def _move_code(token: str) -> int:
-    if castling := _CASTLING.fullmatch(token):
-        fields = CASTLING, ANY, ANY, chess.C1 if castling[2] else chess.G1, NO_PROMOTION
-    elif (san := chess.SAN_REGEX.match(token)) and not (san[5] or "").endswith(("k", "K")):
+    move = standard(token)
+    if move in _CASTLES:
+        fields = CASTLING, ANY, ANY, _CASTLES[move], NO_PROMOTION
+    elif (san := chess.SAN_REGEX.match(move)) and not (san[5] or "").endswith(("k", "K")):
         letter, file, rank, target, promotion = san.groups()
         piece = "PNBRQK".index(letter) if letter else ANY_PIECE if file and rank else PAWNS
         file = file or (target[0] if piece == PAWNS else None)
@@ -101,12 +108,15 @@ def _move_code(token: str) -> int:
         )
     else:
         return _ODD
-    return int.from_bytes(bytes(fields), "little")
+    return int.from_bytes(bytes([*fields, bool(DOUBLE_FORFEIT.fullmatch(token))]), "little")
 
 
 def _clock(comment: str) -> float:
-    left = _UNCLOSED if is_unclosed(comment) else seconds_left(comment)
-    return NOT_KNOWN if left is None else left
+    if is_unclosed(comment):
+        return _FAULTY
+    if (left := seconds_left(comment)) is None:
+        return _FAULTY if names_a_clock(comment) else NOT_KNOWN
+    return left
 
 
 class _Memo(dict[str, Value]):

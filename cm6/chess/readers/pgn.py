@@ -9,7 +9,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-RESULT = r"1-0|0-1|1/2-1/2|½-½|\*"
+from cm6.chess.readers.clocks import Timing, read_timing
+from cm6.chess.readers.spelling import ANNOTATION, INVISIBLE, RESULT
+
 REMARK = r";.*+|%(?<=\n%).*+"  # a comment to the end of its line, or an escaped line
 COMMENT = rf"\{{[^}}]*\}}?|{REMARK}"
 
@@ -22,16 +24,15 @@ _TOKEN = re.compile(
     rf"""
       (?P<comment> {COMMENT} )
     | (?P<result> {RESULT} )
-    | \d+\.+ | [.…]+ | \$\d+ | [!?]+ | \(e\.p\.\) | e\.p\. | [\ufeff\x1a]  # move numbers and annotations
-    | (?: [1-9]\d* | [-/]*[+=][-+=/]* | [±∓⩲⩱∞N] ) (?![^\s(){{;])          # numbers and evaluations, standing alone
+    | \d+[.…]+ | [.…]+ | \$\d+ | [!?‼⁇⁈⁉]+ | e\.p\. | [,{INVISIBLE}]                # move numbers and annotations
+    | (?: [1-9]\d* | {ANNOTATION} ) (?![^\s(){{;,$!?])                              # the same, standing alone
     | (?P<open> \( )
     | (?P<close> \) )
-    | (?P<move> [^\s{{}}();$!?*\ufeff\x1a]+ | \S )
+    | (?P<move> (?:[a-h][x:]?)?[a-h][18]=?\([QRBN]\) | [^\s{{}}();,$!?‼⁇⁈⁉*{INVISIBLE}]+ | \S )
     """,
     re.VERBOSE,
 )
 _MOVE_BEFORE_BRACE = re.compile(r"(?:[a-h][1-8]=?[NBRQ]?|[O0]-[O0])[+#!?\s$\d()]{0,40}\{")
-_CLOCK = re.compile(r"\[%clk\s+(\d{1,4}):(\d\d?):(\d\d?(?:\.\d+)?)")
 
 
 @dataclass(frozen=True)
@@ -53,9 +54,13 @@ class GameText:
     def tags(self) -> dict[str, str]:
         """By lower-case name. A malformed tag still counts, or a game of Atomic might pass for chess."""
         return {
-            (name or loose_name).lower(): value or loose_value.strip(' \t"“”]')
+            (name or loose_name).lower(): value or loose_value.strip(' \t\xa0"“”]')
             for name, value, loose_name, loose_value in _HEADER_PART.findall(self.header)
         }
+
+    @cached_property
+    def timing(self) -> Timing:
+        return read_timing(self.tags.get("timecontrol", ""), self.movetext)
 
 
 def tokens(movetext: str) -> Iterator[tuple[str, str]]:
@@ -72,6 +77,6 @@ def is_unclosed(comment: str) -> bool:
     return comment[-1] != "}" or (comment.rfind("{") > 0 and bool(_MOVE_BEFORE_BRACE.search(comment)))
 
 
-def seconds_left(comment: str) -> float | None:
-    clock = _CLOCK.search(comment)
-    return 3600 * int(clock[1]) + 60 * int(clock[2]) + float(clock[3]) if clock else None
+def first_word(text: str, start: int, stop: int) -> re.Match[str] | None:
+    """The first token in that stretch that would have to be a move."""
+    return next((match for match in _TOKEN.finditer(text, start, stop) if match.lastgroup == "move"), None)

@@ -1,17 +1,24 @@
 """Cuts a PGN file into games. One process does this for all the others, so it looks at no move."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
-from cm6.chess.readers.pgn import MALFORMED_TAG, REMARK, RESULT, TAG, GameText, tokens
+from cm6.chess.readers.pgn import MALFORMED_TAG, REMARK, TAG, GameText, first_word, tokens
+from cm6.chess.readers.spelling import DASHES, DOUBTFUL_RESULT, INVISIBLE, RESULT
 from cm6.errors import UserError
 
 MAX_GAME = 4 << 20  # characters
 
-_SPACE = r"[\s\ufeff\x1a]*+"  # `cat` leaves byte order marks and DOS's end-of-file marks between games.
+_SPACE = rf"[\s{INVISIBLE}]*+"
 _CLOSED = r"\{[^{}]*\}"
-_PLAIN = r"[^{;%\[*-]*"
+_PLAIN = rf"[^{{;%\[*:/½{DASHES}]*"
 _TAG_NAME = r"[\w+#=:-]+"
+_LIKE_A_MOVE = (  # in any language
+    rf"[^\s\d]?[^\s\da-z]?[a-h]?[1-8]?(?:[xX]|[^\s\w])?[a-h][1-8](?!\d\d)|[Oo0][{DASHES}][Oo0]|[Oo]{{2,3}}\b"
+    r"|(?:--|Z0|0000|@@@@)(?=[\s)]|\Z)"
+)
+_FIRST_MOVE = rf"1[.\s]\s*+(?:{_CLOSED}\s*+)?(?:{_LIKE_A_MOVE})"
+_GLANCE = 200  # characters, in which a heading must show itself
 
 _LEAD = re.compile(rf"{_SPACE}(?:(?:[;%].*+|{_CLOSED}){_SPACE})*")
 # If the first tag comes again, the game had no movetext.
@@ -20,15 +27,25 @@ _HEADER = re.compile(
     rf"(?:{_SPACE}(?:(?:{REMARK}|{_CLOSED}){_SPACE})*(?!\[ *(?P=first)[ \"])(?:{TAG}|{MALFORMED_TAG}))*"
 )
 # It stops at a [, at what may be a result, and at a comment that is open or holds another {.
-_MOVETEXT = re.compile(rf"{_PLAIN}(?:(?:{_CLOSED}|{REMARK}|%|-(?![01½])){_PLAIN})*")
+_MOVETEXT = re.compile(rf"{_PLAIN}(?:(?:{_CLOSED}|{REMARK}|%|-(?=[A-Za-z])){_PLAIN})*")
 _NEXT_TAGS = re.compile(rf'\[ *{_TAG_NAME}[ \t]*"|(?<=\n)\[[A-Za-z]')
-_BEFORE_TAGLESS_GAME = re.compile(rf"(?:(?<=1)-0|(?<=0)-1|-1/2|-½|\*){_SPACE}(?:{_CLOSED}{_SPACE})?(?=1[. ])")
+_TAGLESS_GAME = re.compile(_FIRST_MOVE)
+_END_OF_HEADING = re.compile(rf"(?={_NEXT_TAGS.pattern})|(?<=\n)[ \t]*+(?={_FIRST_MOVE})")
+_RESULT = re.compile(rf"{RESULT}|(?P<doubtful>{DOUBTFUL_RESULT})")
+_BLANK_LINE = re.compile(r"[^\S\n]*+\n[^\S\n]*+\n")
+_RULER = re.compile(rf"([=*_~#{DASHES}])\1\1|\* \*")
+_MOVE = re.compile(_LIKE_A_MOVE)
 _END_OF_COMMENT = re.compile(rf'\}}|(?:(?:{RESULT})\s*|\n[ \t]*)\ufeff?(?=\[{_TAG_NAME} ")|(?:{RESULT})\s*(?=1\.)')
 _BRACE = re.compile(r"[{}]")
 
 
-def split_games(blocks: Iterable[str], file: str) -> Iterator[GameText]:
-    """A game ends where the next one's tags begin, or after its result if the next one has no tags."""
+def split_games(
+    blocks: Iterable[str], file: str, pass_over: Callable[[GameText], object] = lambda heading: None
+) -> Iterator[GameText]:
+    """A game ends where the next one's tags begin, or after its result if a heading or a game without tags follows.
+
+    `pass_over` is given each heading: any text between games that doesn't begin with a move.
+    """
     blocks, text, start, line, more = iter(blocks), "", 0, 1, True
     while True:
         if more and len(text) - start <= MAX_GAME:
@@ -39,11 +56,16 @@ def split_games(blocks: Iterable[str], file: str) -> Iterator[GameText]:
         if first == len(text) and not more:
             return
         moves = _end_of(_HEADER, text, first, limit)
-        end = _end_of_game(text, moves, limit)
+        if heading := moves == first and _is_heading(text, first, limit):
+            end = next_game.end() if (next_game := _END_OF_HEADING.search(text, first + 1, limit)) else limit
+        else:
+            end = _end_of_game(text, moves, limit)
         line += text.count("\n", start, first)
         if end - start > MAX_GAME:
             raise UserError(f"{file}, line {line}: a game may have at most {MAX_GAME:,} characters. Remove it.")
-        if moves > first or any(kind != "comment" for kind, _ in tokens(text[moves:end])):
+        if heading:
+            pass_over(GameText(file, line, "", text[first:end]))
+        elif moves > first or any(kind != "comment" for kind, _ in tokens(text[moves:end])):
             yield GameText(file, line, text[first:moves], text[moves:end])
         start, line = end, line + text.count("\n", first, end)
 
@@ -61,12 +83,35 @@ def _end_of(pattern: re.Pattern[str], text: str, start: int, limit: int) -> int:
     return match.end() if match else start
 
 
+def _is_heading(text: str, at: int, limit: int) -> bool:
+    stop = min(at + _GLANCE, limit)
+    if _RULER.match(text, at, stop):
+        return True
+    if text.startswith("{", at) or not (word := first_word(text, at, stop)):
+        return False
+    return word.end() < at + _GLANCE and not _MOVE.match(text, word.start(), limit)
+
+
 def _end_of_game(text: str, at: int, limit: int) -> int:
+    after_result, counted, depth = at, at, 0
     while (at := _end_of(_MOVETEXT, text, at, limit)) < limit and not _NEXT_TAGS.match(text, at, limit):
-        if gap := _BEFORE_TAGLESS_GAME.match(text, at, limit):
-            return gap.end()
         if text[at] != "{":
-            at += 1
+            result = _RESULT.search(text, max(at - 4, after_result), min(at + 9, limit))
+            if not result or not result.start() <= at < result.end():
+                at += 1
+                continue
+            at = after_result = result.end()
+            if result["doubtful"] and not _BLANK_LINE.match(text, at, limit):
+                continue
+            at = _end_of(_LEAD, text, at, limit)
+            if at == limit or _NEXT_TAGS.match(text, at, limit) or _TAGLESS_GAME.match(text, at, limit):
+                return at
+            if _is_heading(text, at, limit):
+                # A variation may end in a result too.
+                depth += sum((kind == "open") - (kind == "close") for kind, _ in tokens(text[counted:at]))
+                if depth <= 0:
+                    return at
+                counted = at
             continue
         # What looks like the next game is only quoted in the comment if a } follows it before any other {.
         if not (stop := _END_OF_COMMENT.search(text, at, limit)):

@@ -1,4 +1,4 @@
-"""Finds input files and streams their text, whether or not they are compressed."""
+"""Streams the text of input files, whether or not they are compressed."""
 
 import bz2
 import gzip
@@ -7,13 +7,14 @@ import lzma
 import sys
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePath, PurePosixPath
 from typing import IO, Any
 
 import zstandard
 
+from cm6.chess.readers.encodings import DEFAULT_ENCODING
 from cm6.errors import UserError
 
 MAX_LINE = 1 << 20  # characters
@@ -62,31 +63,33 @@ def content_suffix(path: Path) -> str:
     return (path.with_suffix("") if path.suffix.lower() in _DECOMPRESSORS else path).suffix.lower()
 
 
-def find_files(paths: Sequence[Path], suffixes: Sequence[str]) -> list[Path]:
-    """Each file once, in the order given. A folder stands for the files below it that have one of the suffixes."""
-    files: dict[Path, Path] = {}
-    for path in paths:
-        if not path.exists() and path != STANDARD_INPUT:
-            raise UserError(f"{path} does not exist. Check the path.")
-        found = [path]
-        if path.is_dir():
-            visible = (file for file in path.rglob("[!.]*") if file.is_file())
-            found = sorted(file for file in visible if content_suffix(file) in suffixes)
-        if not found:
-            raise UserError(f"The folder {path} has no {' or '.join(suffixes)} file. Name the files themselves.")
-        for file in found:
-            files.setdefault(file.resolve(), file)
-    return list(files.values())
+def is_clutter(name: PurePath, suits: bool) -> bool:
+    """Whether a file is one that systems and tools hide in folders and archives, and so not worth a mention."""
+    return name.name.startswith("._") or (not suits and any(part[0] == "." for part in name.parts))
 
 
-def read_texts(path: Path, suffix: str, advance: Advance = lambda size: None) -> Iterator[tuple[str, Iterator[str]]]:
-    """The name and the text of a file, or of each of a ZIP archive's members that has the suffix."""
+def read_texts(
+    path: Path,
+    suffix: str,
+    advance: Advance = lambda size: None,
+    encoding: str = DEFAULT_ENCODING,
+    pass_over: Callable[[str], object] = lambda name: None,
+) -> Iterator[tuple[str, Iterator[str]]]:
+    """The name and the text of a file, or of each of a ZIP archive's members that has the suffix.
+
+    `pass_over` is given the names of the other members.
+    """
     if path.suffix.lower() != ".zip":
-        yield "standard input" if path == STANDARD_INPUT else str(path), _file_blocks(path, advance)
+        yield "standard input" if path == STANDARD_INPUT else str(path), _file_blocks(path, advance, encoding)
         return
     with path.open("rb") as file, _damage_explained(path), zipfile.ZipFile(file) as archive:
-        names = {member: PurePosixPath(member.filename) for member in archive.infolist() if not member.is_dir()}
-        members = [member for member, name in names.items() if name.suffix.lower() == suffix and name.name[0] != "."]
+        members = []
+        for member in (member for member in archive.infolist() if not member.is_dir()):
+            inside = PurePosixPath(member.filename)
+            if (suits := inside.suffix.lower() == suffix) and inside.name[0] != ".":
+                members.append(member)
+            elif not is_clutter(inside, suits):
+                pass_over(f"{path.name}/{inside}")
         if not members:
             raise UserError(f"{path} has no {suffix} file in it. Check what it holds.")
         for member in members:
@@ -95,50 +98,53 @@ def read_texts(path: Path, suffix: str, advance: Advance = lambda size: None) ->
                 packed = archive.open(member)
             except RuntimeError as error:  # It is encrypted, or packed by a method that Python lacks.
                 raise UserError(f"{name} needs a password or another unpacker. Unpack it first.") from error
-            yield name, _blocks(packed, name)
+            yield name, _blocks(packed, name, encoding)
             advance(member.compress_size)
 
 
-def read_lines(path: Path) -> Iterator[str]:
-    return (line for block in _file_blocks(path, lambda size: None) for line in io.StringIO(block))
+def read_lines(path: Path, encoding: str = DEFAULT_ENCODING) -> Iterator[str]:
+    return (line for block in _file_blocks(path, lambda size: None, encoding) for line in io.StringIO(block))
 
 
-def _file_blocks(path: Path, advance: Advance) -> Iterator[str]:
+def _file_blocks(path: Path, advance: Advance, encoding: str) -> Iterator[str]:
     if path == STANDARD_INPUT:
-        yield from _blocks(open(sys.stdin.fileno(), "rb", closefd=False), "standard input")  # noqa: SIM115
+        yield from _blocks(open(sys.stdin.fileno(), "rb", closefd=False), "standard input", encoding)  # noqa: SIM115
         return
     with path.open("rb") as file:
         decompress, reported = _DECOMPRESSORS.get(path.suffix.lower()), 0
-        for block in _blocks(decompress(file) if decompress else file, str(path)):
+        for block in _blocks(decompress(file) if decompress else file, str(path), encoding):
             yield block
             if file.seekable():
                 advance(file.tell() - reported)
                 reported = file.tell()
 
 
-def _blocks(stream: IO[bytes], name: str) -> Iterator[str]:
+def _blocks(stream: IO[bytes], name: str, encoding: str) -> Iterator[str]:
     """Whole lines, many at a time. Only the last line of a block can be too long."""
     lines = 0
-    # Only players' names and comments are ever outside ASCII, so a byte that isn't UTF-8 does no harm.
-    with _damage_explained(name), io.TextIOWrapper(stream, "utf-8-sig", errors="replace") as text:
+    # Most bytes outside ASCII are in names and comments, where one that can't be decoded does no harm.
+    with _damage_explained(name), io.TextIOWrapper(stream, encoding, errors="replace") as text:
         while block := text.read(MAX_LINE // 4) + text.readline(MAX_LINE + 1):
             if "\0" in block:
                 line = 1 + lines + block.count("\n", 0, block.index("\0"))
                 raise UserError(
-                    f"{name}, line {line}: this is not UTF-8 text. Save it as UTF-8 if it is UTF-16. Unpack it "
-                    f"if it is an archive, unless its name can end in {', '.join(_DECOMPRESSORS)} or .zip."
+                    f"{name}, line {line}: this is not {encoding} text. If it is UTF-16, save it as UTF-8, or for "
+                    "games and books give --encoding utf-16. Unpack it if it is an archive, unless its name can "
+                    f"end in {', '.join(_DECOMPRESSORS)} or .zip."
                 )
             ends_line = block.endswith("\n")
             lines += block.count("\n")
             if len(block) - ends_line - 1 - block.rfind("\n", 0, -1) > MAX_LINE:
                 line = 1 + lines - ends_line
                 raise UserError(f"{name}, line {line}: a line may have at most {MAX_LINE:,} characters. Wrap it.")
-            yield block
+            yield block.removeprefix("\ufeff")
 
 
 @contextmanager
 def _damage_explained(name: str | Path) -> Iterator[None]:
     try:
         yield
+    except UnicodeError as error:
+        raise UserError(f"{name} can't be decoded: {error}. Check --encoding.") from error
     except (EOFError, OSError, zlib.error, zstandard.ZstdError, lzma.LZMAError, zipfile.BadZipFile) as error:
         raise UserError(f"{name} is cut off or damaged: {error}. Download or compress it again.") from error

@@ -84,7 +84,7 @@ def encrypted(archive):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("games.pgn", TWO.encode("utf-16"), "Save it as UTF-8"),
+        ("games.pgn", TWO.encode("utf-16"), "give --encoding utf-16"),
         ("games.pgn", gzip.compress(TWO.encode()), "Unpack it if it is an archive"),
         ("games.pgn", b"\n\n" + b"a" * (MAX_LINE + 1) + b"\n", "line 3: a line may have at most 1,048,576"),
         ("games.zip", zipped({"games.cbh": "?"}), "games.zip has no .pgn file in it"),

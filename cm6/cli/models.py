@@ -20,6 +20,7 @@ def add_commands(commands: Any) -> None:
     score = add_command(commands, "eval", _eval, about)
     score.add_argument("model", **_MODEL)
     score.add_argument("--games", help="PGN files, or folders of them", **FILES)
+    score.add_argument("--encoding", default="utf-8", metavar="NAME", help="of the games (default: %(default)s)")
     score.add_argument("--all-moves", action="store_true", help="keep the first 10 plies and moves under 30 seconds")
     score.add_argument("--held-out", action="store_true", help="only the games that the curriculum's split holds out")
     score.add_argument("--puzzles", type=Path, metavar="CSV", help="Lichess puzzles")

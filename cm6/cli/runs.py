@@ -33,6 +33,7 @@ def add_commands(commands: Any) -> None:
     query.add_argument("--state", type=whole_number, metavar="ID", help="list its showings")
     query.add_argument("--fen", help="list the showings of every state with this position")
     query.add_argument("--games", help="say how much of these games has been trained on", **FILES)
+    trace.add_argument("--encoding", default="utf-8", metavar="NAME", help="of the games (default: %(default)s)")
     about = "print step, lane, state, showing and loss as CSV; with no query, of every committed exposure"
     trace.add_argument("--csv", action="store_true", help=about)
     add_data_flag(trace)
@@ -86,7 +87,7 @@ def _trace(arguments: argparse.Namespace) -> Answer:
     if arguments.games:
         from cm6.chess.overlap import render_overlap, trace_games
 
-        report = trace_games(record, arguments.games)
+        report = trace_games(record, arguments.games, arguments.encoding)
         return report, render_overlap(report)
     entries = _traced_entries(record, arguments)
     if arguments.csv:

@@ -45,6 +45,7 @@ bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.gather
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.trace
+	$(BIN)/python -m benchmarks.proof
 	$(if $(GAMES),$(BIN)/python -m benchmarks.prepare $(GAMES))
 	$(if $(NANOGPT),$(BIN)/python -m benchmarks.nanogpt $(NANOGPT))
 

@@ -72,7 +72,7 @@ def skip_to_the_end(data: Path, run: RunFolder) -> None:
             training.ledger.record(entries["record"].astype(np.int64), entries["tie"])
         training.history = {name: [1.0] * step for name in training.history}
         write_checkpoint(run.checkpoint(step), training.checkpoint() or {})
-    fit_losses(run.losses, plan.cursor(step))
+    fit_losses(run, plan.cursor(step))
 
 
 def stages(states: int, scratch: Path) -> tuple[dict[str, Cost], float]:

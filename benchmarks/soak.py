@@ -13,7 +13,10 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.job import Job, is_alive, wait_for
+from benchmarks.images import random_images
+from benchmarks.job import CHECKOUT, Job, is_alive, wait_for
+from benchmarks.warm import WarmJob
+from cm6.api.arrays import prepare_arrays
 from cm6.chess.prepare.build import prepare_chess
 from cm6.chess.prepare.generated import generate
 from cm6.chess.prepare.recipe import Recipe
@@ -22,27 +25,44 @@ from cm6.report.compare import compare
 from cm6.store.checkpoint import read_checkpoint
 from cm6.store.folder import RunFolder
 from cm6.tables import table
+from cm6.text.prepare import prepare_tokens
+from cm6.verify.chain import render_verification, verify
 
 _SETTINGS = ("train.lanes=4", "train.micro_batch=4", "train.max_steps=", "run.device=cpu", "run.checkpoint_every=3")
+_STEP_ROWS = 16
 _MOMENTS = ("start-up", "training", "save", "save")
 _VICTIMS = ("launcher", "rank 0", "another rank")
 
 
-def soak(folder: Path, kills: int, seed: int) -> Counter[str]:
+def _subjects(folder: Path, seed: int) -> dict[str, tuple[str, ...]]:
+    """The settings of a run on each kind of rows, of about 150 steps."""
+    games = folder / "games"
+    generate(games, 40, seed)
+    prepare_chess(Recipe([games / "games.pgn"], book=[games / "book.tsv"], max_states=2000), folder / "chess")
+    prepare_tokens(games / "games.pgn", folder / "tokens", block_size=16, stride=3)
+    prepare_arrays(random_images(800), folder / "images", validation=random_images(10), passes=3)
+    kinds = {
+        "chess": ("model.kind=board",),
+        "tokens": ("model.kind=causal", "train.max_steps=150"),
+        "images": (f"model.kind={CHECKOUT}/benchmarks/images.py:Images", "model.options.width=4"),
+    }
+    return {name: (f"run.data={folder / name}", *settings) for name, settings in kinds.items()}
+
+
+def soak(folder: Path, kills: int, seed: int, cold: bool = False) -> Counter[str]:
     """Return how many kills of each sort landed. Raise at the first run that goes wrong."""
-    rng, data = random.Random(seed), folder / "data"
-    generate(folder / "games", 40, seed)
-    prepare_chess(Recipe([folder / "games/games.pgn"], book=[folder / "games/book.tsv"], max_states=2000), data)
+    rng, subjects = random.Random(seed), _subjects(folder, seed)
 
     def launch(run: RunFolder, processes: int) -> Job:
-        settings = [f"--set={setting}" for setting in _SETTINGS]
-        return Job(["--config", "tiny", "--data", data, "--run-dir", run.path, *settings], processes)
+        settings = [f"--set={setting}" for setting in (*_SETTINGS, *subjects[kind])]
+        return (Job if cold else WarmJob)(["--config", "tiny", "--run-dir", run.path, *settings], processes)
 
-    reference = RunFolder(folder / "reference")
-    with launch(reference, 2) as job:
-        _require(job.wait() == 0, job.output)
     counts: Counter[str] = Counter()
     while counts["kills"] < kills:
+        kind = list(subjects)[counts["runs"] % len(subjects)]
+        if not (reference := RunFolder(folder / f"{kind}-reference")).results.exists():
+            with launch(reference, 2) as job:
+                _require(job.wait() == 0, job.output)
         counts["runs"] += 1
         run, processes = RunFolder(folder / f"run-{counts['runs']}"), 0
         while True:
@@ -53,19 +73,23 @@ def soak(folder: Path, kills: int, seed: int) -> Counter[str]:
                     _require(job.wait() == 0, job.output)
                     break
                 _require("WARNING: /" not in job.output, f"A kill damaged a checkpoint:\n{job.output}")
-            counts.update(["kills", f"victim: {victim}", f"moment: {moment}", f"processes: {processes}"])
+            counts.update(
+                ["kills", f"rows: {kind}", f"victim: {victim}", f"moment: {moment}", f"processes: {processes}"]
+            )
             counts["left a half-written checkpoint"] += _saving(run)
         _require(compare(reference.path, run.path)["status"] == "PASS", f"{run.path} differs from the reference.")
-        _check_exposures(run, data)
-        print(f"run {counts['runs']} is byte-identical; {counts['kills']} kills so far", flush=True)
+        _check_exposures(run, folder / kind)
+        report = verify(run.path, trust_code=True)
+        _require(report["status"] == "PASS" and run.read_results()["exact"], render_verification(report))
+        print(f"run {counts['runs']} is byte-identical and verifies; {counts['kills']} kills so far", flush=True)
     return counts
 
 
 def _kill(job: Job, run: RunFolder, processes: int, moment: str, victim: str, rng: random.Random) -> bool:
     """False if the run came to its end first."""
     rank = 0 if victim != "another rank" else rng.randrange(1, processes)
-    delay = rng.uniform(0, 3 if moment == "start-up" else 0.05)
-    step = _saved_step(run) + rng.randrange(-5, 25)
+    delay = rng.uniform(0, 0.05 if moment != "start-up" else 1 if isinstance(job, WarmJob) else 6)
+    step = _saved_step(run) + rng.randrange(-5, 10)
     wait_for(lambda: len(job.workers()) == processes or not job.running, "the workers to start")
     workers = job.workers()
     if moment != "start-up":
@@ -93,11 +117,11 @@ def _saving(run: RunFolder) -> bool:
 
 def _check_exposures(run: RunFolder, data: Path) -> None:
     """No entry was skipped or repeated. This reads the schedule for itself, without the trainer's ledger."""
-    schedule = open_curriculum(data).schedule
-    exposures = read_checkpoint(run.checkpoint(run.checkpoint_steps()[-1]))["exposures"]
+    last = read_checkpoint(run.checkpoint(run.checkpoint_steps()[-1]))
+    schedule, exposures = open_curriculum(data).schedule[: last["step"] * _STEP_ROWS], last["exposures"]
     order = b"".join(int(id).to_bytes(8, "little") + int(tie).to_bytes(2, "little") for id, _, tie in schedule)
     _require(exposures["order_hash"] == hashlib.sha256(order).hexdigest(), f"{run.path} saw another order.")
-    showings = np.bincount(schedule["record"].astype(np.int64))
+    showings = np.bincount(schedule["record"].astype(np.int64), minlength=len(exposures["counts"]))
     _require(np.array_equal(exposures["counts"], showings), f"{run.path} skipped or repeated a state.")
 
 
@@ -108,12 +132,17 @@ def _require(condition: bool, message: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--kills", type=int, default=300)
+    parser.add_argument("--cold", action="store_true", help="start each process anew, and not as a fork")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--keep", type=Path, metavar="DIR", help="leave the runs in this new folder")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        print(table(sorted(soak(arguments.keep or Path(scratch), arguments.kills, arguments.seed).items())))
+        print(
+            table(
+                sorted(soak(arguments.keep or Path(scratch), arguments.kills, arguments.seed, arguments.cold).items())
+            )
+        )
 
 
 if __name__ == "__main__":

@@ -16,6 +16,8 @@ from typing import Any, BinaryIO
 
 from cm6.errors import UserError
 
+Guard = Callable[[], None]
+
 _NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, 524)  # The last is the kernel's own ENOTSUPP.
 
 
@@ -57,12 +59,21 @@ def _partial_name(path: Path) -> Path:
     return path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
 
 
+def unguarded() -> None:
+    pass
+
+
 @contextmanager
-def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """Yield a file that replaces `path` once it is complete and durable."""
+def atomic_write(path: Path, guard: Guard = unguarded) -> Iterator[BinaryIO]:
+    """Yield a file that replaces `path` once it is complete and durable.
+
+    `guard` raises if the folder is not the one meant. If it is replaced after the second call, the rename fails.
+    """
     partial = _partial_name(path)
+    guard()
     try:
         with partial.open("xb") as file:
+            guard()
             yield file
         sync(partial)
         partial.replace(path)
@@ -158,8 +169,8 @@ def json_text(value: Any) -> str:
     return json.dumps(value, indent=2, sort_keys=True, allow_nan=False) + "\n"
 
 
-def write_json(path: Path, value: Any) -> None:
-    with atomic_write(path) as file:
+def write_json(path: Path, value: Any, guard: Guard = unguarded) -> None:
+    with atomic_write(path, guard) as file:
         file.write(json_text(value).encode())
 
 

@@ -10,13 +10,13 @@ import pytest
 import torch
 
 from benchmarks.job import CHECKOUT, Job, wait_for
+from benchmarks.warm import WarmJob
 from cm6.config.loading import load_config
 from cm6.data.schedule import ENTRY
 from cm6.files import sha256_file
 from cm6.store.checkpoint import read_checkpoint, write_checkpoint
 from cm6.store.folder import RunFolder
 from cm6.train.launch import launch
-from tests.warm import WarmJob
 
 # 360 entries in steps of 16. The last step has 8, which leaves two of the four lanes empty.
 STATES, ENTRIES, STEPS = 300, 360, 23
@@ -53,7 +53,7 @@ class Run(RunFolder):
     def start(self, *settings, fault=None, cold=False, **options):
         """A torchrun in the background. `fault` is a function of tests/faults.py and its arguments.
 
-        With `cold`, it and its workers start as they do for a user, which `Job.workers` needs.
+        With `cold`, it and its workers start as they do for a user.
         """
         if fault:
             options |= {"script": CHECKOUT / "tests/faults.py", "environment": {"FAULT": json.dumps(fault)}}

@@ -10,9 +10,11 @@ from cm6.config.loading import load_config
 from cm6.config.settings import Config
 from cm6.errors import UserError
 from cm6.files import read_json
+from cm6.report.earlier import described
 from cm6.report.exposures import exposure_columns
 from cm6.store.folder import EXPORT_CONFIG, EXPORT_WEIGHTS, RunFolder
 from cm6.store.identity import understood
+from cm6.store.lineage import lineage
 from cm6.store.record import open_record
 from cm6.types import Rows
 
@@ -60,6 +62,14 @@ class Run:
     def steps(self) -> list[int]:
         """Those that have a kept checkpoint."""
         return self._folder.checkpoint_steps()
+
+    @property
+    def earlier_training(self) -> list[dict[str, Any]]:
+        """The parent of a fine-tune, its parent and so on. `exposures` has none of theirs."""
+        identity = (
+            read_json(self.path / EXPORT_CONFIG)["identity"] if self._exported else read_json(self._folder.identity)
+        )
+        return described(lineage(self.path, identity))
 
     def exposures(self) -> Rows:
         """Step, lane, state, showing and loss of every committed entry, in the order of the schedule."""

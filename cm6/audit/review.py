@@ -30,9 +30,8 @@ class Verdict:
         return [f"{check.name}: {check.detail}" for check in self.checks if not check.passed]
 
 
-def audit(folder: Path, full: bool = False, workers: int | None = None) -> Verdict:
-    """Check up to the first fault, since each check relies on those before it."""
-    manifest = read_manifest(folder)
+def examine(folder: Path, manifest: Manifest, full: bool = False, workers: int | None = None) -> Verdict:
+    """Check up to the first fault, since each check relies on those before it. Nothing is written."""
     verdict = Verdict([])
     for name, check in _checks(folder, manifest, full, workers):
         try:
@@ -42,6 +41,12 @@ def audit(folder: Path, full: bool = False, workers: int | None = None) -> Verdi
         except Fault as fault:
             verdict.checks.append(Check(name, False, str(fault)))
             break
+    return verdict
+
+
+def audit(folder: Path, full: bool = False, workers: int | None = None) -> Verdict:
+    manifest = read_manifest(folder)
+    verdict = examine(folder, manifest, full, workers)
     stamp = (
         {"readiness": FAILED, "reviewer": None} if verdict.problems() else {"readiness": READY, "reviewer": REVIEWER}
     )

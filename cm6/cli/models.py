@@ -54,9 +54,7 @@ def add_commands(commands: Any) -> None:
 def _eval(arguments: argparse.Namespace) -> Answer:
     from cm6.chess.evaluate.report import render_evaluation
     from cm6.chess.evaluate.request import Request, evaluate
-    from cm6.chess.play.player import check_player
 
-    check_player(arguments.rating, arguments.source)
     report = evaluate(Request(**{field.name: getattr(arguments, field.name) for field in fields(Request)}))
     return report, render_evaluation(report)
 

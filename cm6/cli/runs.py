@@ -1,6 +1,7 @@
 """The subcommands that ask what a run saw, and whether it is exact."""
 
 import argparse
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -53,6 +54,14 @@ def add_commands(commands: Any) -> None:
     replay.add_argument("--trust-code", action="store_true", help="import the task that the run names")
     add_data_flag(replay)
 
+    verify = add_command(commands, "verify", _verify, "check the chain from a run's seed and data to its weights")
+    verify.add_argument("run", type=Path, metavar="RUN")
+    verify.add_argument("--export", type=Path, metavar="DIR", help="an export of the run, to check too")
+    verify.add_argument("--full", action="store_true", help="recompute every step, and not just the last interval")
+    verify.add_argument("--trust-code", action="store_true", help="import the task that the run names")
+    verify.add_argument("--task", metavar="FILE.py:CLASS", help="import this one instead")
+    add_data_flag(verify)
+
 
 def _inspect(arguments: argparse.Namespace) -> Answer:
     from cm6.report.inspect import inspect
@@ -77,25 +86,39 @@ def _board_picture(fen: str, target: str) -> tuple[str, str]:
 
 
 def _trace(arguments: argparse.Namespace) -> Answer:
+    from cm6.report.earlier import with_earlier_training
     from cm6.report.exposures import csv_chunks
-    from cm6.report.trace import render_trace, trace
     from cm6.store.record import open_record
 
     if arguments.csv and (arguments.json or arguments.games):
         raise UserError("--csv lists showings, and goes with neither --json nor --games. Leave one out.")
     record = open_record(arguments.run, arguments.data)
+    if arguments.csv:
+        if earlier := with_earlier_training(record, ({}, ""), None)[1]:
+            print(f"cm6: note: the list is of this run. {' '.join(earlier.split())}", file=sys.stderr)
+        return {}, csv_chunks(record, _traced_entries(record, arguments))
+
+    def ask_ancestor(ancestor: "Record") -> tuple[dict[str, Any], str]:
+        if arguments.state is not None and ancestor.curriculum is not record.curriculum:
+            raise UserError("It was on another curriculum, where the id means another state.")
+        return _answer(ancestor, arguments, ancestor.cursor)
+
+    return with_earlier_training(record, _answer(record, arguments), ask_ancestor if arguments.step is None else None)
+
+
+def _answer(record: "Record", arguments: argparse.Namespace, end: int | None = None) -> tuple[dict[str, Any], str]:
+    """Entries from `end` on are left out."""
+    from cm6.report.trace import render_trace, trace
+
     if arguments.games:
         from cm6.chess.overlap import render_overlap, trace_games
 
         report = trace_games(record, arguments.games, arguments.encoding)
         return report, render_overlap(report)
     entries = _traced_entries(record, arguments)
-    if arguments.csv:
-        return {}, csv_chunks(record, entries)
-    report = trace(record, entries)
-    return report, render_trace(
-        report, "The curriculum has no state with this position." if arguments.fen else "The schedule never shows it."
-    )
+    report = trace(record, entries if end is None else entries[entries < end])
+    nothing = "The curriculum has no state with this position." if arguments.fen else "The schedule doesn't show it."
+    return report, render_trace(report, nothing if end is None else "Those steps didn't show it.")
 
 
 def _traced_entries(record: "Record", arguments: argparse.Namespace) -> Array:
@@ -126,3 +149,11 @@ def _replay(arguments: argparse.Namespace) -> Answer:
 
     report = replay(arguments.run, arguments.first, arguments.last, arguments.data, arguments.trust_code)
     return report, render_replay(report)
+
+
+def _verify(arguments: argparse.Namespace) -> Answer:
+    from cm6.verify.chain import render_verification, verify
+
+    options = {name: getattr(arguments, name) for name in ("data", "export", "full", "task", "trust_code")}
+    report = verify(arguments.run, **options)
+    return report, render_verification(report)

@@ -5,14 +5,14 @@ import hashlib
 import shutil
 from pathlib import Path
 
-from cm6.data.curriculum import Curriculum
-from cm6.data.folder import open_verified, ready_manifest
+from cm6.data.folder import ready_manifest
+from cm6.data.gate import Verified
 from cm6.data.manifest import MANIFEST
 from cm6.errors import UserError
 from cm6.files import atomic_folder, json_text, lock
 
 
-def open_staged(source: Path, stage_dir: Path) -> Curriculum:
+def open_staged(source: Path, stage_dir: Path) -> Verified:
     """Open a verified copy. Whichever process on the node comes first makes it, and later launches reuse it."""
     manifest = ready_manifest(source)
     copy = stage_dir / f"cm6-{hashlib.sha256(json_text(manifest.model_dump()).encode()).hexdigest()[:16]}"
@@ -20,14 +20,14 @@ def open_staged(source: Path, stage_dir: Path) -> Curriculum:
     with copy.with_suffix(".lock").open("ab") as file:
         lock(file, fcntl.LOCK_EX)
         try:
-            return open_verified(copy)
+            return Verified(copy)
         except UserError:
             shutil.rmtree(copy, ignore_errors=True)  # There is none yet, or a cleaner has taken part of it.
         with atomic_folder(copy) as partial:
             for name in (MANIFEST, *manifest.hashes()):
                 shutil.copyfile(source / name, partial / name)
         try:
-            return open_verified(copy)
+            return Verified(copy)
         except UserError:
-            open_verified(source)  # If the original is at fault, name that.
+            Verified(source)  # If the original is at fault, name that.
             raise

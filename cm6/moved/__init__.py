@@ -29,6 +29,7 @@ _MODULES = {
     "audit.windows": "text.audit",
     "context": "chess.context",
     "curriculum.composite": "chess.prepare.composite",
+    "curriculum.folder": "data.folder data.gate",
     "curriculum.places": "data.curriculum",
     "curriculum.schedule": "chess.schedule data.schedule",
     "curriculum.windows": "text.windows",

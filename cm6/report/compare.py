@@ -6,6 +6,7 @@ from typing import Any
 from cm6.errors import UserError
 from cm6.files import sha256_file
 from cm6.store.folder import RunFolder
+from cm6.store.identity import differences
 from cm6.tables import table
 
 
@@ -22,6 +23,9 @@ def compare(first: Path, second: Path) -> dict[str, Any]:
         for one, other in zip(*((run.final_state, run.results) for run in runs), strict=True)
     }
     identical = all(one == other for one, other in hashes.values())
+    if not identical and len(set(hashes[runs[0].final_state.name])) == 1:
+        # A run from cm6 0.1 gains a note when it is resumed.
+        identical = list(differences(runs[0].read_results(), runs[1].read_results())) == ["not_measured"]
     report = {"status": "PASS" if identical else "FAIL", "paired_byte_identical": identical, "sha256": hashes}
     return report if identical else report | {"parting": _parting(*runs)}
 
@@ -36,4 +40,6 @@ def _parting(first: RunFolder, second: RunFolder) -> dict[str, Any]:
 def render_comparison(report: dict[str, Any]) -> str:
     rows = [(name, *(digest[:16] for digest in pair)) for name, pair in report["sha256"].items()]
     verdict = "the two runs are byte-identical." if report["paired_byte_identical"] else report["parting"]["summary"]
+    if report["paired_byte_identical"] and any(one != other for one, other in report["sha256"].values()):
+        verdict = "the two runs are byte-identical, but for a note in the results on what was not measured."
     return f"{table(rows, ('sha256', 'first', 'second'))}\n{report['status']}: {verdict}"

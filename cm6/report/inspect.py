@@ -11,8 +11,10 @@ from cm6.data.curriculum import Curriculum, entries_of, theory_windows
 from cm6.data.folder import open_curriculum
 from cm6.data.manifest import MANIFEST
 from cm6.errors import UserError
+from cm6.report.earlier import described
 from cm6.report.showings import describe_entries
 from cm6.store.folder import RunFolder
+from cm6.store.lineage import lineage
 from cm6.store.losses import read_losses
 from cm6.store.record import Record, open_record
 from cm6.types import Array
@@ -32,6 +34,7 @@ def inspect(path: Path, data: Path | None = None) -> dict[str, Any]:
         raise UserError(f"{path} is neither a curriculum nor a run: it has no {MANIFEST} or {folder.status.name}.")
     report: dict[str, Any] = {"type": "run", "live": folder.is_live(), "status": folder.read_status()}
     report |= _from_checkpoint(folder)
+    report["earlier_training"] = described(lineage(path, report["identity"]))
     try:
         record = open_record(path, data)
     except UserError as error:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cm6.data.folder import curriculum_class
+from cm6.report.earlier import earlier_text
 from cm6.report.showings import showing_cells
 from cm6.tables import Cell, measure_text, table
 
@@ -47,6 +48,11 @@ def facts(report: Report) -> Table:
         ("committed", f"step {report['steps']:,}, cursor {exposures['cursor']:,} of {schedule_entries(report):,}"),
         ("order_hash", exposures["order_hash"]),
         ("exact", "yes" if report["exact"] else f"no: it had more than one {' and '.join(report['inexact'])}"),
+        *([("not measured", " and ".join(report["not_measured"]))] if "not_measured" in report else []),
+        *(
+            ("earlier training", f"{earlier_text(one)}, which nothing below counts")
+            for one in report["earlier_training"]
+        ),
     ]
     return Table((), [*rows, ("note", report["note"])] if "note" in report else rows)
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from cm6.errors import RunFailure, UserError
-from cm6.files import atomic_write
+from cm6.files import Guard, atomic_write, unguarded
 
 FORMAT = "cm6-curriculum-checkpoint-v1"
 
@@ -61,7 +61,7 @@ def content_hash(value: Any) -> str:
 
 def _bytes_of(tensor: Tensor) -> bytes:
     plain = tensor.detach().view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor.detach()  # NumPy has none.
-    return plain.numpy().tobytes()
+    return plain.cpu().numpy().tobytes()
 
 
 def check_finite(checkpoint: Checkpoint, trained: Collection[str]) -> None:
@@ -72,12 +72,12 @@ def check_finite(checkpoint: Checkpoint, trained: Collection[str]) -> None:
             raise RunFailure(f"{name} is not finite after step {checkpoint['step']}. Try a lower learning rate.")
 
 
-def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
+def write_checkpoint(path: Path, checkpoint: Checkpoint, guard: Guard = unguarded) -> None:
     checksums = {key: content_hash(value) for key, value in checkpoint.items() if key != "checksum"}
     # Through memory, because torch.save reports a full disk as "unexpected pos" and hides the cause.
     content = io.BytesIO()
     torch.save(checkpoint | {"checksum": checksums}, content)
-    with atomic_write(path) as file:
+    with atomic_write(path, guard) as file:
         file.write(content.getbuffer())
 
 

@@ -1,15 +1,16 @@
 """The run folder: where each file lies, who may write there, and status.json."""
 
 import fcntl
+import os
 import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
-from cm6.errors import UserError
+from cm6.errors import RunFailure, UserError
 from cm6.files import NoLocks, lock, read_json, remove_partial_files, sync, write_json
 
 RESULTS_FORMAT = "cm6-training-results-v1"
@@ -21,6 +22,7 @@ State = Literal["running", "paused", "finished", "deadline", "failed"]
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
+    _locks: list[os.stat_result] = field(default_factory=list, init=False, repr=False, compare=False)
 
     @property
     def config(self) -> Path:
@@ -33,6 +35,10 @@ class RunFolder:
     @property
     def identity(self) -> Path:
         return self.path / "identity.json"
+
+    @property
+    def lineage(self) -> Path:
+        return self.path / "lineage.json"
 
     @property
     def losses(self) -> Path:
@@ -84,7 +90,7 @@ class RunFolder:
         return False
 
     def write_status(self, state: State, step: int, cursor: int, reason: str) -> None:
-        write_json(self.status, {"state": state, "step": step, "cursor": cursor, "reason": reason})
+        write_json(self.status, {"state": state, "step": step, "cursor": cursor, "reason": reason}, self.guard)
 
     def write_failure(self, reason: str) -> None:
         """The step and the cursor stay those of the last status, which each save writes."""
@@ -104,18 +110,49 @@ class RunFolder:
                     f"Another launch is training in {self.path}. Wait for it, pause it by creating "
                     f"{self.stop_file}, or choose another --run-dir."
                 )
+            self._locks.append(os.fstat(file.fileno()))
+            self.guard()
             remove_partial_files(self.path)
             remove_partial_files(checkpoints)
             try:
                 yield
             except UserError:
-                if {path.name for path in self.path.rglob("*")} == {".lock", checkpoints.name}:  # It never began.
-                    checkpoints.rmdir()
-                    (self.path / ".lock").unlink()
-                    if new:
-                        with suppress(OSError):  # NFS keeps an open file under another name.
-                            self.path.rmdir()
+                self._leave_no_trace(new)
                 raise
+
+    def share_lock(self) -> None:
+        """For the other ranks, once the leader has it. The leader's open file keeps its number from being reused."""
+        with suppress(FileNotFoundError):  # This node may not see the folder at all.
+            self._locks.append((self.path / ".lock").stat())
+
+    def _leave_no_trace(self, new: bool) -> None:
+        """Of a launch that was refused before the run began."""
+        checkpoints = self.checkpoint(0).parent
+        with suppress(OSError, RunFailure):
+            self.guard()
+            if {path.name for path in self.path.rglob("*")} == {".lock", checkpoints.name}:
+                checkpoints.rmdir()
+                (self.path / ".lock").unlink()
+                if new:
+                    self.path.rmdir()
+
+    def guard(self) -> None:
+        """Raise if this has locked the folder, and its path has since come to mean another. Call it to write."""
+        with suppress(FileNotFoundError):
+            if not self._locks or os.path.samestat(self._locks[-1], (self.path / ".lock").stat()):
+                return
+        raise RunFailure(
+            f"{self.path} is no longer the folder that this launch locked: it was removed, moved or replaced. "
+            "Nothing more is written there."
+        )
+
+
+def home_of(path: Path) -> Path:
+    """The run or the export that a file of weights lies in. A folder, or a file on its own, is its own home."""
+    path = path.resolve()
+    if path.name in (EXPORT_WEIGHTS, RunFolder(path).final_state.name):
+        return path.parent
+    return path.parents[1] if path.suffix == ".pt" and path.parent.name == "checkpoints" else path
 
 
 def _try_lock(file: BinaryIO, tries: int) -> bool:

@@ -26,8 +26,15 @@ _DEFAULTS = Config().model_dump(mode="json")
 
 def run_identity(config: Config, manifest: Manifest, parent_sha256: str | None) -> Identity:
     """Contents and settings only. A path is replaced by the hash of what it held, so folders can move."""
+    return {"curriculum": identified_rows(manifest)} | identified_settings(config, parent_sha256)
+
+
+def identified_rows(manifest: Manifest) -> dict[str, Any]:
+    return manifest.rows.model_dump(mode="json") | {"sha256": manifest.hashes()}
+
+
+def identified_settings(config: Config, parent_sha256: str | None) -> Identity:
     return {
-        "curriculum": manifest.rows.model_dump(mode="json") | {"sha256": manifest.hashes()},
         "model": _listed(config.model) if config.model.built_in else _own_task(config.model),
         "train": _listed(config.train) | {"init_from": parent_sha256},
     }
@@ -71,7 +78,7 @@ def differences(first: dict[str, Any], second: dict[str, Any], prefix: str = "")
     return found
 
 
-def describe(changes: dict[str, tuple[Any, Any]], first: str, second: str) -> str:
+def describe(changes: dict[str, tuple[Any, Any]], first: str, second: str, most: int = 3) -> str:
     """Such as `train.lr is 0.001 in the checkpoint and 0.002 now`, for the first few changes."""
     parts = [f"{name} is {one!s:.64} {first} and {other!s:.64} {second}" for name, (one, other) in changes.items()]
-    return "; ".join(parts[:3]) + (f"; also {', '.join(list(changes)[3:])}" if parts[3:] else "")
+    return "; ".join(parts[:most]) + (f"; also {', '.join(list(changes)[most:])}" if parts[most:] else "")

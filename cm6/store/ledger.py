@@ -91,6 +91,8 @@ class Ledger:
 
         The run keeps the cells that it began with, as cm6 0.1 counted token windows in the first of eighteen.
         """
+        if cursor < self._scheduled.entries:
+            self._scheduled = _Book(len(self._cells))
         self._follow_schedule(cursor)
         # A SHA-256 in progress can't be stored, so the schedule's carries on once its digest matches the stored one.
         self._fed.counts, self._fed.order = self._scheduled.counts.copy(), self._scheduled.order.copy()

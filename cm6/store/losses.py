@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from cm6.store.folder import RunFolder
 from cm6.types import Array
 
 _LOSS = np.dtype("<f4")
@@ -20,25 +21,34 @@ class Exposures:
     values: dict[str, Array]  # the loss and the task's metrics
 
 
-def fit_losses(path: Path, cursor: int) -> None:
-    """Drop what a killed launch wrote after its last checkpoint, and mark what is missing as unknown."""
-    with path.open("ab") as file:
+def fit_losses(folder: RunFolder, cursor: int) -> bool:
+    """Drop what a killed launch wrote after its last checkpoint, and mark what is missing as unknown. Was none?"""
+    folder.guard()
+    with folder.losses.open("ab") as file:
+        folder.guard()
         known = min(cursor, file.tell() // _LOSS.itemsize)
         file.truncate(known * _LOSS.itemsize)
-        if known < cursor:
-            print(f"cm6: note: {path} lacks the losses of {cursor - known:,} earlier exposures.", file=sys.stderr)
-            file.write(np.full(cursor - known, np.nan, _LOSS).data)
+        if lost := cursor - known:
+            print(f"cm6: note: {folder.losses} lacks the losses of {lost:,} earlier exposures.", file=sys.stderr)
+            file.write(np.full(lost, np.nan, _LOSS).data)
+    return not lost
 
 
-def write_losses(path: Path, exposures: Exposures) -> None:
-    with path.open("r+b") as file:
+def write_losses(folder: RunFolder, exposures: Exposures) -> None:
+    folder.guard()
+    with folder.losses.open("r+b") as file:
+        folder.guard()
         file.seek(exposures.start * _LOSS.itemsize)
         file.write(exposures.values["loss"].astype(_LOSS).data)
 
 
+def mapped_losses(path: Path) -> Array:
+    known = path.stat().st_size // _LOSS.itemsize if path.exists() else 0
+    return np.asarray(np.memmap(path, _LOSS, mode="r", shape=known)) if known else np.empty(0, _LOSS)
+
+
 def read_losses(path: Path, entries: Array) -> Array:
     """NaN where no loss is recorded."""
-    losses = np.full(len(entries), np.nan, _LOSS)
-    if known := path.stat().st_size // _LOSS.itemsize if path.exists() else 0:
-        losses[entries < known] = np.memmap(path, _LOSS, mode="r", shape=known)[entries[entries < known]]
+    losses, known = np.full(len(entries), np.nan, _LOSS), mapped_losses(path)
+    losses[entries < len(known)] = known[entries[entries < len(known)]]
     return losses

@@ -12,7 +12,7 @@ from cm6.data.manifest import MANIFEST
 from cm6.data.plan import Plan
 from cm6.errors import UserError
 from cm6.files import read_json
-from cm6.store.folder import RunFolder
+from cm6.store.folder import RunFolder, home_of
 from cm6.store.identity import Identity, understood
 
 
@@ -51,7 +51,7 @@ def _is_intact(checkpoint: Path) -> bool:
 
 def find_curriculum(path: Path, identity: Identity, data: Path | None) -> Curriculum:
     """The curriculum of a run or of a checkpoint in one. Its manifest must be the run's; its files are not hashed."""
-    config = RunFolder(path.absolute().parents[path.suffix == ".pt"] if path.is_file() else path).config
+    config = RunFolder(home_of(path)).config
     if data is None and config.is_file():
         data = load_config(config).run.data
     if data is None or not (data / MANIFEST).is_file():

@@ -34,15 +34,20 @@ def final_state_bytes(weights: dict[str, Tensor]) -> bytes:
             member = zipfile.ZipInfo(f"{name}.npy", date_time=(1980, 1, 1, 0, 0, 0))
             member.create_system = _UNIX
             with archive.open(member, "w", force_zip64=True) as file:
-                np.lib.format.write_array(file, weights[name].contiguous().numpy(), allow_pickle=False)
+                np.lib.format.write_array(file, weights[name].cpu().contiguous().numpy(), allow_pickle=False)
     return content.getvalue()
+
+
+def final_state_sha256(weights: dict[str, Tensor]) -> str:
+    return hashlib.sha256(final_state_bytes(weights)).hexdigest()
 
 
 def summary(checkpoint: Checkpoint) -> dict[str, Any]:
     """A checkpoint in plain values, without anything that depends on when or where it was written."""
     metrics = checkpoint["metrics"]
     recent = {name: row[-_RECENT_STEPS:].tolist() for name, row in metrics["steps"].items() if name != "gradient_norm"}
-    return {
+    not_measured = list(checkpoint.get("proof", {}).get("not_measured", ()))
+    return ({"not_measured": not_measured} if not_measured else {}) | {
         "identity": checkpoint["identity"],
         "ended": checkpoint["ended"],
         "steps": checkpoint["step"],
@@ -57,14 +62,17 @@ def summary(checkpoint: Checkpoint) -> dict[str, Any]:
     }
 
 
+def results_of(terminal: Checkpoint, final_state_sha256: str) -> dict[str, Any]:
+    return summary(terminal) | {"format": RESULTS_FORMAT, "final_state_sha256": final_state_sha256}
+
+
 def write_results(folder: RunFolder, terminal: Checkpoint) -> None:
     """The run has ended once training_results.json exists, so that comes last and is never replaced."""
     final_state = final_state_bytes(terminal["model"])
-    with atomic_write(folder.final_state) as file:
+    with atomic_write(folder.final_state, folder.guard) as file:
         file.write(final_state)
     if not folder.results.exists():
-        sha256 = hashlib.sha256(final_state).hexdigest()
-        write_json(folder.results, summary(terminal) | {"format": RESULTS_FORMAT, "final_state_sha256": sha256})
+        write_json(folder.results, results_of(terminal, hashlib.sha256(final_state).hexdigest()), folder.guard)
 
 
 def complete_results(folder: RunFolder) -> None:

@@ -71,12 +71,12 @@ def _name_from(folder: RunFolder, path: Path) -> Path:
 def adopt(folder: RunFolder, named: Path, checkpoint: Checkpoint) -> None:
     """Make the checkpoint that --resume names the folder's newest. Later ones are set aside, and not deleted."""
     record = {"path": str(_name_from(folder, named)), "sha256": sha256_file(named)}
-    write_checkpoint(folder.checkpoint(checkpoint["step"]), checkpoint)
+    write_checkpoint(folder.checkpoint(checkpoint["step"]), checkpoint, folder.guard)
     for step in folder.checkpoint_steps():
         if step > checkpoint["step"]:
             folder.checkpoint(step).replace(folder.checkpoint(step).with_suffix(".pt.superseded"))
     sync(folder.checkpoint(0).parent)
-    write_json(folder.resumed_from, record)
+    write_json(folder.resumed_from, record, folder.guard)
 
 
 def as_started(config: Config, folder: RunFolder, named: Path | None) -> Config:

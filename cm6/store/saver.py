@@ -1,21 +1,22 @@
 """Writes checkpoints in the background and removes the ones no longer wanted."""
 
 import time
-from collections.abc import Collection
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from cm6.config.settings import RunSettings
 from cm6.errors import RunFailure, explain
 from cm6.files import sync
-from cm6.store.checkpoint import Checkpoint, check_finite, write_checkpoint
+from cm6.store.checkpoint import Checkpoint, write_checkpoint
 from cm6.store.folder import RunFolder
 
 
 class Saver:
     """One write is under way at a time. Its failure surfaces at the next `check`, `wait` or `save`."""
 
-    def __init__(self, folder: RunFolder, settings: RunSettings, trained: Collection[str]) -> None:
-        self._folder, self._settings, self._trained = folder, settings, trained
+    def __init__(self, folder: RunFolder, settings: RunSettings, approve: Callable[[Checkpoint], None]) -> None:
+        """`approve` raises if a checkpoint must not be written. It too runs in the background."""
+        self._folder, self._settings, self._approve = folder, settings, approve
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[float] | None = None
 
@@ -38,25 +39,28 @@ class Saver:
     def _write(self, checkpoint: Checkpoint) -> float:
         started, step = time.perf_counter(), checkpoint["step"]
         path = self._folder.checkpoint(step)
-        check_finite(checkpoint, self._trained)
+        self._approve(checkpoint)
+        self._folder.guard()
         try:
             sync(self._folder.losses)  # so that no checkpoint's cursor is ever ahead of them
-            write_checkpoint(path, checkpoint)
+            write_checkpoint(path, checkpoint, self._folder.guard)
         except OSError as error:
+            self._folder.guard()
             raise RunFailure(
                 f"Can't write {path}: {explain(error)} The earlier checkpoints are intact. "
                 "Make room or mend the disk, then run the same command again."
             ) from error
         for old in unwanted_steps(self._folder.checkpoint_steps(), step, self._settings):
+            self._folder.guard()
             self._folder.checkpoint(old).unlink(missing_ok=True)
         return time.perf_counter() - started
 
 
 def unwanted_steps(steps: list[int], newest: int, settings: RunSettings) -> list[int]:
-    """All but the last `keep_last` up to `newest`, and the milestones.
+    """All but the last `keep_last` up to `newest`, the milestones and step 0.
 
     >>> unwanted_steps([0, 10, 20, 30, 40, 50, 60], 60, RunSettings(keep_last=2, keep_every=30, keep_steps=(10,)))
     [20, 40]
     """
     older = [step for step in steps if step <= newest][: -settings.keep_last]
-    return [step for step in older if not settings.is_milestone(step)]
+    return [step for step in older if step and not settings.is_milestone(step)]

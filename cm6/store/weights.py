@@ -1,6 +1,5 @@
 """A trained model's weights, from a run, a checkpoint or an export."""
 
-import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,7 +15,7 @@ from cm6.files import read_json, sha256_file
 from cm6.store.checkpoint import Checkpoint, read_checkpoint
 from cm6.store.folder import EXPORT_CONFIG, EXPORT_WEIGHTS, RunFolder
 from cm6.store.identity import Identity, describe, differences, understood
-from cm6.store.results import final_state_bytes, widened
+from cm6.store.results import final_state_sha256, widened
 from cm6.store.resume import newest_sound
 
 EXPORT_FORMAT = "cm6-export-v1"
@@ -30,11 +29,12 @@ class Weights:
     tensors: dict[str, torch.Tensor]
     identity: Identity
     step: int
+    path: Path = Path()  # that they were loaded from
 
     @property
     def sha256(self) -> str:
         """Of the weights as a final_state.npz, wherever they came from."""
-        return hashlib.sha256(final_state_bytes(self.tensors)).hexdigest()
+        return final_state_sha256(self.tensors)
 
     @property
     def rows(self) -> RowFormat:
@@ -61,13 +61,13 @@ def load_weights(path: Path) -> Weights:
         path = path.parent
     folder = RunFolder(path)
     if path.is_file():
-        return _from_checkpoint(read_checkpoint(path))
+        return _from_checkpoint(read_checkpoint(path), path)
     if (path / EXPORT_WEIGHTS).is_file():
         return _from_export(path)
     if folder.results.is_file() and folder.final_state.is_file():
         return _from_results(folder)
     if checkpoint := newest_sound(folder):
-        return _from_checkpoint(checkpoint)
+        return _from_checkpoint(checkpoint, path)
     raise UserError(f"{path} holds no weights. Name a run, one of its checkpoints, or the folder of an export.")
 
 
@@ -78,8 +78,8 @@ def load_parent(path: Path) -> Weights:
     return load_weights(path)
 
 
-def _from_checkpoint(checkpoint: Checkpoint) -> Weights:
-    return Weights(widened(checkpoint["model"]), checkpoint["identity"], checkpoint["step"])
+def _from_checkpoint(checkpoint: Checkpoint, path: Path) -> Weights:
+    return Weights(widened(checkpoint["model"]), checkpoint["identity"], checkpoint["step"], path)
 
 
 def _from_results(folder: RunFolder) -> Weights:
@@ -87,7 +87,8 @@ def _from_results(folder: RunFolder) -> Weights:
     if sha256_file(folder.final_state) != results["final_state_sha256"]:
         raise UserError(f"{folder.final_state} has changed since its run wrote it. Name one of the run's checkpoints.")
     with np.load(folder.final_state) as arrays:
-        return Weights({name: torch.from_numpy(arrays[name]) for name in arrays}, results["identity"], results["steps"])
+        tensors = {name: torch.from_numpy(arrays[name]) for name in arrays}
+    return Weights(tensors, results["identity"], results["steps"], folder.path)
 
 
 def _from_export(path: Path) -> Weights:
@@ -96,4 +97,4 @@ def _from_export(path: Path) -> Weights:
         raise UserError(f"{path / EXPORT_CONFIG}: format is not {EXPORT_FORMAT!r}. Name a folder from `cm6 export`.")
     if sha256_file(path / EXPORT_WEIGHTS) != config["safetensors_sha256"]:
         raise UserError(f"{path / EXPORT_WEIGHTS} has changed since it was exported. Export it again.")
-    return Weights(safetensors.torch.load_file(path / EXPORT_WEIGHTS), config["identity"], config["step"])
+    return Weights(safetensors.torch.load_file(path / EXPORT_WEIGHTS), config["identity"], config["step"], path)

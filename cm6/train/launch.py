@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -22,6 +23,7 @@ from cm6.train.setup import set_up
 from cm6.train.signals import Signals
 from cm6.train.start import begin, find_start
 from cm6.train.team import Team, join_team
+from cm6.train.truncation import explaining_truncation
 from cm6.train.votes import Votes
 
 
@@ -40,18 +42,20 @@ def launch(
         with reporting_failure(team, None):
             setup = set_up(team.from_leader(lambda: as_started(config, folder, resume)), team, task)
         team.from_leader(lambda: held.enter_context(folder.locked()))
+        if not team.leader:
+            folder.share_lock()
         start = team.from_leader(lambda: find_start(setup, folder, resume, clock()))
         if start.ended:
             team.from_leader(lambda: complete_results(folder))
             if team.leader:
                 print(f"The run in {folder.path} has ended, so there is nothing to train. Results: {folder.results}")
             return
-        with reporting_failure(team, folder):
+        with reporting_failure(team, folder), explaining_truncation(setup.data, partial(_record_failure, team, folder)):
             training = begin(setup, start)
             if (named := start.named) and (checkpoint := start.checkpoint):
                 team.from_leader(lambda: adopt(folder, named, checkpoint))
             observer = held.enter_context(closing(Observer(training, folder)))
-            recorder = held.enter_context(closing(Recorder(training, folder, observer)))
+            recorder = held.enter_context(closing(Recorder(training, folder, observer, start.lineage)))
             train(training, observer, recorder, Votes(training, folder, signals or Signals(), clock))
 
 
@@ -67,13 +71,18 @@ def reporting_failure(team: Team, folder: RunFolder | None) -> Iterator[None]:
             traceback.clear_frames(error.__traceback__)  # They hold what filled it.
         expected = _expected_reason(error, team.rank)
         own = expected or f"Rank {team.rank} failed: {explain(error)}"
-        first = team.first_failure(own)
-        if folder:
-            with suppress(OSError, UserError):  # On a full disk the message on standard error is all that is left.
-                folder.write_failure(first)
+        first = _record_failure(team, folder, own)
         if first == own and not expected:
             raise  # A fault in the code: show where.
         raise RunFailure(first) from error
+
+
+def _record_failure(team: Team, folder: RunFolder | None, reason: str) -> str:
+    first = team.first_failure(reason)
+    if folder:
+        with suppress(OSError, UserError, RunFailure):  # On a full disk, the message on standard error is all there is.
+            folder.write_failure(first)
+    return first
 
 
 def _expected_reason(error: Exception, rank: int) -> str | None:

@@ -34,6 +34,7 @@ class Outcome:
 
     ids: Array  # by lane and row
     ties: Array
+    digests: list[str]  # by lane
     values: Tensor  # by lane, measure and row
     gradient_norm: Tensor  # before clipping
 
@@ -71,7 +72,7 @@ class Learner:
             drawing_from(seeded_state(self._seed, key, self.device), self.device) if self.update.own else nullcontext()
         ):
             norm = self.update(lr_scale)
-        return Outcome(batch.ids, batch.ties, values, norm)
+        return Outcome(batch.ids, batch.ties, batch.digests, values, norm)
 
     def _add_gradients(self, batch: Batch) -> Tensor:
         tensors = {name: tensor.to(self.device, non_blocking=True) for name, tensor in batch.tensors.items()}

@@ -4,6 +4,7 @@ from statistics import fmean
 
 from cm6.config.loading import config_text
 from cm6.config.settings import is_due
+from cm6.data.content import Chains
 from cm6.data.curriculum import theory_windows
 from cm6.store.dashboard import Dashboard, Scalars, layout, ledger_scalars, score_scalars, slice_scalars
 from cm6.store.folder import RunFolder
@@ -29,7 +30,8 @@ class Observer:
     def start(self) -> None:
         training, setup = self._training, self._training.setup
         if setup.team.leader:
-            fit_losses(self._folder.losses, training.ledger.cursor)
+            if not fit_losses(self._folder, training.ledger.cursor):
+                training.proof.losses = Chains.begun(training.step, 1)
             resumed = self._folder.checkpoint(training.step).exists()
             charts = layout(setup.curriculum, setup.measures, mfu=bool(self.pace.peak_rows))
             texts = {"config": config_text(setup.config)}
@@ -61,7 +63,7 @@ class Observer:
         exposures = training.commit()
         if exposures is None or self._dashboard is None:
             return
-        write_losses(self._folder.losses, exposures)
+        write_losses(self._folder, exposures)
         means = {name: fmean(row[before:]) for name, row in training.history.items()}
         scalars = {f"train/{name}": mean for name, mean in means.items()}
         for name, peaks in training.learner.update.peaks.items():
@@ -74,6 +76,7 @@ class Observer:
 
     def add(self, scalars: Scalars) -> None:
         if self._dashboard:
+            self._folder.guard()
             self._dashboard.add(self._training.step, scalars)
 
     def close(self) -> None:

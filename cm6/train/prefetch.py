@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cm6.data.content import lane_digests
 from cm6.data.curriculum import Curriculum
 from cm6.data.gather import gather
 from cm6.data.manifest import RowFormat
@@ -30,6 +31,7 @@ class Batch:
     ties: Array
     tensors: dict[str, Tensor]
     real: Tensor  # 1, or 0 for a blank row
+    digests: list[str]  # of each lane's tensors
 
 
 @contextmanager
@@ -46,7 +48,8 @@ def _batch(curriculum: Curriculum, plan: Plan, lanes: range, step: int, device: 
     found = gather(curriculum, plan.entries(step)[lanes.start : lanes.stop])
     tensors = _host_tensors(found.rows, curriculum.manifest.rows, device)
     real = _host_tensor(found.ids != EMPTY, "float32", device)
-    return Batch(step, plan.cursor(step) - plan.cursor(step - 1), found.ids, found.ties, tensors, real)
+    digests = lane_digests({name: tensor.numpy() for name, tensor in tensors.items()})
+    return Batch(step, plan.cursor(step) - plan.cursor(step - 1), found.ids, found.ties, tensors, real, digests)
 
 
 def on_device(rows: Rows, form: RowFormat, device: torch.device) -> dict[str, Tensor]:

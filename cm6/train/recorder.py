@@ -1,9 +1,14 @@
 """Keeps a run's durable record: checkpoints, status and results. Every process calls it; the leader's writes."""
 
+from collections.abc import Sequence
+
 from cm6.config.loading import config_text
+from cm6.data.content import read_again
 from cm6.files import atomic_write, write_json
-from cm6.store.checkpoint import Checkpoint
+from cm6.store.checkpoint import Checkpoint, check_finite
 from cm6.store.folder import RunFolder, State
+from cm6.store.lineage import Ancestor, stored
+from cm6.store.proof import Proof
 from cm6.store.results import write_results
 from cm6.store.saver import Saver
 from cm6.train.observer import Observer
@@ -12,16 +17,21 @@ from cm6.train.votes import Stop
 
 
 class Recorder:
-    def __init__(self, training: Training, folder: RunFolder, observer: Observer) -> None:
-        self._training, self._folder, self._observer = training, folder, observer
-        trained = {name for name, weight in training.learner.task.named_parameters() if weight.requires_grad}
-        self._saver = Saver(folder, training.setup.config.run, trained)
+    def __init__(
+        self, training: Training, folder: RunFolder, observer: Observer, lineage: Sequence[Ancestor] = ()
+    ) -> None:
+        self._training, self._folder, self._observer, self._lineage = training, folder, observer, lineage
+        self._trained = {name for name, weight in training.learner.task.named_parameters() if weight.requires_grad}
+        self._saver = Saver(folder, training.setup.config.run, self._approve)
+        self._approved = training.step, training.proof.content
 
     def start(self) -> None:
         training, setup = self._training, self._training.setup
         if setup.team.leader:
-            write_json(self._folder.identity, training.identity)  # first, since it marks the folder as a run's
-            with atomic_write(self._folder.config) as file:
+            write_json(self._folder.identity, training.identity, self._folder.guard)  # first: it marks a run's folder
+            if self._lineage:
+                write_json(self._folder.lineage, stored(self._lineage, self._folder.path), self._folder.guard)
+            with atomic_write(self._folder.config, self._folder.guard) as file:
                 file.write(config_text(setup.config).encode())
             self._status("running", "training")
         self._observer.start()
@@ -64,6 +74,15 @@ class Recorder:
         if checkpoint:
             self._saver.save(checkpoint)
         return checkpoint
+
+    def _approve(self, checkpoint: Checkpoint) -> None:
+        setup, (since, before) = self._training.setup, self._approved
+        step, fed = checkpoint["step"], Proof.of(checkpoint).content
+        setup.data.confirm(
+            lambda: read_again(setup.curriculum, setup.plan, before, since, step) == fed, checkpoint["terminal"]
+        )
+        check_finite(checkpoint, self._trained)
+        self._approved = step, fed
 
     def _status(self, state: State, reason: str) -> None:
         self._folder.write_status(state, self._training.committed_step, self._training.ledger.cursor, reason)

@@ -1,17 +1,16 @@
 """`cm6 replay`: recomputes the steps between two kept checkpoints, in one process, and compares the bytes."""
 
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
 from cm6.config.loading import load_config
-from cm6.config.settings import is_due
 from cm6.errors import UserError
 from cm6.store.checkpoint import read_checkpoint
 from cm6.store.folder import RunFolder
-from cm6.store.identity import describe, differences, run_identity
+from cm6.store.identity import Identity, describe, differences, run_identity
 from cm6.store.parting import first_differing_step, first_differing_value
 from cm6.store.resume import check_identity
 from cm6.train.setup import set_up
@@ -27,24 +26,14 @@ def replay(
     folder.read_status()
     first, last = _interval(folder, first, last)
     start, end = read_checkpoint(folder.checkpoint(first)), read_checkpoint(folder.checkpoint(last))
-    config = load_config(folder.config, ["run.stage_dir=", *([f"run.data={data.absolute()}"] if data else [])])
-    if not (config.model.built_in or trust_code):
+    if not ((model := load_config(folder.config).model).built_in or trust_code):
         raise UserError(
-            f"A replay runs the code that the run names, {config.model.kind!r}. If you trust it, add --trust-code."
+            f"A replay runs the code that the run names, {model.kind!r}. If you trust it, add --trust-code."
         )
-    with join_team(timedelta(minutes=config.run.timeout_minutes)) as team:
-        setup = set_up(config, team)
-        identity = run_identity(config, setup.curriculum.manifest, start["identity"]["train"]["init_from"])
-        check_identity(start["identity"], identity, folder)
-        training = Training(setup, identity)
+    with rebuilt(folder, data, start["identity"]) as training:
         training.restore(start)
-        with training.batches() as batches:
-            for _ in tqdm(range(first, last), "replay", unit=" steps", disable=None):
-                training.advance(next(batches))
-                if is_due(training.step, config.run.log_every):
-                    training.commit()
-        training.commit()
-        again = team.gather(training.checkpoint())[0]
+        training.run_to(last)
+        again = training.setup.team.gather(training.checkpoint())[0]
     assert again is not None
     step, tensor = first_differing_step(end, again), first_differing_value(end, again)
     return {
@@ -55,6 +44,22 @@ def replay(
         "tensor": tensor,
         "environment_changes": differences(end["environment"], again["environment"]),
     }
+
+
+@contextmanager
+def rebuilt(
+    folder: RunFolder, data: Path | None, identity: Identity, values: Mapping[str, Any] = {}
+) -> Iterator[Training]:
+    """The run as its seed makes it. This imports the task that its config names, unless `values` name another."""
+    config = load_config(
+        folder.config, values={"run.stage_dir": None, **({"run.data": data} if data else {}), **values}
+    )
+    with join_team(timedelta(minutes=config.run.timeout_minutes)) as team:
+        setup = set_up(config, team)
+        check_identity(
+            identity, run_identity(config, setup.curriculum.manifest, identity["train"]["init_from"]), folder
+        )
+        yield Training(setup, identity)
 
 
 def _interval(folder: RunFolder, first: int | None, last: int | None) -> tuple[int, int]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from cm6.config.settings import Config, Shape
 from cm6.data.curriculum import Curriculum
-from cm6.data.folder import open_verified
+from cm6.data.gate import Verified
 from cm6.data.plan import Plan
 from cm6.data.staging import open_staged
 from cm6.errors import UserError
@@ -26,12 +26,16 @@ class Setup:
     config: Config
     team: Team
     hardware: Hardware
-    curriculum: Curriculum
+    data: Verified
     plan: Plan
     scorer: Scorer
     measures: tuple[str, ...]  # the loss and the task's metrics
     row_flops: float | None  # if anything will report it
     mixed: list[str]  # the parts of the environment that differ between the processes
+
+    @property
+    def curriculum(self) -> Curriculum:
+        return self.data.curriculum
 
 
 def set_up(config: Config, team: Team, task: type[Task] | None = None, count_flops: bool = False) -> Setup:
@@ -44,7 +48,8 @@ def set_up(config: Config, team: Team, task: type[Task] | None = None, count_flo
         lambda: set_up_hardware(config.run.device, config.train.precision, config.train.threads, team)
     )
     hardware, mixed = _agree_on(hardware, team, config.run.allow_inexact)
-    curriculum = team.together(lambda: open_verified(data) if stage_dir is None else open_staged(data, stage_dir))
+    verified = team.together(lambda: Verified(data) if stage_dir is None else open_staged(data, stage_dir))
+    curriculum = verified.curriculum
     if any(hashes != curriculum.manifest.hashes() for hashes in team.gather(curriculum.manifest.hashes())):
         raise UserError(f"{data} holds different curricula on different nodes. Copy one of them to all.")
     plan = Plan(len(curriculum.schedule), config.train)
@@ -60,7 +65,7 @@ def set_up(config: Config, team: Team, task: type[Task] | None = None, count_flo
     scorer = Scorer(built, device, hardware.bf16).to(device)
     measures = team.together(lambda: try_task(scorer, curriculum, config.train.micro_batch, seed, device))
     row_flops = flops_per_row(scorer, curriculum, device) if count_flops or peak_flops(hardware, team) else None
-    return Setup(config, team, hardware, curriculum, plan, scorer, measures, row_flops, mixed)
+    return Setup(config, team, hardware, verified, plan, scorer, measures, row_flops, mixed)
 
 
 def _note_unused_shape(config: Config) -> None:

@@ -1,8 +1,12 @@
 """Where a launch begins: afresh, from a checkpoint, or not at all because the run has ended."""
 
 import sys
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+from torch import Tensor
 
 from cm6.config.times import deadline_time
 from cm6.errors import UserError
@@ -10,8 +14,11 @@ from cm6.files import read_json
 from cm6.store.checkpoint import Checkpoint, read_checkpoint
 from cm6.store.folder import RunFolder
 from cm6.store.identity import Identity, run_identity
+from cm6.store.lineage import Ancestor, lineage_from
+from cm6.store.proof import FIRST_STEPS
 from cm6.store.resume import check_identity, check_resumable, newest_sound, was_resumed_from
-from cm6.store.weights import Weights, load_parent
+from cm6.store.weights import Weights, load_parent, load_weights
+from cm6.train.arithmetic import known_differences
 from cm6.train.setup import Setup
 from cm6.train.training import Training
 
@@ -22,7 +29,8 @@ class Start:
     ended: bool = False
     checkpoint: Checkpoint | None = None
     named: Path | None = None  # the checkpoint's file, if --resume chose it
-    parent: Weights | None = None  # for a new run
+    first_weights: dict[str, Tensor] | None = None  # of a fine-tune, if they are still at hand
+    lineage: Sequence[Ancestor] = ()
     deadline: float | None = None
 
 
@@ -45,15 +53,28 @@ def find_start(setup: Setup, folder: RunFolder, resume: Path | None, now: float,
     identity, parent = _identify(setup, folder, earlier)
     if not folder.identity.exists() and folder.config.exists():
         raise UserError(f"The run would overwrite {folder.config}. Move that file, or choose another --run-dir.")
+    first_weights, ancestors = (
+        (parent.tensors, lineage_from(parent)) if parent else (_kept_at_step_0(folder, identity), [])
+    )
     if checkpoint:
-        return Start(identity, checkpoint["terminal"], checkpoint, resume)
+        return Start(identity, checkpoint["terminal"], checkpoint, resume, first_weights, ancestors)
     if folder.status.exists() and folder.read_status().get("step"):
         raise UserError(
             f"{folder.path} has trained before, but its checkpoints are gone. "
             "Restore one from a copy, or start again in another --run-dir."
         )
     deadline = setup.config.run.deadline
-    return Start(identity, parent=parent, deadline=deadline_time(deadline, now) if deadline else None)
+    return Start(
+        identity, False, None, None, first_weights, ancestors, deadline_time(deadline, now) if deadline else None
+    )
+
+
+def _kept_at_step_0(folder: RunFolder, identity: Identity) -> dict[str, Tensor] | None:
+    with suppress(FileNotFoundError, UserError):
+        if parent := identity["train"]["init_from"]:
+            weights = load_weights(folder.checkpoint(0))
+            return weights.tensors if weights.sha256 == parent else None
+    return None
 
 
 def _read_resumable(path: Path) -> Checkpoint:
@@ -80,18 +101,42 @@ def _identify(setup: Setup, folder: RunFolder, earlier: list[Identity]) -> tuple
 
 
 def begin(setup: Setup, start: Start) -> Training:
-    training = Training(setup, start.identity, start.parent.tensors if start.parent else None)
+    training = Training(setup, start.identity, start.first_weights)
     training.deadline = start.deadline
-
-    def resume(checkpoint: Checkpoint) -> None:
+    if checkpoint := start.checkpoint:
         try:
-            changed = check_resumable(checkpoint, setup.config.run, setup.hardware.environment())
-            training.inexact = sorted({*training.inexact, *changed})
-            training.restore(checkpoint)
+            _resume(training, checkpoint, start.first_weights is not None or not start.identity["train"]["init_from"])
         except UserError as error:
             source = start.named or f"the checkpoint of step {checkpoint['step']:,}"
-            raise UserError(f"Can't resume from {source}: {error}.") from error
-
-    if saved := start.checkpoint:
-        setup.team.together(lambda: resume(saved))
+            raise type(error)(f"Can't resume from {source}: {error}.") from error
     return training
+
+
+def _resume(training: Training, checkpoint: Checkpoint, at_first_weights: bool) -> None:
+    team, settings, environment = training.setup.team, training.setup.config.run, training.setup.hardware.environment()
+    inexact = {*training.inexact, *team.together(lambda: check_resumable(checkpoint, settings, environment))}
+    if not at_first_weights:
+        team.together(lambda: training.restore(checkpoint))
+        training.proof.lacks("arithmetic")
+    else:
+        steps = min(checkpoint["step"], FIRST_STEPS, training.setup.plan.steps)
+        training.run_to(steps)
+        again, history = training.state_hash(), training.history
+        team.together(lambda: training.restore(checkpoint))
+        same = training.proof.first_steps in (None, again)
+        if "arithmetic" not in inexact:  # Otherwise the stored losses are of an arithmetic that it has left.
+            same &= all(row == training.history[name][:steps] for name, row in history.items())
+
+        def judge() -> None:
+            excused = settings.allow_inexact or ("cm6" in inexact and "proof" not in checkpoint)
+            if not (same or excused):
+                raise UserError(
+                    f"the run's first {steps} steps give other bytes now, so the result would not be exact. "
+                    f"{known_differences(checkpoint, environment, training.circumstances)}. "
+                    "Go back to how the run began, or set run.allow_inexact=true"
+                )
+
+        team.together(judge)
+        inexact |= set() if all(team.gather(same)) else {"arithmetic"}
+        training.proof.first_steps = again
+    training.inexact = sorted(inexact)

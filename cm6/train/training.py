@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
+from tqdm import tqdm
 
+from cm6.data.content import digest
 from cm6.data.plan import EMPTY
 from cm6.errors import RunFailure, UserError
 from cm6.store import checkpoint as checkpoints
@@ -15,6 +18,8 @@ from cm6.store.dashboard import Scores
 from cm6.store.identity import Identity
 from cm6.store.ledger import Ledger
 from cm6.store.losses import Exposures
+from cm6.store.proof import FIRST_STEPS, Proof
+from cm6.train.arithmetic import circumstances
 from cm6.train.hidden_state import complaint, fingerprints
 from cm6.train.learner import Learner, Outcome
 from cm6.train.optimizer import lr_scale
@@ -43,6 +48,8 @@ class Training:
         self.probes: dict[int, Scores] = {}
         self.deadline: float | None = None
         self.inexact = setup.mixed
+        self.proof = Proof.begun(0, settings.lanes)
+        self.circumstances = circumstances(setup.scorer.task)
         self._uncommitted: list[Outcome] = []
 
     @property
@@ -62,6 +69,22 @@ class Training:
 
     def advance(self, batch: Batch, midway: Callable[[], None] = lambda: None) -> None:
         self._uncommitted.append(self.learner.step(batch, self.lr_scale(self.step + 1), midway))
+        if self.step == FIRST_STEPS:
+            self.proof.first_steps = self.state_hash()
+
+    def run_to(self, step: int, see: Callable[[Exposures], object] = lambda _: None) -> None:
+        """Train with nothing recorded, as a recomputation does. `see` is given each stretch of steps."""
+        with self.batches() as batches:
+            steps = range(self.step + 1, step + 1)
+            for number in tqdm(steps, "replay", unit=" steps", disable=None, delay=5):
+                self.advance(next(batches))
+                if (number % self.setup.config.run.log_every == 0 or number == step) and (exposures := self.commit()):
+                    see(exposures)
+
+    def state_hash(self) -> str:
+        """Of the weights, and of the optimizers' tensors, in which the least change of a gradient shows."""
+        states = [optimizer.state_dict()["state"] for optimizer in self.learner.update.optimizers.values()]
+        return checkpoints.content_hash([self.learner.task.state_dict(), states])
 
     def commit(self) -> Exposures | None:
         """Enter the steps since the last commit in the ledger and the history. Only this waits for the device."""
@@ -71,10 +94,12 @@ class Training:
         own = (
             np.stack([outcome.ids for outcome in outcomes]),
             np.stack([outcome.ties for outcome in outcomes]),
+            np.array([outcome.digests for outcome in outcomes]),
             *torch.stack([outcome.values for outcome in outcomes]).cpu().numpy().transpose(2, 0, 1, 3),
         )
         norms = torch.stack([outcome.gradient_norm for outcome in outcomes]).tolist()
         all_lanes = [np.concatenate(by_rank, axis=1) for by_rank in zip(*self.setup.team.gather(own), strict=True)]
+        digests = all_lanes.pop(2).tolist()
         start, steps, measures = self.ledger.cursor, [], self.setup.measures
         for index, norm in enumerate(norms):
             ids, ties, *values = (self.setup.plan.in_schedule_order(column[index]) for column in all_lanes)
@@ -82,6 +107,8 @@ class Training:
             measured = dict(zip(measures, (row[fed] for row in values), strict=True))
             _require_finite(self.committed_step + 1, ids[fed], measured, norm)
             self.ledger.record(ids[fed], ties[fed])
+            self.proof.content = self.proof.content.extended(digests[index])
+            self.proof.losses = self.proof.losses.extended([digest([measured["loss"]])])
             for name, row in measured.items():
                 self.history[name].append(float(row.astype(np.float64).mean()))
             self.history["gradient_norm"].append(norm)
@@ -90,6 +117,7 @@ class Training:
         return Exposures(start, ids, dict(zip(measures, values, strict=True)))
 
     def validate(self) -> Scores:
+        self.setup.data.note_validation()
         scores = self.validations[self.step] = self._validator.validate()
         for name, value in scores.get("all", {}).items():
             if not np.isfinite(value):
@@ -112,6 +140,8 @@ class Training:
         random_states = [state for states in by_rank for state in states]
         if not setup.team.leader:
             return None
+        if self.step < FIRST_STEPS:
+            self.proof.first_steps = self.state_hash()
         exposures = self.ledger.reconciled(setup.plan.cursor(self.step))
         history = {name: np.array(row) for name, row in self.history.items()}
         contents: dict[str, Any] = {
@@ -130,6 +160,7 @@ class Training:
             "exposures": exposures | {"entries_not_trained": setup.plan.schedule_entries - self.ledger.cursor},
             "breakdown": self.ledger.breakdown(),
             "metrics": {"steps": history, "validations": self.validations, "probes": self.probes},
+            "proof": replace(self.proof, circumstances=self.circumstances).stored(),
         }
         return checkpoints.snapshot(contents)
 
@@ -142,12 +173,10 @@ class Training:
         self.validations, self.probes = (dict(checkpoint["metrics"][name]) for name in ("validations", "probes"))
         if checkpoint["step"] != self.step or self.step > self.setup.plan.steps:
             raise UserError(f"step is {checkpoint['step']}, but it has the metrics of {self.step} steps")
-        exposures = checkpoint["exposures"]
-        plain = {name: value.numpy() if torch.is_tensor(value) else value for name, value in exposures.items()}
-        self.ledger.restore(plain, checkpoint["breakdown"], self.setup.plan.cursor(self.step))
-        self.learner.restore(checkpoint["model"], checkpoint["optimizer"], checkpoint["rank_rng"])
+        self.ledger.restore(checkpoint["exposures"], checkpoint["breakdown"], self.setup.plan.cursor(self.step))
+        self.learner.restore(checkpoint["model"], checkpoints.snapshot(checkpoint["optimizer"]), checkpoint["rank_rng"])
         self._unchanging = fingerprints(self.learner.task)
-        self.deadline = checkpoint["deadline"]
+        self.deadline, self.proof = checkpoint["deadline"], Proof.of(checkpoint)
 
 
 def _require_finite(step: int, ids: Array, measured: dict[str, Array], gradient_norm: float) -> None:

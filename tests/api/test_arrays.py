@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from cm6 import Task, UserError, fit, prepare_arrays
-from cm6.data.folder import open_verified
+from cm6.data.gate import open_verified
 from cm6.data.passes import shuffled
 from tests.api.tasks import some_arrays
 from tests.harness import Tamper, contents

@@ -16,13 +16,13 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tensorboard.plugins.custom_scalar import layout_pb2
 
 from benchmarks.job import CHECKOUT
+from benchmarks.warm import WarmJob
 from cm6 import Run, UserError, fit
 from cm6.config.loading import config_text, load_config
 from cm6.data.folder import open_curriculum
 from cm6.store.folder import RunFolder
 from cm6.train.training import Training
 from tests.api import tasks
-from tests.warm import WarmJob
 
 SETTINGS = {"train.lanes": 4, "train.micro_batch": 4, "train.precision": "fp32", "run.device": "cpu"}
 

@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 
-from cm6.data.folder import open_verified
+from cm6.data.gate import open_verified
 from cm6.errors import UserError
 from tests.harness import Tamper, contents, flip_bit
 

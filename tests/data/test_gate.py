@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from cm6.data.folder import open_verified
+from cm6.data.gate import open_verified
 from cm6.errors import UserError
 
 

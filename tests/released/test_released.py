@@ -59,6 +59,11 @@ def outcome(run):
     return run.final_state.read_bytes(), run.results.read_bytes(), run.losses.read_bytes()
 
 
+def assert_resumed_alike(run, straight):
+    assert run.final_state.read_bytes() == straight.final_state.read_bytes()
+    assert run.read_results() == straight.read_results() | {"not_measured": ["arithmetic", "content"]}
+
+
 def assert_says_as_much(now, then, where=""):
     """An answer may gain keys. Other CPUs round differently."""
     if isinstance(then, dict):
@@ -114,7 +119,11 @@ def test_the_command_that_started_a_run_carries_it_on_to_the_same_bytes(written_
     enter(written_here)
     run = train(name, f"paused/{name}")
     assert f"Resuming after step {PAUSE}" in capsys.readouterr().out
-    assert outcome(run) == outcome(RunFolder(Path("finished", name)))
+    assert_resumed_alike(run, RunFolder(Path("finished", name)))
+    assert outcome(run)[2] == outcome(RunFolder(Path("finished", name)))[2]
+    assert cm6("compare", run.path, f"finished/{name}", "--json")["status"] == "PASS"
+    for folder, checked in ((run.path, f"up to step {PAUSE}"), (f"finished/{name}", "up to step 8")):
+        assert f"hashed no content, {checked}" in cm6("verify", folder, "--full", "--data", f"data/{RUNS[name][1]}")
     assert cm6("replay", f"finished/{name}", "--data", f"data/{RUNS[name][1]}", "--json")["status"] == "PASS"
 
 
@@ -141,7 +150,7 @@ def test_each_shipped_config_lists_all_that_it_has_changed(stored, name):
 def test_a_stored_checkpoint_resumes_in_a_new_folder(written_here, enter):
     enter(written_here)
     run = train("tiny", "again", resume=RunFolder(Path("paused/tiny")).checkpoint(PAUSE))
-    assert outcome(run)[:2] == outcome(RunFolder(Path("finished/tiny")))[:2]
+    assert_resumed_alike(run, RunFolder(Path("finished/tiny")))
 
 
 @pytest.mark.parametrize("name", RUNS)
@@ -161,3 +170,10 @@ def test_a_stored_export_is_a_parent_and_is_written_again_alike(stored, enter, c
         child["identity"]["train"]["init_from"]
         == json.loads(Path("export/config.json").read_text())["final_state_sha256"]
     )
+
+
+def test_stored_runs_verify_on_any_cpu_and_a_stored_child_tells_of_its_parent(stored, cm6, monkeypatch):
+    monkeypatch.chdir(stored)
+    cm6("verify", "finished/tiny", "--data=data/chess", "--export=export")
+    cm6("verify", "paused/text", "--data=data/text")
+    assert "Before that, the model had" in cm6("trace", "finished/cpu", "--data=data/chess", "--state=7")

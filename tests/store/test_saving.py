@@ -12,6 +12,7 @@ import threading
 import pytest
 
 from benchmarks.job import CHECKOUT
+from benchmarks.warm import WARM
 from cm6 import files
 from cm6.chess.model.board import BoardModel
 from cm6.data.folder import open_curriculum
@@ -21,7 +22,6 @@ from cm6.store.checkpoint import content_hash, read_checkpoint
 from cm6.train.learner import Learner
 from cm6.train.training import Training
 from tests.harness import STEPS
-from tests.warm import WARM
 
 
 def train_until_killed(run, name, stage):

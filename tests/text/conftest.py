@@ -1,6 +1,6 @@
 import pytest
 
-from cm6.data.folder import open_verified
+from cm6.data.gate import open_verified
 
 
 @pytest.fixture

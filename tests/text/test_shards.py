@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from cm6.data.folder import open_verified
+from cm6.data.gate import open_verified
 from cm6.data.gather import gather
 from cm6.text.prepare import prepare_tokens
 from cm6.text.shards import DTYPES

@@ -8,8 +8,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from benchmarks.warm import WARM
 from cm6.train.lane_sum import pairwise_sum, tree_sum
-from tests.warm import WARM
 
 LENGTHS = (1, 7, 64, 100_003)
 

@@ -10,11 +10,11 @@ import pytest
 import torch
 
 from benchmarks.job import CHECKOUT
+from benchmarks.warm import WarmJob
 from cm6.errors import RunFailure, UserError
 from cm6.train.check import check
 from cm6.train.learner import Learner
 from tests.harness import STEPS, Run, contents, flip_bit
-from tests.warm import WarmJob
 
 
 def python(*arguments):

@@ -98,7 +98,7 @@ def test_two_nodes_on_loopback_recover_and_match_one_process(run, reference, tmp
 
 @pytest.mark.soak
 def test_a_short_soak_of_kills_changes_nothing(tmp_path):
-    assert soak(tmp_path, kills=3, seed=1)["kills"] == 3
+    assert soak(tmp_path, kills=3, seed=1, cold=True)["kills"] == 3
 
 
 def test_a_duration_is_fixed_at_the_first_launch_and_can_pass_in_the_queue(new_run):

@@ -2,11 +2,16 @@
 
 from typing import Any
 
+from cm6.report.earlier import earlier_text
 from cm6.tables import Cell, table
 
 
 def render_evaluation(report: dict[str, Any]) -> str:
     parts = [f"The weights after step {report['step']:,}. Intervals are 95%."]
+    parts += [
+        f"Before its run, the model had {earlier_text(ancestor)}. What this run holds out, that may have seen."
+        for ancestor in report.get("earlier_training", ())
+    ]
     if games := report.get("games"):
         moves = "every move" if games["all_moves"] else "without the first 10 plies and moves under 30 seconds"
         skipped = "".join(f"; {count:,} skipped ({reason})" for reason, count in sorted(games["skipped"].items()))

@@ -10,6 +10,7 @@ from cm6.chess.context import DEFAULT_RATING
 from cm6.chess.evaluate.curriculum import evaluate_theory, evaluate_validation
 from cm6.chess.evaluate.games import Protocol, evaluate_games
 from cm6.chess.evaluate.puzzles import evaluate_puzzles
+from cm6.chess.play.player import check_player
 from cm6.chess.play.policy import Policy
 from cm6.chess.readers.batches import find_games
 from cm6.chess.readers.encodings import DEFAULT_ENCODING, check_encoding
@@ -18,6 +19,8 @@ from cm6.chess.readers.tally import unread_lines
 from cm6.chess.trace import require_chess
 from cm6.errors import UserError
 from cm6.parallel import worker_processes
+from cm6.report.earlier import described
+from cm6.store.lineage import lineage
 from cm6.store.record import find_curriculum
 from cm6.store.weights import load_weights
 
@@ -42,6 +45,7 @@ def evaluate(request: Request) -> dict[str, Any]:
     if (request.all_moves or request.held_out) and not request.games:
         raise UserError("--all-moves and --held-out apply to --games. Name the games too.")
     check_encoding(request.encoding)
+    check_player(request.rating, request.source)
     others: dict[Path, str] = {}
     games = find_games(request.games, others)
     weights = load_weights(request.model)
@@ -50,6 +54,7 @@ def evaluate(request: Request) -> dict[str, Any]:
         not (games or request.puzzles or request.theory),
     )
     report: dict[str, Any] = {"step": weights.step, "final_state_sha256": weights.sha256}
+    report["earlier_training"] = described(lineage(request.model, weights.identity))
     split = None
     if by_default or request.theory or request.held_out:
         curriculum = require_chess(find_curriculum(request.model, weights.identity, request.data), "cm6 eval")

@@ -9,7 +9,7 @@ from cm6.chess import context
 from cm6.chess.prepare.sampling import Handles, Sample, keys_of
 from cm6.chess.readers.encoder import decode_position
 from cm6.chess.readers.lines import target_of
-from cm6.data.folder import open_verified
+from cm6.data.gate import open_verified
 from tests.chess.readers.decorations import plainly
 from tests.chess.readers.play import random_games, read_games, replay_pgn, rows_of_pgn
 from tests.harness import SHARED_DATA, contents, needs_real_data

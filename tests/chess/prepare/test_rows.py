@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from cm6.chess.prepare.rows import prepare_rows
-from cm6.data.folder import open_verified
+from cm6.data.gate import open_verified
 from cm6.errors import UserError
 from tests.chess.prepare.own_rows import random_rows, some_rows, write_composite
 from tests.chess.test_schedule import VECTORS

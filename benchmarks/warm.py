@@ -9,6 +9,10 @@ import runpy
 import signal
 import subprocess
 import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
 from torch.distributed import run
 from torch.distributed.elastic.multiprocessing.subprocess_handler import SubprocessHandler
@@ -16,48 +20,54 @@ from torch.distributed.elastic.multiprocessing.subprocess_handler import Subproc
 from benchmarks.job import Job
 
 WARM = multiprocessing.get_context("forkserver")
-WARM.set_forkserver_preload(["tests.harness", "torch._dynamo", "cm6.train.check"])
+WARM.set_forkserver_preload([__name__, "pytest", "torch._dynamo", "cm6.train.check", "cm6.chess.model.board"])
 
 
 class Forked:
     """As much of subprocess.Popen as torchrun and Job use."""
 
-    def __init__(self, context, target, *arguments):
+    def __init__(self, context: Any, target: Callable[..., None], *arguments: object) -> None:
         self._process = context.Process(target=target, args=arguments)
         self._process.start()
         self.pid, self.kill = self._process.pid, self._process.kill
 
-    def poll(self):
+    def poll(self) -> int | None:
         return self._process.exitcode
 
-    def wait(self, timeout=None):
+    def wait(self, timeout: float | None = None) -> int | None:
         self._process.join(timeout)
         if self.poll() is None:
-            raise subprocess.TimeoutExpired("a forked process", timeout)
+            raise subprocess.TimeoutExpired("a forked process", timeout or 0)
         return self.poll()
 
 
 class WarmJob(Job):
-    def _start(self, arguments, environment):
+    def _start(self, arguments: list[str], environment: dict[str, str]) -> Any:
         return Forked(WARM, _be_torchrun, arguments, environment, self._log.name)
 
+    def workers(self) -> dict[int, int]:
+        """A fork's environment doesn't show from outside, but they start in the order of their ranks."""
+        with suppress(OSError):
+            pid = self.launcher.pid
+            return dict(enumerate(map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split())))
+        return {}
 
-def _be_torchrun(arguments, environment, log):
+
+def _be_torchrun(arguments: list[str], environment: dict[str, str], log: str) -> None:
     output = os.open(log, os.O_WRONLY | os.O_APPEND)
     for stream in (1, 2):
         os.dup2(output, stream)
     os.environ.update(environment)
-    SubprocessHandler._popen = lambda _, command, env: Forked(
-        multiprocessing.get_context("fork"), _be_worker, command, env
-    )
+    fork = multiprocessing.get_context("fork")
+    SubprocessHandler._popen = lambda _, command, env: Forked(fork, _be_worker, command, env)  # type: ignore[assignment, method-assign, return-value]
     run.main(arguments)
 
 
-def _be_worker(command, environment):
+def _be_worker(command: Sequence[str], environment: dict[str, str]) -> None:
     os.setsid()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
         signal.signal(number, signal.SIG_DFL)
     os.environ.update(environment)
     _, _, *sys.argv = command  # python -u SCRIPT ...
-    sys.stdout.reconfigure(line_buffering=True)
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     runpy.run_path(sys.argv[0], run_name="__main__")

@@ -1,0 +1,91 @@
+"""The gate that the trainer's data must pass, at the launch and again before each checkpoint."""
+
+import os
+import weakref
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from cm6.data.curriculum import Curriculum
+from cm6.data.folder import REMEDY, curriculum_class, open_curriculum, ready_manifest
+from cm6.data.manifest import SCHEDULE, Manifest
+from cm6.data.schedule import ENTRY
+from cm6.errors import RunFailure, UserError
+from cm6.files import sha256_file
+
+_SMALL = 64 << 20  # bytes. Reading this much again is cheaper than trusting the file system's times.
+
+
+class Verified:
+    """A curriculum that has passed the audit, and of which no byte had changed when it was opened.
+
+    It keeps the files open, so it goes on watching the very ones that are mapped, whatever takes their names.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        manifest = ready_manifest(folder)
+        _check_files(folder, manifest)
+        self._folder, self._hashes = folder, manifest.hashes()
+        self._files = {name: os.open(folder / name, os.O_RDONLY) for name in self._hashes}
+        for descriptor in self._files.values():
+            weakref.finalize(self, os.close, descriptor)
+        self._trusted = self._at_validation = self._stamps()
+        if name := self._first_altered():
+            raise UserError(f"{folder / name} has changed: its sha256 differs from the manifest's. {REMEDY}")
+        self.curriculum = open_curriculum(folder)
+        same = (os.path.samestat((folder / name).stat(), os.fstat(file)) for name, file in self._files.items())
+        if self.curriculum.manifest != manifest or not all(same):
+            raise UserError(f"{folder} was replaced while it was being opened. Run the same command again.")
+
+    def touched(self) -> str | None:
+        """A file whose size or times have changed since its bytes were last found right."""
+        return next((name for name, stamp in self._stamps().items() if stamp != self._trusted[name]), None)
+
+    def note_validation(self) -> None:
+        self._at_validation = self._stamps()
+
+    def confirm(self, fed_the_same: Callable[[], bool], last: bool) -> None:
+        """Raise unless all that was fed since the last call was the curriculum's. `fed_the_same` reads that again.
+
+        After a run's `last` step, so must the validation have been whose scores go into the results.
+        """
+        before, touched = self._stamps(), self.touched()
+        in_doubt = touched or sum(size for size, *_ in before.values()) <= _SMALL
+        if (in_doubt or last) and (name := self._first_altered()):
+            raise self.failure(name)
+        if in_doubt and not fed_the_same():
+            raise self.failure(touched)
+        if self._stamps() != before or (last and before != self._at_validation):
+            raise self.failure(self.touched())
+        self._trusted = before
+
+    def failure(self, name: str | None) -> RunFailure:
+        return RunFailure(
+            f"{self._folder / (name or '')} was changed or cut short under the run. No checkpoint holds a step that "
+            "saw the change. Once the curriculum is as it was, the same command carries on."
+        )
+
+    def _stamps(self) -> dict[str, tuple[int, int, int]]:
+        found = {name: os.fstat(descriptor) for name, descriptor in self._files.items()}
+        return {name: (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in found.items()}
+
+    def _first_altered(self) -> str | None:
+        with ThreadPoolExecutor(4) as threads:
+            found = threads.map(sha256_file, [Path(f"/proc/self/fd/{file}") for file in self._files.values()])
+        return next(
+            (name for name, sha256 in zip(self._files, found, strict=True) if sha256 != self._hashes[name]), None
+        )
+
+
+def _check_files(folder: Path, manifest: Manifest) -> None:
+    hashes, arrays = manifest.hashes(), curriculum_class(manifest.rows.layout).stored(manifest)
+    for name in (SCHEDULE, *(f"{array}.npy" for array in arrays), *hashes):
+        if name not in hashes or not (folder / name).is_file():
+            raise UserError(f"{folder / name} is missing from the folder or from its manifest. {REMEDY}")
+    size, expected = (folder / SCHEDULE).stat().st_size, manifest.schedule_entries * ENTRY.itemsize
+    if size != expected:
+        raise UserError(f"{folder / SCHEDULE} has {size:,} bytes, but schedule_entries means {expected:,}. {REMEDY}")
+
+
+def open_verified(folder: Path) -> Curriculum:
+    return Verified(folder).curriculum

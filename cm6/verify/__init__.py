@@ -1,0 +1,1 @@
+"""`cm6 verify`: the chain from a run's seed and data to its exported weights, link by link."""

@@ -1,0 +1,183 @@
+"""The links that run the task: step 0, the replay, and an export of a step that has no checkpoint."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from cm6.errors import UserError
+from cm6.files import read_json, sha256_file
+from cm6.store.checkpoint import Checkpoint
+from cm6.store.folder import EXPORT_CONFIG
+from cm6.store.identity import describe, differences
+from cm6.store.lineage import lineage
+from cm6.store.losses import Exposures, read_losses
+from cm6.store.parting import first_differing_step, first_differing_value
+from cm6.store.results import final_state_sha256
+from cm6.store.weights import load_weights
+from cm6.train.arithmetic import known_differences
+from cm6.train.replay import rebuilt
+from cm6.train.tasks import load_tensors
+from cm6.train.training import Training
+from cm6.verify.evidence import Broken, CannotCheck, Evidence, Finding
+
+
+class Recomputation:
+    def __init__(self, evidence: Evidence, held: ExitStack, task: str | None, trust_code: bool) -> None:
+        self._evidence, self._held, self._task, self._trust_code = evidence, held, task, trust_code
+        self._at_first_weights = False
+
+    @cached_property
+    def _ran_on(self) -> dict[str, str]:
+        """The environment of the newest checkpoint that can be read. Whether all can is another link's question."""
+        for step in reversed(self._evidence.steps):
+            try:
+                if checkpoint := self._evidence.checkpoint(step):
+                    return checkpoint["environment"]
+            except (Broken, UserError):
+                continue
+        return {}
+
+    @cached_property
+    def _obstacle(self) -> str | None:
+        model, obstacle = self._evidence.config.model, None
+        if not (model.built_in or self._task or self._trust_code):
+            obstacle = f"it would run {model.kind!r}: add --trust-code, or name the class with --task"
+        elif self._ran_on.get("device", "").startswith("cuda") and not torch.cuda.is_available():
+            obstacle = "the run was on a GPU, and torch sees none here"
+        if obstacle and self._evidence.full:
+            raise CannotCheck(f"--full can't be done: {obstacle}.")
+        return obstacle
+
+    @cached_property
+    def _training(self) -> Training:
+        evidence, device = self._evidence, self._ran_on.get("device", "").partition(" ")[0]
+        values = {"run.device": device or evidence.config.run.device} | (
+            {"model.kind": self._task} if self._task else {}
+        )
+        try:
+            return self._held.enter_context(rebuilt(evidence.folder, evidence.data, evidence.identity, values))
+        except UserError as error:
+            raise CannotCheck(str(error)) from error
+
+    def step_zero(self) -> Finding:
+        evidence = self._evidence
+        kept, parent = evidence.checkpoint(0), evidence.identity["train"]["init_from"]
+        if kept and parent and final_state_sha256(kept["model"]) != parent:
+            raise Broken("the first weights are not the parent's")
+        if self._obstacle:
+            return ("hashed", "the parent's weights") if kept and parent else ("not checked", self._obstacle)
+        if not kept:
+            return "not checked", "its checkpoint is not kept"
+        self._begin(kept)
+        return self._judged(kept, lambda: self._compare(kept), "the parent's weights" if parent else "from the seed")
+
+    def _begin(self, kept: Checkpoint | None) -> None:
+        """Give a fine-tune its first weights."""
+        evidence = self._evidence
+        if parent := evidence.identity["train"]["init_from"]:
+            home = lineage(evidence.folder.path, evidence.identity)[0].found
+            tensors = kept["model"] if kept else load_weights(home).tensors if home else {}
+            if final_state_sha256(tensors) != parent:
+                raise CannotCheck("--full can't be done: neither step 0 nor the parent's weights are at hand.")
+            load_tensors(self._training.learner.task, tensors)
+        self._at_first_weights = True
+
+    def replay(self) -> Finding:
+        if self._obstacle:
+            return "not checked", self._obstacle
+        return self._replay_all() if self._evidence.full else self._replay_last()
+
+    def _replay_last(self) -> Finding:
+        evidence, settings = self._evidence, self._evidence.config.run
+        start, end = evidence.checkpoint(evidence.steps[-2]) if evidence.steps[1:] else None, evidence.newest
+        if not (start and end):
+            return "not checked", "it needs two kept checkpoints, or --full"
+        if end["step"] - start["step"] > (settings.checkpoint_every or end["step"]) and settings.keep_last == 1:
+            return "not checked", "the checkpoint before the last is not kept, so use --full"
+        self._training.restore(start)
+        return self._judged(end, lambda: self._compare(end), f"steps {start['step'] + 1:,} to {end['step']:,}")
+
+    def _replay_all(self) -> Finding:
+        evidence, training = self._evidence, self._training
+        if not self._at_first_weights:
+            self._begin(None)
+        for kept in filter(None, map(evidence.checkpoint, evidence.steps)):
+            self._judged(kept, lambda kept=kept: self._compare(kept), "")  # type: ignore[misc]
+        if not evidence.terminal and (results := evidence.results):
+            training.run_to(min(results["steps"], evidence.plan.steps), self._compare_losses)
+            training.validate()
+            training.inexact = results["inexact"]
+            training.proof.lacks(*results.get("not_measured", ()))
+            evidence.terminal = training.checkpoint("finished" if training.step == evidence.plan.steps else "deadline")
+        return "recomputed", f"all {training.step:,} steps"
+
+    def _compare(self, kept: Checkpoint) -> None:
+        training, step = self._training, kept["step"]
+        training.run_to(step, self._compare_losses)
+        again = training.checkpoint()
+        assert again is not None
+        if parting := first_differing_step(kept, again):
+            raise Broken(f"step {parting:,} gives another loss or gradient")
+        if value := first_differing_value(kept, again):
+            raise Broken(f"at step {step:,}, {value} comes out otherwise")
+        if step in kept["metrics"]["validations"] and training.validate() != kept["metrics"]["validations"][step]:
+            raise Broken(f"at step {step:,}, the validation gives other scores")
+
+    def _compare_losses(self, exposures: Exposures) -> None:
+        path, again = self._evidence.folder.losses, exposures.values["loss"]
+        on_file = read_losses(path, exposures.start + np.arange(len(again)))
+        if (wrong := (on_file != again) & ~np.isnan(on_file)).any():
+            step = (exposures.start + wrong.argmax()) // self._evidence.plan.step_size + 1
+            raise Broken(f"step {step:,} gives other losses than those on file")
+
+    def _judged(self, kept: Checkpoint, compare: Callable[[], None], what: str) -> Finding:
+        """Other hardware may round differently, which breaks a link only where all of them are asked for."""
+        try:
+            compare()
+        except Broken as broken:
+            here, now = self._training.setup.hardware.environment(), self._training.circumstances
+            changes = differences(kept["environment"] | {"cm6": ""}, here | {"cm6": ""})
+            if changes and not self._evidence.full:
+                return "not checked", f"this machine gives other bytes: {describe(changes, 'in the run', 'here')}"
+            marked = " The run is marked as not exact." if kept["inexact"] else ""
+            raise Broken(f"{broken}.{marked} {known_differences(kept, here, now)}") from broken
+        return "recomputed", what
+
+    def export(self) -> Finding:
+        evidence, path = self._evidence, self._evidence.export
+        if path is None:
+            return "not checked", "name one with --export"
+        weights, config = load_weights(path), read_json(path / EXPORT_CONFIG)
+        evidence.require_identity(weights.identity, "the export")
+        lineage(path, weights.identity)
+        if weights.sha256 != config["final_state_sha256"]:
+            raise Broken(f"its weights don't have the hash in its {EXPORT_CONFIG}")
+        for name, sha256 in config.get("files_sha256", {}).items():
+            if sha256_file(path / name) != sha256:
+                raise Broken(f"{name} has changed since it was exported")
+        level, sha256 = self._weights_at(weights.step)
+        if level == "not checked":
+            return level, sha256
+        if weights.sha256 != sha256:
+            raise Broken(f"it doesn't hold the run's weights of step {weights.step:,}")
+        unlisted = sorted({file.name for file in path.glob("*.onnx")} - set(config.get("files_sha256", ())))
+        return level, f"the weights of step {weights.step:,}" + "".join(f"; not {name}" for name in unlisted)
+
+    def _weights_at(self, step: int) -> Finding:
+        """Their hash, or why it isn't known."""
+        evidence = self._evidence
+        if evidence.results and evidence.results["steps"] == step:
+            return "hashed", evidence.results["final_state_sha256"]
+        if step > (evidence.results["steps"] if evidence.results else max(evidence.steps)):
+            raise Broken(f"the run has not reached its step, {step:,}")
+        start = evidence.checkpoint(max((kept for kept in evidence.steps if kept <= step), default=0))
+        if start and start["step"] == step:
+            return "hashed", final_state_sha256(start["model"])
+        if self._obstacle or not start:
+            return "not checked", f"step {step:,} is not kept, and {self._obstacle or 'neither is an earlier one'}"
+        self._training.restore(start)
+        self._training.run_to(step)
+        return "recomputed", final_state_sha256(self._training.learner.task.state_dict())

@@ -9,6 +9,7 @@ import runpy
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -48,9 +49,12 @@ class WarmJob(Job):
     def workers(self) -> dict[int, int]:
         """A fork's environment doesn't show from outside, but they start in the order of their ranks."""
         with suppress(OSError):
-            pid = self.launcher.pid
-            return dict(enumerate(map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split())))
+            return dict(enumerate(_children(self.launcher.pid)))
         return {}
+
+
+def _children(pid: int) -> list[int]:
+    return list(map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split()))
 
 
 def _be_torchrun(arguments: list[str], environment: dict[str, str], log: str) -> None:
@@ -68,6 +72,9 @@ def _be_worker(command: Sequence[str], environment: dict[str, str]) -> None:
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
         signal.signal(number, signal.SIG_DFL)
     os.environ.update(environment)
+    # Calling the store wakes its thread in torchrun, and a worker forked just then would inherit that thread's locks.
+    while len(_children(os.getppid())) < int(environment["LOCAL_WORLD_SIZE"]):
+        time.sleep(0.005)
     _, _, *sys.argv = command  # python -u SCRIPT ...
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     runpy.run_path(sys.argv[0], run_name="__main__")

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -46,7 +46,9 @@ class Run:
         if not self._exported:
             return load_config(self._folder.config)
         identity = read_json(self.path / EXPORT_CONFIG)["identity"]
-        return understood(Config, {"model": identity["model"], "train": identity["train"] | {"init_from": None}})
+        return understood(
+            Config, {"model": identity["model"], "train": identity["train"] | {"init_from": None, "without": None}}
+        )
 
     @property
     def status(self) -> dict[str, Any] | None:
@@ -76,10 +78,13 @@ class Run:
         if self._exported:
             raise UserError(f"{self.path} is an export, which has only weights. Open the run that it came from.")
         record = open_record(self.path, self._data)
-        return exposure_columns(record, np.arange(record.cursor))
+        return exposure_columns(record, record.exposed(np.arange(record.cursor)))
 
     def model(
-        self, task: "type[Task] | str | None" = None, step: int | None = None, trust_code: bool = False
+        self,
+        task: "type[Task] | str | None" = None,
+        step: int | Literal["best"] | None = None,
+        trust_code: bool = False,
     ) -> "Task":
         """The task on the CPU, in eval mode, with the latest weights or those of a kept checkpoint.
 
@@ -88,9 +93,10 @@ class Run:
         from cm6.store.weights import load_weights
         from cm6.train.tasks import find_task, require_task, trained_task
 
-        if step is not None and step not in self.steps:
+        if step not in (None, "best", *self.steps):
             raise UserError(f"{self.path} has no checkpoint of step {step}. It keeps {self.steps}: see run.keep_every.")
-        weights = load_weights(self.path if step is None else self._folder.checkpoint(step))
+        path = self.path if step is None else self._folder.best if step == "best" else self._folder.checkpoint(step)
+        weights = load_weights(path)
         task = self._task if task is None else task
         if task is None and not weights.model_settings.built_in:
             task = self.config.model.kind

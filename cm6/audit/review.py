@@ -6,8 +6,10 @@ from functools import partial
 from pathlib import Path
 
 from cm6 import builtin
+from cm6.audit import mix
 from cm6.audit.files import Caution, Fault, NamedCheck
-from cm6.data.manifest import READY, Manifest, read_manifest, write_manifest
+from cm6.data.manifest import READY, Manifest, files_of, read_manifest, write_manifest
+from cm6.errors import UserError
 from cm6.files import sha256_file
 
 REVIEWER = "the cm6 audit program; no person"
@@ -57,13 +59,20 @@ def audit(folder: Path, full: bool = False, workers: int | None = None) -> Verdi
 
 def _checks(folder: Path, manifest: Manifest, full: bool, workers: int | None) -> Iterator[NamedCheck]:
     yield "hashes", partial(_check_hashes, folder, manifest)
+    if manifest.parts:
+        yield from mix.checks(folder, manifest, lambda path, part: examine(path, part, full, workers).problems())
+        return
     yield from builtin.load(builtin.LAYOUTS[manifest.rows.layout][1])(folder, manifest, full, workers)
 
 
 def _check_hashes(folder: Path, manifest: Manifest) -> str:
-    for name, expected in manifest.hashes().items():
-        if not (folder / name).is_file():
+    try:
+        paths = files_of(folder, manifest)
+    except UserError as error:
+        raise Fault(str(error)) from error
+    for name in ("schedule.bin", *(file.path for file in manifest.dependencies)):  # A part's are for its own audit.
+        if not paths[name].is_file():
             raise Fault(f"{name} is missing")
-        if sha256_file(folder / name) != expected:
+        if sha256_file(paths[name]) != manifest.hashes()[name]:
             raise Fault(f"the sha256 of {name} differs from the manifest's")
     return f"{len(manifest.hashes())} files"

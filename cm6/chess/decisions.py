@@ -70,7 +70,7 @@ class Decisions(Curriculum):
         set_targets(x, y)
         return {"x": x, "y": y}
 
-    def blank(self) -> Rows:
+    def blank(self, state: int = 0) -> Rows:
         return {"x": np.zeros(INPUT_SLOTS, self.x.dtype), "y": np.array(_LOWEST_TARGET)}
 
     def validation(self) -> Rows:
@@ -95,6 +95,19 @@ class Decisions(Curriculum):
     @property
     def most_showings(self) -> int:
         return SHOWINGS
+
+    def tie_counts(self, ids: Array) -> Array:
+        return (self.offsets[ids + 1] - self.offsets[ids]).astype(np.int64)
+
+    def groups(self, ids: Array) -> Array:
+        """A state with no game, as from a Polyglot book or ready-made rows, is on its own."""
+        file, game = (self.origin[name][ids].astype(np.int64) for name in ("file", "game"))
+        return np.where(game > 0, -(file << 32 | game), ids)
+
+    def fingerprints(self, rows: Rows) -> Array:
+        """The same game may be another source's elsewhere."""
+        own = self.manifest.rows.layout == context.LAYOUT
+        return super().fingerprints(rows | {"x": np.delete(rows["x"], context.SOURCE.slot, 1)} if own else rows)
 
     def cells(self) -> Array:
         return (self.source * len(PHASES) + self.phase) * len(KINDS) + self.kind

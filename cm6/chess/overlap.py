@@ -1,6 +1,7 @@
 """`cm6 trace --games`: how much of a test set a run has trained on."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,14 +10,15 @@ import numpy as np
 
 from cm6.chess import context
 from cm6.chess.context import position_hashes
+from cm6.chess.decisions import Decisions
 from cm6.chess.readers.batches import GameBatch, find_games, game_batches
 from cm6.chess.readers.encoder import encode
 from cm6.chess.readers.encodings import DEFAULT_ENCODING
 from cm6.chess.readers.folders import passed_over
 from cm6.chess.readers.tally import Tally, unread_lines
 from cm6.chess.rows import CONTEXT_SLOTS, OPENING, PHASES
-from cm6.chess.trace import require_chess
-from cm6.data.curriculum import entries_of
+from cm6.chess.trace import chess_leaves
+from cm6.data.curriculum import Curriculum, entries_of
 from cm6.data.gather import gather
 from cm6.errors import UserError
 from cm6.hashing import among, hash_slots, mix
@@ -29,8 +31,7 @@ _MATCHES = {"position": "the position", "move": "with this move", "context": "in
 _MOVE = np.dtype([*((name, "u8") for name in _MATCHES), ("game", "i8"), ("phase", "u1")])
 
 
-def trace_games(record: Record, paths: Sequence[Path], encoding: str = DEFAULT_ENCODING) -> dict[str, Any]:
-    curriculum = require_chess(record.curriculum, "--games")
+def _read_games(paths: Sequence[Path], encoding: str) -> tuple[Tally, Array]:
     others: dict[Path, str] = {}
     files = find_games(paths, others)
     tally, parts = Tally(passed_over=passed_over(others, files)), []
@@ -41,10 +42,29 @@ def trace_games(record: Record, paths: Sequence[Path], encoding: str = DEFAULT_E
     moves = np.concatenate(parts)
     if len(moves) == 0:
         raise UserError(tally.explain_none_used())
+    return tally, moves
 
-    fed = []
-    for entries in entries_of(curriculum, among(curriculum.position, moves["position"])):
-        fed.append(_hashed(**gather(curriculum, entries[entries < record.cursor]).rows))
+
+def _entries_near(curriculum: Curriculum, leaves: list[tuple[int, Decisions]], moves: Array) -> Iterator[Array]:
+    """Those with a position of these moves, in chunks."""
+    return entries_of(curriculum, np.concatenate([among(leaf.position, moves["position"]) for _, leaf in leaves]))
+
+
+def states_of_games(curriculum: Curriculum, paths: Sequence[Path], encoding: str = DEFAULT_ENCODING) -> Array:
+    """The states that are a move of these games in its very context."""
+    leaves, found = chess_leaves(curriculum, "--games"), []
+    moves = _read_games(paths, encoding)[1]
+    for entries in _entries_near(curriculum, leaves, moves):
+        shown = gather(replace(curriculum, withheld=None), entries)
+        found.append(shown.ids[among(_hashed(**shown.rows)["context"], moves["context"])])
+    return np.unique(np.concatenate(found))
+
+
+def trace_games(record: Record, paths: Sequence[Path], encoding: str = DEFAULT_ENCODING) -> dict[str, Any]:
+    curriculum, leaves = record.curriculum, chess_leaves(record.curriculum, "--games")
+    tally, moves = _read_games(paths, encoding)
+    near = _entries_near(curriculum, leaves, moves)
+    fed = [_hashed(**gather(curriculum, record.exposed(entries)).rows) for entries in near]
     trained = {name: among(moves[name], np.concatenate([part[name] for part in fed])) for name in _MATCHES}
 
     def counts(rows: Array) -> dict[str, int]:

@@ -19,14 +19,22 @@ def require_chess(curriculum: Curriculum, flag: str) -> Decisions:
     return curriculum
 
 
+def chess_leaves(curriculum: Curriculum, flag: str) -> list[tuple[int, Decisions]]:
+    """The curriculum itself, or a mix's parts, each with the id of its first state."""
+    return [(first, require_chess(leaf, flag)) for first, leaf in curriculum.leaves()]
+
+
 def states_with(curriculum: Curriculum, fen: str) -> Array:
     """Every state with this board, turn, castling and en passant, whatever its history, players and counters."""
-    decisions = require_chess(curriculum, "--fen")
+    leaves = chess_leaves(curriculum, "--fen")
     if len(fen.split()) < 3:
         raise UserError("--fen needs the side to move and the castling rights too. Put the whole FEN in quotes.")
     try:
         x = encode_next([Line(read_fen(" ".join(fen.split()[:4])))]).x
     except Unusable as error:
         raise UserError(f"--fen: {error}. Give a position of standard chess.") from error
-    ids = np.flatnonzero(decisions.position == position_hashes(x)[0])
-    return ids[(decisions.x[ids, POSITION_SLOTS] == x[:, POSITION_SLOTS]).all(axis=1)]
+    found = []
+    for first, leaf in leaves:
+        ids = np.flatnonzero(leaf.position == position_hashes(x)[0])
+        found.append(first + ids[(leaf.x[ids, POSITION_SLOTS] == x[:, POSITION_SLOTS]).all(axis=1)])
+    return np.concatenate(found)

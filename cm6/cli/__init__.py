@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from concurrent.futures import BrokenExecutor
 
 from cm6 import __version__
-from cm6.cli import curricula, models, runs
+from cm6.cli import curricula, experiments, models, runs
 from cm6.errors import RunFailure, UserError, explain, is_out_of_memory
 from cm6.files import json_text
 
@@ -55,6 +55,6 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"cm6 {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for group in (curricula, runs, models):
+    for group in (curricula, runs, experiments, models):
         group.add_commands(commands)
     return parser

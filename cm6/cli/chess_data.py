@@ -11,7 +11,7 @@ from cm6.chess.prepare.recipe import READERS, Recipe
 from cm6.chess.prepare.report import render_preparation
 from cm6.chess.readers.encodings import DEFAULT_ENCODING
 from cm6.chess.schedule import SHUFFLES, THEORY_LAYOUTS
-from cm6.cli.commands import FILES, Answer, add_command, ready, whole_number
+from cm6.cli.commands import FILES, Answer, add_command, add_passes_flag, in_passes, ready, whole_number
 from cm6.errors import UserError
 from cm6.report.curricula import render_counts
 
@@ -96,6 +96,7 @@ def _add_schedule_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--theory-layout", choices=THEORY_LAYOUTS, default=Recipe.theory_layout, help=about)
     about = "a fixed stride through the states, or a real permutation (default: %(default)s)"
     parser.add_argument("--shuffle", choices=SHUFFLES, default=Recipe.shuffle, help=about)
+    add_passes_flag(parser)
     _add_recipe_flag(parser, "seed", "of every choice and of the schedule")
     _add_recipe_flag(parser, "max_slots", "the ceiling on serialized slots, 123 to a state")
     _add_recipe_flag(parser, "max_theory_slots", "the ceiling on theory's slots")
@@ -113,7 +114,7 @@ def _prepare_chess(arguments: argparse.Namespace) -> Answer:
 
     arguments.filters = _filters(arguments, 0), _filters(arguments, 1)
     recipe = Recipe(**{field.name: getattr(arguments, field.name) for field in fields(Recipe)})
-    report = prepare_chess(recipe, arguments.out, arguments.workers)
+    report = in_passes(arguments, lambda out: prepare_chess(recipe, out, arguments.workers))
     return report, ready(render_preparation(report), arguments.out)
 
 
@@ -121,7 +122,8 @@ def _prepare_rows(arguments: argparse.Namespace) -> Answer:
     from cm6.chess.prepare.rows import prepare_rows
 
     names = ("seed", "theory_layout", "shuffle", "composite_schedule", "max_slots", "max_theory_slots")
-    report = prepare_rows(arguments.arrays, arguments.out, **{name: getattr(arguments, name) for name in names})
+    options = {name: getattr(arguments, name) for name in names}
+    report = in_passes(arguments, lambda out: prepare_rows(arguments.arrays, out, **options))
     return report, ready(render_counts(report), arguments.out)
 
 

@@ -5,6 +5,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from cm6.errors import UserError
+from cm6.files import atomic_write
+
 Answer = tuple[dict[str, Any], str | Iterator[str]]  # the report, and the same as text or as pieces of a long text
 
 FILES: dict[str, Any] = {"type": Path, "nargs": "+", "action": "extend", "default": [], "metavar": "FILE"}
@@ -22,6 +25,40 @@ def add_command(
 
 def add_data_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--data", type=Path, metavar="DIR", help="the run's curriculum, if it has moved")
+
+
+def add_code_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--trust-code", action="store_true", help="import the task that the run names")
+    parser.add_argument("--task", metavar="FILE.py:CLASS", help="import this one instead")
+
+
+def add_page_flag(parser: argparse.ArgumentParser, default: str) -> None:
+    about = f"also write a page with plots (default: {default})"
+    parser.add_argument("--html", type=Path, nargs="?", const=default, metavar="FILE", help=about)
+
+
+def with_page(text: str, path: Path | None, render: Callable[[], str]) -> str:
+    if path is None:
+        return text
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise UserError(f"--html would write {path}. Give a name that ends in .html.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_write(path) as file:
+        file.write(render().encode(errors="replace"))
+    return f"{text}\n\nWrote {path}."
+
+
+def add_passes_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--passes", type=float, default=1, metavar="N", help="up to 255, or a fraction (default: 1)")
+
+
+def in_passes(arguments: argparse.Namespace, prepare: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
+    """`prepare` is given its folder, which is None in a dry run."""
+    from cm6.mix.build import with_passes
+
+    if arguments.passes == 1 or arguments.out is None:
+        return prepare(arguments.out)
+    return with_passes(prepare, arguments.out, arguments.passes, arguments.seed)
 
 
 def whole_number(text: str) -> int:

@@ -19,6 +19,7 @@ def add_commands(commands: Any) -> None:
     about = "score a model on games, puzzles or theory; with none named, on its validation set and theory"
     score = add_command(commands, "eval", _eval, about)
     score.add_argument("model", **_MODEL)
+    score.add_argument("other", type=Path, nargs="?", metavar="OTHER", help="a second, for its paired difference")
     score.add_argument("--games", help="PGN files, or folders of them", **FILES)
     score.add_argument("--encoding", default="utf-8", metavar="NAME", help="of the games (default: %(default)s)")
     score.add_argument("--all-moves", action="store_true", help="keep the first 10 plies and moves under 30 seconds")

@@ -7,9 +7,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cm6.cli.commands import FILES, Answer, add_command, add_data_flag, whole_number
+from cm6.cli.commands import (
+    FILES,
+    Answer,
+    add_code_flags,
+    add_command,
+    add_data_flag,
+    add_page_flag,
+    whole_number,
+    with_page,
+)
 from cm6.errors import UserError
-from cm6.files import atomic_write
 from cm6.types import Array
 
 if TYPE_CHECKING:
@@ -18,13 +26,8 @@ if TYPE_CHECKING:
 
 def add_commands(commands: Any) -> None:
     inspect = add_command(commands, "inspect", _inspect, "show what a curriculum holds or what a run has seen")
-    inspect.add_argument("folder", type=Path, metavar="RUN_OR_DIR")
-    page: dict[str, Any] = {
-        "nargs": "?",
-        "const": "report.html",
-        "help": "also write a page with plots (default: report.html)",
-    }
-    inspect.add_argument("--html", type=Path, metavar="FILE", **page)
+    inspect.add_argument("folders", type=Path, nargs="+", metavar="RUN_OR_DIR", help="several runs go side by side")
+    add_page_flag(inspect, "report.html")
     add_data_flag(inspect)
 
     trace = add_command(commands, "trace", _trace, "find the states of a step, or the steps of a state or position")
@@ -58,8 +61,7 @@ def add_commands(commands: Any) -> None:
     verify.add_argument("run", type=Path, metavar="RUN")
     verify.add_argument("--export", type=Path, metavar="DIR", help="an export of the run, to check too")
     verify.add_argument("--full", action="store_true", help="recompute every step, and not just the last interval")
-    verify.add_argument("--trust-code", action="store_true", help="import the task that the run names")
-    verify.add_argument("--task", metavar="FILE.py:CLASS", help="import this one instead")
+    add_code_flags(verify)
     add_data_flag(verify)
 
 
@@ -67,16 +69,16 @@ def _inspect(arguments: argparse.Namespace) -> Answer:
     from cm6.report.inspect import inspect
     from cm6.report.inspection import render_inspection
     from cm6.report.page import render_page
+    from cm6.report.sweep import inspect_runs, render_runs, render_runs_page
 
-    if arguments.html and arguments.html.suffix.lower() not in (".html", ".htm"):
-        raise UserError(f"--html would write {arguments.html}. Give a name that ends in .html.")
-    report = inspect(arguments.folder, arguments.data)
-    if not arguments.html:
-        return report, render_inspection(report)
-    arguments.html.parent.mkdir(parents=True, exist_ok=True)
-    with atomic_write(arguments.html) as file:
-        file.write(render_page(report, arguments.folder.resolve().name, _board_picture).encode(errors="replace"))
-    return report, f"{render_inspection(report)}\n\nWrote {arguments.html}."
+    folder, *others = arguments.folders
+    if others:
+        runs = inspect_runs(arguments.folders)
+        return runs, with_page(render_runs(runs), arguments.html, lambda: render_runs_page(runs))
+    report, name = inspect(folder, arguments.data), folder.resolve().name
+    return report, with_page(
+        render_inspection(report), arguments.html, lambda: render_page(report, name, _board_picture)
+    )
 
 
 def _board_picture(fen: str, target: str) -> tuple[str, str]:
@@ -90,8 +92,8 @@ def _trace(arguments: argparse.Namespace) -> Answer:
     from cm6.report.exposures import csv_chunks
     from cm6.store.record import open_record
 
-    if arguments.csv and (arguments.json or arguments.games):
-        raise UserError("--csv lists showings, and goes with neither --json nor --games. Leave one out.")
+    if arguments.csv and arguments.json:
+        raise UserError("--csv can't go with --json. Leave one out.")
     record = open_record(arguments.run, arguments.data)
     if arguments.csv:
         if earlier := with_earlier_training(record, ({}, ""), None)[1]:
@@ -99,7 +101,7 @@ def _trace(arguments: argparse.Namespace) -> Answer:
         return {}, csv_chunks(record, _traced_entries(record, arguments))
 
     def ask_ancestor(ancestor: "Record") -> tuple[dict[str, Any], str]:
-        if arguments.state is not None and ancestor.curriculum is not record.curriculum:
+        if arguments.state is not None and ancestor.curriculum.manifest != record.curriculum.manifest:
             raise UserError("It was on another curriculum, where the id means another state.")
         return _answer(ancestor, arguments, ancestor.cursor)
 
@@ -132,9 +134,13 @@ def _traced_entries(record: "Record", arguments: argparse.Namespace) -> Array:
         from cm6.chess.trace import states_with
 
         return state_entries(record, states_with(record.curriculum, arguments.fen))
+    if arguments.games:
+        from cm6.chess.overlap import states_of_games
+
+        return state_entries(record, states_of_games(record.curriculum, arguments.games, arguments.encoding))
     if not arguments.csv:
         raise UserError("Say what to trace with --step, --state, --fen or --games, or list all with --csv.")
-    return np.arange(record.cursor)
+    return record.exposed(np.arange(record.cursor))
 
 
 def _compare(arguments: argparse.Namespace) -> Answer:

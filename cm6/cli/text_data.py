@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from cm6.cli.commands import Answer, add_command, ready, whole_number
+from cm6.cli.commands import Answer, add_command, add_passes_flag, in_passes, ready, whole_number
 from cm6.report.curricula import render_counts
 from cm6.tables import printable
 from cm6.text import windows
@@ -25,6 +25,7 @@ def _add_tokens_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--order", choices=windows.ORDERS, default="permuted", help="default: %(default)s")
     seed: dict[str, Any] = {"type": whole_number, "default": windows.DEFAULT_SEED, "help": "default: %(default)s"}
     parser.add_argument("--seed", metavar="N", **seed)
+    add_passes_flag(parser)
     parser.add_argument("--dtype", choices=DTYPES, help="of shards with no header (default: uint16)")
     vocabulary = "default: the number of characters, or the largest token plus one"
     parser.add_argument("--vocabulary", type=whole_number, metavar="N", help=vocabulary)
@@ -33,8 +34,10 @@ def _add_tokens_flags(parser: argparse.ArgumentParser) -> None:
 def _prepare_tokens(arguments: argparse.Namespace) -> Answer:
     from cm6.text.prepare import prepare_tokens
 
-    names = ("source", "out", "block_size", "stride", "order", "seed", "dtype", "vocabulary")
-    report = prepare_tokens(**{name: getattr(arguments, name) for name in names})
+    names = ("source", "block_size", "stride", "order", "seed", "dtype", "vocabulary")
+    report = in_passes(
+        arguments, lambda out: prepare_tokens(out=out, **{name: getattr(arguments, name) for name in names})
+    )
     counts = render_counts({name: value for name, value in report.items() if isinstance(value, int)})
     files = [_listing("Read", report["files"]), _listing("Passed over", report["passed_over"])]
     return report, ready("\n".join([counts, "", *filter(None, files)]), arguments.out)

@@ -81,12 +81,16 @@ def _locate(name: str | Path) -> Path:
     raise UserError(f"There is no config file {name}. Give a YAML file, or a shipped config: {', '.join(shipped)}.")
 
 
-def _read_file(path: Path) -> Iterator[_Setting]:
+def read_yaml(path: Path) -> yaml.Node | None:
     try:
         with path.open("rb") as file:
-            root = yaml.compose(file, Loader=yaml.BaseLoader)
+            return yaml.compose(file, Loader=yaml.BaseLoader)
     except yaml.YAMLError as error:
         raise UserError(f"{path} is not valid YAML. Indent with spaces and save it as UTF-8.\n{error}") from error
+
+
+def _read_file(path: Path) -> Iterator[_Setting]:
+    root = read_yaml(path)
     if root is None:
         raise UserError(f"{path} is empty. Add settings under {', '.join(_SECTIONS)}, or leave out --config.")
     yield from _read_mapping(root, "", path)

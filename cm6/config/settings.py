@@ -172,6 +172,7 @@ class TrainSettings(UpdateSettings, BatchSettings):
     cuda_graphs: bool = False
     threads: Annotated[Count, Field(le=512)] = 1
     init_from: Location | None = None
+    without: Location | None = None
 
     @model_validator(mode="after")
     def _graphs_come_from_the_compiler(self) -> Self:
@@ -191,6 +192,7 @@ class RunSettings(Section):
     checkpoint_every: Count | None = 1000
     checkpoint_minutes: Minutes | None = None
     keep_last: Count = 3
+    keep_best: bool = False
     keep_every: Count | None = None
     keep_steps: tuple[Natural, ...] = ()
     stop_after_step: Count | None = None

@@ -30,9 +30,9 @@ class Arrays(Curriculum):
         OutOfRange.check("tie", ties > 0)
         return {name: take(array, ids) for name, array in self.training.items()}
 
-    def blank(self) -> Rows:
+    def blank(self, state: int = 0) -> Rows:
         """A real row, since zeros may lie outside what the task can take."""
-        return {name: array[0] for name, array in self.training.items()}
+        return {name: array[state] for name, array in self.training.items()}
 
     def validation(self) -> Rows:
         return self.held_out

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from cm6.data.curriculum import Curriculum
+from cm6.data.curriculum import Curriculum, showing_counts
 from cm6.types import Array
 
 Breakdown = dict[str, dict[str, int]]
@@ -30,6 +30,5 @@ def breakdown(names: Collection[str], totals: Array, targets: int) -> Breakdown:
 
 def scheduled_breakdown(curriculum: Curriculum) -> Breakdown:
     """What a run over the whole schedule will have seen."""
-    counts, names = np.zeros(curriculum.states, np.uint8), curriculum.cell_names
-    np.add.at(counts, curriculum.schedule["record"], np.uint8(1))
+    counts, names = showing_counts(curriculum), curriculum.cell_names
     return breakdown(names, tally(curriculum.cells(), counts, len(names)), curriculum.manifest.rows.targets)

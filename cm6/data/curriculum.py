@@ -1,14 +1,17 @@
 """An open curriculum: the questions that the engine asks of any kind of rows."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from cm6.data.manifest import Manifest
+from cm6.hashing import hash_slots, hash_words
 from cm6.types import Array, Rows
 
 Charts = dict[str, dict[str, str]]  # TensorBoard's sections, their charts, and a pattern for the tags of each
@@ -43,6 +46,7 @@ class Curriculum(ABC):
     folder: Path
     manifest: Manifest
     schedule: Array
+    withheld: Array | None = field(default=None, kw_only=True)  # a run's train.without, as sorted ids
 
     cell_axes: ClassVar[str] = ""  # what a cell's name is made of
     cell_names: ClassVar[dict[str, str]] = {"all": ""}  # each with its meaning
@@ -61,8 +65,8 @@ class Curriculum(ABC):
         """What a task is given for these states. It may raise OutOfRange."""
 
     @abstractmethod
-    def blank(self) -> Rows:
-        """The one row that fills a short step's empty places. It has weight 0, and must give a finite loss."""
+    def blank(self, state: int = 0) -> Rows:
+        """The one row in empty and withheld places. It has weight 0 and must give a finite loss. It may be `state`."""
 
     @abstractmethod
     def validation(self) -> Rows:
@@ -79,6 +83,38 @@ class Curriculum(ABC):
     @property
     def most_showings(self) -> int:
         return int(np.ceil(self.manifest.passes or 1))
+
+    def is_withheld(self, ids: Array) -> Array:
+        if self.withheld is None or not len(self.withheld):
+            return np.zeros(ids.shape, bool)
+        return self.withheld.take(self.withheld.searchsorted(ids), mode="clip") == ids
+
+    @cached_property
+    def blank_row(self) -> Rows:
+        """It shows nothing of a withheld state."""
+        listed = np.empty(0) if self.withheld is None else self.withheld
+        return self.blank(int(np.count_nonzero(listed == np.arange(len(listed)))))
+
+    def leaves(self) -> list[tuple[int, "Curriculum"]]:
+        """The curricula that hold its rows, each with the id of its first state."""
+        return [(0, self)]
+
+    def tie_counts(self, ids: Array) -> Array:
+        return np.ones(len(ids), np.int64)
+
+    def groups(self, ids: Array) -> Array:
+        """One number for the states that are not independent, such as those of a game."""
+        return ids
+
+    def fingerprints(self, rows: Rows) -> Array:
+        """A hash of each row, by which it is known in another curriculum."""
+        flat = (np.ascontiguousarray(rows[name]) for name in sorted(rows))
+        wide = [array.reshape(len(array), math.prod(array.shape[1:])) for array in flat]
+        return hash_words([hash_slots(array.view(np.uint8 if array.itemsize == 1 else "<u2")) for array in wide])
+
+    def passes_of(self, ids: Array, showings: Array) -> Array | None:
+        """Only a mix has passes that are not just its showings."""
+        return None
 
     def cells(self) -> Array:
         """For each state, an index into `cell_names`. The ledger counts by cell."""
@@ -111,6 +147,14 @@ class Curriculum(ABC):
 def take(array: Array, indexes: Array) -> Array:
     """`take` is several times faster than indexing, but would first copy all of a view such as token windows."""
     return array.take(indexes, axis=0) if array.flags.c_contiguous and array.flags.aligned else array[indexes]
+
+
+def showing_counts(curriculum: Curriculum) -> Array:
+    """How often the schedule shows each state."""
+    counts, ids = np.zeros(curriculum.states, np.uint8), curriculum.schedule["record"]
+    for start in range(0, len(ids), _CHUNK):
+        np.add.at(counts, ids[start : start + _CHUNK].astype(np.int64), np.uint8(1))
+    return counts
 
 
 def entries_of(curriculum: Curriculum, wanted: Array) -> Iterator[Array]:

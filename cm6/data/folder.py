@@ -1,12 +1,14 @@
 """Opens a curriculum as read-only memory maps."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from cm6 import builtin
 from cm6.data.curriculum import Curriculum
-from cm6.data.manifest import READY, SCHEDULE, Manifest, read_manifest
+from cm6.data.manifest import READY, SCHEDULE, Manifest, parts_of, read_manifest
+from cm6.data.mixed import Mixed
 from cm6.data.schedule import ENTRY
 from cm6.errors import UserError
 
@@ -16,13 +18,19 @@ REMEDY = "Restore the folder from a copy, or prepare it again."
 def open_curriculum(folder: Path) -> Curriculum:
     """Open a curriculum without checking it, as a report does."""
     manifest = read_manifest(folder)
-    kind = curriculum_class(manifest.rows.layout)
+    kind = kind_of(manifest)
+    parts = {name: open_curriculum(path) for name, (path, _) in parts_of(folder, manifest).items()}
     try:
         # Plain arrays over the maps: indexing an np.memmap costs a Python call each time.
-        stored = {name: np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r")) for name in kind.stored(manifest)}
+        stored: dict[str, Any] = {"parts": parts} if parts else {}
+        stored |= {name: np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r")) for name in kind.stored(manifest)}
         return kind.of(folder, manifest, np.asarray(np.memmap(folder / SCHEDULE, ENTRY, mode="r")), stored)
     except (OSError, ValueError, EOFError) as error:
         raise UserError(f"{folder} has a missing or damaged file ({error}). {REMEDY}") from error
+
+
+def kind_of(manifest: Manifest) -> type[Curriculum]:
+    return Mixed if manifest.parts else curriculum_class(manifest.rows.layout)
 
 
 def curriculum_class(layout: str) -> type[Curriculum]:

@@ -1,14 +1,15 @@
 """The gate that the trainer's data must pass, at the launch and again before each checkpoint."""
 
 import os
+import resource
 import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from cm6.data.curriculum import Curriculum
-from cm6.data.folder import REMEDY, curriculum_class, open_curriculum, ready_manifest
-from cm6.data.manifest import SCHEDULE, Manifest
+from cm6.data.folder import REMEDY, kind_of, open_curriculum, ready_manifest
+from cm6.data.manifest import SCHEDULE, Manifest, files_of, parts_of
 from cm6.data.schedule import ENTRY
 from cm6.errors import RunFailure, UserError
 from cm6.files import sha256_file
@@ -25,15 +26,16 @@ class Verified:
     def __init__(self, folder: Path) -> None:
         manifest = ready_manifest(folder)
         _check_files(folder, manifest)
-        self._folder, self._hashes = folder, manifest.hashes()
-        self._files = {name: os.open(folder / name, os.O_RDONLY) for name in self._hashes}
+        self._folder, self._hashes, self._paths = folder, manifest.hashes(), files_of(folder, manifest)
+        _allow_open_files(2 * len(self._paths))
+        self._files = {name: os.open(path, os.O_RDONLY) for name, path in self._paths.items()}
         for descriptor in self._files.values():
             weakref.finalize(self, os.close, descriptor)
         self._trusted = self._at_validation = self._stamps()
         if name := self._first_altered():
-            raise UserError(f"{folder / name} has changed: its sha256 differs from the manifest's. {REMEDY}")
+            raise UserError(f"{self._paths[name]} has changed: its sha256 differs from the manifest's. {REMEDY}")
         self.curriculum = open_curriculum(folder)
-        same = (os.path.samestat((folder / name).stat(), os.fstat(file)) for name, file in self._files.items())
+        same = (os.path.samestat(self._paths[name].stat(), os.fstat(file)) for name, file in self._files.items())
         if self.curriculum.manifest != manifest or not all(same):
             raise UserError(f"{folder} was replaced while it was being opened. Run the same command again.")
 
@@ -61,8 +63,8 @@ class Verified:
 
     def failure(self, name: str | None) -> RunFailure:
         return RunFailure(
-            f"{self._folder / (name or '')} was changed or cut short under the run. No checkpoint holds a step that "
-            "saw the change. Once the curriculum is as it was, the same command carries on."
+            f"{self._paths[name] if name else self._folder} was changed or cut short under the run. No checkpoint "
+            "holds a step that saw the change. Once the curriculum is as it was, the same command carries on."
         )
 
     def _stamps(self) -> dict[str, tuple[int, int, int]]:
@@ -77,9 +79,17 @@ class Verified:
         )
 
 
+def _allow_open_files(count: int) -> None:
+    """A mix of many parts needs more than the usual 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2 * count + 512)), hard))
+
+
 def _check_files(folder: Path, manifest: Manifest) -> None:
-    hashes, arrays = manifest.hashes(), curriculum_class(manifest.rows.layout).stored(manifest)
-    for name in (SCHEDULE, *(f"{array}.npy" for array in arrays), *hashes):
+    hashes, arrays = manifest.hashes(), kind_of(manifest).stored(manifest)
+    for path, _ in parts_of(folder, manifest).values():
+        _check_files(path, ready_manifest(path))
+    for name in (SCHEDULE, *(f"{array}.npy" for array in arrays), *(file.path for file in manifest.dependencies)):
         if name not in hashes or not (folder / name).is_file():
             raise UserError(f"{folder / name} is missing from the folder or from its manifest. {REMEDY}")
     size, expected = (folder / SCHEDULE).stat().st_size, manifest.schedule_entries * ENTRY.itemsize

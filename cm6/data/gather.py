@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cm6.data.curriculum import Curriculum, OutOfRange, take
-from cm6.data.plan import EMPTY
+from cm6.data.plan import EMPTY, WITHHELD
 from cm6.errors import RunFailure
 from cm6.types import Array, Rows
 
@@ -27,9 +27,20 @@ class Gathered:
         return self.rows["y"]
 
 
+def fed_entries(curriculum: Curriculum, indexes: Array) -> Array:
+    """The ids, which may be EMPTY or WITHHELD, and the ties, as one array."""
+    entries = take(curriculum.schedule, np.maximum(indexes, 0))
+    ids = entries["record"].astype(np.int64)
+    ids = np.where(indexes == EMPTY, EMPTY, np.where(curriculum.is_withheld(ids), WITHHELD, ids))
+    return np.stack([ids, np.where(ids < 0, 0, entries["tie"])])
+
+
 def gather(curriculum: Curriculum, indexes: Array) -> Gathered:
-    """An EMPTY index gives an EMPTY id and a blank row, so that every step has the same shape."""
-    real = indexes != EMPTY
+    """An EMPTY index or a withheld state gives a blank row, so that every step has the same shape."""
+    real, marks = indexes != EMPTY, EMPTY
+    if curriculum.withheld is not None:
+        marks = fed_entries(curriculum, indexes)[0]
+        real &= marks != WITHHELD
     entries = take(curriculum.schedule, indexes[real])
     ids = entries["record"].astype(np.int64)
     try:
@@ -46,6 +57,6 @@ def gather(curriculum: Curriculum, indexes: Array) -> Gathered:
         full[real] = values
         return full
 
-    blank = curriculum.blank()
+    blank = curriculum.blank_row
     rows = {name: spread(values, blank[name]) for name, values in rows.items()}
-    return Gathered(spread(ids, EMPTY), spread(entries["tie"], 0), rows)
+    return Gathered(spread(ids, marks), spread(entries["tie"], 0), rows)

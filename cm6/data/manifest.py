@@ -33,6 +33,14 @@ class Dependency(_Part):
     sha256: str
 
 
+class Part(_Part):
+    """Of a mix."""
+
+    name: str
+    path: str  # from the mix's folder
+    sha256: dict[str, str]  # its files'
+
+
 class ArrayFormat(_Part):
     dtype: Annotated[str, Field(pattern=r"^(bool|u?int(8|16|32|64)|float(16|32|64)|complex(64|128))$")]
     shape: tuple[int, ...]  # of one row
@@ -99,6 +107,9 @@ class Manifest(_Part):
     # Each of these is for some kinds of rows only.
     passes: float | None = None
     stride: int | None = None  # between token windows
+    parts: list[Part] | None = None
+    stages: list[list[int]] | None = None  # a mix's entries, by stage and part
+    most_showings: int | None = None
     theory_layout: str | None = None
     theory_states: int | None = None
     ordinary_positions_per_source: int | None = None
@@ -106,8 +117,10 @@ class Manifest(_Part):
     unique_serialized_slots: int | None = None
 
     def hashes(self) -> dict[str, str]:
-        """The SHA-256 of every file but the manifest, by name."""
-        return {SCHEDULE: self.schedule_sha256} | {file.path: file.sha256 for file in self.dependencies}
+        """The SHA-256 of every file but the manifest, by name. A part's files follow its number, as in `0/x.npy`."""
+        own = {SCHEDULE: self.schedule_sha256} | {file.path: file.sha256 for file in self.dependencies}
+        parts = enumerate(self.parts or ())
+        return own | {f"{index}/{name}": sha256 for index, part in parts for name, sha256 in part.sha256.items()}
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -131,6 +144,26 @@ def read_manifest(folder: Path) -> Manifest:
         if Path(file.path).name != file.path:
             raise UserError(f"{path}: dependencies: {file.path} is not a file of this folder. Prepare it again.")
     return manifest
+
+
+def parts_of(folder: Path, manifest: Manifest) -> dict[str, tuple[Path, Manifest]]:
+    """A mix's parts by name, each as it was when it was mixed."""
+    parts = {}
+    for part in manifest.parts or ():
+        path = (folder.resolve() / part.path).resolve()
+        if not (path / MANIFEST).is_file():
+            raise UserError(f"The part {part.name} of {folder} is no longer in {path}. Move a mix with its parts.")
+        parts[part.name] = path, read_manifest(path)
+        if parts[part.name][1].hashes() != part.sha256:
+            raise UserError(f"The part {path} has changed since {folder} was mixed. Restore it, or mix again.")
+    return parts
+
+
+def files_of(folder: Path, manifest: Manifest) -> dict[str, Path]:
+    """Where each file of `hashes` lies."""
+    parts = enumerate(parts_of(folder, manifest).values())
+    theirs = {f"{index}/{name}": path for index, part in parts for name, path in files_of(*part).items()}
+    return {name: theirs.get(name, folder / name) for name in manifest.hashes()}
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:

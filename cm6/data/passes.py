@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from cm6.data.manifest import SCHEDULE
 from cm6.errors import UserError
 from cm6.hashing import key_of, mix
 from cm6.types import Array
@@ -27,8 +28,14 @@ def entry_count(length: int, passes: float) -> int:
 
 
 def content_of(hashes: Mapping[str, str]) -> str:
-    """One hash for files that have these."""
-    return hashlib.sha256("".join(f"{name} {hashes[name]}\n" for name in sorted(hashes)).encode()).hexdigest()
+    """One hash for the rows that are trained on, from the hashes of a curriculum's files."""
+    names = [name for name in sorted(hashes) if name != SCHEDULE and not name.rpartition("/")[2].startswith("val")]
+    return hashlib.sha256("".join(f"{name} {hashes[name]}\n" for name in names).encode()).hexdigest()
+
+
+def pass_places(places: Array, length: int, seed: int, content: str, number: int) -> Array:
+    """Which of a schedule's `length` entries come at these places of the pass with this number."""
+    return shuffled(places, length, f"{seed}:{content}:{number}") if number else places
 
 
 def repeated_entries(own: Array, count: int, seed: int, content: str) -> Iterator[Array]:
@@ -37,7 +44,7 @@ def repeated_entries(own: Array, count: int, seed: int, content: str) -> Iterato
         length = min(len(own), count - first)
         for start in range(0, length, _CHUNK):
             places = np.arange(start, min(start + _CHUNK, length))
-            entries = own[shuffled(places, len(own), f"{seed}:{content}:{number}") if number else places]
+            entries = own[pass_places(places, len(own), seed, content, number)]
             entries["ordinal"] = number
             yield entries
 

@@ -8,6 +8,7 @@ from cm6.config.settings import BatchSettings
 from cm6.types import Array
 
 EMPTY = -1  # a place in a short step that no entry fills
+WITHHELD = -2  # in place of the id of a state that a run withholds
 
 
 @dataclass(frozen=True)

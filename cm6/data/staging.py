@@ -7,7 +7,7 @@ from pathlib import Path
 
 from cm6.data.folder import ready_manifest
 from cm6.data.gate import Verified
-from cm6.data.manifest import MANIFEST
+from cm6.data.manifest import SCHEDULE, Manifest, parts_of, write_manifest
 from cm6.errors import UserError
 from cm6.files import atomic_folder, json_text, lock
 
@@ -24,10 +24,20 @@ def open_staged(source: Path, stage_dir: Path) -> Verified:
         except UserError:
             shutil.rmtree(copy, ignore_errors=True)  # There is none yet, or a cleaner has taken part of it.
         with atomic_folder(copy) as partial:
-            for name in (MANIFEST, *manifest.hashes()):
-                shutil.copyfile(source / name, partial / name)
+            _copy(source, manifest, partial)
         try:
             return Verified(copy)
         except UserError:
             Verified(source)  # If the original is at fault, name that.
             raise
+
+
+def _copy(source: Path, manifest: Manifest, copy: Path) -> None:
+    """A mix's parts go inside it."""
+    for name in (SCHEDULE, *(file.path for file in manifest.dependencies)):
+        shutil.copyfile(source / name, copy / name)
+    for index, part in enumerate(parts_of(source, manifest).values()):
+        (copy / str(index)).mkdir()
+        _copy(*part, copy / str(index))
+    inside = [part.model_copy(update={"path": str(index)}) for index, part in enumerate(manifest.parts or ())]
+    write_manifest(copy, manifest.model_copy(update={"parts": inside or None}))

@@ -40,8 +40,9 @@ def _fusing_pays(q_BHTK: Tensor, bias: Tensor | None) -> bool:
 
     In strict deterministic mode torch rules out cuDNN's, and sums the keys of its other two in one order. The one
     that takes a bias writes that gradient for each row apart, with no atomic additions, and is for CUDA only.
+    On a CPU, the backward pass in bf16 takes nearly twice as long as that of plain products.
     """
-    return q_BHTK.shape[-1] % 8 == 0 if q_BHTK.is_cuda else bias is None
+    return q_BHTK.shape[-1] % 8 == 0 if q_BHTK.is_cuda else bias is None and q_BHTK.dtype == torch.float32
 
 
 class Block(nn.Module):

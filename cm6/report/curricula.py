@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from cm6.tables import table
+from cm6.tables import Cell, table
+
+STAGE_HEADER = "stage", "part", "entries", "passes", "share"
 
 
 def render_counts(report: dict[str, int]) -> str:
@@ -16,3 +18,13 @@ def render_audit(report: dict[str, Any]) -> str:
     ]
     verdict = "ready for training" if report["status"] == "PASS" else "not ready. Restore it, or prepare it again"
     return f"{table(rows)}\n{report['status']}: the curriculum is {verdict}."
+
+
+def stage_rows(preparation: dict[str, Any]) -> list[tuple[Cell, ...]]:
+    """Of a mix. Any other curriculum has none."""
+    return [
+        (number, name, part["entries"], f"{part['passes']:.3f}", f"{part['share']:.1%}")
+        for number, stage in enumerate(preparation.get("stages", ()), 1)
+        for name, part in stage.items()
+        if part["entries"]
+    ]

@@ -7,12 +7,13 @@ from typing import Any
 
 from cm6.config.settings import TrainSettings
 from cm6.data.plan import Plan
+from cm6.data.withheld import withholding
 from cm6.errors import UserError
 from cm6.files import read_json
 from cm6.store.folder import RunFolder
 from cm6.store.identity import understood
 from cm6.store.lineage import Ancestor, lineage
-from cm6.store.record import Record, find_curriculum
+from cm6.store.record import Record, find_curriculum, withheld_by
 from cm6.tables import printable
 
 Answer = tuple[dict[str, Any], str]
@@ -54,5 +55,7 @@ def _record_of(ancestor: Ancestor, child: Record) -> Record:
         if not (found and RunFolder(found).config.is_file()):
             raise UserError("It was on another curriculum, which only its run folder can name.")
         curriculum = find_curriculum(found, identity, None)
+    folder = RunFolder(found or Path(os.devnull))
+    curriculum = withholding(curriculum, withheld_by(folder, identity))
     plan = Plan(len(curriculum.schedule), understood(TrainSettings, identity["train"]))
-    return Record(RunFolder(found or Path(os.devnull)), curriculum, plan, ancestor.step)
+    return Record(folder, curriculum, plan, ancestor.step)

@@ -1,5 +1,6 @@
 """`cm6 inspect`: what a curriculum holds, or what a run has seen and learned."""
 
+import math
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
@@ -29,12 +30,7 @@ def inspect(path: Path, data: Path | None = None) -> dict[str, Any]:
         manifest = curriculum.manifest.model_dump(exclude={"dependencies"})
         contents = {"breakdown": scheduled_breakdown(curriculum), "theory_windows": _windows(curriculum)}
         return {"type": "curriculum"} | manifest | contents
-    folder = RunFolder(path)
-    if not folder.status.exists():
-        raise UserError(f"{path} is neither a curriculum nor a run: it has no {MANIFEST} or {folder.status.name}.")
-    report: dict[str, Any] = {"type": "run", "live": folder.is_live(), "status": folder.read_status()}
-    report |= _from_checkpoint(folder)
-    report["earlier_training"] = described(lineage(path, report["identity"]))
+    folder, report = RunFolder(path), run_summary(path)
     try:
         record = open_record(path, data)
     except UserError as error:
@@ -43,6 +39,18 @@ def inspect(path: Path, data: Path | None = None) -> dict[str, Any]:
         return report | {"note": f"Some parts are left out. {error}"}
     # A live run may have saved again since its checkpoint was read.
     return report | _from_curriculum(Record(folder, record.curriculum, record.plan, report["steps"]))
+
+
+def run_summary(path: Path) -> dict[str, Any]:
+    """All that needs no curriculum."""
+    folder = RunFolder(path)
+    if (path / MANIFEST).exists():
+        raise UserError(f"{path} is a curriculum, and only runs go side by side. Inspect it on its own.")
+    if not folder.status.exists():
+        raise UserError(f"{path} is neither a curriculum nor a run: it has no {MANIFEST} or {folder.status.name}.")
+    report: dict[str, Any] = {"type": "run", "live": folder.is_live(), "status": folder.read_status()}
+    report |= _from_checkpoint(folder)
+    return report | {"earlier_training": described(lineage(path, report["identity"]))}
 
 
 def _from_checkpoint(folder: RunFolder) -> dict[str, Any]:
@@ -71,7 +79,8 @@ def _from_curriculum(record: Record) -> dict[str, Any]:
     for window in windows:
         if steps := record.plan.steps_of(range(window["first_entry"], window["last_entry"] + 1)):
             window.update(first_step=steps[0], last_step=steps[-1])
-    return {
+    stages = record.curriculum.manifest.preparation.get("stages")
+    return ({"preparation": {"stages": stages}} if stages else {}) | {
         "planned_steps": record.plan.steps,
         "baselines": record.curriculum.manifest.preparation.get("baselines", {}),
         "theory_windows": windows,
@@ -91,9 +100,16 @@ def _loss_by_showing(record: Record, states: Array) -> list[float | None]:
     entries = np.concatenate(list(entries_of(record.curriculum, states)))
     entries = entries[entries < record.cursor]
     losses, showings = read_losses(record.folder.losses, entries), record.curriculum.schedule["ordinal"][entries]
-    known, most = ~np.isnan(losses), record.curriculum.most_showings
+    passes = record.curriculum.passes_of(record.curriculum.schedule["record"][entries].astype(np.int64), showings)
+    showings = showings if passes is None else passes
+    known, most = ~np.isnan(losses), record.curriculum.most_showings if passes is None else _most_passes(record)
     totals, counts = (np.bincount(showings[known], weights, most).tolist() for weights in (losses[known], None))
     return [total / count if count else None for total, count in zip(totals, counts, strict=True)]
+
+
+def _most_passes(record: Record) -> int:
+    stages = record.curriculum.manifest.preparation["stages"]
+    return max(math.ceil(sum(stage[name]["passes"] for stage in stages) - 1e-9) for name in stages[0])
 
 
 def _hardest(record: Record) -> list[dict[str, Any]]:

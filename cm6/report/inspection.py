@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from cm6.data.folder import curriculum_class
+from cm6.data.mixed import CELL
+from cm6.report.curricula import STAGE_HEADER, stage_rows
 from cm6.report.earlier import earlier_text
 from cm6.report.showings import showing_cells
 from cm6.tables import Cell, measure_text, table
@@ -22,7 +24,7 @@ class Table:
 
 
 def render_inspection(report: Report) -> str:
-    parts = facts, windows, breakdown, showings, probes, hardest, scores
+    parts = facts, stages, windows, breakdown, showings, probes, hardest, scores
     return "\n\n".join(table(part.rows, part.header) for part in (make(report) for make in parts) if part.rows)
 
 
@@ -46,6 +48,7 @@ def facts(report: Report) -> Table:
     rows = [
         ("state", "killed: the same command carries on" if killed else f"{status['state']}: {status['reason']}"),
         ("committed", f"step {report['steps']:,}, cursor {exposures['cursor']:,} of {schedule_entries(report):,}"),
+        *([("withheld", f"{exposures['withheld_entries']:,} entries")] if "withheld_entries" in exposures else []),
         ("order_hash", exposures["order_hash"]),
         ("exact", "yes" if report["exact"] else f"no: it had more than one {' and '.join(report['inexact'])}"),
         *([("not measured", " and ".join(report["not_measured"]))] if "not_measured" in report else []),
@@ -61,6 +64,10 @@ def schedule_entries(report: Report) -> int:
     return report.get("schedule_entries") or report["exposures"]["cursor"] + report["exposures"]["entries_not_trained"]
 
 
+def stages(report: Report) -> Table:
+    return Table(STAGE_HEADER, stage_rows(report.get("preparation", {})))
+
+
 def windows(report: Report) -> Table:
     keys = ["first_entry", "last_entry", *(["first_step", "last_step"] if report["type"] == "run" else [])]
     rows = [
@@ -73,10 +80,13 @@ def breakdown(report: Report) -> Table:
     """Rows without labels have only the last line."""
     kind = curriculum_class((report.get("rows") or report["identity"]["curriculum"])["layout"])
     cells, rows = report["breakdown"], list[tuple[Cell, ...]]()
-    for cell, meaning in kind.cell_names.items() if kind.cell_axes else ():
+    axes, meanings = kind.cell_axes, kind.cell_names
+    if next(iter(cells)).startswith(CELL):
+        axes, meanings = "by part", dict.fromkeys(cells, "")
+    for cell, meaning in meanings.items() if axes else ():
         rows.append((cell, meaning, *(cells[cell][name] for name in _COUNTS)))
     rows.append(("all", "", *(sum(counts[name] for counts in cells.values()) for name in _COUNTS)))
-    return Table((kind.cell_axes, "", *(name.replace("_", " ") for name in _COUNTS)), rows)
+    return Table((axes, "", *(name.replace("_", " ") for name in _COUNTS)), rows)
 
 
 def showings(report: Report) -> Table:
@@ -88,7 +98,8 @@ def showings(report: Report) -> Table:
         (group, *("" if losses[showing] is None else f"{losses[showing]:.4f}" for showing in shown))
         for group, losses in by_group.items()
     ]
-    return Table(("Loss when shown", *(f"showing {showing}" for showing in shown)), rows)
+    unit = "pass" if stages(report).rows else "showing"
+    return Table(("Loss when shown", *(f"{unit} {showing}" for showing in shown)), rows)
 
 
 def probed(report: Report) -> list[str]:

@@ -19,13 +19,17 @@ Picture = Callable[[str, str], tuple[str, str]]
 
 
 def render_page(report: Report, name: str, picture: Picture | None = None) -> str:
-    title = escape(f"cm6 {report['type']}: {name}")
     sections = "\n".join(f"<section><h2>{heading}</h2>{body}</section>" for heading, body in _sections(report, picture))
+    return whole_page(f"cm6 {report['type']}: {name}", f"{html_table(inspection.facts(report))}\n{sections}")
+
+
+def whole_page(title: str, body: str) -> str:
+    title = escape(title)
     return (
         f'<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8"><title>{title}</title>\n'
         '<meta name="viewport" content="width=device-width, initial-scale=1"><link rel="icon" href="data:,">\n'
         f"<style>{_STYLE.read_text()}</style></head>\n"
-        f"<body><h1>{title}</h1>{_table(inspection.facts(report))}\n{sections}</body></html>\n"
+        f"<body><h1>{title}</h1>{body}</body></html>\n"
     )
 
 
@@ -34,6 +38,9 @@ def _sections(report: Report, picture: Picture | None) -> Iterator[tuple[str, st
     spans = [(window["first_entry"], window["last_entry"] + 1) for window in windows]
     about = "" if cursor is None else "<p>The dark line below the schedule is what the run has committed.</p>"
     yield "Timeline", about + timeline(inspection.schedule_entries(report), spans, cursor)
+
+    if (stages := inspection.stages(report)).rows:
+        yield "Stages", html_table(stages)
 
     def plot(title: str, lines: dict[str, Points]) -> str:
         shaded = [(window["first_step"] - 1, window["last_step"]) for window in windows if "last_step" in window]
@@ -44,20 +51,20 @@ def _sections(report: Report, picture: Picture | None) -> Iterator[tuple[str, st
     if curves:
         train = [(at["step"], at["loss"]) for at in curves["train"]]
         losses = {"validation": _points(curves["validations"], "all", "loss"), "training": train}
-        yield "Learning", _columns(plot("Loss", losses), _table(inspection.scores(report)))
+        yield "Learning", columns(plot("Loss", losses), html_table(inspection.scores(report)))
     if probes := curves.get("probes"):
         plots = (
             plot(measure.capitalize(), {group: _points(probes, group, measure) for group in inspection.probed(report)})
             for measure in dict.fromkeys((inspection.probe_measure(report), "loss"))
         )
         about = "<p>A fixed sample of theory states, with any tie right. It is taught in the shaded steps.</p>"
-        tables = _table(inspection.probes(report)), _table(inspection.showings(report))
-        yield "Learning and forgetting theory", about + _columns(*plots, *tables)
+        tables = html_table(inspection.probes(report)), html_table(inspection.showings(report))
+        yield "Learning and forgetting theory", about + columns(*plots, *tables)
     elif (by_showing := inspection.showings(report)).rows:
-        yield "Repeats", _table(by_showing)
+        yield "Repeats", html_table(by_showing)
     yield "Breakdown", _breakdown(inspection.breakdown(report))
     if (hardest := report.get("hardest")) and not (picture and hardest[0].get("fen")):
-        yield "The hardest states", _table(inspection.hardest(report))
+        yield "The hardest states", html_table(inspection.hardest(report))
     elif hardest and picture:
         about = "<p>The highest losses in the later half of the run, seen from the mover's side.</p>"
         figures = "".join(_figure(showing, picture) for showing in hardest)
@@ -69,11 +76,11 @@ def _points(evaluations: list[dict[str, Any]], part: str, measure: str) -> Point
     return [(at["step"], at[part][measure]) for at in evaluations if part in at and at["step"]]
 
 
-def _columns(*parts: str) -> str:
+def columns(*parts: str) -> str:
     return f'<div class="columns">{"".join(f"<div>{part}</div>" for part in parts)}</div>'
 
 
-def _table(table: Table, extras: tuple[str, ...] = ()) -> str:
+def html_table(table: Table, extras: tuple[str, ...] = ()) -> str:
     """`extras` is markup for one more cell in each of the first rows."""
     if not table.rows:
         return ""
@@ -94,7 +101,7 @@ def _cell(cell: Cell) -> str:
 
 def _breakdown(table: Table) -> str:
     if len(table.rows) == 1:
-        return _table(table)
+        return html_table(table)
     counts = [(int(row[2]), int(row[3])) for row in table.rows[:-1]]
     most = max(1, *(exposures for _, exposures in counts))
     bars = tuple(
@@ -102,7 +109,7 @@ def _breakdown(table: Table) -> str:
         f'<b style="width:{(shown - unique) / most:.2%}"></b></td>'
         for unique, shown in counts
     )
-    return "<p>A bar is the unique states, and then their repeats in orange.</p>" + _table(table, bars)
+    return "<p>A bar is the unique states, and then their repeats in orange.</p>" + html_table(table, bars)
 
 
 def _figure(showing: dict[str, Any], picture: Picture) -> str:

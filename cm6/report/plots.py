@@ -29,8 +29,15 @@ class _Axis:
         return [gap * count for count in range(math.ceil(self.low / gap), math.floor(self.high / gap) + 1)]
 
 
-def line_plot(title: str, lines: Mapping[str, Points], steps: int, shaded: Sequence[Span], percent: bool) -> str:
-    """Lines over the steps of a run. Sparse ones have their points marked."""
+def line_plot(
+    title: str,
+    lines: Mapping[str, Points],
+    steps: int,
+    shaded: Sequence[Span],
+    percent: bool,
+    colours: Sequence[str] = (),
+) -> str:
+    """Lines over the steps of a run. Sparse ones have their points marked. With `colours`, the page has the key."""
     values = [value for points in lines.values() for _, value in points]
     room = 0.05 * (max(values) - min(values)) or 0.01
     x = _Axis(0, max(steps, 1), _LEFT, 520 - _MARGIN)
@@ -44,9 +51,27 @@ def line_plot(title: str, lines: Mapping[str, Points], steps: int, shaded: Seque
         places = [(x.at(step), y.at(value)) for step, value in points]
         dots = "".join(f'<circle cx="{px}" cy="{py}" r="2.5"/>' for px, py in places) if len(places) < 60 else ""
         line = f'<polyline points="{" ".join(f"{px},{py}" for px, py in places)}"/>'
-        marks.append(f'<g class="line{number}">{line}{dots}{_text(x.end - 90 * number, 16, name, "end")}</g>')
+        style = f'style="color:{colours[number]};fill:currentColor"' if colours else f'class="line{number}"'
+        marks.append(f"<g {style}>{line}{dots}{'' if colours else _text(x.end - 90 * number, 16, name, 'end')}</g>")
     marks.append(f'<g class="title">{_text(_LEFT, 16, title, "start")}</g>')
     return _svg(title, 520, 296, [*marks, *_x_labels(x, _BOTTOM, "step")])
+
+
+def interval_plot(title: str, rows: Sequence[tuple[str, float, Sequence[float] | None]]) -> str:
+    """A name, a mean and its interval on each line, against a line at 0. The first stands out."""
+    values = [0, *(value for _, mean, ends in rows for value in (mean, *(ends or ())))]
+    room, bottom = 0.05 * (max(values) - min(values)) or 0.01, _TOP + 28 * len(rows)
+    x = _Axis(min(values) - room, max(values) + room, 120, 520 - _MARGIN)
+    marks = [f'<g class="title">{_text(0, 16, title, "start")}</g>']
+    for tick in x.ticks():
+        marks.append(f'<path class="{"grid" if tick else "zero"}" d="M{x.at(tick)} {_TOP}V{bottom}"/>')
+        marks.append(_text(x.at(tick), bottom + 16, f"{tick:+g}" if tick else "0"))
+    for number, (name, mean, ends) in enumerate(rows):
+        y = _TOP + 14 + 28 * number
+        bar = f'<polyline points="{" ".join(f"{x.at(end)},{y}" for end in ends or ())}"/>'
+        dot, label = f'<circle cx="{x.at(mean)}" cy="{y}" r="4"/>', _text(112, y + 4, name[-18:], "end")
+        marks.append(f'<g class="line{int(number == 0)}">{bar}{dot}{label}</g>')
+    return _svg(title, 520, bottom + 24, marks)
 
 
 def timeline(entries: int, windows: Sequence[Span], cursor: int | None) -> str:

@@ -15,6 +15,8 @@ Showing = dict[str, Any]
 def describe_entries(record: Record, entries: Array) -> list[Showing]:
     """An entry past the end of the plan has no step or lane, and one that is still to come has no loss."""
     columns = entries, record.curriculum.schedule["tie"][entries], *exposure_columns(record, entries).values()
+    withheld, passes = record.curriculum.is_withheld(columns[4]), record.curriculum.passes_of(*columns[4:6])
+    rows = zip(*(column.tolist() for column in columns), strict=True)
     return [
         record.curriculum.describe(state, tie)
         | {
@@ -25,9 +27,11 @@ def describe_entries(record: Record, entries: Array) -> list[Showing]:
             "showing": showing,
             "tie": tie,
             "loss": None if math.isnan(loss) else loss,
-            "committed": entry < record.cursor,
+            "committed": entry < record.cursor and not withheld[index],
         }
-        for entry, tie, step, lane, state, showing, loss in zip(*(column.tolist() for column in columns), strict=True)
+        | ({"withheld": True} if withheld[index] else {})
+        | ({} if passes is None else {"pass": int(passes[index])})
+        for index, (entry, tie, step, lane, state, showing, loss) in enumerate(rows)
     ]
 
 
@@ -48,13 +52,15 @@ def _number(key: str) -> Callable[[Showing], str]:
 # Each column's text, which is None where the kind of rows has no such thing.
 _COLUMNS: dict[str, Callable[[Showing], str | None]] = {
     **{key: _number(key) for key in ("step", "lane", "state")},
+    "part": lambda at: at.get("part"),
+    "pass": lambda at: str(at["pass"]) if "pass" in at else None,
     "showing": _showing_text,
     "tie": lambda at: at.get("kind") and str(at["tie"]),
     "ties": lambda at: at.get("kind") and str(len(at["ties"])),
     "target": lambda at: at.get("target") and at["target"][:40].replace("\n", "\\n"),
     "values": lambda at: at.get("values", "")[:60] or None,
     "loss": lambda at: "" if at["loss"] is None else f"{at['loss']:.4f}",
-    "committed": lambda at: "yes" if at["committed"] else "no",
+    "committed": lambda at: "withheld" if "withheld" in at else "yes" if at["committed"] else "no",
     "FEN": lambda at: at.get("fen"),
     "origin": origin_text,
 }

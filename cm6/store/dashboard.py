@@ -8,6 +8,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from torch.utils.tensorboard import summary
 
 from cm6.data.curriculum import Charts, Curriculum
+from cm6.data.plan import WITHHELD
 from cm6.store.events import EventFile
 from cm6.store.ledger import Ledger
 from cm6.store.losses import Exposures
@@ -68,11 +69,14 @@ def ledger_scalars(ledger: Ledger, by_cell: bool) -> Scalars:
 
 def slice_scalars(exposures: Exposures, curriculum: Curriculum, theory: Array | None) -> Scalars:
     """A slice with no exposure since the last report has no point."""
-    showings = curriculum.schedule["ordinal"][exposures.start : exposures.start + len(exposures.ids)]
-    scalars = {} if theory is None else {"schedule/theory_share": float(theory[exposures.ids].mean())}
-    for name, rows in curriculum.slices(exposures.ids, showings).items():
+    if not (fed := exposures.ids != WITHHELD).any():
+        return {}
+    ids, values = exposures.ids[fed], {measure: row[fed] for measure, row in exposures.values.items()}
+    showings = curriculum.schedule["ordinal"][exposures.start : exposures.start + len(fed)][fed]
+    scalars = {} if theory is None else {"schedule/theory_share": float(theory[ids].mean())}
+    for name, rows in curriculum.slices(ids, showings).items():
         if rows.any():
-            scalars |= {f"{measure}/{name}": float(row[rows].mean()) for measure, row in exposures.values.items()}
+            scalars |= {f"{measure}/{name}": float(row[rows].mean()) for measure, row in values.items()}
     return scalars
 
 

@@ -41,6 +41,14 @@ class RunFolder:
         return self.path / "lineage.json"
 
     @property
+    def without(self) -> Path:
+        return self.path / "without.txt"
+
+    @property
+    def best(self) -> Path:
+        return self.path / "best.pt"
+
+    @property
     def losses(self) -> Path:
         return self.path / "exposure_losses.bin"
 
@@ -150,7 +158,7 @@ class RunFolder:
 def home_of(path: Path) -> Path:
     """The run or the export that a file of weights lies in. A folder, or a file on its own, is its own home."""
     path = path.resolve()
-    if path.name in (EXPORT_WEIGHTS, RunFolder(path).final_state.name):
+    if path.name in (EXPORT_WEIGHTS, RunFolder(path).final_state.name, RunFolder(path).best.name):
         return path.parent
     return path.parents[1] if path.suffix == ".pt" and path.parent.name == "checkpoints" else path
 

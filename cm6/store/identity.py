@@ -24,19 +24,22 @@ _UNSET = "not set"
 _DEFAULTS = Config().model_dump(mode="json")
 
 
-def run_identity(config: Config, manifest: Manifest, parent_sha256: str | None) -> Identity:
+def run_identity(
+    config: Config, manifest: Manifest, parent_sha256: str | None, without_sha256: str | None = None
+) -> Identity:
     """Contents and settings only. A path is replaced by the hash of what it held, so folders can move."""
-    return {"curriculum": identified_rows(manifest)} | identified_settings(config, parent_sha256)
+    return {"curriculum": identified_rows(manifest)} | identified_settings(config, parent_sha256, without_sha256)
 
 
 def identified_rows(manifest: Manifest) -> dict[str, Any]:
     return manifest.rows.model_dump(mode="json") | {"sha256": manifest.hashes()}
 
 
-def identified_settings(config: Config, parent_sha256: str | None) -> Identity:
+def identified_settings(config: Config, parent_sha256: str | None, without_sha256: str | None) -> Identity:
+    without = {"without": without_sha256} if config.train.without else {}
     return {
         "model": _listed(config.model) if config.model.built_in else _own_task(config.model),
-        "train": _listed(config.train) | {"init_from": parent_sha256},
+        "train": _listed(config.train) | {"init_from": parent_sha256} | without,
     }
 
 

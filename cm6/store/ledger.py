@@ -8,6 +8,7 @@ import numpy as np
 
 from cm6.data.breakdown import Breakdown, breakdown, tally
 from cm6.data.curriculum import Curriculum
+from cm6.data.plan import WITHHELD
 from cm6.errors import RunFailure, UserError
 from cm6.types import Array
 
@@ -24,11 +25,13 @@ class _Book:
         self.entries = 0
 
     def add(self, ids: Array, ties: Array) -> None:
+        """A WITHHELD entry is only counted as that."""
+        self.entries += len(ids)
+        ids, ties = ids[ids != WITHHELD], ties[ids != WITHHELD]
         fed = np.empty(len(ids), _FED)
         fed["id"], fed["tie"] = ids, ties
         self.order.update(fed.tobytes())
         np.add.at(self.counts, ids, np.uint8(1))
-        self.entries += len(ids)
 
 
 class Ledger:
@@ -36,6 +39,7 @@ class Ledger:
 
     def __init__(self, curriculum: Curriculum) -> None:
         self._schedule, self._cells = curriculum.schedule, curriculum.cells()
+        self._is_withheld = curriculum.is_withheld
         self._targets, self._most = curriculum.manifest.rows.targets, curriculum.most_showings
         self._fed, self._scheduled = _Book(len(self._cells)), _Book(len(self._cells))
         self._names = tuple(curriculum.cell_names)
@@ -48,20 +52,22 @@ class Ledger:
 
     def record(self, ids: Array, ties: Array) -> None:
         """Enter one finished step, in schedule order."""
-        states, showings = np.unique(ids, return_counts=True)
+        fed = ids[ids != WITHHELD]
+        states, showings = np.unique(fed, return_counts=True)
         before = self._fed.counts[states]
         after, cells = before + showings, len(self._names)
         if (over := after > self._most).any():
             raise RunFailure(f"Ledger: state {states[over.argmax()]} was fed more than {self._most} times.")
         self._totals[0] += np.bincount(self._cells[states[before == 0]], minlength=cells)
-        self._totals[1] += np.bincount(self._cells[ids], minlength=cells)
+        self._totals[1] += np.bincount(self._cells[fed], minlength=cells)
         self.states_by_times_seen += np.bincount(after, minlength=self._most + 1)
         self.states_by_times_seen -= np.bincount(before, minlength=self._most + 1)
         self._fed.add(ids, ties)
 
     def totals(self) -> dict[str, int]:
         unique_states, exposures = self._totals.sum(1).tolist()
-        return {
+        withheld = self.cursor - exposures
+        return ({"withheld_entries": withheld} if withheld else {}) | {
             "cursor": self.cursor,
             "unique_states_seen": unique_states,
             "decision_exposures": exposures,
@@ -91,24 +97,29 @@ class Ledger:
 
         The run keeps the cells that it began with, as cm6 0.1 counted token windows in the first of eighteen.
         """
+        self._names = tuple(cells)
+        self.assume(cursor)
+        for name, expected in self._summary().items():
+            if not np.array_equal(saved.get(name, ()), expected):
+                raise UserError(f"exposures.{name} disagrees with the schedule at the checkpoint's step")
+
+    def assume(self, cursor: int) -> None:
+        """Take the schedule up to `cursor` for fed."""
         if cursor < self._scheduled.entries:
             self._scheduled = _Book(len(self._cells))
         self._follow_schedule(cursor)
         # A SHA-256 in progress can't be stored, so the schedule's carries on once its digest matches the stored one.
         self._fed.counts, self._fed.order = self._scheduled.counts.copy(), self._scheduled.order.copy()
         self._fed.entries = cursor
-        self._names = tuple(cells)
         self._totals = tally(self._cells, self._fed.counts, len(self._names))
         parts = np.array_split(self._fed.counts, 1 + len(self._cells) // _CHUNK)
         self.states_by_times_seen = np.sum([np.bincount(part, minlength=self._most + 1) for part in parts], axis=0)
-        for name, expected in self._summary().items():
-            if not np.array_equal(saved.get(name, ()), expected):
-                raise UserError(f"exposures.{name} disagrees with the schedule at the checkpoint's step")
 
     def _follow_schedule(self, cursor: int) -> None:
         for start in range(self._scheduled.entries, cursor, _CHUNK):
             entries = self._schedule[start : min(start + _CHUNK, cursor)]
-            self._scheduled.add(entries["record"].astype(np.int64), entries["tie"])
+            ids = entries["record"].astype(np.int64)
+            self._scheduled.add(np.where(self._is_withheld(ids), WITHHELD, ids), entries["tie"])
 
     def _summary(self) -> dict[str, Any]:
         return self.totals() | {

@@ -21,6 +21,12 @@ class Exposures:
     values: dict[str, Array]  # the loss and the task's metrics
 
 
+def mean_of(values: Array) -> float:
+    """A step's, without its withheld entries, which are NaN. If it has no others, 0."""
+    known = values[~np.isnan(values)]
+    return float(known.astype(np.float64).mean()) if len(known) else 0.0
+
+
 def fit_losses(folder: RunFolder, cursor: int) -> bool:
     """Drop what a killed launch wrote after its last checkpoint, and mark what is missing as unknown. Was none?"""
     folder.guard()

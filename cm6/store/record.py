@@ -4,16 +4,20 @@ import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from cm6.config.loading import load_config
 from cm6.config.settings import TrainSettings
 from cm6.data.curriculum import Curriculum
 from cm6.data.folder import open_curriculum
 from cm6.data.manifest import MANIFEST
 from cm6.data.plan import Plan
+from cm6.data.withheld import ids_sha256, read_ids, withholding
 from cm6.errors import UserError
 from cm6.files import read_json
 from cm6.store.folder import RunFolder, home_of
 from cm6.store.identity import Identity, understood
+from cm6.types import Array
 
 
 @dataclass(frozen=True)
@@ -27,12 +31,26 @@ class Record:
     def cursor(self) -> int:
         return self.plan.cursor(self.step)
 
+    def exposed(self, entries: Array) -> Array:
+        """Those of them that are committed and not withheld."""
+        entries = entries[entries < self.cursor]
+        return entries[~self.curriculum.is_withheld(self.curriculum.schedule["record"][entries].astype(np.int64))]
+
+
+def withheld_by(folder: RunFolder, identity: Identity) -> Array | None:
+    """From the run's own copy of its list."""
+    if not (sha256 := identity["train"].get("without")):
+        return None
+    if not folder.without.is_file() or ids_sha256(ids := read_ids(folder.without)) != sha256:
+        raise UserError(f"{folder.without} is missing, or is not the list of the states that the run withholds.")
+    return ids
+
 
 def open_record(path: Path, data: Path | None = None) -> Record:
     folder = RunFolder(path)
     folder.read_status()
     identity = read_json(folder.identity)
-    curriculum = find_curriculum(path, identity, data)
+    curriculum = withholding(find_curriculum(path, identity, data), withheld_by(folder, identity))
     plan = Plan(len(curriculum.schedule), understood(TrainSettings, identity["train"]))
     if folder.results.exists():
         return Record(folder, curriculum, plan, folder.read_results()["steps"])

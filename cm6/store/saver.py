@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from cm6.config.settings import RunSettings
 from cm6.errors import RunFailure, explain
 from cm6.files import sync
+from cm6.store.best import best_step, link_best
 from cm6.store.checkpoint import Checkpoint, write_checkpoint
 from cm6.store.folder import RunFolder
 
@@ -50,7 +51,11 @@ class Saver:
                 f"Can't write {path}: {explain(error)} The earlier checkpoints are intact. "
                 "Make room or mend the disk, then run the same command again."
             ) from error
-        for old in unwanted_steps(self._folder.checkpoint_steps(), step, self._settings):
+        kept = self._folder.checkpoint_steps()
+        best = best_step(checkpoint["metrics"]["validations"], kept) if self._settings.keep_best else None
+        if best is not None:
+            link_best(self._folder, best)
+        for old in set(unwanted_steps(kept, step, self._settings)) - {best}:
             self._folder.guard()
             self._folder.checkpoint(old).unlink(missing_ok=True)
         return time.perf_counter() - started

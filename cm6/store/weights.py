@@ -68,6 +68,8 @@ def load_weights(path: Path) -> Weights:
         return _from_results(folder)
     if checkpoint := newest_sound(folder):
         return _from_checkpoint(checkpoint, path)
+    if path.name == folder.best.name:
+        raise UserError(f"There is no {path}. A run keeps it with run.keep_best=true, once it has validated.")
     raise UserError(f"{path} holds no weights. Name a run, one of its checkpoints, or the folder of an export.")
 
 

@@ -19,6 +19,7 @@ ORDERS = ("permuted", "sequential")
 DEFAULT_SEED = 1337
 SHARD_TOKENS = "shard_tokens"  # in the manifest's `preparation`: the length of each of several origin files
 
+_GROUP_WINDOWS = 16
 _CHUNK = 1 << 20
 _UNLABELLED = dict.fromkeys(("fen", "source", "phase", "kind"))  # Programs that read a trace may look these up.
 
@@ -73,11 +74,15 @@ class Windows(Curriculum):
         OutOfRange.check("target", y >= self.manifest.rows.classes)
         return {"x": x, "y": y}
 
-    def blank(self) -> Rows:
+    def blank(self, state: int = 0) -> Rows:
         return dict.fromkeys("xy", np.zeros(self.x.shape[1], self.x.dtype))
 
     def validation(self) -> Rows:
         return {"x": self.val_x, "y": self.val_y}
+
+    def groups(self, ids: Array) -> Array:
+        """The stream knows no documents, so stretches of some windows' length stand in for them."""
+        return ids * (self.manifest.stride or 1) // (_GROUP_WINDOWS * self.manifest.rows.inputs)
 
     def describe(self, state: int, tie: int) -> dict[str, Any]:
         manifest = self.manifest

@@ -69,7 +69,7 @@ class Observer:
         for name, peaks in training.learner.update.peaks.items():
             prefix = "" if name in ("adamw", "optimizer0") else f"{name}_"
             scalars[f"train/{prefix}learning_rate"] = training.lr_scale(training.step) * peaks[0]
-        scalars |= ledger_scalars(training.ledger, by_cell=len(setup.curriculum.cell_names) > 1)
+        scalars |= ledger_scalars(training.ledger, by_cell="all" not in setup.curriculum.cell_names)
         scalars |= slice_scalars(exposures, setup.curriculum, self._theory)
         self.add(scalars | self.pace.scalars(len(exposures.ids)))
         self.progress.show(training.step, training.ledger.cursor, {name: means[name] for name in setup.measures})

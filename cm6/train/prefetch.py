@@ -14,7 +14,7 @@ from cm6.data.content import lane_digests
 from cm6.data.curriculum import Curriculum
 from cm6.data.gather import gather
 from cm6.data.manifest import RowFormat
-from cm6.data.plan import EMPTY, Plan
+from cm6.data.plan import Plan
 from cm6.parallel import Workers
 from cm6.types import Array, Rows
 
@@ -26,7 +26,7 @@ class Batch:
     """One step's rows for one process. The first axis is the process's lanes, the second the micro-batch."""
 
     step: int
-    step_rows: int  # the real ones, over all lanes
+    step_rows: int  # over all lanes, with the withheld ones
     ids: Array
     ties: Array
     tensors: dict[str, Tensor]
@@ -47,7 +47,7 @@ def prefetch(
 def _batch(curriculum: Curriculum, plan: Plan, lanes: range, step: int, device: torch.device) -> Batch:
     found = gather(curriculum, plan.entries(step)[lanes.start : lanes.stop])
     tensors = _host_tensors(found.rows, curriculum.manifest.rows, device)
-    real = _host_tensor(found.ids != EMPTY, "float32", device)
+    real = _host_tensor(found.ids >= 0, "float32", device)
     digests = lane_digests({name: tensor.numpy() for name, tensor in tensors.items()})
     return Batch(step, plan.cursor(step) - plan.cursor(step - 1), found.ids, found.ties, tensors, real, digests)
 

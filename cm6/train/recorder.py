@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from cm6.config.loading import config_text
 from cm6.data.content import read_again
+from cm6.data.withheld import ids_text
 from cm6.files import atomic_write, write_json
 from cm6.store.checkpoint import Checkpoint, check_finite
 from cm6.store.folder import RunFolder, State
@@ -29,6 +30,9 @@ class Recorder:
         training, setup = self._training, self._training.setup
         if setup.team.leader:
             write_json(self._folder.identity, training.identity, self._folder.guard)  # first: it marks a run's folder
+            if (withheld := setup.curriculum.withheld) is not None:
+                with atomic_write(self._folder.without, self._folder.guard) as file:
+                    file.write(ids_text(withheld))
             if self._lineage:
                 write_json(self._folder.lineage, stored(self._lineage, self._folder.path), self._folder.guard)
             with atomic_write(self._folder.config, self._folder.guard) as file:

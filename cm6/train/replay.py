@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from cm6.config.loading import load_config
+from cm6.data.withheld import ids_sha256
 from cm6.errors import UserError
 from cm6.store.checkpoint import read_checkpoint
 from cm6.store.folder import RunFolder
@@ -51,14 +52,12 @@ def rebuilt(
     folder: RunFolder, data: Path | None, identity: Identity, values: Mapping[str, Any] = {}
 ) -> Iterator[Training]:
     """The run as its seed makes it. This imports the task that its config names, unless `values` name another."""
-    config = load_config(
-        folder.config, values={"run.stage_dir": None, **({"run.data": data} if data else {}), **values}
-    )
+    own = {"run.stage_dir": None, "train.without": folder.without if identity["train"].get("without") else None}
+    config = load_config(folder.config, values={**own, **({"run.data": data} if data else {}), **values})
     with join_team(timedelta(minutes=config.run.timeout_minutes)) as team:
         setup = set_up(config, team)
-        check_identity(
-            identity, run_identity(config, setup.curriculum.manifest, identity["train"]["init_from"]), folder
-        )
+        hashes = identity["train"]["init_from"], ids_sha256(setup.curriculum.withheld)
+        check_identity(identity, run_identity(config, setup.curriculum.manifest, *hashes), folder)
         yield Training(setup, identity)
 
 

@@ -2,13 +2,17 @@
 
 import sys
 from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 
 from cm6.config.settings import Config, Shape
 from cm6.data.curriculum import Curriculum
 from cm6.data.gate import Verified
 from cm6.data.plan import Plan
 from cm6.data.staging import open_staged
+from cm6.data.withheld import read_ids, withholding
 from cm6.errors import UserError
+from cm6.store.folder import RunFolder
 from cm6.store.identity import describe, differences
 from cm6.task import Task
 from cm6.train.device import Hardware, set_up_hardware
@@ -17,6 +21,7 @@ from cm6.train.scorer import Scorer
 from cm6.train.tasks import build_task
 from cm6.train.team import Team
 from cm6.train.trial import try_task
+from cm6.types import Array
 
 
 @dataclass(frozen=True)
@@ -27,15 +32,12 @@ class Setup:
     team: Team
     hardware: Hardware
     data: Verified
+    curriculum: Curriculum  # the one that was verified, with train.without
     plan: Plan
     scorer: Scorer
     measures: tuple[str, ...]  # the loss and the task's metrics
     row_flops: float | None  # if anything will report it
     mixed: list[str]  # the parts of the environment that differ between the processes
-
-    @property
-    def curriculum(self) -> Curriculum:
-        return self.data.curriculum
 
 
 def set_up(config: Config, team: Team, task: type[Task] | None = None, count_flops: bool = False) -> Setup:
@@ -49,7 +51,7 @@ def set_up(config: Config, team: Team, task: type[Task] | None = None, count_flo
     )
     hardware, mixed = _agree_on(hardware, team, config.run.allow_inexact)
     verified = team.together(lambda: Verified(data) if stage_dir is None else open_staged(data, stage_dir))
-    curriculum = verified.curriculum
+    curriculum = team.together(partial(withholding, verified.curriculum, team.from_leader(partial(_withheld, config))))
     if any(hashes != curriculum.manifest.hashes() for hashes in team.gather(curriculum.manifest.hashes())):
         raise UserError(f"{data} holds different curricula on different nodes. Copy one of them to all.")
     plan = Plan(len(curriculum.schedule), config.train)
@@ -58,6 +60,8 @@ def set_up(config: Config, team: Team, task: type[Task] | None = None, count_flo
             f"The schedule's {plan.schedule_entries:,} entries don't fill one step of {plan.step_size:,}, "
             "and train.tail is drop. Lower train.micro_batch, or keep the tail."
         )
+    if config.run.keep_best and not curriculum.manifest.validation_states:
+        raise UserError(f"run.keep_best goes by the validation loss, and {data} has no validation set.")
     if team.leader and not config.model.built_in:
         _note_unused_shape(config)
     seed, device = config.train.seed, hardware.device
@@ -65,7 +69,13 @@ def set_up(config: Config, team: Team, task: type[Task] | None = None, count_flo
     scorer = Scorer(built, device, hardware.bf16).to(device)
     measures = team.together(lambda: try_task(scorer, curriculum, config.train.micro_batch, seed, device))
     row_flops = flops_per_row(scorer, curriculum, device) if count_flops or peak_flops(hardware, team) else None
-    return Setup(config, team, hardware, verified, plan, scorer, measures, row_flops, mixed)
+    return Setup(config, team, hardware, verified, curriculum, plan, scorer, measures, row_flops, mixed)
+
+
+def _withheld(config: Config) -> Array | None:
+    """A run that has begun has its own copy of the list."""
+    path, copy = config.train.without, RunFolder(config.run.dir or Path()).without
+    return None if path is None else read_ids(copy if config.run.dir and copy.exists() and not path.exists() else path)
 
 
 def _note_unused_shape(config: Config) -> None:

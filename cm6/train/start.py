@@ -9,6 +9,7 @@ from pathlib import Path
 from torch import Tensor
 
 from cm6.config.times import deadline_time
+from cm6.data.withheld import ids_sha256
 from cm6.errors import UserError
 from cm6.files import read_json
 from cm6.store.checkpoint import Checkpoint, read_checkpoint
@@ -92,7 +93,9 @@ def _identify(setup: Setup, folder: RunFolder, earlier: list[Identity]) -> tuple
     parent_sha256 = parent.sha256 if parent else None
     if path and not parent:
         parent_sha256 = earlier[0]["train"]["init_from"] or "missing"
-    identity = run_identity(setup.config, setup.curriculum.manifest, parent_sha256)
+    identity = run_identity(
+        setup.config, setup.curriculum.manifest, parent_sha256, ids_sha256(setup.curriculum.withheld)
+    )
     for saved in earlier:
         check_identity(saved, identity, folder)
     if parent:

@@ -10,14 +10,14 @@ import torch
 from tqdm import tqdm
 
 from cm6.data.content import digest
-from cm6.data.plan import EMPTY
+from cm6.data.plan import EMPTY, WITHHELD
 from cm6.errors import RunFailure, UserError
 from cm6.store import checkpoint as checkpoints
 from cm6.store.checkpoint import Checkpoint
 from cm6.store.dashboard import Scores
 from cm6.store.identity import Identity
 from cm6.store.ledger import Ledger
-from cm6.store.losses import Exposures
+from cm6.store.losses import Exposures, mean_of
 from cm6.store.proof import FIRST_STEPS, Proof
 from cm6.train.arithmetic import circumstances
 from cm6.train.hidden_state import complaint, fingerprints
@@ -38,7 +38,7 @@ class Training:
         if weights is not None:
             load_tensors(setup.scorer.task, weights)
         self.learner = Learner(setup.scorer, setup.measures, settings, setup.hardware, setup.team)
-        self._validator = Validator(
+        self.validator = Validator(
             setup.scorer, setup.curriculum, settings.micro_batch, settings.seed, setup.hardware.device, setup.team
         )
         self._unchanging = fingerprints(setup.scorer.task)
@@ -103,22 +103,23 @@ class Training:
         start, steps, measures = self.ledger.cursor, [], self.setup.measures
         for index, norm in enumerate(norms):
             ids, ties, *values = (self.setup.plan.in_schedule_order(column[index]) for column in all_lanes)
-            fed = ids != EMPTY
-            measured = dict(zip(measures, (row[fed] for row in values), strict=True))
-            _require_finite(self.committed_step + 1, ids[fed], measured, norm)
-            self.ledger.record(ids[fed], ties[fed])
+            taken = ids != EMPTY
+            ids, fed = ids[taken], ids[taken] != WITHHELD
+            measured = {name: np.where(fed, row[taken], np.nan) for name, row in zip(measures, values, strict=True)}
+            _require_finite(self.committed_step + 1, ids[fed], {name: row[fed] for name, row in measured.items()}, norm)
+            self.ledger.record(ids, ties[taken])
             self.proof.content = self.proof.content.extended(digests[index])
             self.proof.losses = self.proof.losses.extended([digest([measured["loss"]])])
             for name, row in measured.items():
-                self.history[name].append(float(row.astype(np.float64).mean()))
+                self.history[name].append(mean_of(row))
             self.history["gradient_norm"].append(norm)
-            steps.append((ids[fed], *measured.values()))
+            steps.append((ids, *measured.values()))
         ids, *values = map(np.concatenate, zip(*steps, strict=True))
         return Exposures(start, ids, dict(zip(measures, values, strict=True)))
 
     def validate(self) -> Scores:
         self.setup.data.note_validation()
-        scores = self.validations[self.step] = self._validator.validate()
+        scores = self.validations[self.step] = self.validator.validate()
         for name, value in scores.get("all", {}).items():
             if not np.isfinite(value):
                 raise RunFailure(
@@ -127,7 +128,7 @@ class Training:
         return scores
 
     def probe(self) -> Scores:
-        scores = self.probes[self.step] = self._validator.probe()
+        scores = self.probes[self.step] = self.validator.probe()
         return scores
 
     def checkpoint(self, ended: str | None = None) -> Checkpoint | None:

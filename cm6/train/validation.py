@@ -26,7 +26,7 @@ class Validator:
     team: Team
 
     def validate(self) -> Scores:
-        values = self._score_rows(self.curriculum.validation())
+        values = self.score_rows(self.curriculum.validation())
         parts = {"all": np.ones(len(values["loss"]), bool)} | self.curriculum.validation_parts() if values else {}
         return {
             name: _means({measure: row[part] for measure, row in values.items()})
@@ -38,13 +38,13 @@ class Validator:
         """Any tie is right, so the loss is that of all of a state's ties together, and a metric is their best."""
         scores, targets = {}, self.curriculum.manifest.rows.targets
         for name, probe in self.curriculum.probes().items():
-            values, starts = self._score_rows(probe.rows), np.cumsum(probe.ties) - probe.ties
+            values, starts = self.score_rows(probe.rows), np.cumsum(probe.ties) - probe.ties
             together = -np.logaddexp.reduceat(-targets * values.pop("loss"), starts) / targets
             best = {metric: np.maximum.reduceat(row, starts) for metric, row in values.items()}
             scores[name] = _means({"loss": together} | best)
         return scores
 
-    def _score_rows(self, rows: Rows) -> dict[str, Array]:
+    def score_rows(self, rows: Rows) -> dict[str, Array]:
         """Each row's loss and metrics, with the same bytes on any number of processes.
 
         The batches are fixed and only dealt out, and their results are put back in order before any sum.

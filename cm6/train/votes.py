@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from cm6.config.settings import is_due
+from cm6.store.best import best_step
 from cm6.store.folder import RunFolder, State
 from cm6.train.signals import Signals
 from cm6.train.training import Training
@@ -59,6 +60,7 @@ class Votes:
         training = self._training
         settings, step = training.setup.config.run, training.step
         save = bool(time_to_save) or is_due(step, settings.checkpoint_every) or settings.is_milestone(step)
+        save |= settings.keep_best and step in training.validations and best_step(training.validations) == step
         if save:
             self._last_save = now
         if step == training.setup.plan.steps:

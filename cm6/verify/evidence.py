@@ -10,10 +10,12 @@ from cm6.config.settings import Config
 from cm6.data.curriculum import Curriculum
 from cm6.data.folder import open_curriculum
 from cm6.data.plan import Plan
+from cm6.data.withheld import withholding
 from cm6.files import read_json
 from cm6.store.checkpoint import Checkpoint, read_checkpoint
 from cm6.store.folder import RunFolder
 from cm6.store.identity import Identity, describe, differences, with_defaults
+from cm6.store.record import withheld_by
 
 Level = Literal["recomputed", "hashed", "not checked"]
 Finding = tuple[Level, str]
@@ -48,7 +50,7 @@ class Evidence:
     @cached_property
     def curriculum(self) -> Curriculum:
         assert self.data is not None
-        return open_curriculum(self.data)
+        return withholding(open_curriculum(self.data), withheld_by(self.folder, self.identity))
 
     @cached_property
     def plan(self) -> Plan:

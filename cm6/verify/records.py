@@ -8,6 +8,7 @@ import numpy as np
 from cm6.audit.review import examine
 from cm6.data.content import Chains, digest, read_again
 from cm6.data.manifest import MANIFEST, read_manifest
+from cm6.data.withheld import ids_sha256
 from cm6.errors import UserError
 from cm6.files import json_text, read_json, sha256_file
 from cm6.report.earlier import described, earlier_text
@@ -15,9 +16,10 @@ from cm6.store.folder import EXPORT_WEIGHTS, RunFolder
 from cm6.store.identity import describe, differences, identified_rows, identified_settings
 from cm6.store.ledger import Ledger
 from cm6.store.lineage import Ancestor, lineage
-from cm6.store.losses import mapped_losses
+from cm6.store.losses import mapped_losses, mean_of
 from cm6.store.parting import first_differing_step
 from cm6.store.proof import Proof
+from cm6.store.record import withheld_by
 from cm6.store.results import final_state_sha256, results_of
 from cm6.store.weights import load_weights
 from cm6.verify.evidence import Broken, CannotCheck, Evidence, Finding
@@ -27,7 +29,12 @@ _ENDED = ("finished", "deadline")
 
 def settings(evidence: Evidence) -> Finding:
     parent = evidence.identity["train"]["init_from"]
-    configured = identified_settings(evidence.config, (parent or "a hash") if evidence.config.train.init_from else None)
+    train, without = evidence.config.train, ids_sha256(withheld_by(evidence.folder, evidence.identity))
+    configured = identified_settings(
+        evidence.config,
+        (parent or "a hash") if train.init_from else None,
+        (without or "a hash") if train.without else None,
+    )
     evidence.require_identity(evidence.identity | configured, evidence.folder.config.name)
     return "hashed", "config.yaml agrees with identity.json"
 
@@ -112,7 +119,7 @@ def losses(evidence: Evidence) -> Finding:
             chain = chain.extended([digest([own])])
         if step <= chain.after_step and np.isnan(own).any():
             unknown += 1
-        elif own.astype(np.float64).mean() != mean:
+        elif mean_of(own) != mean:
             raise Broken(f"{path.name} has other losses for step {step:,}")
     if chain != recorded:
         raise Broken(f"{path.name} doesn't have the hash that the checkpoint holds")

@@ -107,9 +107,9 @@ def test_a_file_is_synced_before_its_rename_and_its_folder_after(tmp_path, monke
 def test_a_slow_save_holds_its_own_step_while_training_goes_on(run, reference, monkeypatch):
     write, advance, moved_on = saver.write_checkpoint, Training.advance, threading.Event()
 
-    def slow_write(path, checkpoint):
+    def slow_write(path, checkpoint, guard):
         assert checkpoint["step"] != 5 or moved_on.wait(60)
-        write(path, checkpoint)
+        write(path, checkpoint, guard)
 
     def watched_advance(training, batch, **options):
         advance(training, batch, **options)
@@ -118,7 +118,7 @@ def test_a_slow_save_holds_its_own_step_while_training_goes_on(run, reference, m
 
     monkeypatch.setattr(saver, "write_checkpoint", slow_write)
     monkeypatch.setattr(Training, "advance", watched_advance)
-    run.train()
+    run.train(*reference.settings)
     assert content_hash(read_checkpoint(run.checkpoint(5))) == content_hash(read_checkpoint(reference.checkpoint(5)))
 
 
@@ -143,7 +143,7 @@ def test_a_failed_fsync_deletes_no_older_checkpoint(new_run, reference, monkeypa
         patch.setattr(files, "sync", failing)
         with pytest.raises(RunFailure, match="Input/output error"):
             run.train()
-    assert [path.name for path in run.path.glob("checkpoints/*")] == ["step-00000005.pt"]
+    assert sorted(run.path.glob("checkpoints/*")) == [run.checkpoint(0), run.checkpoint(5)]
     assert run.train().result == reference.result
 
 

@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from cm6.chess import context
-from cm6.chess.evaluate.grading import Questions, grade, questions
+from cm6.chess.evaluate.grading import Policies, Questions, grade, questions
 from cm6.chess.evaluate.intervals import rating_bands, summarize
-from cm6.chess.play.policy import Policy
 from cm6.chess.prepare.split import game_hashes, is_held_out
 from cm6.chess.readers.batches import GameBatch, game_batches
 from cm6.chess.readers.encoder import encode
@@ -40,7 +39,7 @@ class Protocol:
 
 
 def evaluate_games(
-    policy: Policy, paths: Sequence[Path], protocol: Protocol, workers: Workers, passed_over: Sequence[str] = ()
+    policy: Policies, paths: Sequence[Path], protocol: Protocol, workers: Workers, passed_over: Sequence[str] = ()
 ) -> dict[str, Any]:
     tally, graded, labelled = Tally(passed_over=list(passed_over)), [], []
     jobs = (partial(_ask, games, protocol) for games in game_batches(paths, _BATCH_GAMES, protocol.encoding))

@@ -13,6 +13,8 @@ from cm6.types import Array
 
 GRADE = np.dtype([("top1", "?"), ("top3", "?"), ("legal", "?"), ("loss", "f4"), ("choice", "u1", TARGETS)])
 
+Policies = Policy | Sequence[Policy]
+
 _BATCH = 128
 
 
@@ -37,7 +39,13 @@ def questions(x: Array, answers: Sequence[Array] | Array) -> Questions:
     return Questions(x, moves, legal, right)
 
 
-def grade(policy: Policy, asked: Questions) -> Array:
+def grade(policy: Policies, asked: Questions) -> Array:
+    """Two models give a column each."""
+    first, *others = (_grade(one, asked) for one in ([policy] if isinstance(policy, Policy) else policy))
+    return np.stack([first, *others], 1) if others else first
+
+
+def _grade(policy: Policy, asked: Questions) -> Array:
     """Moves rank by their joint probability. The loss is training's: unmasked, and a mean over the three targets."""
     grades = np.zeros(len(asked.x), GRADE)
     for start in range(0, len(grades), _BATCH):

@@ -1,6 +1,7 @@
 """Scores a model on Lichess puzzles."""
 
 import itertools
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -8,9 +9,8 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from cm6.chess.evaluate.grading import Questions, grade, questions
+from cm6.chess.evaluate.grading import Policies, Questions, grade, questions
 from cm6.chess.evaluate.intervals import interval, rating_bands
-from cm6.chess.play.policy import Policy
 from cm6.chess.readers.encoder import decode_boards, encode
 from cm6.chess.readers.games import read_fen
 from cm6.chess.readers.lines import Line, Lines, Target
@@ -22,22 +22,27 @@ from cm6.types import Array
 _BATCH = 256
 
 
-def evaluate_puzzles(policy: Policy, path: Path, rating: int, source: int, workers: Workers) -> dict[str, Any]:
+def evaluate_puzzles(policy: Policies, path: Path, rating: int, source: int, workers: Workers) -> dict[str, Any]:
     """A puzzle is solved if every move of the solver's matches, up to its end or to any mate."""
     puzzles = iter(tqdm(read_puzzles(path), "puzzles", unit=" puzzles", disable=None))
     batches = iter(lambda: list(itertools.islice(puzzles, _BATCH)), [])
-    outcomes, ratings = [], []
+    outcomes: list[tuple[bool, ...]] = []  # by puzzle and model
+    ratings = []
     for batch, asked, mates in workers.run(partial(_ask, batch, rating, source) for batch in batches):
-        grades = grade(policy, asked)
-        turns = zip(grades["top1"].tolist(), grades["choice"].tolist(), mates, strict=True)
-        for puzzle in batch:
-            own = list(itertools.islice(turns, len(puzzle.moves) // 2))
-            endings = (tuple(choice) in mating for right, choice, mating in own if not right or tuple(choice) in mating)
-            outcomes.append(next(endings, True))
-            ratings.append(puzzle.rating)
+        by_model = grade(policy, asked).reshape(len(mates), -1).T
+        outcomes += zip(*(_solved(batch, grades, mates) for grades in by_model), strict=True)
+        ratings += [puzzle.rating for puzzle in batch]
     solved = np.array(outcomes)
     by_rating = {band: _summary(solved[rows]) for band, rows in rating_bands(np.array(ratings)).items()}
     return _summary(solved) | {"rating": rating, "by_rating": by_rating}
+
+
+def _solved(puzzles: list[Puzzle], grades: Array, mates: list[set[Target]]) -> Iterator[bool]:
+    turns = zip(grades["top1"].tolist(), grades["choice"].tolist(), mates, strict=True)
+    for puzzle in puzzles:
+        own = list(itertools.islice(turns, len(puzzle.moves) // 2))
+        endings = (tuple(choice) in mating for right, choice, mating in own if not right or tuple(choice) in mating)
+        yield next(endings, True)
 
 
 def _ask(puzzles: list[Puzzle], rating: int, source: int) -> tuple[list[Puzzle], Questions, list[set[Target]]]:
@@ -52,8 +57,8 @@ def _ask(puzzles: list[Puzzle], rating: int, source: int) -> tuple[list[Puzzle],
 
 
 def _summary(solved: Array) -> dict[str, Any]:
-    return {
-        "puzzles": len(solved),
-        "solved": float(solved.mean()),
-        "solved_interval": interval(solved, np.arange(len(solved))),
-    }
+    def figure(values: Array) -> dict[str, Any]:
+        return {"solved": float(values.mean()), "solved_interval": interval(values, np.arange(len(values)))}
+
+    difference = {"difference": figure(solved[:, 1] - solved[:, 0].astype(float))} if solved.shape[1] > 1 else {}
+    return {"puzzles": len(solved)} | figure(solved[:, 0]) | difference

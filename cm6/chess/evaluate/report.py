@@ -3,11 +3,13 @@
 from typing import Any
 
 from cm6.report.earlier import earlier_text
-from cm6.tables import Cell, table
+from cm6.tables import Cell, printable, table
 
 
 def render_evaluation(report: dict[str, Any]) -> str:
     parts = [f"The weights after step {report['step']:,}. Intervals are 95%."]
+    if other := report.get("other"):
+        parts.append(f"Under each line is the paired difference of {printable(other['path'])} from it.")
     parts += [
         f"Before its run, the model had {earlier_text(ancestor)}. What this run holds out, that may have seen."
         for ancestor in report.get("earlier_training", ())
@@ -21,20 +23,25 @@ def render_evaluation(report: dict[str, Any]) -> str:
     parts += [_moves_table(name.capitalize(), report[name]) for name in ("validation", "theory") if report.get(name)]
     if puzzles := report.get("puzzles"):
         scores = {"all": puzzles} | {f"rating {band}": score for band, score in puzzles["by_rating"].items()}
-        rows = [(name, score["puzzles"], _figure(score, "solved")) for name, score in scores.items()]
-        parts.append(table(rows, ("Puzzles", "puzzles", "solved")))
+        parts.append(table(_rows(scores, "puzzles", ("solved",)), ("Puzzles", "puzzles", "solved")))
     return "\n\n".join(parts)
 
 
 def _moves_table(title: str, scores: dict[str, dict[str, Any]]) -> str:
-    rows: list[tuple[Cell, ...]] = [
-        (name, score["positions"], *(_figure(score, key) for key in ("top1", "top3", "legal", "loss")))
-        for name, score in scores.items()
-    ]
+    rows = _rows(scores, "positions", ("top1", "top3", "legal", "loss"))
     return table(rows, (title, "positions", "top-1", "top-3", "unmasked is legal", "loss"))
 
 
-def _figure(score: dict[str, Any], key: str) -> str:
+def _rows(scores: dict[str, dict[str, Any]], count: str, keys: tuple[str, ...]) -> list[tuple[Cell, ...]]:
+    rows: list[tuple[Cell, ...]] = []
+    for name, score in scores.items():
+        rows.append((name, score[count], *(_figure(score, key) for key in keys)))
+        if "difference" in score:
+            rows.append(("  difference", "", *(_figure(score["difference"], key, "+") for key in keys)))
+    return rows
+
+
+def _figure(score: dict[str, Any], key: str, sign: str = "") -> str:
     scale, digits, unit = (1, 3, "") if key == "loss" else (100, 1, "%")
-    ends = "-".join(f"{scale * end:.{digits}f}" for end in score[f"{key}_interval"] or ())
-    return f"{scale * score[key]:5.{digits}f}{unit}" + (f" ({ends})" if ends else "")
+    ends = (" to " if sign else "-").join(f"{scale * end:{sign}.{digits}f}" for end in score[f"{key}_interval"] or ())
+    return f"{scale * score[key]:{sign}5.{digits}f}{unit}" + (f" ({ends})" if ends else "")

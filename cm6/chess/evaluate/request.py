@@ -1,12 +1,14 @@
 """What `cm6 eval` is asked to score, and the doing of it."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from cm6.chess.context import DEFAULT_RATING
+from cm6.chess.decisions import Decisions
 from cm6.chess.evaluate.curriculum import evaluate_theory, evaluate_validation
 from cm6.chess.evaluate.games import Protocol, evaluate_games
 from cm6.chess.evaluate.puzzles import evaluate_puzzles
@@ -16,7 +18,7 @@ from cm6.chess.readers.batches import find_games
 from cm6.chess.readers.encodings import DEFAULT_ENCODING, check_encoding
 from cm6.chess.readers.folders import passed_over
 from cm6.chess.readers.tally import unread_lines
-from cm6.chess.trace import require_chess
+from cm6.chess.trace import chess_leaves
 from cm6.errors import UserError
 from cm6.parallel import worker_processes
 from cm6.report.earlier import described
@@ -39,6 +41,7 @@ class Request:
     loops: int | None = None
     data: Path | None = None
     encoding: str = DEFAULT_ENCODING  # of the games
+    other: Path | None = None  # a model whose paired difference from the first is reported too
 
 
 def evaluate(request: Request) -> dict[str, Any]:
@@ -49,21 +52,27 @@ def evaluate(request: Request) -> dict[str, Any]:
     others: dict[Path, str] = {}
     games = find_games(request.games, others)
     weights = load_weights(request.model)
-    policy, by_default = (
-        Policy(weights, request.device, request.loops),
-        not (games or request.puzzles or request.theory),
-    )
+    models = [weights, *([load_weights(request.other)] if request.other else [])]
+    policy = [Policy(model, request.device, request.loops) for model in models]
+    by_default = not (games or request.puzzles or request.theory)
     report: dict[str, Any] = {"step": weights.step, "final_state_sha256": weights.sha256}
     report["earlier_training"] = described(lineage(request.model, weights.identity))
+    if request.other:
+        report["other"] = {"path": str(request.other), "step": models[1].step, "final_state_sha256": models[1].sha256}
     split = None
     if by_default or request.theory or request.held_out:
-        curriculum = require_chess(find_curriculum(request.model, weights.identity, request.data), "cm6 eval")
+        curriculum = find_curriculum(request.model, weights.identity, request.data)
+        leaves = [leaf for _, leaf in chess_leaves(curriculum, "cm6 eval")]
         if request.held_out:
-            split = curriculum.manifest.seed, curriculum.manifest.preparation["validation_share"]
+            split, *others_splits = {
+                (leaf.manifest.seed, leaf.manifest.preparation["validation_share"]) for leaf in leaves
+            }
+            if others_splits:
+                raise UserError("--held-out needs a mix whose parts have one --seed and one --validation-share.")
         if by_default:
-            report["validation"] = evaluate_validation(policy, curriculum)
+            report["validation"] = _by_part(leaves, partial(evaluate_validation, policy))
         if by_default or request.theory:
-            report["theory"] = evaluate_theory(policy, curriculum)
+            report["theory"] = _by_part(leaves, partial(evaluate_theory, policy))
         if (by_default or request.theory) and not (report["theory"] or report.get("validation")):
             lacks = "no theory and no validation set" if by_default else "no theory"
             raise UserError(f"The curriculum has {lacks} to score. Give --games or --puzzles instead.")
@@ -76,3 +85,8 @@ def evaluate(request: Request) -> dict[str, Any]:
             for line in unread_lines(report["games"]):
                 print(f"cm6: note: {line}", file=sys.stderr)
     return report
+
+
+def _by_part(leaves: list[Decisions], score: Callable[[Decisions], dict[str, Any]]) -> dict[str, Any]:
+    names = [f"{number} {leaf.folder.name} " if leaves[1:] else "" for number, leaf in enumerate(leaves)]
+    return {name + key: one for name, leaf in zip(names, leaves, strict=True) for key, one in score(leaf).items()}

@@ -1,0 +1,160 @@
+"""Prepares a run from another's checkpoint. It is the folder that its own config would have left, paused there."""
+
+import shlex
+import shutil
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cm6.branch.parting import Course, first_difference, from_the_start
+from cm6.branch.placebo import placebo
+from cm6.config.loading import config_text, load_config
+from cm6.config.settings import Config
+from cm6.config.times import deadline_time
+from cm6.data.curriculum import Curriculum
+from cm6.data.gate import open_verified
+from cm6.data.plan import Plan
+from cm6.data.withheld import ids_sha256, ids_text, read_ids, withholding
+from cm6.errors import UserError
+from cm6.files import atomic_folder, read_json, write_json
+from cm6.store.checkpoint import Checkpoint, read_checkpoint, snapshot, write_checkpoint
+from cm6.store.folder import RunFolder
+from cm6.store.identity import run_identity
+from cm6.store.ledger import Ledger
+from cm6.store.lineage import lineage, stored
+from cm6.store.losses import mapped_losses
+from cm6.store.record import find_curriculum, open_record
+from cm6.store.resume import check_identity
+from cm6.store.weights import load_parent
+from cm6.types import Array
+
+_OF_ONE_RUN = "run.deadline=", "run.stop_after_step="
+
+
+def branch(
+    path: Path,
+    out: Path,
+    without: Path | None = None,
+    placebo_seed: int | None = None,
+    data: Path | None = None,
+    overrides: Sequence[str] = (),
+) -> dict[str, Any]:
+    """`data` is the branch's curriculum: another, or the parent's own if that has moved."""
+    source, new = RunFolder(path), RunFolder(out.resolve())
+    source.read_status()
+    before = load_config(source.config)
+    config = load_config(source.config, [*_OF_ONE_RUN, *overrides], {"run.data": data} if data else {})
+    if config.run.data is None:
+        raise UserError("No curriculum is named. Pass --data DIR.")
+    if config.train.without != before.train.without:
+        without = without or config.train.without
+    curriculum = open_verified(config.run.data)
+    identity = read_json(source.identity)
+    is_the_parents = curriculum.manifest.hashes() == identity["curriculum"]["sha256"]
+    record = open_record(path, config.run.data if is_the_parents else None)
+    if not is_the_parents:
+        open_verified(find_curriculum(path, identity, None).folder)
+    inherited = record.curriculum.withheld if config.train.without == before.train.without else None
+    ids = _withheld(withholding(curriculum, inherited), config, without, placebo_seed)
+
+    values = {"run.data": config.run.data, "run.dir": new.path, "train.without": None if ids is None else new.without}
+    config = load_config(source.config, [*_OF_ONE_RUN, *overrides], values).with_absolute_paths()
+    parent_sha256 = identity["train"]["init_from"]
+    if config.train.init_from != before.train.init_from:
+        parent_sha256 = config.train.init_from and load_parent(config.train.init_from).sha256
+    parent = Course(identity, record.curriculum)
+    child = Course(
+        run_identity(config, curriculum.manifest, parent_sha256, ids_sha256(ids)), withholding(curriculum, ids)
+    )
+    step, cause = first_difference(parent, child)
+    shared = [] if from_the_start(parent, child) else _shared_steps(source, step or parent.plan.steps + 1)
+    with atomic_folder(out) as partial:
+        _write(source, RunFolder(partial), new.path, parent, child, config, shared)
+    return {
+        "first_difference": step,
+        "cause": cause,
+        "from_step": max(shared, default=0),
+        "steps": child.plan.steps,
+        "withheld_states": 0 if ids is None else len(ids),
+        "config": str(new.config),
+    }
+
+
+def _withheld(curriculum: Curriculum, config: Config, file: Path | None, seed: int | None) -> Array | None:
+    """Those that the parent withholds, and these."""
+    if file is None:
+        if seed is not None:
+            raise UserError("--placebo stands in for the states of a list. Name that with --without FILE.")
+        return curriculum.withheld
+    ids = read_ids(file)
+    withholding(curriculum, ids, file)
+    if seed is not None:
+        ids = placebo(curriculum, Plan(len(curriculum.schedule), config.train), ids, seed)
+    return ids if curriculum.withheld is None else np.union1d(ids, curriculum.withheld)
+
+
+def _shared_steps(source: RunFolder, first_different: int) -> list[int]:
+    """The last kept step before the two part, after step 0 if that is kept too."""
+    kept = [step for step in source.checkpoint_steps() if step < first_different]
+    if not kept:
+        raise UserError(
+            f"The branch first differs at step {first_different:,}, and {source.path} keeps no checkpoint before it. "
+            "Train the new config from the start, and let run.keep_every keep more of a run to branch from."
+        )
+    return [step for step in kept if step in (0, kept[-1])]
+
+
+def _write(
+    source: RunFolder, folder: RunFolder, home: Path, parent: Course, child: Course, config: Config, steps: list[int]
+) -> None:
+    write_json(folder.identity, child.identity)
+    folder.config.write_text(config_text(config), encoding="utf-8")
+    if child.curriculum.withheld is not None:
+        folder.without.write_bytes(ids_text(child.curriculum.withheld))
+    step = max(steps, default=0)
+    folder.write_status("paused", step, child.plan.cursor(step), f"branched from {source.path.resolve()}")
+    if not steps:
+        return
+    folder.checkpoint(0).parent.mkdir()
+    for kept in steps:
+        checkpoint = read_checkpoint(source.checkpoint(kept))
+        check_identity(checkpoint["identity"], parent.identity, source)
+        write_checkpoint(folder.checkpoint(kept), _as_the_childs(checkpoint, parent, child, config))
+    mapped_losses(source.losses)[: child.plan.cursor(step)].tofile(folder.losses)
+    if ancestors := lineage(source.path, parent.identity):
+        write_json(folder.lineage, stored(ancestors, home))
+    if source.tensorboard.is_dir():  # The first launch cuts them back.
+        shutil.copytree(source.tensorboard, folder.tensorboard)
+
+
+def _as_the_childs(checkpoint: Checkpoint, parent: Course, child: Course, config: Config) -> Checkpoint:
+    cursor, ledger, deadline = child.plan.cursor(checkpoint["step"]), Ledger(child.curriculum), config.run.deadline
+    ledger.assume(cursor)
+    metrics = checkpoint["metrics"]
+    if parent.identity["curriculum"] != child.identity["curriculum"]:
+        metrics = metrics | {"validations": {}, "probes": {}}  # They may have been of other rows.
+    exposures = ledger.reconciled(cursor) | {"entries_not_trained": child.plan.schedule_entries - cursor}
+    return checkpoint | {
+        "identity": child.identity,
+        "terminal": False,
+        "ended": None,
+        "deadline": deadline_time(deadline, time.time()) if deadline else None,
+        "deadline_setting": deadline,
+        "exposures": snapshot(exposures),
+        "breakdown": ledger.breakdown(),
+        "metrics": metrics,
+    }
+
+
+def render_branch(report: dict[str, Any]) -> str:
+    step = report["first_difference"]
+    parting = f"It first differs at step {step:,}, by {report['cause']}." if step else "It differs in no step."
+    withheld = f" It withholds {report['withheld_states']:,} states." * bool(report["withheld_states"])
+    return (
+        f"The branch goes on from step {report['from_step']:,} of {report['steps']:,}. {parting}{withheld} "
+        "To train it:\n\n"
+        f"    torchrun --nproc_per_node=2 -m cm6.train --config {shlex.quote(report['config'])}"
+    )

@@ -1,0 +1,91 @@
+"""What a branch's change did: the paired change in each row's loss, beside that of placebos."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cm6.config.loading import load_config
+from cm6.errors import UserError
+from cm6.files import read_json
+from cm6.report.intervals import interval
+from cm6.store.folder import RunFolder
+from cm6.store.identity import describe, differences
+from cm6.store.record import withheld_by
+from cm6.store.weights import Weights, load_weights
+from cm6.train.replay import rebuilt
+from cm6.train.tasks import load_tensors
+from cm6.types import Array
+
+
+def effect(
+    run: Path,
+    branch: Path,
+    placebos: Sequence[Path] = (),
+    data: Path | None = None,
+    task: str | None = None,
+    trust_code: bool = False,
+) -> dict[str, Any]:
+    """Every model is scored on the states that `branch` withholds, and on `run`'s validation set."""
+    weights = [_final_weights(path) for path in (run, branch, *placebos)]
+    for other in weights[1:]:
+        if changes := differences({"model": weights[0].identity["model"]}, {"model": other.identity["model"]}):
+            raise UserError(f"{other.path} is no branch of {run}: {describe(changes, 'in the run', 'there')}.")
+    folder = RunFolder(run)
+    if not ((model := load_config(folder.config).model).built_in or task or trust_code):
+        raise UserError(f"This runs the code that the run names, {model.kind!r}. If you trust it, add --trust-code.")
+    own, listed = (withheld_by(RunFolder(one.path), one.identity) for one in weights[:2])
+    ids = np.empty(0, np.int64) if listed is None else np.setdiff1d(listed, () if own is None else own)
+    values = {"run.device": "auto"} | ({"model.kind": task} if task else {})
+    with rebuilt(folder, data, read_json(folder.identity), values) as training:
+        curriculum = training.setup.curriculum
+        if len(ids) and ids[-1] >= curriculum.states:
+            raise UserError(f"{branch} withholds states that the curriculum of {run} lacks.")
+        sets = {"withheld": curriculum.rows(ids, np.zeros(len(ids), np.uint16)), "validation": curriculum.validation()}
+        groups = {"withheld": curriculum.groups(ids), "validation": np.arange(curriculum.manifest.validation_states)}
+        losses = []
+        for one in weights:
+            load_tensors(training.learner.task, one.tensors)
+            losses.append({name: training.validator.score_rows(rows).get("loss") for name, rows in sets.items()})
+    changed = [
+        {"run": str(one.path)} | {name: _change(losses[0][name], after[name], groups[name]) for name in sets}
+        for one, after in zip(weights[1:], losses[1:], strict=True)
+    ]
+    return changed[0] | {"parent": str(run), "placebos": changed[1:], "verdict": _verdict(*changed)}
+
+
+def _final_weights(path: Path) -> Weights:
+    if not RunFolder(path).results.exists():
+        state = RunFolder(path).read_status()["state"]
+        raise UserError(f"{path} has not ended: it is {state}. Train it with --config {RunFolder(path).config}.")
+    return load_weights(path)
+
+
+def _change(before: Array | None, after: Array | None, groups: Array) -> dict[str, Any] | None:
+    if before is None or after is None:
+        return None
+    return {
+        "states": len(before),
+        "groups": len(np.unique(groups)),
+        "loss_before": float(before.mean()),
+        "mean_change": float((after - before).mean()),
+        "interval": interval(after - before, groups, fewest=2),
+    }
+
+
+def _verdict(branch: dict[str, Any], *placebos: dict[str, Any]) -> str:
+    name = "withheld" if branch["withheld"] else "validation"
+    if not placebos or not branch[name]:
+        return (
+            "With no placebo, this can't be told from drift: any change sends training down another path. "
+            "Make some with `cm6 branch --placebo SEED`."
+        )
+    drift = [placebo[name]["mean_change"] for placebo in placebos]
+    low, high = branch[name]["interval"] or [branch[name]["mean_change"]] * 2
+    apart = low > max(0, *drift) or high < min(0, *drift)
+    return (
+        f"On the {name} states, the placebos change the loss by {min(drift):+.4f} to {max(drift):+.4f}. "
+        f"The branch's {'interval' if branch[name]['interval'] else 'change'} "
+        + ("lies beyond all of them." if apart else "doesn't lie beyond them and 0, so it may be drift.")
+    )

@@ -1,0 +1,62 @@
+"""`train.without`: the list of states that a run withholds."""
+
+import csv
+import hashlib
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from cm6.data.curriculum import Curriculum
+from cm6.errors import UserError
+from cm6.types import Array
+
+
+def read_ids(path: Path) -> Array:
+    """Ids one to a line, or the `state` column of a table. They come back sorted, each once."""
+    try:
+        lines = path.read_text(encoding="utf-8-sig").splitlines()
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not UTF-8 text. Save it as that, such as with 'CSV UTF-8'.") from error
+    ids: list[int] = []
+    column, delimiter = None, ","
+    for number, line in enumerate(lines, 1):
+        if not line.strip(' \t,;"') or line.lstrip().startswith("#") or line.startswith("sep="):
+            continue
+        if column is None and not ids and "state" in re.split(r'[\s,;"]+', line.lower()):
+            delimiter = next((sign for sign in "\t;" if sign in line), ",")
+            names = [name.lower() for name in _cells(line, delimiter)]
+            column = names.index("state") if "state" in names else None
+            if column is not None:
+                continue
+        cells = _cells(line.rstrip(" \t,;") if column is None else line, delimiter)
+        text = ",".join(cells) if column is None else "".join(cells[column : column + 1])
+        # Not 1.000 or 1,000, which a spreadsheet may mean as a thousand or as one.
+        if not (found := re.fullmatch(r"([0-9]{1,18})(\.00?)?", text)):
+            raise UserError(
+                f"{path}, line {number}: {text!r:.40} is no state id. Give plain whole numbers, one to a line, "
+                "or a table whose first line names the column `state`, as from `cm6 trace --csv`."
+            )
+        ids.append(int(found[1]))
+    return np.unique(np.array(ids, np.int64))
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return [cell.strip() for cell in next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True))]
+
+
+def ids_text(ids: Array) -> bytes:
+    return "".join(f"{state}\n" for state in ids.tolist()).encode()
+
+
+def ids_sha256(ids: Array | None) -> str | None:
+    return None if ids is None else hashlib.sha256(ids_text(ids)).hexdigest()
+
+
+def withholding(curriculum: Curriculum, ids: Array | None, where: object = "train.without") -> Curriculum:
+    if ids is not None and len(ids) and ids[-1] >= curriculum.states:
+        raise UserError(f"{where} has the id {ids[-1]}, and the curriculum's last is {curriculum.states - 1}.")
+    if ids is not None and len(ids) == curriculum.states:
+        raise UserError(f"{where} has every state of the curriculum, which leaves nothing to train on.")
+    return replace(curriculum, withheld=ids)

@@ -1,0 +1,1 @@
+"""`cm6 mix`: one schedule over several curricula, from a recipe of stages."""

@@ -1,0 +1,185 @@
+"""A branch is only a saving of time: it ends as its config would from step 0."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+import cm6 as api
+from benchmarks.warm import WarmJob
+from cm6.train import main
+from tests.api.tasks import some_arrays
+from tests.harness import Run
+from tests.mix.parts import by_passes, mixed, schedule
+
+
+def from_step_0(branch):
+    again = Run(branch.path.with_name("again"), branch.data)
+    assert main(["--config", str(branch.config), "--run-dir", str(again.path)]) == 0
+    return again
+
+
+def same_end(first, second):
+    return first.result == second.result and first.losses.read_bytes() == second.losses.read_bytes()
+
+
+def late_states(parent):
+    """Four that only step 8 shows."""
+    return [state for state in schedule(parent.data)["record"][112:128].tolist() if state < 160][:4]
+
+
+def test_with_states_withheld(cm6, parent, branch_of, listing):
+    branch, report = branch_of(parent, "--without", listing(ids := late_states(parent)))
+    assert (report["first_difference"], report["from_step"], report["withheld_states"]) == (8, 6, 4)
+    assert same_end(branch, from_step_0(branch))
+    assert branch.result[0] != parent.result[0]
+    assert cm6("verify", branch.path, "--full", "--trust-code", "--json")["status"] == "PASS"
+
+    ours, theirs = api.Run(branch.path).exposures(), api.Run(parent.path).exposures()
+    kept = ~np.isin(theirs["state"], ids)
+    assert all((ours[name] == theirs[name][kept]).all() for name in ("step", "lane", "state", "showing"))
+    through = ours["step"] <= 8  # Their dropout stays too, so that step's other rows have the losses that they had.
+    assert (ours["loss"][through] == theirs["loss"][kept][through]).all()
+    assert (branch.report["exposures"]["withheld_entries"], branch.report["exposures"]["decision_exposures"]) == (
+        4,
+        232,
+    )
+    assert "withheld" in cm6("trace", branch.path, f"--state={ids[0]}")
+    assert "withheld" in cm6("inspect", branch.path)
+
+
+def test_on_another_process_count_and_with_no_parent(parent, branch_of, listing, tmp_path):
+    copy = Run(shutil.copytree(parent.path, tmp_path / "parent"), parent.data)
+    branch, _ = branch_of(copy, "--without", ids := listing(late_states(parent)), train=False)
+    shutil.rmtree(copy.path)
+    ids.unlink()
+    with WarmJob(["--config", str(branch.config)]) as job:
+        assert job.wait() == 0, job.output
+    assert "Resuming after step 6" in job.output
+    assert same_end(branch, from_step_0(branch))
+
+
+def test_with_a_longer_mix(cm6, parent, branch_of, tmp_path):
+    a, b = (parent.data.with_name(name) for name in "ab")
+    longer = mixed(tmp_path / "longer", by_passes({a: 1, b: 2}), by_passes({a: 1}))
+    branch, report = branch_of(parent, "--data", longer)
+    assert (report["first_difference"], report["cause"]) == (14, "the learning rate")
+    assert (report["from_step"], report["steps"]) == (12, 25)
+    assert same_end(branch, from_step_0(branch))
+    assert cm6("verify", branch.path, "--full", "--trust-code", "--json")["status"] == "PASS"
+
+
+@pytest.mark.parametrize(
+    ("setting", "first", "start"),
+    [
+        ("train.decay_fraction=0.4", 11, 9),
+        ("train.max_steps=10", 10, 9),
+        ("train.lr=0.01", 1, 0),
+        ("train.seed=5", 1, 0),
+    ],
+)
+def test_with_another_decay_length_or_setting(parent, branch_of, setting, first, start):
+    branch, report = branch_of(parent, "--set", setting)
+    assert (report["first_difference"], report["from_step"]) == (first, start)
+    assert same_end(branch, from_step_0(branch))
+    assert branch.result[0] != parent.result[0]
+
+
+def test_a_checkpoint_past_the_first_difference_would_be_noticed(parent, branch_of, monkeypatch):
+    monkeypatch.setattr("cm6.branch.branching.first_difference", lambda *_: (13, "a mistake"))
+    branch, _ = branch_of(parent, "--set=train.decay_fraction=0.4")
+    assert branch.result[0] != from_step_0(branch).result[0]
+
+
+def test_an_empty_list_gives_the_parents_weights(parent, branch_of, listing):
+    branch, report = branch_of(parent, "--without", listing([]))
+    assert report["first_difference"] is None
+    assert branch.result[0] == parent.result[0]
+    assert same_end(branch, from_step_0(branch))
+
+
+def test_a_withheld_rows_content_changes_nothing(parent, listing, tmp_path):
+    """State 0 is the one that blank rows are otherwise made of."""
+
+    def weights(name, image, *settings):
+        rows = some_arrays(42)
+        rows["image"][[0, 17]] = image
+        api.prepare_arrays(rows, tmp_path / f"{name} data")
+        return Run(tmp_path / name, tmp_path / f"{name} data", parent.settings).train(*settings).result[0]
+
+    without = f"train.without={listing([0, 17])}"
+    assert weights("zero", 0, without) == weights("huge", 1e30, without)
+    assert weights("kept zero", 0) != weights("kept one", 1)
+
+
+def test_the_loss_keeps_its_divisor_and_a_whole_step_can_be_withheld(parent, listing, tmp_path):
+    rows = {name: array.repeat(32, 0) for name, array in some_arrays(1).items()}
+    api.prepare_arrays(rows, data := tmp_path / "alike")
+    plain, ids = (parent.settings[0].replace("Awkward", "Plain"),), schedule(data)["record"]
+    full = Run(tmp_path / "full", data, plain).train()
+    less = Run(tmp_path / "less", data, plain).train(f"train.without={listing([*ids[:4], *ids[16:]])}")
+    norms = [run.newest()["metrics"]["steps"]["gradient_norm"].tolist() for run in (full, less)]
+    assert norms[1] == pytest.approx([0.75 * norms[0][0], 0])
+
+
+def test_a_placebo_withholds_as_many_others_from_the_same_steps(parent, branch_of, listing):
+    fed = api.Run(parent.path).exposures()
+    first_steps = fed["step"][np.unique(fed["state"], return_index=True)[1]]
+    path, lists = listing(ids := [*late_states(parent), 3, 170]), []
+    for number, seed in enumerate((1, 1, 2)):
+        placebo, _ = branch_of(parent, "--without", path, f"--placebo={seed}", name=f"p{number}", train=False)
+        lists.append(np.loadtxt(placebo.without, int).tolist())
+        assert not set(ids) & set(lists[-1])
+        assert sorted(first_steps[lists[-1]]) == sorted(first_steps[ids])
+    assert lists[0] == lists[1] != lists[2]
+
+
+def test_a_branch_of_a_branch_keeps_its_list(parent, branch_of, listing):
+    first, _ = branch_of(parent, "--without", listing([3]), name="first")
+    second, report = branch_of(first, "--without", listing(late_states(parent)))
+    assert (report["withheld_states"], report["first_difference"]) == (5, 8)
+    assert same_end(second, from_step_0(second))
+
+
+def test_a_games_trace_is_a_list_and_chess_branches_too(cm6, reference, games, branch_of, tmp_path):
+    (tmp_path / "some.pgn").write_text("[Event".join((games / "games.pgn").read_text().split("[Event")[:6]))
+    (tmp_path / "ids.csv").write_text(cm6("trace", reference.path, "--games", tmp_path / "some.pgn", "--csv"))
+    branch, report = branch_of(reference, "--without", tmp_path / "ids.csv")
+    assert report["withheld_states"] > 10
+    assert same_end(branch, from_step_0(branch))
+    before, after = (cm6("trace", run.path, "--games", tmp_path / "some.pgn", "--json") for run in (reference, branch))
+    assert after["all"]["context"] == 0 < before["all"]["context"]
+    assert 1 < cm6("effect", reference.path, branch.path, "--json")["withheld"]["groups"] < report["withheld_states"]
+
+
+def test_tokens_branch_too(text_data, branch_of, listing, tmp_path):
+    run = Run(tmp_path / "run", text_data, ("model.kind=causal",)).train()
+    branch, report = branch_of(run, "--without", listing(schedule(text_data)["record"][200:203]))
+    assert report["from_step"] == 10
+    assert same_end(branch, from_step_0(branch))
+
+
+def test_a_run_does_not_resume_with_another_list(parent, listing, tmp_path):
+    run = Run(tmp_path / "run", parent.data, (*parent.settings, f"train.without={listing([1])}"))
+    run.train("run.stop_after_step=2")
+    listing([2])
+    with pytest.raises(api.UserError, match="train.without"):
+        run.train()
+
+
+def test_bad_input_is_refused_and_leaves_no_folder(cm6, parent, listing, tmp_path):
+    bare = Run(shutil.copytree(parent.path, tmp_path / "bare"), parent.data)
+    for step in (0, 3, 6):
+        bare.checkpoint(step).unlink()
+    for run, flags, cause in (
+        (parent, ["--without", listing([5, 198], "far")], "has the id 198, and the curriculum's last is 197"),
+        (parent, ["--without", listing(range(198), "all")], "nothing to train on"),
+        (parent, ["--without", listing(range(150), "most"), "--placebo=1"], "others to withhold"),
+        (parent, ["--without", tmp_path / "none"], "none"),
+        (parent, ["--placebo=1"], "--without FILE"),
+        (parent, ["--set=train.decoy=1"], "train.decay"),
+        (bare, ["--without", listing(late_states(parent))], "step 8, and"),
+    ):
+        assert cause in cm6("branch", run.path, "--out", tmp_path / "new", *flags, status=2)
+        assert not list(tmp_path.glob("*new*"))
+    assert "exists" in cm6("branch", parent.path, "--out", bare.path, status=2)

@@ -1,0 +1,49 @@
+import numpy as np
+import pytest
+import torch
+
+import cm6 as api
+from tests.api.conftest import TASKS
+from tests.api.tasks import Plain, some_arrays
+from tests.harness import Run
+
+
+@pytest.fixture
+def planted(tmp_path):
+    """Rows 0 to 11 are a kind of image that no other row has. Returns the run and all rows."""
+    rows = some_arrays(200)
+    rows["image"][:12, 0, :2] -= 9
+    rows["label"][:12] = 2
+    api.prepare_arrays(rows, tmp_path / "data", validation=some_arrays(40, 1), passes=4)
+    return Run(tmp_path / "run", tmp_path / "data", (f"model.kind={TASKS}:Plain", "train.lr=0.02")).train(), rows
+
+
+def test_a_planted_effect_stands_out_from_its_placebos_and_a_placebos_does_not(
+    cm6, planted, branch_of, listing, tmp_path
+):
+    (run, rows), flags = planted, ("--without", listing(range(12)))
+    branch, _ = branch_of(run, *flags, name="<b>")
+    placebos = [branch_of(run, *flags, f"--placebo={seed}", name=f"placebo{seed}")[0].path for seed in (1, 2, 3)]
+    report = cm6("effect", run.path, branch.path, *placebos, "--trust-code", "--json", "--html", tmp_path / "e.html")
+
+    batch = {name: torch.from_numpy(array[:12]) for name, array in rows.items()}
+    before, after = (api.Run(one.path).model(Plain)(batch).detach().numpy() for one in (run, branch))
+    mean, reach = (after - before).mean(), 2.201 * np.std(after - before, ddof=1) / 12**0.5
+    assert report["withheld"]["mean_change"] == pytest.approx(mean, rel=1e-4)
+    assert report["withheld"]["interval"] == pytest.approx([mean - reach, mean + reach], abs=0.02 * reach)
+    validation = [one.report["metrics"]["validation"]["all"]["loss"] for one in (run, branch)]
+    assert report["validation"]["mean_change"] == pytest.approx(validation[1] - validation[0], abs=1e-6)
+    assert len(report["placebos"]) == 3
+    assert "lies beyond all of them" in report["verdict"]
+    page = (tmp_path / "e.html").read_text()
+    assert (page.count("<svg"), page.count("<circle"), page.count("<b>")) == (2, 8, 0)
+
+    assert "may be drift" in cm6("effect", run.path, *placebos, "--trust-code")
+    assert "With no placebo, this can't be told from drift" in cm6("effect", run.path, branch.path, "--trust-code")
+
+
+def test_effect_runs_no_code_unasked_and_needs_ended_runs_of_one_model(cm6, parent, reference, branch_of):
+    branch, _ = branch_of(parent, "--set=train.lr=0.1", train=False)
+    assert "has not ended" in cm6("effect", parent.path, branch.path, "--trust-code", status=2)
+    assert "--trust-code" in cm6("effect", parent.path, parent.path, status=2)
+    assert "is no branch of" in cm6("effect", reference.path, parent.path, status=2)

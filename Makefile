@@ -46,6 +46,7 @@ bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.trace
 	$(BIN)/python -m benchmarks.proof
+	$(BIN)/python -m benchmarks.mix
 	$(if $(GAMES),$(BIN)/python -m benchmarks.prepare $(GAMES))
 	$(if $(NANOGPT),$(BIN)/python -m benchmarks.nanogpt $(NANOGPT))
 

@@ -1,6 +1,7 @@
 """Work that runs ahead of its consumer, in order, on threads or on processes that die with their parent."""
 
 import ctypes
+import gc
 import os
 import signal
 import sys
@@ -51,5 +52,9 @@ def _start_worker() -> None:
 def worker_processes(count: int | None = None) -> Iterator[Workers]:
     """Yield `count` processes, by default one for each core that this process may use."""
     count = count or (len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1)
-    with ProcessPoolExecutor(count, initializer=_start_worker) as executor:
-        yield Workers(executor, ahead=2 * count)
+    gc.freeze()  # A fork that collects its parent's garbage, such as a process group, waits for threads that it lacks.
+    try:
+        with ProcessPoolExecutor(count, initializer=_start_worker) as executor:
+            yield Workers(executor, ahead=2 * count)
+    finally:
+        gc.unfreeze()

@@ -1,5 +1,6 @@
 """`cm6.fit`: `train.py` as a function."""
 
+import gc
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -44,6 +45,7 @@ def fit(
     die_with_launcher()
     with signals.borrowed(), as_mistakes(), kept_randomness(gpus), kept_flags(), torch.enable_grad():
         launch(loaded, Path(resume).expanduser() if resume else None, signals, task=chosen)
+    gc.collect()  # Frees the process group, on which a later fork of the caller's, as for a DataLoader, could hang.
     assert loaded.run.dir is not None
     return Run(
         loaded.run.dir, task=chosen or (None if loaded.model.built_in else loaded.with_absolute_paths().model.kind)

@@ -55,7 +55,7 @@ def test_on_another_process_count_and_with_no_parent(parent, branch_of, listing,
     ids.unlink()
     with WarmJob(["--config", str(branch.config)]) as job:
         assert job.wait() == 0, job.output
-    assert "Resuming after step 6" in job.output
+        assert "Resuming after step 6" in job.output
     assert same_end(branch, from_step_0(branch))
 
 
@@ -148,7 +148,7 @@ def test_a_games_trace_is_a_list_and_chess_branches_too(cm6, reference, games, b
     assert report["withheld_states"] > 10
     assert same_end(branch, from_step_0(branch))
     before, after = (cm6("trace", run.path, "--games", tmp_path / "some.pgn", "--json") for run in (reference, branch))
-    assert after["all"]["context"] == 0 < before["all"]["context"]
+    assert after["context_trained"] == 0 < before["context_trained"]
     assert 1 < cm6("effect", reference.path, branch.path, "--json")["withheld"]["groups"] < report["withheld_states"]
 
 

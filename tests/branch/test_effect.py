@@ -28,7 +28,7 @@ def test_a_planted_effect_stands_out_from_its_placebos_and_a_placebos_does_not(
 
     batch = {name: torch.from_numpy(array[:12]) for name, array in rows.items()}
     before, after = (api.Run(one.path).model(Plain)(batch).detach().numpy() for one in (run, branch))
-    mean, reach = (after - before).mean(), 2.201 * np.std(after - before, ddof=1) / 12**0.5
+    mean, reach = float((after - before).mean()), 2.201 * float(np.std(after - before, ddof=1)) / 12**0.5
     assert report["withheld"]["mean_change"] == pytest.approx(mean, rel=1e-4)
     assert report["withheld"]["interval"] == pytest.approx([mean - reach, mean + reach], abs=0.02 * reach)
     validation = [one.report["metrics"]["validation"]["all"]["loss"] for one in (run, branch)]

@@ -39,7 +39,7 @@ def test_any_mix_holds_its_shares_and_showings_and_a_new_stage_moves_no_entry(pa
     stages = [random_stage(rng, parts) for _ in range(3)]
     shorter = schedule(mixed(tmp_path / "shorter", *stages[:2], seed=seed))
     monkeypatch.setattr(order, "_CHUNK", 13)  # Nor does the size of a chunk show.
-    monkeypatch.setattr(files, "CHUNK", 17)
+    monkeypatch.setattr(files, "_CHUNK", 17)
     entries = schedule(mixed(tmp_path / "mix", *stages, seed=seed))
     assert entries[: len(shorter)].tobytes() == shorter.tobytes()
 

@@ -1,10 +1,13 @@
 """Living with many runs: the best checkpoint, runs side by side, and two models' paired difference."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
 
 import cm6 as api
+from cm6.chess.play.uci import serve
 from cm6.store.weights import load_weights
 from tests.api.conftest import TASKS
 from tests.api.tasks import Plain, some_arrays
@@ -31,9 +34,11 @@ def test_the_best_checkpoint_is_kept_through_a_resume_and_changes_no_result(cm6,
     assert "run.keep_best=true" in cm6("export", plain.best, "--out", tmp_path / "none", status=2)
 
 
-def test_eval_takes_the_best_checkpoint(cm6, run):
+def test_eval_and_uci_take_the_best_checkpoint(cm6, run):
     run.train("run.keep_best=true", "run.validate_every=7", "train.lr=0.3")
     assert cm6("eval", run.best, "--json")["step"] == load_weights(run.best).step
+    serve(run.best, ["position startpos", "go"], (lines := []).append)
+    assert re.fullmatch(r"bestmove [a-h][12][a-h][34]", lines[-1])
 
 
 def test_keep_best_needs_a_validation_set(tmp_path):
@@ -60,8 +65,8 @@ def test_several_runs_give_one_table_and_page_with_only_the_settings_that_differ
 def test_two_models_give_their_paired_difference(cm6, trained, games):
     early, late = trained().checkpoint(50), trained().path
     flags = "--games", games / "games.pgn", "--json"
-    first, second = (cm6("eval", model, *flags)["games"]["all"] for model in (early, late))
-    paired = cm6("eval", early, late, *flags)["games"]["all"]
+    first, second = (cm6("eval", model, *flags)["games"] for model in (early, late))
+    paired = cm6("eval", early, late, *flags)["games"]
     assert paired["loss"] == first["loss"]
     for name in ("top1", "loss"):
         assert paired["difference"][name] == pytest.approx(second[name] - first[name], abs=1e-6)

@@ -144,6 +144,11 @@ def test_every_move_of_the_solver_must_match(cm6, trained, puzzles, tmp_path):
     by_rating = {band: part["solved"] for band, part in report["by_rating"].items()}
     assert by_rating == {"800-1199": 1, "1200-1599": 0, "1600-1999": 0}
 
+    early, flags = trained().checkpoint(0), ("--puzzles", tmp_path / "p.csv", "--json")
+    alone, paired = (cm6("eval", *models, *flags)["puzzles"] for models in ([early], [trained().path, early]))
+    assert paired["difference"]["solved"] == pytest.approx(alone["solved"] - 1 / 3)
+    assert paired["difference"]["solved"] < 0
+
 
 @pytest.mark.parametrize(
     ("listed", "played", "solved"),

@@ -26,9 +26,13 @@ data/demo: | data/generated
 data/generated: | $(INSTALLED)
 	$(BIN)/cm6 generate --out $@
 
+# The workers fill the cores, so a library's own threads would only spin.
+test quick: export OMP_NUM_THREADS := 1
+test quick: export OMP_WAIT_POLICY := passive
+
 # Three workers, because many tests spend their time waiting for other processes.
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses=3 --dist=loadfile
+	$(BIN)/pytest --numprocesses=3 --dist=loadfile --no-loadscope-reorder
 
 quick: $(INSTALLED)
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile -q cm6 tests/config tests/data tests/chess/readers tests/chess/test_*.py \

@@ -3,6 +3,7 @@
 A WarmJob is torchrun's own code with its own store, signals and restarts. Only its start and its workers' differ.
 """
 
+import gc
 import multiprocessing
 import os
 import runpy
@@ -21,7 +22,8 @@ from torch.distributed.elastic.multiprocessing.subprocess_handler import Subproc
 from benchmarks.job import Job
 
 WARM = multiprocessing.get_context("forkserver")
-WARM.set_forkserver_preload([__name__, "pytest", "torch._dynamo", "cm6.train.check", "cm6.chess.model.board"])
+WARM.set_forkserver_preload(["pytest", "cm6.train.check", "cm6.chess.model.board", "cm6.text.causal", __name__])
+gc.freeze()  # A fork's collections would copy every page of what is imported.
 
 
 class Forked:

@@ -52,9 +52,6 @@ def _start_worker() -> None:
 def worker_processes(count: int | None = None) -> Iterator[Workers]:
     """Yield `count` processes, by default one for each core that this process may use."""
     count = count or (len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1)
-    gc.freeze()  # A fork that collects its parent's garbage, such as a process group, waits for threads that it lacks.
-    try:
-        with ProcessPoolExecutor(count, initializer=_start_worker) as executor:
-            yield Workers(executor, ahead=2 * count)
-    finally:
-        gc.unfreeze()
+    gc.collect()  # A fork that collects its parent's garbage, such as a process group, waits for threads that it lacks.
+    with ProcessPoolExecutor(count, initializer=_start_worker) as executor:
+        yield Workers(executor, ahead=2 * count)

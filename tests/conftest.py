@@ -1,4 +1,5 @@
 import functools
+import gc
 import itertools
 import json
 import shutil
@@ -12,6 +13,15 @@ from cm6.chess.prepare.recipe import Recipe
 from cm6.cli import main
 from cm6.text.prepare import prepare_tokens
 from tests.harness import STATES, Run
+
+
+# They wait longest for each of their tests, so the workers start with them.
+FIRST = "test_slurm.py", "test_project.py", "test_exactness.py", "test_stopping.py", "test_saving.py"
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name not in FIRST)
+    gc.freeze()  # What is imported stays, and each collection would go through it.
 
 
 def pytest_runtest_setup(item):

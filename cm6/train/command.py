@@ -1,6 +1,8 @@
 """The trainer's command line."""
 
 import argparse
+import gc
+import importlib
 import os
 import sys
 import traceback
@@ -77,8 +79,18 @@ def read_config(argv: Sequence[str] | None) -> "Config":
     return load_config(arguments.config, overrides)
 
 
+def _import_the_trainer() -> None:
+    """Out of the garbage collector's sight, which would spend seconds on torch's objects, now and at the exit."""
+    if "torch" not in sys.modules:
+        gc.disable()
+        importlib.import_module("cm6.train.launch")
+        gc.freeze()
+        gc.enable()
+
+
 def _run(argv: Sequence[str] | None, signals: Signals) -> None:
     arguments, config = _parser().parse_args(argv), read_config(argv)
+    _import_the_trainer()
     if arguments.check:
         from cm6.train.check import check
 

@@ -45,7 +45,7 @@ class Learner:
     ) -> None:
         self.task, self.device, self.lanes = scorer.task, hardware.device, team.own_lanes(settings.lanes)
         self.random_states = [seeded_state(settings.seed, lane, self.device) for lane in self.lanes]
-        self._measures, self._seed = measures, settings.seed
+        self._measures, self._seed, self._cuda_graphs = measures, settings.seed, settings.cuda_graphs
 
         compiler = partial(compile_untimed, cuda_graphs=settings.cuda_graphs) if settings.compile else None
         self.update = Update(self.task, settings, hardware.bf16, compiler)
@@ -90,7 +90,8 @@ class Learner:
         return torch.stack(values)
 
     def _run_lane(self, rows: dict[str, Tensor], real_B: Tensor, step_rows: int) -> Tensor:
-        torch.compiler.cudagraph_mark_step_begin()
+        if self._cuda_graphs:  # Only then, because it imports all of Inductor.
+            torch.compiler.cudagraph_mark_step_begin()
         with in_users_code():
             scored = Scored(self._ddp(self.task.augment(rows)), len(real_B))
         if scored.measures != self._measures:

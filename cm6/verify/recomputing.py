@@ -142,8 +142,7 @@ class Recomputation:
             changes = differences(kept["environment"] | {"cm6": ""}, here | {"cm6": ""})
             if changes and not self._evidence.full:
                 return "not checked", f"this machine gives other bytes: {describe(changes, 'in the run', 'here')}"
-            marked = " The run is marked as not exact." if kept["inexact"] else ""
-            raise Broken(f"{broken}.{marked} {known_differences(kept, here, now)}") from broken
+            raise Broken(f"{broken}. {known_differences(kept, here, now)}") from broken
         return "recomputed", what
 
     def export(self) -> Finding:

@@ -45,7 +45,7 @@ def test_an_edit_that_changes_the_arithmetic_is_refused_or_marked(own, cm6):
     assert contents(run.path) == before
     run.train("run.allow_inexact=true", "run.stop_after_step=7").train()
     assert (run.report["exact"], run.report["inexact"]) == (False, ["arithmetic"])
-    assert "marked as not exact" in cm6("verify", run.path, "--full", "--trust-code", status=1)
+    assert "not exact: it had more than one arithmetic" in cm6("verify", run.path, "--full", "--trust-code", status=1)
 
 
 def test_an_edit_that_changes_nothing_is_let_through(own):

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from cm6.chess.readers.clocks import Timing, read_timing
-from cm6.chess.readers.spelling import ANNOTATION, INVISIBLE, RESULT
+from cm6.chess.readers.spelling import ANNOTATION, DASHES, INVISIBLE, RESULT
 
 REMARK = r";.*+|%(?<=\n%).*+"  # a comment to the end of its line, or an escaped line
 COMMENT = rf"\{{[^}}]*\}}?|{REMARK}"
@@ -25,10 +25,11 @@ _TOKEN = re.compile(
       (?P<comment> {COMMENT} )
     | (?P<result> {RESULT} )
     | \d+[.…]+ | [.…]+ | \$\d+ | [!?‼⁇⁈⁉]+ | e\.p\. | [,{INVISIBLE}]                # move numbers and annotations
-    | (?: [1-9]\d* | {ANNOTATION} ) (?![^\s(){{;,$!?])                              # the same, standing alone
+    | (?: [1-9]\d* | {ANNOTATION} ) (?![^\s(){{;,$!?‼⁇⁈⁉{INVISIBLE}])              # the same, standing alone
     | (?P<open> \( )
     | (?P<close> \) )
-    | (?P<move> (?:[a-h][x:]?)?[a-h][18]=?\([QRBN]\) | [^\s{{}}();,$!?‼⁇⁈⁉*{INVISIBLE}]+ | \S )
+    | (?P<move> (?:[a-h][27]?[xX:\u00d7{DASHES}]?)?[a-h][18]=?\([QRBN]\)
+              | [^\s{{}}();,$!?‼⁇⁈⁉*{INVISIBLE}]+ | \S )
     """,
     re.VERBOSE,
 )

@@ -25,8 +25,7 @@ def spelled(board, move, rng):
     else:
         text = rng.choice([text, board.lan(move).rstrip("+#")]).replace("x", rng.choice("x:X\u00d7"))
         if move.promotion:
-            forms = ["={}", "{}", "/{}", *(["({})", "=({})"] if text[1] not in "27" else [])]
-            text = text[:-2] + rng.choice(forms).format(text[-1])
+            text = text[:-2] + rng.choice(["={}", "{}", "/{}", "({})", "=({})"]).format(text[-1])
         if "(" not in text:
             text = text.translate(str.maketrans("KQRBN", rng.choice(["KQRBN", "♔♕♖♗♘", "♚♛♜♝♞"])))
     if board.is_en_passant(move):

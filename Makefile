@@ -29,6 +29,8 @@ data/generated: | $(INSTALLED)
 # The workers fill the cores, so a library's own threads would only spin.
 test quick: export OMP_NUM_THREADS := 1
 test quick: export OMP_WAIT_POLICY := passive
+# Dozens of launches would each compile the package again.
+test quick: export PYTHONDONTWRITEBYTECODE :=
 
 # Three workers, because many tests spend their time waiting for other processes.
 test: $(INSTALLED)

@@ -14,7 +14,6 @@ from cm6.cli import main
 from cm6.text.prepare import prepare_tokens
 from tests.harness import STATES, Run
 
-
 # They wait longest for each of their tests, so the workers start with them.
 FIRST = "test_slurm.py", "test_project.py", "test_exactness.py", "test_stopping.py", "test_saving.py"
 

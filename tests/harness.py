@@ -1,6 +1,7 @@
 """Ways to run the trainer on the tests' small curriculum: in this process, or under a real torchrun."""
 
 import json
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -110,6 +111,13 @@ class Tamper:
         for file in self.manifest["dependencies"]:
             file["sha256"] = sha256_file(self.folder / file["path"])
         (self.folder / "manifest.json").write_text(json.dumps(self.manifest))
+
+
+def run_example(page):
+    """The one block of Python on a page of the manual."""
+    (code,) = re.findall(r"```python\n(.*?)```", (CHECKOUT / "docs" / page).read_text(), re.DOTALL)
+    exec(code, names := {"__name__": "__main__"})
+    return names
 
 
 def spied(folder, rank):

@@ -5,22 +5,9 @@ import re
 import pytest
 
 from benchmarks.job import CHECKOUT
+from tests.harness import run_example
 
 PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
-
-
-def run_example(page):
-    (code,) = re.findall(r"```python\n(.*?)```", (CHECKOUT / "docs" / page).read_text(), re.DOTALL)
-    exec(code, names := {"__name__": "__main__"})
-    return names
-
-
-def test_the_onnx_example_prints_a_move(cm6, trained, tmp_path, monkeypatch, capsys):
-    pytest.importorskip("onnxruntime")
-    cm6("export", trained().path, "--onnx", "--out", tmp_path / "runs/cpu/export")
-    monkeypatch.chdir(tmp_path)
-    run_example("evaluation.md")
-    assert re.fullmatch(r"[a-h][12][a-h][34]\n", capsys.readouterr().out)
 
 
 def test_the_task_example_learns_its_line(tmp_path, monkeypatch):

@@ -163,7 +163,7 @@ def test_a_run_does_not_resume_with_another_list(parent, listing, tmp_path):
     run = Run(tmp_path / "run", parent.data, (*parent.settings, f"train.without={listing([1])}"))
     run.train("run.stop_after_step=2")
     listing([2])
-    with pytest.raises(api.UserError, match="train.without"):
+    with pytest.raises(api.UserError, match=r"train\.without"):
         run.train()
 
 

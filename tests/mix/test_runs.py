@@ -63,7 +63,7 @@ def test_a_staged_mix_resumes_on_two_processes_to_the_same_bytes_and_verifies(cm
 def test_a_damaged_part_is_refused_before_the_first_step(own_data, tmp_path):
     run = Run(tmp_path / "run", mixed(tmp_path / "mix", by_passes({own_data: 2})))
     flip_bit(own_data / "x.npy")
-    with pytest.raises(api.UserError, match="x.npy has changed"):
+    with pytest.raises(api.UserError, match=r"x\.npy has changed"):
         run.train()
 
 

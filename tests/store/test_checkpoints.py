@@ -27,9 +27,15 @@ DAMAGE = {
 }
 
 
+@pytest.fixture(scope="module")
+def paused_once(data, tmp_path_factory):
+    return Run(tmp_path_factory.mktemp("paused") / "run", data).train("run.stop_after_step=12")
+
+
 @pytest.fixture
-def paused(run):
-    return run.train("run.stop_after_step=12")
+def paused(run, paused_once):
+    shutil.copytree(paused_once.path, run.path)
+    return run
 
 
 def test_a_checkpoint_has_the_documented_keys(reference):

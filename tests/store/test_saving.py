@@ -21,7 +21,9 @@ from cm6.store import saver
 from cm6.store.checkpoint import content_hash, read_checkpoint
 from cm6.train.learner import Learner
 from cm6.train.training import Training
-from tests.harness import STEPS
+from tests.api.conftest import TASKS
+from tests.harness import ENTRIES, STEPS, Run
+from tests.mix.parts import part
 
 
 def train_until_killed(run, name, stage):
@@ -58,6 +60,14 @@ def train_until_killed(run, name, stage):
     run.train()
 
 
+@pytest.fixture(scope="module")
+def light(tmp_path_factory):
+    """Like the reference, with a task that takes a fifth of its time."""
+    folder = tmp_path_factory.mktemp("light")
+    data = part(folder / "data", ENTRIES // 2, passes=2)
+    return Run(folder / "run", data, (f"model.kind={TASKS}:Plain", "run.keep_last=1")).train()
+
+
 STAGES = ("half written", "written", "synced", "renamed", "durable")
 
 
@@ -79,13 +89,13 @@ STAGES = ("half written", "written", "synced", "renamed", "durable")
         ("step-00000005.pt", "deleted"),
     ],
 )
-def test_a_kill_at_any_stage_of_a_save_changes_nothing(new_run, reference, name, stage, capsys):
-    run = new_run("run.keep_last=1")
+def test_a_kill_at_any_stage_of_a_save_changes_nothing(light, tmp_path, name, stage, capsys):
+    run = Run(tmp_path / "run", light.data, light.settings)
     process = WARM.Process(target=train_until_killed, args=(run, name, stage))
     process.start()
     process.join()
     assert process.exitcode == -signal.SIGKILL
-    assert run.train().result == reference.result
+    assert run.train().result == light.result
     assert run.state == ("finished", STEPS)
     assert "WARNING" not in capsys.readouterr().err
     assert not list(run.path.rglob("*.partial"))

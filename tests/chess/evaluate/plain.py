@@ -6,12 +6,13 @@ from cm6.chess.readers.lines import target_of
 
 
 def log_probs(model, x, moves):
-    found = {}
-    for move in moves:
-        target = target_of(move)
-        logits = model(torch.tensor([[*map(int, x[:120]), *target[:2]]]))[0]
-        found[move] = sum(logits[index].log_softmax(0)[value].item() for index, value in enumerate(target))
-    return found
+    moves = list(moves)
+    targets = [target_of(move) for move in moves]
+    rows = model(torch.tensor([[*map(int, x[:120]), *target[:2]] for target in targets])).log_softmax(2).tolist()
+    return {
+        move: sum(row[index][value] for index, value in enumerate(target))
+        for move, target, row in zip(moves, targets, rows, strict=True)
+    }
 
 
 def ranking(model, x, board):

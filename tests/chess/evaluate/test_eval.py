@@ -7,6 +7,7 @@ from cm6.chess.evaluate.intervals import interval
 from cm6.chess.play.policy import Reading
 from cm6.chess.readers.encoder import decode_position, encode
 from cm6.chess.readers.lines import Line, Lines, move_of, target_of
+from cm6.chess.readers.puzzles import read_puzzles
 from cm6.data.folder import open_curriculum
 from cm6.nn.trained import trained_model
 from cm6.store.weights import load_weights
@@ -216,6 +217,5 @@ def test_intervals_cover_the_truth_when_moves_of_a_game_are_alike(count):
 
 
 @needs_real_data
-def test_the_real_puzzles_all_read(cm6, reference):
-    text = cm6("eval", reference.path, "--puzzles", SHARED_DATA / "puzzles/lichess_puzzles.csv")
-    assert ["all", "10,140"] in [line.split()[:2] for line in text.splitlines()]
+def test_the_real_puzzles_all_read():
+    assert sum(1 for _ in read_puzzles(SHARED_DATA / "puzzles/lichess_puzzles.csv")) == 10_140

@@ -1,4 +1,5 @@
 import json
+import re
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from cm6.chess.evaluate.grading import questions
 from cm6.chess.play.policy import Policy
 from cm6.data.folder import open_curriculum
 from cm6.store.weights import load_weights
-from tests.harness import flip_bit
+from tests.harness import flip_bit, run_example
 
 
 def test_an_export_holds_the_final_state_and_scores_like_its_run(cm6, trained, games, tmp_path):
@@ -25,9 +26,11 @@ def test_an_export_holds_the_final_state_and_scores_like_its_run(cm6, trained, g
 
 
 @pytest.mark.parametrize("kind", ["board", "causal"])
-def test_onnx_runtime_picks_the_same_moves_as_torch(cm6, trained, tmp_path, kind):
+def test_onnx_runtime_picks_the_same_moves_as_torch_and_the_manuals_example_prints_one(
+    cm6, trained, tmp_path, monkeypatch, capsys, kind
+):
     onnxruntime = pytest.importorskip("onnxruntime")
-    run, path = trained(kind), tmp_path / "export/model.onnx"
+    run, path = trained(kind), tmp_path / "runs/cpu/export/model.onnx"
     cm6("export", run.path, "--out", path.parent, "--onnx")
     assert str(CHECKOUT).encode() not in path.read_bytes()
     session, policy = onnxruntime.InferenceSession(path), Policy(load_weights(run.path))
@@ -38,3 +41,7 @@ def test_onnx_runtime_picks_the_same_moves_as_torch(cm6, trained, tmp_path, kind
         ours = policy.read(asked.x).log_probs(asked.moves)
         np.testing.assert_allclose(theirs, ours, atol=1e-4)
         assert np.array_equal(*(np.where(asked.legal, scores, -np.inf).argmax(1) for scores in (theirs, ours)))
+
+    monkeypatch.chdir(tmp_path)
+    run_example("evaluation.md")
+    assert re.fullmatch(r"[a-h][12][a-h][34]\n", capsys.readouterr().out)

@@ -194,6 +194,7 @@ def test_real_games_books_and_tables_make_a_curriculum_that_passes_a_full_audit(
     curriculum, report = prepare(
         *("--source1", SHARED_DATA / "engine/tcec-cup10-final-comments.pgn.zst", "--syzygy", SHARED_DATA / "syzygy"),
         *("--book", SHARED_DATA / "openings/a.tsv", SHARED_DATA / "openings/lasker-trap.bin"),
+        "--random-endgames=1000",
         source=SHARED_DATA / "human/lichess-db-slices.pgn.zst",
     )
     assert (report["games_read"], report["plies"]) == (1356 + 12, 90043 + 1620)

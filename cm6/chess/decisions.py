@@ -25,7 +25,7 @@ from cm6.data.manifest import Manifest
 from cm6.hashing import mix
 from cm6.types import Array, Rows
 
-_LOWEST_TARGET, _PAST_TARGET = (0, 0, NO_PROMOTION), (64, 64, TARGET_CLASSES)
+_LOWEST_TARGET, _PAST_TARGET = np.array([(0, 0, NO_PROMOTION), (64, 64, TARGET_CLASSES)], np.uint16)
 _PROBED_STATES = 512  # of each kind
 _MOST_TIES = 64
 
@@ -63,15 +63,15 @@ class Decisions(Curriculum):
         return self.ties[self.offsets[state] : self.offsets[state + 1]]
 
     def rows(self, ids: Array, ties: Array) -> Rows:
-        places = self.offsets[ids] + ties
-        OutOfRange.check("tie", places >= np.minimum(self.offsets[ids + 1], len(self.ties)))
+        places = self.offsets.take(ids) + ties
+        OutOfRange.check("tie", places >= np.minimum(self.offsets.take(ids + 1), len(self.ties)))
         x, y = take(self.x, ids), take(self.ties, places.astype(np.int64))
         OutOfRange.check("target", (y < _LOWEST_TARGET) | (y >= _PAST_TARGET))
         set_targets(x, y)
         return {"x": x, "y": y}
 
     def blank(self, state: int = 0) -> Rows:
-        return {"x": np.zeros(INPUT_SLOTS, self.x.dtype), "y": np.array(_LOWEST_TARGET)}
+        return {"x": np.zeros(INPUT_SLOTS, self.x.dtype), "y": _LOWEST_TARGET.astype(np.int64)}
 
     def validation(self) -> Rows:
         return {"x": self.val_x, "y": self.val_y}

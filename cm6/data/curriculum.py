@@ -27,7 +27,7 @@ class OutOfRange(Exception):
 
     @classmethod
     def check(cls, what: str, bad: Array) -> None:
-        if bad.any():
+        if np.count_nonzero(bad):  # `any` takes longer to start.
             raise cls(what, int(bad.nonzero()[0][0]))
 
 

@@ -29,7 +29,7 @@ class Mixed(Curriculum):
         return np.cumsum([0, *(part.states for part in self.parts.values())])
 
     def _part_of(self, ids: Array) -> Array:
-        return (self._starts.searchsorted(ids, "right") - 1).astype(np.uint8)
+        return self._starts[1:].searchsorted(ids, "right").astype(np.uint8)
 
     def _split(self, ids: Array) -> list[tuple[Curriculum, Array, Array]]:
         """Each part, with the places of its states among `ids`, and their ids in it."""
@@ -46,17 +46,16 @@ class Mixed(Curriculum):
         return answers
 
     def rows(self, ids: Array, ties: Array) -> Rows:
-        joined: Rows = {}
-        for part, places, own in self._split(ids):
+        asked = [piece for piece in self._split(ids) if len(piece[1])] or self._split(ids)[:1]
+        found = []
+        for part, places, own in asked:
             try:
-                found = part.rows(own, ties[places]) if len(own) or not joined else {}
+                found.append(part.rows(own, ties.take(places)))
             except OutOfRange as error:
                 raise OutOfRange(error.what, int(places[error.index])) from None
-            for name, values in found.items():
-                if name not in joined:
-                    joined[name] = np.empty((len(ids), *values.shape[1:]), values.dtype)
-                joined[name][places] = values
-        return joined
+        back = np.empty(len(ids), np.int64)  # Taking rows is several times faster than assigning them to their places.
+        back[np.concatenate([places for _, places, _ in asked])] = np.arange(len(ids))
+        return {name: np.concatenate([rows[name] for rows in found]).take(back, axis=0) for name in found[0]}
 
     def _locate(self, state: int) -> tuple[str, Curriculum, int]:
         index = int(self._starts.searchsorted(state, "right")) - 1

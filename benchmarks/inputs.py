@@ -1,4 +1,4 @@
-"""Generated inputs of any size. They are kept in data/benchmarks, which takes 6 GB and may be deleted at any time."""
+"""Generated inputs of any size. They are kept in data/benchmarks, which takes 11 GB and may be deleted at any time."""
 
 import random
 import re

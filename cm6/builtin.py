@@ -3,12 +3,19 @@
 import importlib
 from typing import Any
 
-TASKS = {"board": "cm6.chess.model.board:BoardTask", "causal": "cm6.text.causal:CausalTask"}
+TASKS = {
+    "board": "cm6.chess.model.board:BoardTask",
+    "causal": "cm6.text.causal:CausalTask",
+    "hf": "cm6.text.hf:HuggingFace",
+}
+SHAPED = "board", "causal"  # These take model.width and the like, and every other task takes model.options.
+HF_CONVERSION = "cm6.text.hf_export:converted"
 
 # By the manifest's layout: its subclass of Curriculum, and the function that gives its audit's checks.
 LAYOUTS = {
     "arrays": ("cm6.data.arrays:Arrays", "cm6.audit.arrays:checks"),
     "tokens": ("cm6.text.windows:Windows", "cm6.text.audit:checks"),
+    "text": ("cm6.text.corpus:Corpus", "cm6.text.audit:corpus_checks"),
     "rows": ("cm6.chess.decisions:Decisions", "cm6.chess.audit.checks:checks"),
     "cm6-chess-v1": ("cm6.chess.decisions:Decisions", "cm6.chess.audit.checks:checks"),
 }

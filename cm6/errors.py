@@ -29,6 +29,17 @@ def as_mistakes() -> Iterator[None]:
         raise UserError(explain(error)) from error
 
 
+@contextmanager
+def needing_extra(extra: str) -> Iterator[None]:
+    """Put this round the imports of what one of cm6's extras installs."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise UserError(
+            f"This needs {error.name}, from the extra cm6[{extra}]. In cm6's checkout, run: pip install '.[{extra}]'"
+        ) from error
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """Of the host. torch's allocator, its C++ and Python's threads all say so in a plain RuntimeError."""
     if isinstance(error, RuntimeError):

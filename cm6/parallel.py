@@ -48,10 +48,15 @@ def _start_worker() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
 
 
+def core_count() -> int:
+    """Those that this process may use."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
 @contextmanager
 def worker_processes(count: int | None = None) -> Iterator[Workers]:
-    """Yield `count` processes, by default one for each core that this process may use."""
-    count = count or (len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1)
+    """Yield `count` processes, by default one for each core."""
+    count = count or core_count()
     gc.collect()  # A fork that collects its parent's garbage, such as a process group, waits for threads that it lacks.
     with ProcessPoolExecutor(count, initializer=_start_worker) as executor:
         yield Workers(executor, ahead=2 * count)

@@ -24,6 +24,9 @@ class Losses:
 class Task(nn.Module):
     """A module that turns a batch into losses. It is built as `TheTask(data, **model.options)`."""
 
+    has_a_past: bool = False  # Has it loaded pretrained weights? Then their hash is part of the run's identity.
+    looked_up: Mapping[str, str] = {}  # further options, with which the trained task is built without loading anything
+
     def __init__(self, data: RowFormat | None = None) -> None:
         super().__init__()
 

@@ -2,6 +2,7 @@ import functools
 import gc
 import itertools
 import json
+import os
 import shutil
 
 import pytest
@@ -13,6 +14,8 @@ from cm6.chess.prepare.recipe import Recipe
 from cm6.cli import main
 from cm6.text.prepare import prepare_tokens
 from tests.harness import STATES, Run
+
+os.environ["HF_HUB_OFFLINE"] = "1"
 
 # They wait longest for each of their tests, so the workers start with them.
 FIRST = "test_slurm.py", "test_project.py", "test_exactness.py", "test_stopping.py", "test_saving.py"

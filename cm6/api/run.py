@@ -12,7 +12,7 @@ from cm6.errors import UserError
 from cm6.files import read_json
 from cm6.report.earlier import described
 from cm6.report.exposures import exposure_columns
-from cm6.store.folder import EXPORT_CONFIG, EXPORT_WEIGHTS, RunFolder
+from cm6.store.folder import EXPORT_WEIGHTS, RunFolder, export_record
 from cm6.store.identity import understood
 from cm6.store.lineage import lineage
 from cm6.store.record import open_record
@@ -45,7 +45,7 @@ class Run:
         """The settings of the latest launch. An export knows only `model` and `train`."""
         if not self._exported:
             return load_config(self._folder.config)
-        identity = read_json(self.path / EXPORT_CONFIG)["identity"]
+        identity = export_record(self.path)["identity"]
         return understood(
             Config, {"model": identity["model"], "train": identity["train"] | {"init_from": None, "without": None}}
         )
@@ -68,9 +68,7 @@ class Run:
     @property
     def earlier_training(self) -> list[dict[str, Any]]:
         """The parent of a fine-tune, its parent and so on. `exposures` has none of theirs."""
-        identity = (
-            read_json(self.path / EXPORT_CONFIG)["identity"] if self._exported else read_json(self._folder.identity)
-        )
+        identity = export_record(self.path)["identity"] if self._exported else read_json(self._folder.identity)
         return described(lineage(self.path, identity))
 
     def exposures(self) -> Rows:

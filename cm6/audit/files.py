@@ -26,6 +26,16 @@ def chunks(length: int) -> Iterator[slice]:
     return (slice(start, min(start + _CHUNK, length)) for start in range(0, length, _CHUNK))
 
 
+def read_chunks(array: Array) -> Iterator[tuple[int, Array]]:
+    """Of a flat array, each with its start. A map is read from its file, or its pages would all count as memory."""
+    for part in chunks(len(array)):
+        if isinstance(array, np.memmap) and array.filename:
+            offset = array.offset + part.start * array.itemsize
+            yield part.start, np.fromfile(array.filename, array.dtype, part.stop - part.start, offset=offset)
+        else:
+            yield part.start, array[part]
+
+
 def forbid(bad: Array, what: str, start: int = 0) -> None:
     """Fail at the first true element. `what` has a {} for its index."""
     if bad.any():

@@ -66,8 +66,9 @@ def branch(
     if config.train.init_from != before.train.init_from:
         parent_sha256 = config.train.init_from and load_parent(config.train.init_from).sha256
     parent = Course(identity, record.curriculum)
+    loaded = identity.get("loaded") if config.model == before.model else None  # Otherwise only a launch can tell.
     child = Course(
-        run_identity(config, curriculum.manifest, parent_sha256, ids_sha256(ids)), withholding(curriculum, ids)
+        run_identity(config, curriculum.manifest, parent_sha256, ids_sha256(ids), loaded), withholding(curriculum, ids)
     )
     step, cause = first_difference(parent, child)
     shared = [] if from_the_start(parent, child) else _shared_steps(source, step or parent.plan.steps + 1)

@@ -32,7 +32,7 @@ def add_code_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--task", metavar="FILE.py:CLASS", help="import this one instead")
 
 
-def add_page_flag(parser: argparse.ArgumentParser, default: str) -> None:
+def add_page_flag(parser: Any, default: str) -> None:
     about = f"also write a page with plots (default: {default})"
     parser.add_argument("--html", type=Path, nargs="?", const=default, metavar="FILE", help=about)
 

@@ -72,8 +72,20 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
-class Shape(Section):
-    """The options of the built-in tasks."""
+class Options(Section):
+    """Of a built-in task."""
+
+    @classmethod
+    def of(cls, options: dict[str, Any]) -> Self:
+        try:
+            return cls.model_validate(options)
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise UserError(f"{'.'.join(('model.options', *map(str, first['loc'])))}: {first['msg']}.") from error
+
+
+class Shape(Options):
+    """The options of `board` and `causal`."""
 
     width: Annotated[Count, Field(le=32_768)] = 64
     layers: Annotated[Count, Field(le=1024)] = 4
@@ -99,14 +111,6 @@ class Shape(Section):
             )
         return self
 
-    @classmethod
-    def of(cls, options: dict[str, Any]) -> Self:
-        try:
-            return cls.model_validate(options)
-        except ValidationError as error:
-            first = error.errors()[0]
-            raise UserError(f"{'.'.join(('model.options', *map(str, first['loc'])))}: {first['msg']}.") from error
-
 
 class ModelSettings(Shape):
     kind: Annotated[str, AfterValidator(_check_kind)] = "board"
@@ -114,7 +118,7 @@ class ModelSettings(Shape):
 
     @model_validator(mode="after")
     def _options_are_for_other_tasks(self) -> Self:
-        if self.built_in and self.options:
+        if self.shaped and self.options:
             raise ValueError(
                 f"model.options.{next(iter(self.options))} is unknown to model.kind: {self.kind}, "
                 f"which takes model.{', model.'.join(Shape.model_fields)}"
@@ -125,8 +129,12 @@ class ModelSettings(Shape):
     def built_in(self) -> bool:
         return self.kind in builtin.TASKS
 
+    @property
+    def shaped(self) -> bool:
+        return self.kind in builtin.SHAPED
+
     def task_options(self) -> dict[str, Any]:
-        return self.model_dump(include=set(Shape.model_fields)) if self.built_in else self.model_dump()["options"]
+        return self.model_dump(include=set(Shape.model_fields)) if self.shaped else self.model_dump()["options"]
 
 
 class BatchSettings(Section):
@@ -219,6 +227,9 @@ class Config(Section):
         place, _, name = self.model.kind.rpartition(":")
         if place.endswith(".py"):
             sections["model"]["kind"] = f"{Path(place).expanduser().absolute()}:{name}"
+        source = self.model.options.get("name") if self.model.kind == "hf" else None
+        if isinstance(source, str) and source and (folder := Path(source).expanduser()).is_dir():
+            sections["model"]["options"]["name"] = str(folder.absolute())
         return self.model_validate(sections)
 
     def flat(self) -> dict[str, Any]:

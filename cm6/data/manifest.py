@@ -12,6 +12,7 @@ from cm6.files import read_json, write_json
 FORMAT = "cm6-curriculum-v1"
 MANIFEST = "manifest.json"
 SCHEDULE = "schedule.bin"
+TOKENIZER = "tokenizer.json"
 READY = "independently_reviewed_ready"
 UNREVIEWED = "unreviewed"
 
@@ -46,6 +47,12 @@ class ArrayFormat(_Part):
     shape: tuple[int, ...]  # of one row
 
 
+class TokenizerFormat(_Part):
+    sha256: str  # of the curriculum's tokenizer.json
+    pieces_sha256: str  # of what its ids mean
+    end_token: int
+
+
 class RowFormat(_Part):
     """What a task is told of its data: named arrays, windows of tokens, or decisions."""
 
@@ -53,6 +60,7 @@ class RowFormat(_Part):
     vocabulary: int | None = None
     block_size: int | None = None
     alphabet: str | None = None  # the character of each token, if they are characters
+    tokenizer: TokenizerFormat | None = None
     arrays: dict[Annotated[str, Field(pattern=r"^[^/]+$")], ArrayFormat] | None = None
 
     @property

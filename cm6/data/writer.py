@@ -7,7 +7,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from cm6.data.manifest import SCHEDULE, Manifest, RowFormat, write_manifest
+from cm6.data.manifest import SCHEDULE, TOKENIZER, Manifest, RowFormat, write_manifest
 from cm6.data.schedule import ENTRY, write_schedule
 from cm6.files import sha256_file
 from cm6.types import Array
@@ -42,11 +42,12 @@ def seal(
 ) -> Manifest:
     """Add the schedule and an unreviewed manifest to a folder of arrays. `summary` has the kind's own fields."""
     count = write_schedule(folder / SCHEDULE, entries)
+    files = sorted([*folder.glob("*.npy"), *folder.glob(TOKENIZER)])
     fields = {
         "rows": rows,
         "schedule_entries": count,
         "schedule_sha256": sha256_file(folder / SCHEDULE),
-        "dependencies": [{"path": path.name, "sha256": sha256_file(path)} for path in sorted(folder.glob("*.npy"))],
+        "dependencies": [{"path": path.name, "sha256": sha256_file(path)} for path in files],
         "origin_files": origin_files,
         "preparation": preparation,
         "validation_states": preparation["validation_states"],

@@ -46,11 +46,11 @@ class Model(Task, ABC):
         embedded_BTD = self.embed(x_BT)
         full_BTD = self.trunk(embedded_BTD)
         logits_BYC = self.predict(full_BTD, x_BT)
-        objective_BY = loss_BY = _cross_entropy(logits_BYC, y_BY)
+        objective_BY = loss_BY = cross_entropy(logits_BYC, y_BY)
         if "short" in batch:
             short_BTD = self.trunk(embedded_BTD, trajectory_S2=batch["short"])
             distance_B = (short_BTD.float() - full_BTD.detach()).square().mean((1, 2))
-            short_loss_BY = _cross_entropy(self.predict(short_BTD, x_BT), y_BY)
+            short_loss_BY = cross_entropy(self.predict(short_BTD, x_BT), y_BY)
             objective_BY = loss_BY + _SHORT_WEIGHT * short_loss_BY + _CONSISTENCY_WEIGHT * distance_B[:, None]
         right_BY = logits_BYC.argmax(2) == y_BY
         accuracy_B = right_BY.float().mean(1) if self.by_token else right_BY.all(1).float()
@@ -71,6 +71,6 @@ class Model(Task, ABC):
         return self.trunk.matrices()
 
 
-def _cross_entropy(logits_BYC: Tensor, y_BY: Tensor) -> Tensor:
+def cross_entropy(logits_BYC: Tensor, y_BY: Tensor) -> Tensor:
     # Flat, because the kernel for more than two dimensions has no deterministic form on CUDA.
     return functional.cross_entropy(logits_BYC.flatten(0, 1), y_BY.flatten(), reduction="none").view(y_BY.shape)

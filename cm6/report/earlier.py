@@ -12,7 +12,7 @@ from cm6.errors import UserError
 from cm6.files import read_json
 from cm6.store.folder import RunFolder
 from cm6.store.identity import understood
-from cm6.store.lineage import Ancestor, lineage
+from cm6.store.lineage import Ancestor, lineage, pretrained_sha256
 from cm6.store.record import Record, find_curriculum, withheld_by
 from cm6.tables import printable
 
@@ -30,9 +30,14 @@ def earlier_text(ancestor: dict[str, Any]) -> str:
     return printable(f"{steps} steps {place}")
 
 
+def pretrained_text(sha256: str) -> str:
+    return f"pretrained weights (sha256 {sha256:.12}), which have a past that cm6 can't see"
+
+
 def with_earlier_training(record: Record, answer: Answer, ask: Callable[[Record], Answer] | None) -> Answer:
     """Add each ancestor's answer to the same question, as of the step whose weights it gave. `ask` may refuse."""
-    ancestors = lineage(record.folder.path, read_json(record.folder.identity))
+    identity = read_json(record.folder.identity)
+    ancestors = lineage(record.folder.path, identity)
     earlier, texts = described(ancestors), [answer[1]]
     for ancestor, part in zip(ancestors, earlier, strict=True):
         part["answer"], text = None, "It is not included above."
@@ -42,7 +47,9 @@ def with_earlier_training(record: Record, answer: Answer, ask: Callable[[Record]
         except UserError as error:
             text = printable(f"It was NOT checked, so the model may have seen this there. {error}")
         texts.append(f"Before that, the model had {earlier_text(part)}.\n{text}")
-    return answer[0] | {"earlier_training": earlier}, "\n\n".join(texts)
+    if sha256 := pretrained_sha256(identity, ancestors):
+        texts.append(f"The model began from {pretrained_text(sha256)}. It may have seen this there.")
+    return answer[0] | {"earlier_training": earlier, "pretrained_sha256": sha256}, "\n\n".join(texts)
 
 
 def _record_of(ancestor: Ancestor, child: Record) -> Record:

@@ -15,7 +15,7 @@ from cm6.errors import UserError
 from cm6.report.earlier import described
 from cm6.report.showings import describe_entries
 from cm6.store.folder import RunFolder
-from cm6.store.lineage import lineage
+from cm6.store.lineage import lineage, pretrained_sha256
 from cm6.store.losses import read_losses
 from cm6.store.record import Record, open_record
 from cm6.types import Array
@@ -50,7 +50,9 @@ def run_summary(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} is neither a curriculum nor a run: it has no {MANIFEST} or {folder.status.name}.")
     report: dict[str, Any] = {"type": "run", "live": folder.is_live(), "status": folder.read_status()}
     report |= _from_checkpoint(folder)
-    return report | {"earlier_training": described(lineage(path, report["identity"]))}
+    ancestors = lineage(path, report["identity"])
+    pretrained = pretrained_sha256(report["identity"], ancestors)
+    return report | {"earlier_training": described(ancestors), "pretrained_sha256": pretrained}
 
 
 def _from_checkpoint(folder: RunFolder) -> dict[str, Any]:

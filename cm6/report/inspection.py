@@ -7,7 +7,7 @@ from typing import Any
 from cm6.data.folder import curriculum_class
 from cm6.data.mixed import CELL
 from cm6.report.curricula import STAGE_HEADER, stage_rows
-from cm6.report.earlier import earlier_text
+from cm6.report.earlier import earlier_text, pretrained_text
 from cm6.report.showings import showing_cells
 from cm6.tables import Cell, measure_text, table
 
@@ -56,6 +56,7 @@ def facts(report: Report) -> Table:
             ("earlier training", f"{earlier_text(one)}, which nothing below counts")
             for one in report["earlier_training"]
         ),
+        *([("began from", pretrained_text(report["pretrained_sha256"]))] if report["pretrained_sha256"] else []),
     ]
     return Table((), [*rows, ("note", report["note"])] if "note" in report else rows)
 

@@ -57,6 +57,19 @@ def line_plot(
     return _svg(title, 520, 296, [*marks, *_x_labels(x, _BOTTOM, "step")])
 
 
+def distinct_colours(count: int) -> list[str]:
+    return [f"hsl({137 * number + 210} 70% 40%)" for number in range(count)]
+
+
+def plot_key(names: Sequence[str], colours: Sequence[str]) -> str:
+    pairs = zip(names, colours, strict=True)
+    return (
+        "<p>"
+        + " ".join(f'<span style="color:{colour}">&#9679; {escape(name)}</span>' for name, colour in pairs)
+        + "</p>"
+    )
+
+
 def interval_plot(title: str, rows: Sequence[tuple[str, float, Sequence[float] | None]]) -> str:
     """A name, a mean and its interval on each line, against a line at 0. The first stands out."""
     values = [0, *(value for _, mean, ends in rows for value in (mean, *(ends or ())))]

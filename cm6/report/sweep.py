@@ -1,7 +1,6 @@
 """`cm6 inspect RUN...`: several runs side by side, with only the settings that differ."""
 
 from collections.abc import Sequence
-from html import escape
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ from cm6.data.passes import content_of
 from cm6.report.inspect import run_summary
 from cm6.report.inspection import Report, Table
 from cm6.report.page import columns, html_table, whole_page
-from cm6.report.plots import line_plot
+from cm6.report.plots import distinct_colours, line_plot, plot_key
 from cm6.store.identity import with_defaults
 from cm6.tables import table
 
@@ -28,6 +27,7 @@ def inspect_runs(paths: Sequence[Path]) -> Report:
 def _settings(identity: dict[str, Any]) -> dict[str, Any]:
     full = with_defaults(identity)
     hashes = {f"train.{name}": sha256[:8] for name in ("init_from", "without") if (sha256 := full["train"][name])}
+    hashes |= {"pretrained": sha256[:8]} if (sha256 := identity.get("loaded", {}).get("weights_sha256")) else {}
     data = content_of({f"file {name}": sha256 for name, sha256 in identity["curriculum"]["sha256"].items()})[:8]
     return {"curriculum": data} | flattened({name: full[name] for name in ("model", "train")}) | hashes
 
@@ -61,15 +61,12 @@ def render_runs_page(report: Report) -> str:
         "Training loss": [[(at["step"], at["loss"]) for at in run["curves"]["train"]] for run in runs],
         "Validation loss": [_validations(run) for run in runs],
     }
-    steps, colours = max(run["steps"] for run in runs), [f"hsl({137 * n + 210} 70% 40%)" for n in range(len(runs))]
+    steps, colours = max(run["steps"] for run in runs), distinct_colours(len(runs))
     plots = (
         line_plot(title, {str(n): points for n, points in enumerate(lines)}, steps, (), False, colours)
         for title, lines in curves.items()
         if any(lines)
     )
-    key = (
-        f'<span style="color:{colour}">&#9679; {escape(run["run"])}</span>'
-        for run, colour in zip(runs, colours, strict=True)
-    )
-    body = f"<section>{html_table(_overview(report))}</section><h2>Learning</h2><p>{' '.join(key)}</p>{columns(*plots)}"
+    key = plot_key([run["run"] for run in runs], colours)
+    body = f"<section>{html_table(_overview(report))}</section><h2>Learning</h2>{key}{columns(*plots)}"
     return whole_page(f"cm6: {len(runs)} runs", body)

@@ -15,6 +15,7 @@ from cm6.files import NoLocks, lock, read_json, remove_partial_files, sync, writ
 
 RESULTS_FORMAT = "cm6-training-results-v1"
 EXPORT_WEIGHTS, EXPORT_CONFIG = "model.safetensors", "config.json"
+CONVERTED_RECORD = "cm6.json"  # in an export whose config.json is another library's
 
 State = Literal["running", "paused", "finished", "deadline", "failed"]
 
@@ -153,6 +154,10 @@ class RunFolder:
             f"{self.path} is no longer the folder that this launch locked: it was removed, moved or replaced. "
             "Nothing more is written there."
         )
+
+
+def export_record(path: Path) -> dict[str, Any]:
+    return read_json(path / (CONVERTED_RECORD if (path / CONVERTED_RECORD).exists() else EXPORT_CONFIG))
 
 
 def home_of(path: Path) -> Path:

@@ -25,10 +25,18 @@ _DEFAULTS = Config().model_dump(mode="json")
 
 
 def run_identity(
-    config: Config, manifest: Manifest, parent_sha256: str | None, without_sha256: str | None = None
+    config: Config,
+    manifest: Manifest,
+    parent_sha256: str | None,
+    without_sha256: str | None = None,
+    loaded: dict[str, Any] | None = None,
 ) -> Identity:
-    """Contents and settings only. A path is replaced by the hash of what it held, so folders can move."""
-    return {"curriculum": identified_rows(manifest)} | identified_settings(config, parent_sha256, without_sha256)
+    """Contents and settings only. A path is replaced by the hash of what it held, so folders can move.
+
+    `loaded` is what the task has brought from outside: its `weights_sha256`, and the `options` that it looked up.
+    """
+    settings = identified_settings(config, parent_sha256, without_sha256)
+    return {"curriculum": identified_rows(manifest)} | settings | ({"loaded": loaded} if loaded else {})
 
 
 def identified_rows(manifest: Manifest) -> dict[str, Any]:
@@ -38,16 +46,22 @@ def identified_rows(manifest: Manifest) -> dict[str, Any]:
 def identified_settings(config: Config, parent_sha256: str | None, without_sha256: str | None) -> Identity:
     without = {"without": without_sha256} if config.train.without else {}
     return {
-        "model": _listed(config.model) if config.model.built_in else _own_task(config.model),
+        "model": _listed(config.model) if config.model.shaped else _own_task(config.model),
         "train": _listed(config.train) | {"init_from": parent_sha256} | without,
     }
 
 
 def _own_task(settings: ModelSettings) -> dict[str, Any]:
     """Named by its file or module alone, which is the same however it is reached."""
+    options = settings.model_dump(mode="json")["options"]
+    if settings.built_in:  # What these two led to is in `loaded`.
+        return {
+            "kind": settings.kind,
+            "options": {key: options[key] for key in options if key not in ("name", "revision")},
+        }
     place, _, name = settings.kind.rpartition(":")
     module = Path(place).stem if place.endswith(".py") else place.rpartition(".")[2]
-    return {"kind": f"{module}:{name}", "options": settings.model_dump(mode="json")["options"]}
+    return {"kind": f"{module}:{name}", "options": options}
 
 
 def _listed(section: Section) -> dict[str, Any]:

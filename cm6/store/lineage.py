@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from cm6.config.loading import load_config
 from cm6.errors import UserError
 from cm6.files import read_json
-from cm6.store.folder import EXPORT_CONFIG, EXPORT_WEIGHTS, RunFolder, home_of
+from cm6.store.folder import EXPORT_WEIGHTS, RunFolder, export_record, home_of
 from cm6.store.identity import Identity, understood
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ class Ancestor(BaseModel):
     def is_at(self, path: Path) -> bool:
         with suppress(OSError, UserError):
             if (path / EXPORT_WEIGHTS).is_file():
-                return read_json(path / EXPORT_CONFIG).get("final_state_sha256") == self.final_state_sha256
+                return export_record(path).get("final_state_sha256") == self.final_state_sha256
             return read_json(RunFolder(path).identity) == self.identity
         return False
 
@@ -57,7 +57,7 @@ def lineage(path: Path, identity: Identity) -> list[Ancestor]:
     home = home_of(path)
     record = None
     if (home / EXPORT_WEIGHTS).is_file():
-        record = read_json(home / EXPORT_CONFIG).get("lineage")
+        record = export_record(home).get("lineage")
     elif RunFolder(home).lineage.is_file():
         record = read_json(RunFolder(home).lineage)
     if record is None:
@@ -71,6 +71,12 @@ def lineage(path: Path, identity: Identity) -> list[Ancestor]:
             moved = (home / os.path.relpath(ancestor.path, record["written_in"])).resolve()
             ancestor.path = str(moved) if ancestor.is_at(moved) else ancestor.path
     return ancestors
+
+
+def pretrained_sha256(identity: Identity, ancestors: Sequence[Ancestor]) -> str | None:
+    """Of the weights from outside cm6 with which the first of these runs began."""
+    first = ancestors[-1].identity if ancestors else identity
+    return (first or {}).get("loaded", {}).get("weights_sha256")
 
 
 def _from_config(folder: RunFolder, sha256: str) -> list[Ancestor]:

@@ -11,17 +11,24 @@ from cm6 import builtin
 from cm6.config.settings import ModelSettings
 from cm6.data.manifest import RowFormat
 from cm6.errors import UserError
-from cm6.files import read_json, sha256_file
+from cm6.files import sha256_file
 from cm6.store.checkpoint import Checkpoint, read_checkpoint
-from cm6.store.folder import EXPORT_CONFIG, EXPORT_WEIGHTS, RunFolder
+from cm6.store.folder import EXPORT_CONFIG, EXPORT_WEIGHTS, RunFolder, export_record
 from cm6.store.identity import Identity, describe, differences, understood
 from cm6.store.results import final_state_sha256, widened
 from cm6.store.resume import newest_sound
 
-EXPORT_FORMAT = "cm6-export-v1"
+EXPORT_FORMAT, CONVERTED_FORMAT = "cm6-export-v1", "cm6-hf-export-v1"
 
 # What may differ between a parent and its child.
-_FREE = ("model.dropout", "model.attention", "model.geometry_bias", "curriculum.sha256", "train.")
+_FREE = (
+    "model.dropout",
+    "model.attention",
+    "model.geometry_bias",
+    "curriculum.sha256",
+    "curriculum.tokenizer.sha256",
+    "train.",
+)
 
 
 @dataclass(frozen=True)
@@ -44,13 +51,16 @@ class Weights:
 
     @property
     def model_settings(self) -> ModelSettings:
-        return understood(ModelSettings, self.identity["model"])
+        model = self.identity["model"]
+        if looked_up := self.identity.get("loaded", {}).get("options"):
+            model = model | {"options": model["options"] | looked_up}
+        return understood(ModelSettings, model)
 
     def check_fits(self, child: Identity) -> None:
-        """Of a user's task, only the names and shapes of its weights can tell, when they are loaded."""
-        if not {self.identity["model"]["kind"], child["model"]["kind"]} <= set(builtin.TASKS):
-            return
+        """Of a task with options, only the names and shapes of its weights can tell, when they are loaded."""
         changes = {name: pair for name, pair in differences(self.identity, child).items() if not name.startswith(_FREE)}
+        if not {self.identity["model"]["kind"], child["model"]["kind"]} <= set(builtin.SHAPED):
+            changes = {name: pair for name, pair in changes.items() if name == "curriculum.tokenizer.pieces_sha256"}
         if changes:
             raise UserError(f"train.init_from: {describe(changes, 'in the parent', 'here')}. Use the parent's.")
 
@@ -94,7 +104,9 @@ def _from_results(folder: RunFolder) -> Weights:
 
 
 def _from_export(path: Path) -> Weights:
-    config = read_json(path / EXPORT_CONFIG)
+    config = export_record(path)
+    if config.get("format") == CONVERTED_FORMAT:
+        raise UserError(f"{path} is for transformers. Name its run, or train on from it with model.kind=hf.")
     if config.get("format") != EXPORT_FORMAT:
         raise UserError(f"{path / EXPORT_CONFIG}: format is not {EXPORT_FORMAT!r}. Name a folder from `cm6 export`.")
     if sha256_file(path / EXPORT_WEIGHTS) != config["safetensors_sha256"]:

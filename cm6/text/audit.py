@@ -6,10 +6,17 @@ from pathlib import Path
 
 import numpy as np
 
-from cm6.audit.files import Fault, NamedCheck, chunks, forbid, load_array, load_schedule, require_summary
+from cm6.audit.files import Fault, NamedCheck, chunks, forbid, load_array, load_schedule, read_chunks, require_summary
 from cm6.audit.mixing import check_mixing
 from cm6.data.manifest import Manifest
 from cm6.types import Rows
+
+_DOCUMENT = np.dtype(
+    {
+        "names": ["end", "name_end", "name_hash", "text_hash", "file", "line"],
+        "formats": ["<u8", "<u8", "<u8", "<u8", "<u4", "<u8"],
+    }
+)
 
 
 def checks(folder: Path, manifest: Manifest, full: bool, workers: int | None) -> Iterator[NamedCheck]:
@@ -27,14 +34,43 @@ def checks(folder: Path, manifest: Manifest, full: bool, workers: int | None) ->
     yield "mixing", partial(check_mixing, arrays["schedule"], manifest)
 
 
+def corpus_checks(folder: Path, manifest: Manifest, full: bool, workers: int | None) -> Iterator[NamedCheck]:
+    yield from checks(folder, manifest, full, workers)
+    yield "documents", partial(_check_documents, folder, manifest)
+
+
+def _check_documents(folder: Path, manifest: Manifest) -> str:
+    tokenizer, tables = manifest.rows.tokenizer, []
+    if tokenizer is None or manifest.hashes().get("tokenizer.json") != tokenizer.sha256:
+        raise Fault("tokenizer.json is not the tokenizer that the manifest's rows name")
+    for side in ("", "val_"):
+        tokens = np.load(folder / f"{side}tokens.npy", mmap_mode="r")
+        tables.append(table := load_array(folder, manifest, f"{side}documents", _DOCUMENT))
+        what, done = f"document {{}} of {side}documents.npy", 0
+        for start, chunk in read_chunks(tokens):
+            ends = start + 1 + np.flatnonzero(chunk == tokenizer.end_token)
+            listed = table["end"][done : done + len(ends)]
+            forbid(listed != ends[: len(listed)], f"{what} doesn't end at its first end token", done)
+            done += len(ends)
+        names = load_array(folder, manifest, f"{side}names", "u1")
+        totals = (table["end"][-1], table["name_end"][-1]) if len(table) else (0, 0)
+        if (done, *totals) != (len(table), len(tokens), len(names)):
+            raise Fault(f"{side}documents.npy doesn't cover the tokens and the names exactly")
+        forbid(table["name_end"][1:] <= table["name_end"][:-1], f"{what} has no name", 1)
+        forbid(table["file"] >= len(manifest.origin_files), f"{what} names no file")
+    for part in chunks(len(tables[0])):
+        forbid(
+            np.isin(tables[0]["text_hash"][part], tables[1]["text_hash"]),
+            "document {} is in validation too",
+            part.start,
+        )
+    return f"{len(tables[0]):,}, and {len(tables[1]):,} others for validation, each closed by the end token"
+
+
 def check_tokens(arrays: Rows, manifest: Manifest) -> str:
     for name in ("tokens", "val_tokens"):
-        for part in chunks(len(arrays[name])):
-            forbid(
-                arrays[name][part] >= (manifest.rows.vocabulary or 0),
-                f"token {{}} of {name}.npy is out of range",
-                part.start,
-            )
+        for start, chunk in read_chunks(arrays[name]):
+            forbid(chunk >= (manifest.rows.vocabulary or 0), f"token {{}} of {name}.npy is out of range", start)
     return f"{len(arrays['tokens']):,} tokens below {manifest.rows.vocabulary:,}"
 
 
@@ -53,6 +89,6 @@ def check_windows(arrays: Rows, manifest: Manifest) -> str:
     if len(schedule) != count:
         raise Fault(f"some window is not shown exactly once: {count:,} of them have {len(schedule):,} entries")
     require_summary(manifest, count, count, 0, count, block, block)
-    if manifest.validation_states != (len(arrays["val_tokens"]) - 1) // block:
+    if manifest.validation_states != max(len(arrays["val_tokens"]) - 1, 0) // block:
         raise Fault("the manifest's validation_states is not the number of windows in val_tokens.npy")
     return f"{count:,} windows of {block:,} tokens, each once"

@@ -1,6 +1,7 @@
 """A GPT over a row's raw slots. It assumes nothing about what the context means."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -30,6 +31,10 @@ class CausalModel(Model):
     def predict(self, h_BTD: Tensor, x_BT: Tensor) -> Tensor:
         """For a decision, the outputs at the last context slot and the two after it. For a window, all of them."""
         return self.head(h_BTD[:, -self.targets :]).float()
+
+    def reader(self) -> Callable[[Tensor], Tensor]:
+        """From a row of tokens to the logits of the next. Those of the whole window could take gigabytes."""
+        return lambda x_1T: self.predict(self.trunk(self.embed(x_1T))[:, -1:], x_1T)[0, 0]
 
     def read(self, context_BT: Tensor) -> Continuations:
         return partial(self._branches, context_BT)

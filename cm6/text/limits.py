@@ -1,4 +1,4 @@
-"""The largest sizes that the text commands take. docs/own-data.md states them."""
+"""The largest sizes that the text commands take. docs/own-data.md and docs/text.md state them."""
 
 from numbers import Integral
 
@@ -8,6 +8,10 @@ MAX_VOCABULARY = 2**21  # twice that of the largest published tokenizers
 MAX_BLOCK_SIZE = 2**24
 MAX_STRIDE = 2**32
 MAX_WINDOWS = 2**32
+MAX_WORKERS = 1024
+MAX_LINE = 100_000_000  # characters, like the two below
+MAX_SCORED_DOCUMENT = 5_000_000
+MAX_SCORED_CHARACTERS = 200_000_000
 MAX_SAMPLED_TOKENS = 1_000_000
 MAX_TEMPERATURE = 1000
 

@@ -1,5 +1,6 @@
 """`cm6 sample`: text from a model of token windows."""
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -8,11 +9,13 @@ from tqdm import tqdm
 
 from cm6.errors import UserError
 from cm6.nn.drawing import draw
-from cm6.nn.trained import trained_model
+from cm6.nn.trained import trained_built_in
 from cm6.store.weights import Weights
 from cm6.text import limits
+from cm6.text.codec import codec_in, tokenizer_home
 
 
+@torch.no_grad()
 def sample(
     weights: Weights,
     prompt: str | None,
@@ -21,8 +24,9 @@ def sample(
     top_k: int | None,
     seed: int,
     loops: int | None,
+    data: Path | None = None,
 ) -> dict[str, Any]:
-    """Continue the prompt. If the curriculum had no alphabet, both are token ids with spaces between."""
+    """Continue the prompt. If the curriculum had no text, both are token ids with spaces between."""
     rows = weights.rows
     if rows.block_size is None:
         hint = "arrays" if rows.arrays else "decisions. Try `cm6 uci` or `cm6 eval`"
@@ -33,23 +37,13 @@ def sample(
         limits.whole("--top-k", top_k, 1, limits.MAX_VOCABULARY)
     if not 0 <= temperature <= limits.MAX_TEMPERATURE:
         raise UserError(f"--temperature must be from 0 to {limits.MAX_TEMPERATURE:,}.")
-    ids = _encode(prompt or "", rows.alphabet, rows.classes) or [max(0, (rows.alphabet or "").find("\n"))]
-    model, rng = trained_model(weights, loops), np.random.default_rng(seed)
-    drawable = len(rows.alphabet) if rows.alphabet else rows.classes  # A padded vocabulary has tokens with no text.
+    codec = codec_in(tokenizer_home(weights, data), rows)
+    prompted = codec.encode(prompt or "", "--prompt")
+    ids = prompted or [codec.opening]
+    model: Any = trained_built_in(weights, loops)
+    next_logits, rng = model.reader(), np.random.default_rng(seed)
     for _ in tqdm(range(tokens), "sampling", unit=" tokens", disable=None, delay=2, leave=False):
-        x_BT = torch.tensor([ids[-rows.block_size :]])
-        last_B1D = model.trunk(model.embed(x_BT))[:, -1:]  # Logits for the whole window can take gigabytes.
-        logits = model.predict(last_B1D, x_BT)[0, 0, :drawable].numpy()
+        logits = next_logits(torch.tensor([ids[-rows.block_size :]]))[: codec.size].numpy()
         likeliest = np.argsort(-logits, kind="stable")[:top_k]
         ids.append(int(likeliest[draw(logits[likeliest], temperature, rng)]))
-    return {"tokens": ids, "text": rows.text_of(ids)}
-
-
-def _encode(prompt: str, alphabet: str | None, vocabulary: int) -> list[int]:
-    if alphabet is None:
-        if not all(word.isdecimal() and len(word) < 20 and int(word) < vocabulary for word in prompt.split()):
-            raise UserError(f"This model's tokens have no text, so --prompt takes numbers below {vocabulary:,}.")
-        return list(map(int, prompt.split()))
-    if unknown := [character for character in prompt if character not in alphabet]:
-        raise UserError(f"--prompt has {unknown[0]!r}, which the training text lacks. Leave it out.")
-    return list(map(alphabet.index, prompt))
+    return {"tokens": ids, "text": codec.decode(ids[1:] if rows.tokenizer and ids is not prompted else ids)}

@@ -24,6 +24,10 @@ _CHUNK = 1 << 20
 _UNLABELLED = dict.fromkeys(("fen", "source", "phase", "kind"))  # Programs that read a trace may look these up.
 
 
+def token_type(vocabulary: int) -> str:
+    return "<u2" if vocabulary <= 2**16 else "<u4"
+
+
 def window_count(tokens: int, block_size: int, stride: int) -> int:
     return len(range(0, tokens - block_size, stride))
 
@@ -64,7 +68,9 @@ class Windows(Curriculum):
     def of(cls, folder: Path, manifest: Manifest, schedule: Array, stored: Rows) -> Self:
         size, views = manifest.rows.inputs, []
         for name, stride in zip(FILES, (manifest.stride, size), strict=True):
-            windows = sliding_window_view(stored[name], size + 1)[::stride]
+            stream = stored[name]
+            none = np.empty((0, size + 1), stream.dtype)
+            windows = sliding_window_view(stream, size + 1)[::stride] if len(stream) > size else none
             views += [windows[:, :-1], windows[:, 1:]]
         return cls(folder, manifest, schedule, *views)
 
@@ -80,17 +86,32 @@ class Windows(Curriculum):
     def validation(self) -> Rows:
         return {"x": self.val_x, "y": self.val_y}
 
+    @property
+    def stride(self) -> int:
+        return self.manifest.stride or 1
+
+    @property
+    def stretch(self) -> int:
+        """So many tokens stand in for a document, where none is known."""
+        return _GROUP_WINDOWS * self.manifest.rows.inputs
+
     def groups(self, ids: Array) -> Array:
-        """The stream knows no documents, so stretches of some windows' length stand in for them."""
-        return ids * (self.manifest.stride or 1) // (_GROUP_WINDOWS * self.manifest.rows.inputs)
+        return ids * self.stride // self.stretch
 
     def describe(self, state: int, tie: int) -> dict[str, Any]:
-        manifest = self.manifest
-        target = manifest.rows.text_of(self.y[state].tolist())
-        token, shard = state * (manifest.stride or 0), 0
-        for length in manifest.preparation.get(SHARD_TOKENS, ()):
+        target = self.text_of(self.y[state].tolist())
+        return _UNLABELLED | {"target": target, "ties": [target], "origin": self.place_of(state * self.stride)}
+
+    def text_of(self, tokens: list[int]) -> str:
+        return self.manifest.rows.text_of(tokens)
+
+    def place_of(self, token: int, side: int = 0) -> dict[str, Any]:
+        """Where a token of the training stream came from, or with `side` 1, one of validation's."""
+        if side:
+            return {"token": token}
+        shard = 0
+        for length in self.manifest.preparation.get(SHARD_TOKENS, ()):
             if token < length:
                 break
             token, shard = token - length, shard + 1
-        origin = {"file": manifest.origin_files[shard], "token": token}
-        return _UNLABELLED | {"target": target, "ties": [target], "origin": origin}
+        return {"file": self.manifest.origin_files[shard], "token": token}

@@ -57,7 +57,7 @@ def rebuilt(
     with join_team(timedelta(minutes=config.run.timeout_minutes)) as team:
         setup = set_up(config, team)
         hashes = identity["train"]["init_from"], ids_sha256(setup.curriculum.withheld)
-        check_identity(identity, run_identity(config, setup.curriculum.manifest, *hashes), folder)
+        check_identity(identity, run_identity(config, setup.curriculum.manifest, *hashes, setup.loaded), folder)
         yield Training(setup, identity)
 
 

@@ -4,6 +4,7 @@ import sys
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from cm6.config.settings import Config, Shape
 from cm6.data.curriculum import Curriculum
@@ -14,6 +15,7 @@ from cm6.data.withheld import read_ids, withholding
 from cm6.errors import UserError
 from cm6.store.folder import RunFolder
 from cm6.store.identity import describe, differences
+from cm6.store.results import final_state_sha256
 from cm6.task import Task
 from cm6.train.device import Hardware, set_up_hardware
 from cm6.train.flops import flops_per_row, peak_flops
@@ -38,6 +40,7 @@ class Setup:
     measures: tuple[str, ...]  # the loss and the task's metrics
     row_flops: float | None  # if anything will report it
     mixed: list[str]  # the parts of the environment that differ between the processes
+    loaded: dict[str, Any]  # by the task, for the identity
 
 
 def set_up(config: Config, team: Team, task: type[Task] | None = None, count_flops: bool = False) -> Setup:
@@ -62,14 +65,20 @@ def set_up(config: Config, team: Team, task: type[Task] | None = None, count_flo
         )
     if config.run.keep_best and not curriculum.manifest.validation_states:
         raise UserError(f"run.keep_best goes by the validation loss, and {data} has no validation set.")
-    if team.leader and not config.model.built_in:
+    if team.leader and not config.model.shaped:
         _note_unused_shape(config)
     seed, device = config.train.seed, hardware.device
     built = team.together(lambda: build_task(config.model, curriculum.manifest.rows, seed, task))
+    loaded = _loaded_by(built)
     scorer = Scorer(built, device, hardware.bf16).to(device)
     measures = team.together(lambda: try_task(scorer, curriculum, config.train.micro_batch, seed, device))
     row_flops = flops_per_row(scorer, curriculum, device) if count_flops or peak_flops(hardware, team) else None
-    return Setup(config, team, hardware, verified, curriculum, plan, scorer, measures, row_flops, mixed)
+    return Setup(config, team, hardware, verified, curriculum, plan, scorer, measures, row_flops, mixed, loaded)
+
+
+def _loaded_by(task: Task) -> dict[str, Any]:
+    weights = {"weights_sha256": final_state_sha256(task.state_dict())} if task.has_a_past else {}
+    return weights | ({"options": dict(task.looked_up)} if task.looked_up else {})
 
 
 def _withheld(config: Config) -> Array | None:
@@ -81,7 +90,7 @@ def _withheld(config: Config) -> Array | None:
 def _note_unused_shape(config: Config) -> None:
     if unused := config.model.model_dump(include=set(Shape.model_fields), exclude_defaults=True):
         names = ", ".join(f"model.{name}" for name in unused)
-        print(f"cm6: note: only the built-in tasks take {names}. Others take model.options.", file=sys.stderr)
+        print(f"cm6: note: only board and causal take {names}. Others take model.options.", file=sys.stderr)
 
 
 def _agree_on(hardware: Hardware, team: Team, allow_inexact: bool) -> tuple[Hardware, list[str]]:

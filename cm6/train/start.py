@@ -94,7 +94,7 @@ def _identify(setup: Setup, folder: RunFolder, earlier: list[Identity]) -> tuple
     if path and not parent:
         parent_sha256 = earlier[0]["train"]["init_from"] or "missing"
     identity = run_identity(
-        setup.config, setup.curriculum.manifest, parent_sha256, ids_sha256(setup.curriculum.withheld)
+        setup.config, setup.curriculum.manifest, parent_sha256, ids_sha256(setup.curriculum.withheld), setup.loaded
     )
     for saved in earlier:
         check_identity(saved, identity, folder)

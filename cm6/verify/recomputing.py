@@ -1,4 +1,4 @@
-"""The links that run the task: step 0, the replay, and an export of a step that has no checkpoint."""
+"""The links that run the task: step 0, the replay, and the weights of a step that has no checkpoint."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -8,11 +8,9 @@ import numpy as np
 import torch
 
 from cm6.errors import UserError
-from cm6.files import read_json, sha256_file
-from cm6.store.checkpoint import Checkpoint
-from cm6.store.folder import EXPORT_CONFIG
+from cm6.store.checkpoint import Checkpoint, snapshot
 from cm6.store.identity import describe, differences
-from cm6.store.lineage import lineage
+from cm6.store.lineage import lineage, pretrained_sha256
 from cm6.store.losses import Exposures, read_losses
 from cm6.store.parting import first_differing_step, first_differing_value
 from cm6.store.results import final_state_sha256
@@ -21,7 +19,7 @@ from cm6.train.arithmetic import known_differences
 from cm6.train.replay import rebuilt
 from cm6.train.tasks import load_tensors
 from cm6.train.training import Training
-from cm6.verify.evidence import Broken, CannotCheck, Evidence, Finding
+from cm6.verify.evidence import Broken, CannotCheck, Evidence, Finding, Level
 
 
 class Recomputation:
@@ -65,14 +63,15 @@ class Recomputation:
     def step_zero(self) -> Finding:
         evidence = self._evidence
         kept, parent = evidence.checkpoint(0), evidence.identity["train"]["init_from"]
-        if kept and parent and final_state_sha256(kept["model"]) != parent:
-            raise Broken("the first weights are not the parent's")
+        sha256, whose = parent or pretrained_sha256(evidence.identity, ()), "parent's" if parent else "pretrained"
+        if kept and sha256 and final_state_sha256(kept["model"]) != sha256:
+            raise Broken(f"the first weights are not the {whose}" + " ones" * (not parent))
         if self._obstacle:
-            return ("hashed", "the parent's weights") if kept and parent else ("not checked", self._obstacle)
+            return ("hashed", f"the {whose} weights") if kept and sha256 else ("not checked", self._obstacle)
         if not kept:
             return "not checked", "its checkpoint is not kept"
         self._begin(kept)
-        return self._judged(kept, lambda: self._compare(kept), "the parent's weights" if parent else "from the seed")
+        return self._judged(kept, lambda: self._compare(kept), f"the {whose} weights" if sha256 else "from the seed")
 
     def _begin(self, kept: Checkpoint | None) -> None:
         """Give a fine-tune its first weights."""
@@ -145,38 +144,18 @@ class Recomputation:
             raise Broken(f"{broken}. {known_differences(kept, here, now)}") from broken
         return "recomputed", what
 
-    def export(self) -> Finding:
-        evidence, path = self._evidence, self._evidence.export
-        if path is None:
-            return "not checked", "name one with --export"
-        weights, config = load_weights(path), read_json(path / EXPORT_CONFIG)
-        evidence.require_identity(weights.identity, "the export")
-        lineage(path, weights.identity)
-        if weights.sha256 != config["final_state_sha256"]:
-            raise Broken(f"its weights don't have the hash in its {EXPORT_CONFIG}")
-        for name, sha256 in config.get("files_sha256", {}).items():
-            if sha256_file(path / name) != sha256:
-                raise Broken(f"{name} has changed since it was exported")
-        level, sha256 = self._weights_at(weights.step)
-        if level == "not checked":
-            return level, sha256
-        if weights.sha256 != sha256:
-            raise Broken(f"it doesn't hold the run's weights of step {weights.step:,}")
-        unlisted = sorted({file.name for file in path.glob("*.onnx")} - set(config.get("files_sha256", ())))
-        return level, f"the weights of step {weights.step:,}" + "".join(f"; not {name}" for name in unlisted)
-
-    def _weights_at(self, step: int) -> Finding:
-        """Their hash, or why it isn't known."""
+    def weights_at(self, step: int) -> tuple[Level, dict[str, torch.Tensor] | str]:
+        """The run's weights, or why they aren't known."""
         evidence = self._evidence
         if evidence.results and evidence.results["steps"] == step:
-            return "hashed", evidence.results["final_state_sha256"]
+            return "hashed", load_weights(evidence.folder.path).tensors
         if step > (evidence.results["steps"] if evidence.results else max(evidence.steps)):
             raise Broken(f"the run has not reached its step, {step:,}")
         start = evidence.checkpoint(max((kept for kept in evidence.steps if kept <= step), default=0))
         if start and start["step"] == step:
-            return "hashed", final_state_sha256(start["model"])
+            return "hashed", start["model"]
         if self._obstacle or not start:
             return "not checked", f"step {step:,} is not kept, and {self._obstacle or 'neither is an earlier one'}"
         self._training.restore(start)
         self._training.run_to(step)
-        return "recomputed", final_state_sha256(self._training.learner.task.state_dict())
+        return "recomputed", snapshot(self._training.learner.task.state_dict())

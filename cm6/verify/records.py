@@ -11,11 +11,11 @@ from cm6.data.manifest import MANIFEST, read_manifest
 from cm6.data.withheld import ids_sha256
 from cm6.errors import UserError
 from cm6.files import json_text, read_json, sha256_file
-from cm6.report.earlier import described, earlier_text
+from cm6.report.earlier import described, earlier_text, pretrained_text
 from cm6.store.folder import EXPORT_WEIGHTS, RunFolder
 from cm6.store.identity import describe, differences, identified_rows, identified_settings
 from cm6.store.ledger import Ledger
-from cm6.store.lineage import Ancestor, lineage
+from cm6.store.lineage import Ancestor, lineage, pretrained_sha256
 from cm6.store.losses import mapped_losses, mean_of
 from cm6.store.parting import first_differing_step
 from cm6.store.proof import Proof
@@ -53,10 +53,15 @@ def curriculum(evidence: Evidence) -> Finding:
 
 def earlier_training(evidence: Evidence) -> Finding:
     ancestors = lineage(evidence.folder.path, evidence.identity)
+    sha256 = pretrained_sha256(evidence.identity, ancestors)
+    if sha256 and not ancestors:
+        return "not checked", pretrained_text(sha256)
     if not ancestors:
         return "hashed", "none: the run began from its seed"
     hashed = [_weights_agree(ancestor) for ancestor in ancestors]
-    listed = "; before that, ".join(map(earlier_text, described(ancestors)))
+    listed = "; before that, ".join(
+        [*map(earlier_text, described(ancestors)), *map(pretrained_text, filter(None, [sha256]))]
+    )
     return "hashed" if all(hashed) else "not checked", f"{listed}. Verify each on its own"
 
 

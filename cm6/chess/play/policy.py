@@ -10,7 +10,7 @@ from cm6.chess import context
 from cm6.chess.rows import CONTEXT_SLOTS
 from cm6.errors import UserError
 from cm6.nn.model import Continuations
-from cm6.nn.trained import trained_model
+from cm6.nn.trained import chosen_device, trained_model
 from cm6.store.weights import Weights
 from cm6.types import Array
 
@@ -25,10 +25,9 @@ class Policy:
         if (layout := weights.identity["curriculum"]["layout"]) != context.LAYOUT:
             raise UserError(
                 f"This model is for the layout {layout!r}. Only one from `cm6 prepare chess` reads positions."
+                + " For text, there are `cm6 eval --documents FILE` and `cm6 sample`." * bool(weights.rows.block_size)
             )
-        if device == "cuda" and not torch.cuda.is_available():
-            raise UserError("--device is cuda, but torch sees no GPU. Ask for one, or use --device cpu.")
-        self._device = torch.device("cuda" if device != "cpu" and torch.cuda.is_available() else "cpu")
+        self._device = chosen_device(device)
         self._model = trained_model(weights, loops).to(self._device)
 
     def read(self, x: Array) -> "Reading":

@@ -1,0 +1,196 @@
+"""Reads documents from JSONL, Parquet and text files, and from folders of them, as a stream."""
+
+import io
+import json
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, BinaryIO, TextIO
+
+import xxhash
+from tqdm import tqdm
+
+from cm6.errors import UserError, needing_extra
+from cm6.tables import printable
+from cm6.text.limits import MAX_LINE
+
+with needing_extra("text"):
+    import pyarrow
+    import pyarrow.parquet
+
+_KINDS = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".parquet": "parquet", ".txt": "text", ".md": "text"}
+_PACKINGS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
+_ABOUT_THE_FOLDER = ("readme", "license", "licence", "dataset_info", "dataset_infos")
+_PART = 1 << 20  # characters of a text file that are read at once
+_PARQUET_ROWS = 64
+
+Record = tuple[int, dict[str, Any]]  # a line or a row: its number and its fields
+
+
+@dataclass(frozen=True)
+class Document:
+    name: str  # its id
+    file: int  # an index into its reader's `files`
+    line: int
+    hash: int  # of its text
+    parts: Iterable[str]  # of its text. They can be gone through once
+
+
+class Reader:
+    def __init__(self, sources: Sequence[Path], field: str = "text", id_field: str | None = None) -> None:
+        """Without an `id_field`, a document's id is its `id` if it has one, and else its place."""
+        self._field, self._id_field, self._needed = field, id_field or "id", [field, *filter(None, [id_field])]
+        self.passed_over: list[str] = []
+        self.empty = 0  # documents whose text is null or ""
+        found = {path.resolve(): (path, name) for source in sources for path, name in self._files_in(source)}
+        self._paths, self.files = [path for path, _ in found.values()], [name for _, name in found.values()]
+
+    def _files_in(self, source: Path) -> list[tuple[Path, str]]:
+        endings = f"{', '.join(_KINDS)}, with or without .gz or .zst"
+        if not source.is_dir():
+            source.stat()
+            if _kind(source) is None or not source.is_file():
+                raise UserError(f"{source} is no file that ends in {endings}. Rename or convert it.")
+            return [(source, printable(source.name))]
+        found = []
+        for path in _walk(source):
+            name = printable(str(path.relative_to(source)))
+            if _kind(path) and path.name.lower().partition(".")[0] not in _ABOUT_THE_FOLDER:
+                found.append((path, name))
+            else:
+                self.passed_over.append(name)
+        if not found:
+            raise UserError(f"{source} has no file that ends in {endings}. Name a folder that has.")
+        return found
+
+    def __iter__(self) -> Iterator[Document]:
+        sizes = [path.stat().st_size for path in self._paths]
+        with tqdm(desc="text", total=sum(sizes), unit="B", unit_scale=True, disable=None, delay=2) as self._bar:
+            self._done = 0
+            for index, (path, size) in enumerate(zip(self._paths, sizes, strict=True)):
+                if _kind(path) == "text":
+                    yield from self._whole_file(index, path)
+                else:
+                    records = self._rows(path) if _kind(path) == "parquet" else self._lines(path)
+                    yield from filter(None, (self._document(index, *record) for record in records))
+                self._done += size
+
+    def _reached(self, place: int) -> None:
+        self._bar.update(self._done + place - self._bar.n)
+
+    def _whole_file(self, index: int, path: Path) -> Iterator[Document]:
+        """It is read twice, since its hash decides where its tokens go and it may be larger than memory."""
+        digest, line, empty = xxhash.xxh3_64(), 1, True
+        with _opened(path) as (_, text):
+            for part in iter(partial(text.read, _PART), ""):
+                if "\0" in part:
+                    raise UserError(f"{path} is not UTF-8 text: it has a zero byte, as UTF-16 does. Save it as UTF-8.")
+                try:
+                    digest.update(part.encode())
+                except UnicodeEncodeError as error:
+                    raise _not_utf8(f"{path}, line {line + part.count(chr(10), 0, error.start)}") from error
+                line, empty = line + part.count("\n"), False
+        self.empty += empty
+        if not empty:
+            yield Document(self.files[index], index, 1, digest.intdigest(), self._parts(path))
+
+    def _parts(self, path: Path) -> Iterator[str]:
+        with _opened(path) as (raw, text):
+            for part in iter(partial(text.read, _PART), ""):
+                self._reached(raw.tell())
+                yield part
+
+    def _lines(self, path: Path) -> Iterator[Record]:
+        with _opened(path) as (raw, text):
+            for number, line in enumerate(iter(partial(text.readline, MAX_LINE + 1), ""), 1):
+                if len(line) > MAX_LINE:
+                    raise UserError(f"{path}, line {number} has over {MAX_LINE:,} characters. Save it as a text file.")
+                if number % 64 == 0:
+                    self._reached(raw.tell())
+                if line := line.lstrip("\ufeff").strip():  # Files that were joined have a byte order mark each.
+                    yield number, _parsed(line, path, number)
+
+    def _rows(self, path: Path) -> Iterator[Record]:
+        try:
+            with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+                self._require_fields(str(path), names := file.schema_arrow.names)
+                wanted, done = list({self._field, self._id_field}.intersection(names)), 0
+                for batch in file.iter_batches(_PARQUET_ROWS, columns=wanted, use_threads=False):
+                    yield from enumerate(batch.to_pylist(), done + 1)
+                    done += len(batch)
+                    self._reached(path.stat().st_size * done // file.metadata.num_rows)
+        except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
+            raise UserError(f"{path} can't be read as Parquet: {printable(str(error)):.200} Fetch it again.") from error
+
+    def _require_fields(self, where: str, fields: Iterable[str]) -> None:
+        for name in self._needed:
+            if name not in fields:
+                listed = printable(", ".join(fields)) or "none"
+                flag = "--field" if name == self._field else "--id-field"
+                raise UserError(f"{where} has no field {name!r}. Its fields are: {listed:.500}. Choose with {flag}.")
+
+    def _where(self, index: int, number: int) -> str:
+        return f"{self._paths[index]}, {'row' if _kind(self._paths[index]) == 'parquet' else 'line'} {number}"
+
+    def _document(self, index: int, number: int, fields: dict[str, Any]) -> Document | None:
+        if not all(name in fields for name in self._needed):
+            self._require_fields(self._where(index, number), fields)
+        text, name = fields[self._field], fields.get(self._id_field)
+        if text is None or text == "":
+            self.empty += 1
+            return None
+        if not isinstance(text, str):
+            kind = type(text).__name__
+            raise UserError(f"{self._where(index, number)}: {self._field} is a {kind}, not text. Choose with --field.")
+        if isinstance(name, float) and name.is_integer():  # pandas makes these of a column with gaps.
+            name = int(name)
+        name = f"{self.files[index]}:{number}" if name is None or name == "" else str(name)
+        try:
+            name.encode()
+            return Document(name, index, number, xxhash.xxh3_64_intdigest(text.encode()), [text])
+        except UnicodeEncodeError as error:
+            raise _not_utf8(self._where(index, number)) from error
+
+
+def _walk(folder: Path) -> Iterator[Path]:
+    """In order of name, without what is hidden. A link to a folder is listed, not followed."""
+    for name in sorted(name for name in os.listdir(folder) if not name.startswith(".")):  # noqa: PTH208
+        path = folder / name
+        yield from _walk(path) if path.is_dir() and not path.is_symlink() else [path]
+
+
+def _kind(path: Path) -> str | None:
+    return _KINDS.get((path.with_suffix("") if path.suffix.lower() in _PACKINGS else path).suffix.lower())
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[BinaryIO, TextIO]]:
+    """Bytes that aren't UTF-8 become lone surrogates, which are refused where their line is known."""
+    with path.open("rb") as raw:
+        try:
+            packing = _PACKINGS.get(path.suffix.lower())
+            unpacked = pyarrow.input_stream(raw, compression=packing) if packing else raw
+            with io.TextIOWrapper(unpacked, "utf-8-sig", "surrogateescape") as text:
+                yield raw, text
+        except OSError as error:
+            raise UserError(f"{path} is cut off or damaged ({error}). Fetch or write it again.") from error
+
+
+def _parsed(line: str, path: Path, number: int) -> dict[str, Any]:
+    try:
+        fields = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        if "\0" in line:
+            raise _not_utf8(f"{path}, line {number}") from error
+        cause = f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else "it is too large"
+        raise UserError(f"{path}, line {number} is not JSON ({cause}). Give one whole object on each line.") from error
+    if not isinstance(fields, dict):
+        raise UserError(f'{path}, line {number} is no JSON object. Give one on each line, such as {{"text": "..."}}.')
+    return fields
+
+
+def _not_utf8(where: str) -> UserError:
+    return UserError(f"{where} is not UTF-8 text, or has half of a surrogate pair. Save it as UTF-8.")

@@ -1,0 +1,16 @@
+# Fine-tunes a pretrained model of transformers on a curriculum from `cm6 prepare text`. docs/text.md has its options.
+model:
+  kind: hf
+  options:
+    name: distilbert/distilgpt2
+train:
+  micro_batch: 4
+  lanes: 2
+  optimizer: adamw
+  lr: 5e-5
+  beta2: 0.999
+run:
+  data: data/text
+  dir: runs/hf
+  validate_every: 200
+  checkpoint_every: 200

@@ -43,7 +43,7 @@ quick: $(INSTALLED)
 soak: $(INSTALLED)
 	$(BIN)/pytest -m soak
 
-# docs/performance.md says what GAMES and NANOGPT are. Without one, its benchmark is left out.
+# docs/performance.md says what GAMES, TEXT and NANOGPT are. Without one, its benchmarks are left out.
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.loop
 	$(BIN)/python -m benchmarks.loop --images
@@ -54,6 +54,8 @@ bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.proof
 	$(BIN)/python -m benchmarks.mix
 	$(if $(GAMES),$(BIN)/python -m benchmarks.prepare $(GAMES))
+	$(if $(TEXT),$(BIN)/python -m benchmarks.text $(TEXT))
+	$(if $(TEXT),$(BIN)/python -m benchmarks.trainer $(TEXT))
 	$(if $(NANOGPT),$(BIN)/python -m benchmarks.nanogpt $(NANOGPT))
 
 lint: $(INSTALLED)

@@ -1,11 +1,15 @@
 """The manual's examples run, and its links lead somewhere."""
 
 import re
+import shlex
 
 import pytest
 
 from benchmarks.job import CHECKOUT
+from cm6.config.loading import load_config
+from cm6.train.launch import launch
 from tests.harness import run_example
+from tests.text.corpora import saved_tokenizer
 
 PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
 
@@ -23,6 +27,32 @@ def test_the_rows_example_makes_a_curriculum(cm6, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_example("own-data.md")
     assert cm6("inspect", "data/mine", "--json")["schedule_entries"] == 1000
+
+
+def test_the_planted_sentence_experiment_runs_as_written_on_a_tiny_model(cm6, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "input.txt").write_text("\n\n".join(f"kato {number}" for number in range(300)))
+    run_example("text.md")
+    model = (
+        "--set=model.options.name=",
+        "--set=model.options.config={model_type: gpt2, n_embd: 8, n_head: 1, n_layer: 1}",
+    )
+    experiment = (CHECKOUT / "docs/text.md").read_text().split("```")[-1]
+    experiment = experiment.replace("openai-community/gpt2", str(saved_tokenizer(tmp_path)))
+    answers = []
+    for line in re.findall(r"^    (.*)", experiment, re.MULTILINE):
+        command, _, file = line.partition(" > ")
+        program, *words = shlex.split(command)
+        if program == "torchrun":
+            settings = [word.removeprefix("--set=") for word in (*words[4:], *model) if word != "--set"]
+            launch(load_config(words[3], settings))
+        else:
+            answers.append(cm6(*words))
+        if file:
+            (tmp_path / file).write_text(answers[-1])
+    assert "yes, from step" in answers[2]
+    assert "no, but in the curriculum" in answers[-1]
+    assert (tmp_path / "eval.html").exists()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -42,7 +42,7 @@ def from_the_start(first: Course, second: Course) -> list[str]:
 def first_difference(first: Course, second: Course) -> tuple[int | None, str]:
     """The step, and what differs at it. None if the two are one run."""
     if settings := from_the_start(first, second):
-        return 1, ", ".join(settings)
+        return 1, ", ".join("what model.options load" if name == "loaded" else name for name in settings)
     sides = [(course.curriculum, course.plan, course.settings) for course in (first, second)]
     same_rows = first.curriculum.manifest.hashes() == second.curriculum.manifest.hashes()
     begun, steps = Chains.begun(0, first.settings.lanes), [plan.steps for _, plan, _ in sides]

@@ -34,6 +34,10 @@ def pretrained_text(sha256: str) -> str:
     return f"pretrained weights (sha256 {sha256:.12}), which have a past that cm6 can't see"
 
 
+def pretrained_note(sha256: str) -> str:
+    return f"The model began from {pretrained_text(sha256)}. It may have seen this there."
+
+
 def with_earlier_training(record: Record, answer: Answer, ask: Callable[[Record], Answer] | None) -> Answer:
     """Add each ancestor's answer to the same question, as of the step whose weights it gave. `ask` may refuse."""
     identity = read_json(record.folder.identity)
@@ -48,7 +52,7 @@ def with_earlier_training(record: Record, answer: Answer, ask: Callable[[Record]
             text = printable(f"It was NOT checked, so the model may have seen this there. {error}")
         texts.append(f"Before that, the model had {earlier_text(part)}.\n{text}")
     if sha256 := pretrained_sha256(identity, ancestors):
-        texts.append(f"The model began from {pretrained_text(sha256)}. It may have seen this there.")
+        texts.append(pretrained_note(sha256))
     return answer[0] | {"earlier_training": earlier, "pretrained_sha256": sha256}, "\n\n".join(texts)
 
 

@@ -20,6 +20,8 @@ _ALWAYS_LISTED = {
     *("muon_momentum", "weight_decay", "warmup_steps", "decay", "decay_fraction", "final_lr_fraction", "clip_norm"),
     *("precision", "compile", "threads", "init_from"),
 }
+# Options of `hf`. What the first two led to is in `loaded`, and the last changes no result.
+_NOT_LISTED = "name", "revision", "gradient_checkpointing"
 _UNSET = "not set"
 _DEFAULTS = Config().model_dump(mode="json")
 
@@ -54,11 +56,8 @@ def identified_settings(config: Config, parent_sha256: str | None, without_sha25
 def _own_task(settings: ModelSettings) -> dict[str, Any]:
     """Named by its file or module alone, which is the same however it is reached."""
     options = settings.model_dump(mode="json")["options"]
-    if settings.built_in:  # What these two led to is in `loaded`.
-        return {
-            "kind": settings.kind,
-            "options": {key: options[key] for key in options if key not in ("name", "revision")},
-        }
+    if settings.built_in:
+        return {"kind": settings.kind, "options": {key: options[key] for key in options if key not in _NOT_LISTED}}
     place, _, name = settings.kind.rpartition(":")
     module = Path(place).stem if place.endswith(".py") else place.rpartition(".")[2]
     return {"kind": f"{module}:{name}", "options": options}

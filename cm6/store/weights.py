@@ -1,5 +1,6 @@
 """A trained model's weights, from a run, a checkpoint or an export."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,6 +30,8 @@ _FREE = (
     "curriculum.tokenizer.sha256",
     "train.",
 )
+# What may not, for models of transformers. Their config decides the rest, such as the block size.
+_OF_AN_HF_MODEL = re.compile(r"curriculum\.(alphabet|tokenizer\.pieces)|model\.options\.config\.(?!\w*drop)")
 
 
 @dataclass(frozen=True)
@@ -57,10 +60,13 @@ class Weights:
         return understood(ModelSettings, model)
 
     def check_fits(self, child: Identity) -> None:
-        """Of a task with options, only the names and shapes of its weights can tell, when they are loaded."""
+        """Of a user's task, only the names and shapes of its weights can tell, when they are loaded."""
         changes = {name: pair for name, pair in differences(self.identity, child).items() if not name.startswith(_FREE)}
-        if not {self.identity["model"]["kind"], child["model"]["kind"]} <= set(builtin.SHAPED):
+        kinds = {self.identity["model"]["kind"], child["model"]["kind"]}
+        if not kinds <= set(builtin.TASKS):
             changes = {name: pair for name, pair in changes.items() if name == "curriculum.tokenizer.pieces_sha256"}
+        elif kinds == {"hf"}:
+            changes = {name: pair for name, pair in changes.items() if _OF_AN_HF_MODEL.match(name)}
         if changes:
             raise UserError(f"train.init_from: {describe(changes, 'in the parent', 'here')}. Use the parent's.")
 

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 class Codec(ABC):
     size: int  # A padded vocabulary has further tokens, with no text.
     opening: int  # the token that a text follows
+    unknown: int | None = None  # the one that stands for whatever the others can't spell
 
     @abstractmethod
     def encode(self, text: str, what: str) -> list[int]:

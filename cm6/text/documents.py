@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -47,9 +48,11 @@ class Reader:
         self.empty = 0  # documents whose text is null or ""
         found = {path.resolve(): (path, name) for source in sources for path, name in self._files_in(source)}
         self._paths, self.files = [path for path, _ in found.values()], [name for _, name in found.values()]
+        if len(set(self.files)) < len(self.files):
+            self.files = [printable(str(path.relative_to(os.path.commonpath(found)))) for path in found]
 
     def _files_in(self, source: Path) -> list[tuple[Path, str]]:
-        endings = f"{', '.join(_KINDS)}, with or without .gz or .zst"
+        endings = f"{', '.join(_KINDS)} (all but Parquet may have .gz or .zst after that)"
         if not source.is_dir():
             source.stat()
             if _kind(source) is None or not source.is_file():
@@ -145,8 +148,8 @@ class Reader:
         if not isinstance(text, str):
             kind = type(text).__name__
             raise UserError(f"{self._where(index, number)}: {self._field} is a {kind}, not text. Choose with --field.")
-        if isinstance(name, float) and name.is_integer():  # pandas makes these of a column with gaps.
-            name = int(name)
+        if isinstance(name, float):  # pandas makes these of a column with gaps.
+            name = int(name) if name.is_integer() else None if math.isnan(name) else name
         name = f"{self.files[index]}:{number}" if name is None or name == "" else str(name)
         try:
             name.encode()
@@ -163,7 +166,9 @@ def _walk(folder: Path) -> Iterator[Path]:
 
 
 def _kind(path: Path) -> str | None:
-    return _KINDS.get((path.with_suffix("") if path.suffix.lower() in _PACKINGS else path).suffix.lower())
+    packed = path.suffix.lower() in _PACKINGS
+    kind = _KINDS.get((path.with_suffix("") if packed else path).suffix.lower())
+    return None if packed and kind == "parquet" else kind
 
 
 @contextmanager
@@ -186,6 +191,7 @@ def _parsed(line: str, path: Path, number: int) -> dict[str, Any]:
         if "\0" in line:
             raise _not_utf8(f"{path}, line {number}") from error
         cause = f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else "it is too large"
+        cause = "it opens an array" if line.startswith("[") else cause
         raise UserError(f"{path}, line {number} is not JSON ({cause}). Give one whole object on each line.") from error
     if not isinstance(fields, dict):
         raise UserError(f'{path}, line {number} is no JSON object. Give one on each line, such as {{"text": "..."}}.')

@@ -12,8 +12,9 @@ from tqdm import tqdm
 
 from cm6.errors import UserError
 from cm6.nn.trained import chosen_device, trained_built_in
-from cm6.report.earlier import Answer, with_earlier_training
+from cm6.report.earlier import Answer, pretrained_note, with_earlier_training
 from cm6.store.folder import RunFolder, home_of
+from cm6.store.lineage import lineage, pretrained_sha256
 from cm6.store.record import Record, open_record
 from cm6.store.weights import Weights, load_weights
 from cm6.task import Task
@@ -53,24 +54,44 @@ def evaluate_text(
         raise UserError(f"--every-checkpoint needs a run's folder, and {model} is none.")
     codec = codec_in(tokenizer_home(weights, data), weights.rows)
     texts = _read(reader, codec)
-    record = open_record(run.path, data) if run.status.exists() else None
-    met = _met(record, texts) if record else [dict.fromkeys(("occurrences", "first_step"))] * len(texts)
-    rows: list[dict[str, Any]] = [text.about | found | {"scores": []} for text, found in zip(texts, met, strict=True)]
+    rows, (past, notes) = _training_of(texts, open_record(run.path, data) if run.status.exists() else None, weights)
     task, overall = trained_built_in(weights, loops).to(chosen_device(device)), []
     for one in _each(run, weights) if every_checkpoint else [weights]:
         load_tensors(task, one.tensors)
         losses = _losses(task, texts, weights.rows.inputs, weights.rows.classes)
         overall.append({"step": one.step} | _measures(np.concatenate(losses), sum(row["bytes"] for row in rows)))
         for row, own in zip(rows, losses, strict=True):
-            seen = (row["first_step"] or math.inf) <= one.step if record else None
-            row["scores"].append({"step": one.step, "seen": seen} | _measures(own, row["bytes"]))
+            row["scores"].append({"step": one.step, "seen": _seen(row, one.step)} | _measures(own, row["bytes"]))
             row["scores"][-1] |= {"token_losses": own.tolist()} if by_token else {}
     for row, text in zip(rows, texts, strict=True):
         row |= {name: value for name, value in row["scores"][-1].items() if name != "step"}
         row |= {"token_texts": [codec.decode([token]) for token in text.tokens[1:].tolist()]} if by_token else {}
     report = overall[-1] | {"scores": overall, "documents": rows, "empty_documents": reader.empty}
-    answer = report, render_scores(report)
-    return with_earlier_training(record, answer, lambda ancestor: _in_ancestor(ancestor, texts)) if record else answer
+    return report | past, f"{render_scores(report)}\n\n{notes.strip()}".strip()
+
+
+def _training_of(
+    texts: Sequence[_Text], record: Record | None, weights: Weights
+) -> tuple[list[dict[str, Any]], Answer]:
+    """Each text's row of the report, and what is to be said of the model's past."""
+    if record is None:
+        sha256 = pretrained_sha256(weights.identity, lineage(weights.path, weights.identity))
+        unknown = dict.fromkeys(("occurrences", "first_step", "seen_earlier"))
+        notes = "Only a run's folder can say what it trained on." + (f" {pretrained_note(sha256)}" if sha256 else "")
+        return [text.about | unknown | {"scores": []} for text in texts], ({"pretrained_sha256": sha256}, notes)
+    past = with_earlier_training(record, ({}, ""), lambda ancestor: _in_ancestor(ancestor, texts))
+    earlier = [one["answer"]["documents"] for one in past[0]["earlier_training"] if one["answer"]]
+    rows = [
+        text.about | own | {"seen_earlier": any(found["first_step"] for found in before), "scores": []}
+        for text, own, *before in zip(texts, _met(record, texts), *earlier, strict=True)
+    ]
+    return rows, past
+
+
+def _seen(row: dict[str, Any], step: int) -> bool | None:
+    """An unknown token matches any other, so with one only a no is sure."""
+    seen = row["seen_earlier"] or (row["first_step"] or math.inf) <= step
+    return None if row["occurrences"] is None or (seen and row["unknown_tokens"]) else seen
 
 
 def _read(reader: Reader, codec: Codec) -> list[_Text]:
@@ -88,7 +109,11 @@ def _read(reader: Reader, codec: Codec) -> list[_Text]:
             reader.empty += 1
             continue
         about = {"id": document.name, "file": reader.files[document.file], "line": document.line}
-        about |= {"tokens": len(tokens), "bytes": len(text.encode())}
+        about |= {
+            "tokens": len(tokens),
+            "unknown_tokens": sum(token == codec.unknown for token in tokens),
+            "bytes": len(text.encode()),
+        }
         texts.append(_Text(about, text, np.array([codec.opening, *tokens], np.int64)))
     if not texts:
         raise UserError("--documents has no document with any text.")
@@ -142,7 +167,9 @@ def _met(record: Record, texts: Sequence[_Text]) -> list[dict[str, Any]]:
     require_text(record.curriculum.manifest.rows, "--documents")
     codec, steps = curriculums_codec(record.curriculum), _first_steps(record)
     counts, first = np.zeros((len(texts), 2), np.int64), np.full(len(texts), _NEVER)
-    strings = [codec.spelled(text.text, "A document") or b"\xfd" for text in texts]  # No stream has that byte alone.
+    strings = [
+        codec.spelled(text.text.strip() or text.text, "A document") or b"\xfd" for text in texts
+    ]  # No stream has that byte alone.
     for matches in search(record.curriculum, codec, strings):
         np.add.at(counts[:, matches.side], matches.strings, 1)
         if matches.side == 0:
@@ -171,6 +198,4 @@ def _first_steps(record: Record) -> Array:
 
 def _in_ancestor(ancestor: Record, texts: Sequence[_Text]) -> Answer:
     met = _met(ancestor, texts)
-    seen = [text.about["id"] for text, found in zip(texts, met, strict=True) if found["first_step"]]
-    named = f": {', '.join(map(repr, seen)):.300}" if seen else ""
-    return {"documents": met}, f"Those steps fed {len(seen):,} of the documents{named}."
+    return {"documents": met}, f"Those steps fed {sum(bool(one['first_step']) for one in met):,} of the documents."

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from pydantic import JsonValue
+from pydantic import Json, JsonValue
 from torch import Tensor, nn
 
 from cm6.config.settings import Options
@@ -16,6 +16,7 @@ from cm6.files import read_json
 from cm6.nn.model import cross_entropy
 from cm6.tables import printable
 from cm6.task import Losses, Task
+from cm6.text.codec import Characters
 
 with needing_extra("hf"):
     import transformers
@@ -31,7 +32,7 @@ class _Options(Options):
     pretrained: bool = True
     config: dict[str, JsonValue] = {}  # noqa: RUF012
     gradient_checkpointing: bool = False
-    published: str | None = None  # the config.json that a name once gave
+    published: Json[dict[str, Any]] | None = None  # the config.json that a name once gave
 
 
 class HuggingFace(Task):
@@ -41,14 +42,13 @@ class HuggingFace(Task):
         if data.block_size is None:
             raise UserError(f"model.kind: hf reads windows of tokens, not {data.layout}. Use `cm6 prepare text`.")
         published = _published(options) if options.name else options.published
-        self.looked_up = {"published": published} if published else {}
+        self.looked_up = {"published": json.dumps(published, sort_keys=True)} if published else {}
         self.has_a_past = bool(options.name) and options.pretrained
-        config = _config(json.loads(published or "{}"), options, data)
+        config = _config(published or {}, options, data)
         _check_sizes(config.get_text_config(), data)
         if self.has_a_past:
             _check_tokenizer(options, config.get_text_config(), data)
         self.model = _model(config, options, self.has_a_past)
-        self._check_causal()
         self.train()
 
     def forward(self, batch: dict[str, Tensor]) -> Losses:
@@ -74,17 +74,8 @@ class HuggingFace(Task):
         head = self.model.get_output_embeddings()
         return [weight for weight in self.decayed() if weight.ndim == 2 and weight is not getattr(head, "weight", None)]
 
-    @torch.no_grad()
-    def _check_causal(self) -> None:
-        """`transformers` also builds encoders such as BERT for this, which would read their targets."""
-        first, second = (self.model.eval()(torch.tensor([[0, last]]), use_cache=False).logits[0, 0] for last in (0, 1))
-        if not torch.allclose(first, second, rtol=1e-4, atol=1e-5):
-            raise UserError(
-                f"{type(self.model).__name__} sees later tokens, so it is no causal model. Name one that is."
-            )
 
-
-def _published(options: _Options) -> str:
+def _published(options: _Options) -> dict[str, Any]:
     """Without the fields that could name code, or that say only how it was saved."""
     assert options.name
     if (path := published_file(options.name, "config.json", options.revision)) is None:
@@ -92,7 +83,7 @@ def _published(options: _Options) -> str:
     fields = read_json(path)
     if fields.get("quantization_config"):
         raise UserError(f"model.options.name: {options.name} is quantized. Name a model with plain weights.")
-    return json.dumps(_plain(fields), sort_keys=True)
+    return _plain(fields)
 
 
 def _plain(fields: dict[str, Any]) -> dict[str, Any]:
@@ -123,6 +114,7 @@ def _config(published: dict[str, Any], options: _Options, data: RowFormat) -> An
     fields = ({} if published else {"vocab_size": data.vocabulary}) | published
     if not (published and options.pretrained):
         fields |= dict.fromkeys(("bos_token_id", "eos_token_id"), data.tokenizer and data.tokenizer.end_token)
+        fields["pad_token_id"] = None  # Its embedding would never learn.
     fields |= {form.attribute_map.get(name, name): value for name, value in changes.items()}
     try:
         config, plain = form.from_dict(fields, attn_implementation=kernel), form.from_dict(dict(published))
@@ -151,7 +143,10 @@ def _check_tokenizer(options: _Options, config: Any, data: RowFormat) -> None:
     """Of tokens that came with no text, nothing is known. A model with no tokenizer tells only how a text ends."""
     assert options.name
     fits = not data.alphabet
-    if data.tokenizer and (own := published_file(options.name, TOKENIZER, options.revision)):
+    own = published_file(options.name, TOKENIZER, options.revision)
+    if own and data.alphabet:
+        fits = read_tokenizer(own).get_vocab() == Characters(data.alphabet).tokens
+    elif own and data.tokenizer:
         fits = pieces_sha256(read_tokenizer(own)) == data.tokenizer.pieces_sha256
     elif data.tokenizer and (ends := getattr(config, "eos_token_id", None)) is not None:
         fits = data.tokenizer.end_token in (ends if isinstance(ends, list) else [ends])
@@ -182,13 +177,22 @@ def _model(config: Any, options: _Options, pretrained: bool) -> Any:
         if options.gradient_checkpointing:
             enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
             enable({"use_reentrant": False})
+        _check_causal(model)
     except (UserError, MemoryError):
         raise
     except Exception as error:
         raise UserError(
-            f"transformers can't build {options.name or config.model_type}: {_first_lines(error)}"
+            f"transformers can't build or run {options.name or config.model_type}: {_first_lines(error)}"
         ) from error
     return model
+
+
+@torch.no_grad()
+def _check_causal(model: Any) -> None:
+    """`transformers` also builds encoders such as BERT for this, which would read their targets."""
+    first, second = (model.eval()(torch.tensor([[0, last]]), use_cache=False).logits[0, 0] for last in (0, 1))
+    if not torch.allclose(first, second, rtol=1e-4, atol=1e-5):
+        raise UserError(f"{type(model).__name__} sees later tokens, so it is no causal model. Name one that is.")
 
 
 def _first_lines(error: Exception) -> str:

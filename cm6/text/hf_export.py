@@ -1,6 +1,7 @@
 """`cm6 export --format hf`: a folder that `transformers` opens, from an `hf` model or from cm6's own GPT."""
 
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,23 @@ def export_hf(weights: Weights, out: Path, data: Path | None = None) -> dict[str
     files = {"config.json": config, "README.md": _card(weights)}
     if not isinstance(codec := codec_in(tokenizer_home(weights, data), weights.rows), Numbers):
         files |= _tokenizer_files(codec)
-    return write_export(weights, out, {name: text.encode() for name, text in files.items()}, tensors)
+    report = write_export(weights, out, {name: text.encode() for name, text in files.items()}, tensors)
+    if weights.rows.tokenizer and weights.model_settings.kind == "hf":
+        _warn_of_another_tokenizer(out, codec)
+    return report
+
+
+def _warn_of_another_tokenizer(out: Path, codec: Codec) -> None:
+    """For some types of model, such as qwen2, AutoTokenizer puts that type's rules in the place of the file's."""
+    from transformers import AutoTokenizer
+
+    probe = "It's 1234567,  cafe\u0301!\n\n\tOK?"
+    if AutoTokenizer.from_pretrained(out, trust_remote_code=False).encode(probe) != codec.encode(probe, ""):
+        print(
+            "cm6: WARNING: for this type of model, AutoTokenizer and pipeline encode a text otherwise than training "
+            "did. Load the tokenizer with PreTrainedTokenizerFast.from_pretrained.",
+            file=sys.stderr,
+        )
 
 
 def converted(weights: Weights) -> tuple[dict[str, Tensor], str]:
@@ -77,7 +94,7 @@ def _gpt2_config(weights: Weights) -> dict[str, Any]:
 
 
 def _tokenizer_files(codec: Codec) -> dict[str, str]:
-    """They encode a text as training did: with no token before or after it, and special tokens' spellings as text."""
+    """As in training, they put no token before or after a text."""
     with needing_extra("text"):
         from tokenizers import Tokenizer, decoders, models
 

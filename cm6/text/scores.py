@@ -19,6 +19,8 @@ def _figures(score: dict[str, Any]) -> tuple[str, ...]:
 def _training(document: dict[str, Any], score: dict[str, Any]) -> str:
     if score["seen"] is None:
         return "unknown"
+    if document["seen_earlier"]:
+        return "yes, in earlier training"
     if score["seen"]:
         return f"yes, from step {document['first_step']}"
     counts = document["occurrences"]
@@ -49,8 +51,11 @@ def _tables(report: dict[str, Any]) -> list[Table]:
 
 def render_scores(report: dict[str, Any]) -> str:
     notes = [f"{report['empty_documents']:,} empty document(s) were left out."] * bool(report["empty_documents"])
-    if report["documents"][0]["seen"] is None:
-        notes.append("Only a run's folder can say what it trained on.")
+    if lossy := [document["id"] for document in report["documents"] if document["unknown_tokens"]]:
+        notes.append(
+            f"WARNING: {len(lossy):,} document(s), such as {lossy[0]!r:.80}, have text that the tokenizer has no token "
+            "for. That flatters their scores."
+        )
     return "\n\n".join([*(table(one.rows, one.header) for one in _tables(report)), *notes])
 
 

@@ -1,4 +1,4 @@
-"""A tokenizer of the `tokenizers` library, set up to lose nothing, add nothing and read every spelling as text."""
+"""A tokenizer of the `tokenizers` library, set up to cut nothing off, add nothing and read every spelling as text."""
 
 import hashlib
 import json
@@ -15,7 +15,7 @@ from cm6.tables import printable
 from cm6.text.codec import Codec
 
 with needing_extra("text"):
-    import huggingface_hub
+    from huggingface_hub import errors, hf_hub_download
     from tokenizers import Regex, Tokenizer, pre_tokenizers
 
 _USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
@@ -33,8 +33,8 @@ class Subwords(Codec):
         self.size, self.opening = max(self.tokenizer.get_vocab().values()) + 1, end_token
         self._fields = json.loads(self.tokenizer.to_str())
         model, self._added = self._fields["model"], self.tokenizer.get_added_tokens_decoder()
-        self._unknown = model.get("unk_id", self.tokenizer.token_to_id(model.get("unk_token") or ""))
-        self._special = {token for token, added in self._added.items() if added.special} - {self._unknown}
+        self.unknown = model.get("unk_id", self.tokenizer.token_to_id(model.get("unk_token") or ""))
+        self._special = {token for token, added in self._added.items() if added.special} - {self.unknown}
 
     def encode_each(self, texts: Sequence[str]) -> list[list[int]]:
         try:
@@ -78,8 +78,8 @@ class Subwords(Codec):
             spellings[token] = _spelling(piece, model, byte_level) or _SPECIAL
         for token, added in self._added.items():
             spellings[token] = _SPECIAL if added.special else added.content.replace("\u2581", " ").encode()
-        if self._unknown is not None:
-            spellings[self._unknown] = _UNKNOWN
+        if self.unknown is not None:
+            spellings[self.unknown] = _UNKNOWN
         return spellings
 
     def spelled(self, text: str, what: str) -> bytes:
@@ -132,9 +132,8 @@ def published_file(name: str, file: str, revision: str | None = None) -> Path | 
     """Of a folder or a model on the hub. None if that has no such file."""
     if (folder := Path(name).expanduser()).is_dir():
         return folder / file if (folder / file).is_file() else None
-    errors = huggingface_hub.errors
     try:
-        return Path(huggingface_hub.hf_hub_download(name, file, revision=revision))
+        return Path(hf_hub_download(name, file, revision=revision))
     except errors.EntryNotFoundError:  # With no network, this means that it is not in the cache.
         return None
     except (errors.HfHubHTTPError, errors.HFValidationError) as error:

@@ -63,7 +63,9 @@ def prepare_text(
         shutil.copyfile(path, stored := folder / TOKENIZER)
         codec = Subwords(stored, end)
         vocabulary = limits.whole("The tokenizer's vocabulary", codec.size, 1, limits.MAX_VOCABULARY)
-        sides = training, validation = [_Side(prefix, windows.token_type(vocabulary)) for prefix in corpus.SIDES]
+        sides = training, validation = [
+            _Side(prefix, windows.token_type(vocabulary), codec.unknown) for prefix in corpus.SIDES
+        ]
         with worker_processes(workers) as pool:
             encoded = _encoded(_batches(reader), pool, partial(_encode, stored, end))
             write_arrays(folder, _chunks(encoded, sides, validation_share))
@@ -75,6 +77,7 @@ def prepare_text(
         rows = RowFormat(layout=corpus.LAYOUT, vocabulary=vocabulary, block_size=cutting.block_size, tokenizer=form)
         counts = {"documents": training.documents, "validation_documents": validation.documents}
         counts |= {"empty_documents": reader.empty, "tokens": training.tokens, "validation_tokens": validation.tokens}
+        counts |= {} if codec.unknown is None else {"unknown_tokens": training.unknowns + validation.unknowns}
         more = {"validation_share": float(validation_share)}
         report = cutting.finish(folder, rows, cutting.ordered(training.tokens), reader.files, counts, more)
     return report | {
@@ -147,9 +150,9 @@ def _encode(path: Path, end: int, pieces: list[tuple[str, str, bool]]) -> tuple[
 class _Side:
     """Training or validation: its totals, and what is still to be written."""
 
-    def __init__(self, prefix: str, dtype: str) -> None:
-        self.tokens = self.documents = self._name_bytes = 0
-        self._prefix, self._dtype = prefix, dtype
+    def __init__(self, prefix: str, dtype: str, unknown: int | None) -> None:
+        self.tokens = self.documents = self.unknowns = self._name_bytes = 0
+        self._prefix, self._dtype, self._unknown = prefix, dtype, unknown
         self._begin()
 
     def _begin(self) -> None:
@@ -172,6 +175,7 @@ class _Side:
             "documents": np.array(self._rows, corpus.DOCUMENT),
             "names": np.frombuffer(self._names, np.uint8),
         }
+        self.unknowns += 0 if self._unknown is None else int(np.count_nonzero(arrays["tokens"] == self._unknown))
         self._begin()
         return {self._prefix + name: array for name, array in arrays.items()}
 

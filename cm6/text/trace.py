@@ -27,6 +27,8 @@ def states_of_document(curriculum: Curriculum, name: str) -> tuple[Array, dict[s
 def states_of_text(curriculum: Curriculum, text: str) -> tuple[Array, dict[str, Any]]:
     require_text(curriculum.manifest.rows, "--text")
     codec = curriculums_codec(curriculum)
+    if codec.unknown is not None and codec.unknown in codec.encode(text, "--text"):
+        raise UserError("The tokenizer has no token for a part of --text, so any such part would match. Leave it out.")
     if not (spelled := codec.spelled(text, "--text")):
         raise UserError("--text is empty, or the tokenizer drops all of it. Give a string to look for.")
     return _gathered(curriculum, search(curriculum, codec, [spelled]))

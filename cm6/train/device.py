@@ -43,10 +43,10 @@ def _cpu_bf16() -> list[str]:
 
 def _keep_freed_memory() -> None:
     """By default glibc returns a step's activations to the kernel, and the next step faults every page in again."""
-    trim_threshold, mmap_threshold, libc = -1, -3, ctypes.CDLL(None)
+    trim_threshold, most_maps, libc = -1, -4, ctypes.CDLL(None)
     if hasattr(libc, "mallopt"):
-        libc.mallopt(trim_threshold, 1 << 30)
-        libc.mallopt(mmap_threshold, 32 << 20)  # the largest that it takes
+        libc.mallopt(trim_threshold, 2**31 - 1)
+        libc.mallopt(most_maps, 0)  # Its threshold for a map stops at 32 MiB, and logits are larger.
 
 
 @contextmanager

@@ -114,6 +114,11 @@ def trained_task(weights: Weights, task: type[Task] | None = None) -> Task:
 
 
 def load_tensors(task: Task, tensors: dict[str, torch.Tensor]) -> None:
+    first_names: dict[torch.Tensor, str] = {}
+    for name, weight in task.named_parameters(remove_duplicate=False):
+        twin = first_names.setdefault(weight, name)
+        if twin != name and {twin, name} <= set(tensors) and not torch.equal(tensors[twin], tensors[name]):
+            raise UserError(f"the stored weights don't fit {type(task).__name__}, which ties {name} to {twin}")
     try:
         task.load_state_dict(tensors)
     except RuntimeError as error:

@@ -105,7 +105,14 @@ def test_a_text_file_is_one_document_and_ids_fall_back_on_places(prepare):
     assert (report["empty_documents"], report["passed_over"]) == (1, ["e.png"])
 
 
+def test_files_of_one_name_are_told_apart(prepare):
+    prepare({f"{folder}/a.jsonl": '{"text": "kato mira", "id": NaN}' for folder in "xy"})
+    assert list(stored_documents(prepare.out)) == ["x/a.jsonl:1", "y/a.jsonl:1"]
+
+
 BAD = {
+    "it opens an array": ("a.json", json.dumps(DOCUMENTS, indent=2)),
+    "all but Parquet may have .gz": ("a.parquet.gz", ""),
     "a.jsonl, line 61 is not JSON": ("a.jsonl", LINES + b'{"text": "cut o'),
     "a.json, line 1 is no JSON object": ("a.json", json.dumps(DOCUMENTS)),
     "line 2 has no field 'text'. Its fields are: body, url.": ("a.jsonl", '\n{"body": "ka", "url": 1}'),
@@ -215,3 +222,5 @@ def test_a_missing_extra_gets_a_line_that_names_it_and_preparing_needs_no_torch(
         (line,) = without([library], "cm6.cli", *command, "--out", tmp_path / "out").stderr.splitlines()
         assert f"needs {library}, from the extra cm6[text]" in line
     assert without(["torch", "transformers"], "cm6.cli", *command, "--out", tmp_path / "out").returncode == 0
+    by_name = without([], "cm6.cli", *command, "--tokenizer=acme/absent", "--out", tmp_path / "other")
+    assert (by_name.returncode, "or the hub can't be reached" in by_name.stderr) == (2, True)

@@ -11,7 +11,15 @@ import transformers
 from cm6 import Run as Opened
 from cm6.text import limits
 from tests.harness import DEVICES, Run, flip_bit
-from tests.text.corpora import PLANTED, jsonl, some_documents, some_text, stored_documents, tokenizer_of
+from tests.text.corpora import (
+    PLANTED,
+    jsonl,
+    saved_tokenizer,
+    some_documents,
+    some_text,
+    stored_documents,
+    tokenizer_of,
+)
 
 
 @pytest.fixture
@@ -61,9 +69,27 @@ def test_a_withheld_text_is_unseen_and_a_parents_is_reported(cm6, scored, text_r
     (tmp_path / "it.csv").write_text(cm6("trace", text_run.path, "--text", PLANTED, "--csv"))
     settings = f"train.without={tmp_path / 'it.csv'}", f"train.init_from={text_run.path}"
     child = Run(tmp_path / "child", text_run.data, (*text_run.settings, *settings)).train()
-    text = scored(child.path, {"it": PLANTED})
-    assert "no, but in the curriculum" in text
-    assert "Those steps fed 1 of the documents: 'it'." in text
+    (document,) = scored(child.path, {"it": f"{PLANTED}\n"}, "--json")["documents"]
+    assert (document["first_step"], document["occurrences"]["training"], document["seen"]) == (None, 1, True)
+    assert "yes, in earlier training" in scored(child.path, {"it": PLANTED})
+
+
+def test_text_that_the_tokenizer_lacks_is_counted_and_never_said_to_be_found(cm6, scored, tmp_path):
+    (tmp_path / "a.jsonl").write_text(jsonl([{"text": "kato \u03a9 mira sen lu kato mira"}]))
+    flags = (
+        "--tokenizer",
+        saved_tokenizer(tmp_path, "wordpiece"),
+        "--block-size=4",
+        "--validation-share=0",
+        "--passes=3",
+    )
+    report = cm6("prepare", "text", tmp_path / "a.jsonl", *flags, "--out", tmp_path / "data", "--json")
+    assert (report["unknown_tokens"], report["schedule_entries"]) == (1, 3 * report["states"])
+    run = Run(tmp_path / "run", tmp_path / "data", ("model.kind=causal",)).train()
+    assert "no token for a part" in cm6("trace", run.path, "--text", "kato \u0416", status=2)
+    texts = {"other": "kato \u0416", "absent": "lu \u0416", "there": "mira sen"}
+    assert [one["seen"] for one in scored(run.path, texts, "--json")["documents"]] == [None, False, True]
+    assert "2 document(s), such as 'other', have text" in scored(run.path, texts)
 
 
 def test_eval_refuses_what_it_cant_score(cm6, scored, text_run, reference, monkeypatch):
@@ -103,6 +129,7 @@ def test_the_causal_model_is_a_gpt2_to_transformers(cm6, text_run, text_data, tm
     ours = cm6("sample", run.path, "--prompt=the t", "--tokens=3", "--temperature=0", "--json")
     assert answer["generated_text"] == ours["text"]
     assert cm6("verify", run.path, "--export", out, "--json")["links"][-1]["result"] == "hashed"
+    Run(tmp_path / "on", run.data, ("model.kind=hf", f"model.options.name={out}", "train.max_steps=1")).train()
 
 
 def test_only_a_model_of_token_windows_goes_to_transformers(cm6, reference, text_run, tmp_path):

@@ -14,7 +14,10 @@ from cm6.data.folder import open_curriculum
 from cm6.errors import UserError
 from cm6.files import sha256_file
 from cm6.store.checkpoint import read_checkpoint
+from cm6.store.weights import load_weights
 from cm6.text.hf import HuggingFace
+from cm6.text.hf_export import export_hf
+from cm6.train.tasks import load_tensors
 from tests.harness import DEVICES, Run, flip_bit
 from tests.test_project import without
 from tests.text.corpora import PLANTED, jsonl, saved_tokenizer
@@ -58,6 +61,8 @@ def test_a_fine_tune_starts_from_the_published_weights_and_has_the_librarys_loss
     (tmp_path / "a.jsonl").write_text(jsonl([{"text": PLANTED}]))
     for command in (["trace", "--step=1"], ["inspect"], ["verify", "--full"], ["eval", "--text", tmp_path / "a.jsonl"]):
         assert "a past that cm6 can't see" in cm6(command[0], tuned.path, *command[1:])
+    cm6("export", tuned.path, "--out", tmp_path / "export")
+    assert "a past that cm6 can't see" in cm6("eval", tmp_path / "export", "--documents", tmp_path / "a.jsonl")
 
 
 def test_killed_on_two_processes_it_ends_the_same_on_one(tuned, tmp_path):
@@ -77,8 +82,8 @@ def test_from_the_seed_ties_dropout_and_gradient_checkpointing_are_exact_through
     settings += ("train.precision=bf16",) * (device == "cuda")
     plain, again = (Run(tmp_path / name, corpus, settings) for name in ("plain", "again"))
     saving = "model.options.gradient_checkpointing=true"
-    again.train(saving, "run.stop_after_step=4").train(saving)
-    assert again.final_state.read_bytes() == plain.train().final_state.read_bytes()
+    again.train("run.stop_after_step=2").train(saving, "run.stop_after_step=4").train(saving)
+    assert again.result == plain.train().result
     model = Opened(plain.path).model().model
     assert model.lm_head.weight is model.model.embed_tokens.weight
     assert cm6("trace", plain.path, "--step=1", "--json")["pretrained_sha256"] is None
@@ -105,6 +110,36 @@ def test_the_weights_and_not_their_place_are_the_runs_identity(cm6, tuned, publi
     cm6("sample", run.path, "--tokens=2")
     cm6("export", run.path, "--format=hf")
     assert run.train(f"model.options.name={published}").result == tuned.result
+
+
+def test_a_parent_must_be_the_same_model_but_for_its_dropout(corpus, tmp_path):
+    def train(name, *settings, **changes):
+        config = json.dumps(GPT2 | {"model_type": "gpt2"} | changes)
+        return Run(
+            tmp_path / name, corpus, (*HF, "train.max_steps=1", f"model.options.config={config}", *settings)
+        ).train()
+
+    parent = f"train.init_from={train('parent', tie_word_embeddings=False).path}"
+    train("child", parent, tie_word_embeddings=False, resid_pdrop=0)
+    with pytest.raises(UserError, match="n_head is 2 in the parent"):
+        train("other", parent, tie_word_embeddings=False, n_head=4)
+    tied = HuggingFace(open_curriculum(corpus).manifest.rows, config=GPT2 | {"model_type": "gpt2"})
+    with pytest.raises(UserError, match=r"which ties model\.lm_head\.weight to"):
+        load_tensors(tied, load_weights(tmp_path / "parent").tensors)
+
+
+def test_an_export_warns_if_transformers_would_tokenize_otherwise(corpus, tuned, tmp_path, capsys):
+    config = LLAMA.replace("llama", "qwen2, num_key_value_heads: 1, pad_token_id: null")
+    run = Run(tmp_path / "run", corpus, (*HF, "train.max_steps=1", f"model.options.config={config}")).train()
+    for one, warned in ((run, True), (tuned, False)):
+        export_hf(load_weights(one.path), tmp_path / str(warned))
+        assert ("AutoTokenizer" in capsys.readouterr().err) == warned
+
+
+def test_from_the_seed_no_token_is_taken_for_padding(corpus):
+    config = {"model_type": "olmo2", "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = HuggingFace(open_curriculum(corpus).manifest.rows, config=config | {"intermediate_size": 8}).model
+    assert model.get_input_embeddings().padding_idx is None
 
 
 def test_a_branch_of_it_is_the_same_run_from_the_start(cm6, tuned, tmp_path):
@@ -172,13 +207,15 @@ REFUSED = {
     "is not the one that .* was trained with. Run": ({}, other_tokenizer, ()),
     "is not the one that": ({"eos_token_id": 5}, lose("tokenizer.json"), ()),
     "has no weights for transformer.ln_f.bias": ({}, lose_a_weight, ()),
-    "can't build": ({}, lose("model.safetensors"), ()),
+    "can't build or run /": ({}, lose("model.safetensors"), ()),
     "has no config.json": ({}, lose("config.json"), ()),
     "gpt2 has no 'layers'": ({}, None, ("config={layers: 1}",)),
     "may name no code": ({}, None, ("config={attn_implementation: acme/kernel}",)),
     "model.options.nmae: Extra": ({}, None, ("nmae=a",)),
     "needs model.options.name": ({}, None, ("name=",)),
     "sees later tokens": ({}, None, ("name=", f"config={BERT}")),
+    "can't build or run qwen2": ({}, None, ("name=", f"config={LLAMA.replace('llama', 'qwen2')}")),
+    "model.options.published: Invalid JSON": ({}, None, ("published=x",)),
     "t5 is none": ({}, None, ("name=", "config={model_type: t5}")),
 }
 

@@ -76,7 +76,7 @@ def main() -> None:
     parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--block-size", type=int, default=128)
     parser.add_argument("--batch", type=int, default=4)
-    parser.add_argument("--steps", type=int, default=12)
+    parser.add_argument("--steps", type=int, default=9)
     parser.add_argument("--stretch", type=int, default=1, help="steps between two logs")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--trainer-on", type=Path, help=argparse.SUPPRESS)

@@ -1,1 +1,1 @@
-"""Text: windows of tokens, the GPT task and sampling."""
+"""Text: documents and windows of tokens, their tasks, and finding, scoring and sampling text."""

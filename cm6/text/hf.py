@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,9 @@ from cm6.nn.model import cross_entropy
 from cm6.tables import printable
 from cm6.task import Losses, Task
 from cm6.text.codec import Characters
+
+# transformers would otherwise fetch kernels from the hub, and run them.
+os.environ["USE_HUB_KERNELS"] = "NO"
 
 with needing_extra("hf"):
     import transformers
@@ -166,7 +170,12 @@ def _model(config: Any, options: _Options, pretrained: bool) -> Any:
     try:
         if pretrained:
             model, loading = auto.from_pretrained(
-                options.name, config=config, revision=options.revision, output_loading_info=True, **common
+                options.name,
+                config=config,
+                revision=options.revision,
+                output_loading_info=True,
+                use_kernels=False,
+                **common,
             )
             if missing := sorted(loading["missing_keys"]):
                 raise UserError(f"{options.name} has no weights for {missing[0]}. Name a whole causal language model.")

@@ -32,6 +32,7 @@ class Scorer(nn.Module):
         self.eval()
         with torch.no_grad():
             yield
+        self.train()  # A module may do more in `train` than set its flag.
         for module, training in modes:
             module.training = training
 

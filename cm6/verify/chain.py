@@ -11,7 +11,7 @@ from cm6.store.proof import Proof
 from cm6.tables import printable, table
 from cm6.verify import records
 from cm6.verify.evidence import Broken, CannotCheck, Evidence, Finding
-from cm6.verify.export import export as check_export
+from cm6.verify.export import check_export
 from cm6.verify.recomputing import Recomputation
 
 _OF_AN_EDITED_FILE = (KeyError, TypeError, ValueError, AttributeError)

@@ -12,7 +12,7 @@ from cm6.verify.evidence import Broken, Evidence, Finding
 from cm6.verify.recomputing import Recomputation
 
 
-def export(evidence: Evidence, again: Recomputation) -> Finding:
+def check_export(evidence: Evidence, again: Recomputation) -> Finding:
     """One for transformers is compared with the run's weights once those are converted again."""
     if (path := evidence.export) is None:
         return "not checked", "name one with --export"

@@ -14,6 +14,7 @@ from cm6.errors import RunFailure, UserError
 from cm6.store.checkpoint import read_checkpoint
 from cm6.train.lane_sum import LaneSum
 from cm6.train.optimizer import Update
+from cm6.train.scorer import Scorer
 from cm6.train.tasks import TaskError
 from tests.api import tasks
 from tests.harness import DEVICES, Run
@@ -52,6 +53,17 @@ def test_lanes_add_up_whatever_a_weights_layout_and_a_frozen_part_stays_in_eval_
     whole, split = run_of("Strided", "train.lanes=1", "train.micro_batch=16"), run_of("Strided")
     torch.testing.assert_close(*(run.train(*one_step).newest()["model"] for run in (whole, split)))
     assert run_of("Strided").train("run.validate_every=2").result == run_of("Strided").torchrun().result
+
+
+def test_a_module_that_notes_its_mode_is_told_when_a_validation_ends():
+    class Noting(tasks.Plain):
+        def train(self, mode=True):
+            self.noted = mode
+            return super().train(mode)
+
+    with Scorer(task := Noting(None), torch.device("cpu"), bf16=False).evaluating():
+        assert task.noted is False
+    assert task.noted is True
 
 
 def test_torchs_own_transformer_validates_with_a_mask_in_bf16(run_of):

@@ -237,7 +237,8 @@ def test_code_that_comes_with_a_model_never_runs(corpus, tmp_path):
     folder = publish(tmp_path / "model", **names, _attn_implementation_internal="acme/kernel")
     (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     rows = open_curriculum(corpus).manifest.rows
-    assert HuggingFace(rows, name=str(folder)).model.config._attn_implementation == "sdpa"
+    model = HuggingFace(rows, name=str(folder)).model
+    assert (model.config._attn_implementation, model.use_kernels) == ("sdpa", False)
     publish(folder, **names, model_type="own")
     with pytest.raises(UserError, match="runs no code"):
         HuggingFace(rows, name=str(folder))

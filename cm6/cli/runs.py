@@ -5,15 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from cm6.cli import tracing
-from cm6.cli.commands import (
-    Answer,
-    add_code_flags,
-    add_command,
-    add_data_flag,
-    add_page_flag,
-    whole_number,
-    with_page,
-)
+from cm6.cli.commands import Answer, add_code_flags, add_command, add_data_flag, add_page_flag, whole_number, with_page
 
 
 def add_commands(commands: Any) -> None:

@@ -7,13 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cm6.cli.commands import (
-    FILES,
-    Answer,
-    add_command,
-    add_data_flag,
-    whole_number,
-)
+from cm6.cli.commands import FILES, Answer, add_command, add_data_flag, whole_number
 from cm6.errors import UserError
 from cm6.types import Array
 

@@ -12,22 +12,20 @@ from tqdm import tqdm
 
 from cm6.errors import UserError
 from cm6.nn.trained import chosen_device, trained_built_in
-from cm6.report.earlier import Answer, pretrained_note, with_earlier_training
+from cm6.report.earlier import Answer
 from cm6.store.folder import RunFolder, home_of
-from cm6.store.lineage import lineage, pretrained_sha256
-from cm6.store.record import Record, open_record
+from cm6.store.record import open_record
 from cm6.store.weights import Weights, load_weights
 from cm6.task import Task
 from cm6.text import limits
-from cm6.text.codec import Codec, codec_in, curriculums_codec, require_text, tokenizer_home
+from cm6.text.codec import Codec, codec_in, require_text, tokenizer_home
 from cm6.text.documents import Reader
 from cm6.text.scores import render_scores
-from cm6.text.search import search
+from cm6.text.seen import meetings, was_seen
 from cm6.train.tasks import load_tensors
 from cm6.types import Array
 
 _BATCH_LOGITS, _BATCH_TOKENS = 1 << 25, 1 << 13
-_NEVER = np.iinfo(np.int64).max
 
 
 @dataclass(frozen=True)
@@ -54,44 +52,22 @@ def evaluate_text(
         raise UserError(f"--every-checkpoint needs a run's folder, and {model} is none.")
     codec = codec_in(tokenizer_home(weights, data), weights.rows)
     texts = _read(reader, codec)
-    rows, (past, notes) = _training_of(texts, open_record(run.path, data) if run.status.exists() else None, weights)
+    record = open_record(run.path, data) if run.status.exists() else None
+    met, (past, notes) = meetings([text.text for text in texts], record, weights)
+    rows = [text.about | own | {"scores": []} for text, own in zip(texts, met, strict=True)]
     task, overall = trained_built_in(weights, loops).to(chosen_device(device)), []
     for one in _each(run, weights) if every_checkpoint else [weights]:
         load_tensors(task, one.tensors)
         losses = _losses(task, texts, weights.rows.inputs, weights.rows.classes)
         overall.append({"step": one.step} | _measures(np.concatenate(losses), sum(row["bytes"] for row in rows)))
         for row, own in zip(rows, losses, strict=True):
-            row["scores"].append({"step": one.step, "seen": _seen(row, one.step)} | _measures(own, row["bytes"]))
+            row["scores"].append({"step": one.step, "seen": was_seen(row, one.step)} | _measures(own, row["bytes"]))
             row["scores"][-1] |= {"token_losses": own.tolist()} if by_token else {}
     for row, text in zip(rows, texts, strict=True):
         row |= {name: value for name, value in row["scores"][-1].items() if name != "step"}
         row |= {"token_texts": [codec.decode([token]) for token in text.tokens[1:].tolist()]} if by_token else {}
     report = overall[-1] | {"scores": overall, "documents": rows, "empty_documents": reader.empty}
     return report | past, f"{render_scores(report)}\n\n{notes.strip()}".strip()
-
-
-def _training_of(
-    texts: Sequence[_Text], record: Record | None, weights: Weights
-) -> tuple[list[dict[str, Any]], Answer]:
-    """Each text's row of the report, and what is to be said of the model's past."""
-    if record is None:
-        sha256 = pretrained_sha256(weights.identity, lineage(weights.path, weights.identity))
-        unknown = dict.fromkeys(("occurrences", "first_step", "seen_earlier"))
-        notes = "Only a run's folder can say what it trained on." + (f" {pretrained_note(sha256)}" if sha256 else "")
-        return [text.about | unknown | {"scores": []} for text in texts], ({"pretrained_sha256": sha256}, notes)
-    past = with_earlier_training(record, ({}, ""), lambda ancestor: _in_ancestor(ancestor, texts))
-    earlier = [one["answer"]["documents"] for one in past[0]["earlier_training"] if one["answer"]]
-    rows = [
-        text.about | own | {"seen_earlier": any(found["first_step"] for found in before), "scores": []}
-        for text, own, *before in zip(texts, _met(record, texts), *earlier, strict=True)
-    ]
-    return rows, past
-
-
-def _seen(row: dict[str, Any], step: int) -> bool | None:
-    """An unknown token matches any other, so with one only a no is sure."""
-    seen = row["seen_earlier"] or (row["first_step"] or math.inf) <= step
-    return None if row["occurrences"] is None or (seen and row["unknown_tokens"]) else seen
 
 
 def _read(reader: Reader, codec: Codec) -> list[_Text]:
@@ -160,42 +136,3 @@ def _measures(losses: Array, size: int) -> dict[str, float]:
     total = float(losses.sum(dtype=np.float64))
     loss = total / len(losses)
     return {"loss": loss, "perplexity": math.exp(min(loss, 700)), "bits_per_byte": total / math.log(2) / size}
-
-
-def _met(record: Record, texts: Sequence[_Text]) -> list[dict[str, Any]]:
-    """How often the curriculum has each text whole, and the first committed step that fed any part of one of those."""
-    require_text(record.curriculum.manifest.rows, "--documents")
-    codec, steps = curriculums_codec(record.curriculum), _first_steps(record)
-    counts, first = np.zeros((len(texts), 2), np.int64), np.full(len(texts), _NEVER)
-    strings = [
-        codec.spelled(text.text.strip() or text.text, "A document") or b"\xfd" for text in texts
-    ]  # No stream has that byte alone.
-    for matches in search(record.curriculum, codec, strings):
-        np.add.at(counts[:, matches.side], matches.strings, 1)
-        if matches.side == 0:
-            ranges = np.column_stack(matches.windows())
-            earliest = np.minimum.reduceat(steps[: ranges.max() + 1], ranges.ravel())[::2]
-            np.minimum.at(first, matches.strings, np.where(ranges[:, 0] < ranges[:, 1], earliest, _NEVER))
-    return [
-        {
-            "occurrences": {"training": training, "validation": validation},
-            "first_step": None if step == _NEVER else step,
-        }
-        for (training, validation), step in zip(counts.tolist(), first.tolist(), strict=True)
-    ]
-
-
-def _first_steps(record: Record) -> Array:
-    """By state, with one more at the end."""
-    steps, size = np.full(record.curriculum.states + 1, _NEVER), 1 << 20
-    for start in range(0, record.cursor, size):
-        entries = record.exposed(np.arange(start, start + size))
-        np.minimum.at(
-            steps, record.curriculum.schedule["record"][entries].astype(np.int64), record.plan.locate(entries)[0]
-        )
-    return steps
-
-
-def _in_ancestor(ancestor: Record, texts: Sequence[_Text]) -> Answer:
-    met = _met(ancestor, texts)
-    return {"documents": met}, f"Those steps fed {sum(bool(one['first_step']) for one in met):,} of the documents."

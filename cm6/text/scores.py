@@ -60,7 +60,6 @@ def render_scores(report: dict[str, Any]) -> str:
 
 
 def render_scores_page(report: dict[str, Any], name: str) -> str:
-    """A band starts at the first step that fed a document."""
     shown = report["documents"][:_MOST_LINES]
     lines = {str(n): [(score["step"], score["loss"]) for score in one["scores"]] for n, one in enumerate(shown)}
     firsts = [(one["first_step"] - 1, one["first_step"]) for one in shown if one["first_step"]]

@@ -180,7 +180,7 @@ MISTAKES = {
     ("NotATask",): "is no subclass of cm6.Task",
     ("Plain", "model.kind=nowhere.py:Plain"): "there is no file .*nowhere.py",
     ("Plain", "model.kind=no.where:Plain"): "there is no module no",
-    ("Plain", "model.kind=Plain"): "expected board, causal, package.module:Class or file.py:Class",
+    ("Plain", "model.kind=Plain"): "expected board, causal, hf, package.module:Class or file.py:Class",
     ("Plain", "model.kind=board"): "not arrays. Name a task of your own",
     ("Plain", "model.kind=causal"): "not arrays. Name a task of your own",
     ("Plain", "model.kind=causal", "model.options.width=8"): "model.options.width is unknown to model.kind: causal",

@@ -54,7 +54,7 @@ def evaluate_text(
     texts = _read(reader, codec)
     record = open_record(run.path, data) if run.status.exists() else None
     met, (past, notes) = meetings([text.text for text in texts], record, weights)
-    rows = [text.about | own | {"scores": []} for text, own in zip(texts, met, strict=True)]
+    rows: list[dict[str, Any]] = [text.about | own | {"scores": []} for text, own in zip(texts, met, strict=True)]
     task, overall = trained_built_in(weights, loops).to(chosen_device(device)), []
     for one in _each(run, weights) if every_checkpoint else [weights]:
         load_tensors(task, one.tensors)

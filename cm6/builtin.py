@@ -16,9 +16,11 @@ LAYOUTS = {
     "arrays": ("cm6.data.arrays:Arrays", "cm6.audit.arrays:checks"),
     "tokens": ("cm6.text.windows:Windows", "cm6.text.audit:checks"),
     "text": ("cm6.text.corpus:Corpus", "cm6.text.audit:corpus_checks"),
-    "rows": ("cm6.chess.decisions:Decisions", "cm6.chess.audit.checks:checks"),
-    "cm6-chess-v1": ("cm6.chess.decisions:Decisions", "cm6.chess.audit.checks:checks"),
+    "rows": ("cm6.chess.decisions:Wide", "cm6.chess.audit.checks:checks"),
+    "cm6-chess-v1": ("cm6.chess.decisions:Wide", "cm6.chess.audit.checks:checks"),
+    "cm6-chess-v2": ("cm6.chess.packed:Packed", "cm6.chess.audit.checks:checks"),
 }
+ALIKE = {"cm6-chess-v1", "cm6-chess-v2"}  # A model of either can train on from the other.
 
 
 def load(path: str) -> Any:

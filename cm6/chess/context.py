@@ -11,6 +11,8 @@ from cm6.hashing import hash_slots
 from cm6.types import Array
 
 LAYOUT = "cm6-chess-v1"
+PACKED_LAYOUT = "cm6-chess-v2"  # gives a model the same slots
+LAYOUTS = LAYOUT, PACKED_LAYOUT
 
 # Tokens below this one are the targets' own: squares and promotions.
 UNKNOWN = TARGET_CLASSES
@@ -40,6 +42,7 @@ OPPONENT_RATING = Field(70, 295, 81)
 CLOCK = Field(71, 376, len(CLOCK_SECONDS))
 SOURCE = Field(72, 399, 2)
 
+FIELDS = TURN, CASTLING, EN_PASSANT, FIFTY, REPETITION, MOVER_RATING, OPPONENT_RATING, CLOCK, SOURCE
 VOCABULARY = SOURCE.first + SOURCE.size
 
 POSITION_SLOTS = slice(0, EN_PASSANT.slot + 1)  # what makes two positions the same

@@ -1,5 +1,6 @@
 """The kind of rows that chess makes: a context with ties for its target, labelled by source, phase and kind."""
 
+from abc import abstractmethod
 from dataclasses import dataclass, fields
 from itertools import product
 from typing import Any, ClassVar
@@ -22,7 +23,7 @@ from cm6.chess.rows import (
 )
 from cm6.data.curriculum import Charts, Curriculum, OutOfRange, Probe, take
 from cm6.data.manifest import Manifest
-from cm6.hashing import mix
+from cm6.hashing import among, mix
 from cm6.types import Array, Rows
 
 _LOWEST_TARGET, _PAST_TARGET = np.array([(0, 0, NO_PROMOTION), (64, 64, TARGET_CLASSES)], np.uint16)
@@ -32,10 +33,8 @@ _MOST_TIES = 64
 
 @dataclass(frozen=True)
 class Decisions(Curriculum):
-    """docs/formats.md describes each array."""
+    """docs/formats.md describes each array. A subclass says how the contexts are stored."""
 
-    x: Array
-    y: Array
     source: Array
     phase: Array
     kind: Array
@@ -43,7 +42,6 @@ class Decisions(Curriculum):
     ties: Array
     origin: Array
     position: Array
-    val_x: Array
     val_y: Array
     val_source: Array
     val_phase: Array
@@ -55,9 +53,22 @@ class Decisions(Curriculum):
         for source, phase, kind in product(range(SOURCES), range(len(PHASES)), range(len(KINDS)))
     }
 
-    @staticmethod
-    def stored(manifest: Manifest) -> tuple[str, ...]:
-        return tuple(field.name for field in fields(Decisions)[len(fields(Curriculum)) :])
+    @classmethod
+    def stored(cls, manifest: Manifest) -> tuple[str, ...]:
+        return tuple(field.name for field in fields(cls)[len(fields(Curriculum)) :])
+
+    @abstractmethod
+    def inputs(self, ids: Array) -> Array:
+        """A copy of these states' `x`. Only its context is sure to be set."""
+
+    @property
+    def is_chess(self) -> bool:
+        """Only cm6's own chess rows have a position and a game."""
+        return self.manifest.rows.layout in context.LAYOUTS
+
+    def may_have(self, positions: Array) -> Array:
+        """Flags for every state whose position has one of these hashes, and perhaps a few more."""
+        return among(self.position, positions.astype(self.position.dtype))
 
     def ties_of(self, state: int) -> Array:
         return self.ties[self.offsets[state] : self.offsets[state + 1]]
@@ -65,25 +76,21 @@ class Decisions(Curriculum):
     def rows(self, ids: Array, ties: Array) -> Rows:
         places = self.offsets.take(ids) + ties
         OutOfRange.check("tie", places >= np.minimum(self.offsets.take(ids + 1), len(self.ties)))
-        x, y = take(self.x, ids), take(self.ties, places.astype(np.int64))
+        x, y = self.inputs(ids), take(self.ties, places.astype(np.int64)).astype(np.uint16, copy=False)
         OutOfRange.check("target", (y < _LOWEST_TARGET) | (y >= _PAST_TARGET))
         set_targets(x, y)
         return {"x": x, "y": y}
 
     def blank(self, state: int = 0) -> Rows:
-        return {"x": np.zeros(INPUT_SLOTS, self.x.dtype), "y": _LOWEST_TARGET.astype(np.int64)}
-
-    def validation(self) -> Rows:
-        return {"x": self.val_x, "y": self.val_y}
+        return {"x": np.zeros(INPUT_SLOTS, np.uint16), "y": _LOWEST_TARGET.astype(np.int64)}
 
     def describe(self, state: int, tie: int) -> dict[str, Any]:
-        """Only cm6's own chess rows have a FEN and a game."""
         from cm6.chess.notation import fen_text, move_text  # Training needs no python-chess.
 
         file, game, ply = self.origin[state].tolist()
-        own, ties = self.manifest.rows.layout == context.LAYOUT, list(map(move_text, self.ties_of(state).tolist()))
+        own, ties = self.is_chess, list(map(move_text, self.ties_of(state).tolist()))
         return {
-            "fen": fen_text(self.x[state], ply) if own else None,
+            "fen": fen_text(self.inputs(np.array([state]))[0], ply) if own else None,
             "ties": ties,
             "target": ties[tie],
             "source": int(self.source[state]),
@@ -106,8 +113,8 @@ class Decisions(Curriculum):
 
     def fingerprints(self, rows: Rows) -> Array:
         """The same game may be another source's elsewhere."""
-        own = self.manifest.rows.layout == context.LAYOUT
-        return super().fingerprints(rows | {"x": np.delete(rows["x"], context.SOURCE.slot, 1)} if own else rows)
+        x = np.delete(rows["x"], context.SOURCE.slot, 1) if self.is_chess else rows["x"]
+        return super().fingerprints({"x": x, "y": rows["y"]})
 
     def cells(self) -> Array:
         return (self.source * len(PHASES) + self.phase) * len(KINDS) + self.kind
@@ -162,3 +169,18 @@ class Decisions(Curriculum):
                 for name in ("unique_states", "decision_exposures", "prediction_targets")
             },
         }
+
+
+@dataclass(frozen=True)
+class Wide(Decisions):
+    """Each slot in two bytes: cm6-chess-v1, and ready-made rows."""
+
+    x: Array
+    y: Array
+    val_x: Array
+
+    def inputs(self, ids: Array) -> Array:
+        return take(self.x, ids)
+
+    def validation(self) -> Rows:
+        return {"x": self.val_x, "y": self.val_y}

@@ -47,7 +47,7 @@ def _read_games(paths: Sequence[Path], encoding: str) -> tuple[Tally, Array]:
 
 def _entries_near(curriculum: Curriculum, leaves: list[tuple[int, Decisions]], moves: Array) -> Iterator[Array]:
     """Those with a position of these moves, in chunks."""
-    return entries_of(curriculum, np.concatenate([among(leaf.position, moves["position"]) for _, leaf in leaves]))
+    return entries_of(curriculum, np.concatenate([leaf.may_have(moves["position"]) for _, leaf in leaves]))
 
 
 def states_of_games(curriculum: Curriculum, paths: Sequence[Path], encoding: str = DEFAULT_ENCODING) -> Array:
@@ -56,7 +56,7 @@ def states_of_games(curriculum: Curriculum, paths: Sequence[Path], encoding: str
     moves = _read_games(paths, encoding)[1]
     for entries in _entries_near(curriculum, leaves, moves):
         shown = gather(replace(curriculum, withheld=None), entries)
-        found.append(shown.ids[among(_hashed(**shown.rows)["context"], moves["context"])])
+        found.append(shown.ids[among(_hashed(shown.x, shown.y)["context"], moves["context"])])
     return np.unique(np.concatenate(found))
 
 
@@ -64,7 +64,7 @@ def trace_games(record: Record, paths: Sequence[Path], encoding: str = DEFAULT_E
     curriculum, leaves = record.curriculum, chess_leaves(record.curriculum, "--games")
     tally, moves = _read_games(paths, encoding)
     near = _entries_near(curriculum, leaves, moves)
-    fed = [_hashed(**gather(curriculum, record.exposed(entries)).rows) for entries in near]
+    fed = [_hashed(shown.x, shown.y) for shown in (gather(curriculum, record.exposed(entries)) for entries in near)]
     trained = {name: among(moves[name], np.concatenate([part[name] for part in fed])) for name in _MATCHES}
 
     def counts(rows: Array) -> dict[str, int]:

@@ -1,7 +1,7 @@
 """The order of decision rows: pairs from two sources, and three showings of theory. docs/formats.md gives the rules."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -43,11 +43,12 @@ class Labels:
     source: Array
     kind: Array
     offsets: Array
+    sources: Sequence[int] = range(SOURCES)  # that are in use
 
     def ordinary_ids(self) -> list[Array]:
         """By source."""
-        ids = [np.flatnonzero((self.kind == ORDINARY) & (self.source == source)) for source in range(SOURCES)]
-        if len(ids[0]) != len(ids[1]):
+        ids = [np.flatnonzero((self.kind == ORDINARY) & (self.source == source)) for source in self.sources]
+        if len(ids[0]) != len(ids[-1]):
             raise UserError(
                 f"The sources have {len(ids[0]):,} and {len(ids[1]):,} ordinary states. Cut them to one size."
             )
@@ -57,15 +58,16 @@ class Labels:
         return (self.offsets[ids + 1] - self.offsets[ids]).astype(np.int64)
 
 
-def stored_labels(folder: Path) -> Labels:
-    return Labels(*(np.load(folder / f"{name}.npy", mmap_mode="r") for name in ("source", "kind", "offsets")))
+def stored_labels(folder: Path, sources: Sequence[int] = range(SOURCES)) -> Labels:
+    source, kind, offsets = (np.load(folder / f"{name}.npy", mmap_mode="r") for name in ("source", "kind", "offsets"))
+    return Labels(source, kind, offsets, sources)
 
 
 def summary(labels: Labels, order: Order) -> dict[str, Any]:
     """What the manifest says of the states and their order."""
     return asdict(order) | {
         "unique_states": len(labels.kind),
-        "ordinary_positions_per_source": int(np.count_nonzero((labels.kind == ORDINARY) & (labels.source == 0))),
+        "ordinary_positions_per_source": int(np.count_nonzero(labels.kind == ORDINARY)) // len(labels.sources),
         "theory_states": int(np.count_nonzero(labels.kind != ORDINARY)),
     }
 
@@ -78,10 +80,10 @@ def paired_entries(labels: Labels, order: Order) -> Iterator[Array]:
     for stage in range(SHOWINGS):
         first_pair, stop_pair = (len(ordinary[0]) * edge // SHOWINGS for edge in (stage, stage + 1))
         pairs = stop_pair - first_pair
-        size = SOURCES * pairs + len(theory)
+        size = len(ordinary) * pairs + len(theory)
         for start in range(0, size, _CHUNK):
             places = np.arange(start, min(start + _CHUNK, size) + 1)
-            theory_before = _theory_before(places, pairs, len(theory), order.theory_layout)
+            theory_before = _theory_before(places, len(ordinary), pairs, len(theory), order.theory_layout)
             is_theory, entries = np.diff(theory_before) > 0, np.zeros(len(places) - 1, ENTRY)
 
             ids = theory_at(theory_before[:-1][is_theory])
@@ -89,18 +91,18 @@ def paired_entries(labels: Labels, order: Order) -> Iterator[Array]:
             entries["record"][is_theory], entries["ordinal"][is_theory] = ids, stage
             entries["tie"][is_theory] = (ids + order.seed % tie_counts + stage) % tie_counts
 
-            pair, turn = np.divmod((places - theory_before)[:-1], SOURCES)
+            pair, turn = np.divmod((places - theory_before)[:-1], len(ordinary))
             for source, ids_at in enumerate(ordinary_at):
                 here = ~is_theory & (turn == source)
                 entries["record"][here] = ids_at(first_pair + pair[here])
             yield entries
 
 
-def _theory_before(places: Array, pairs: int, theory: int, layout: str) -> Array:
+def _theory_before(places: Array, sources: int, pairs: int, theory: int, layout: str) -> Array:
     """How many of a stage's theory entries lie before each of these places in it."""
     if layout == "windows":
-        return np.clip(places - SOURCES * (pairs // 2), 0, theory)
-    size = SOURCES * pairs + theory
+        return np.clip(places - sources * (pairs // 2), 0, theory)
+    size = sources * pairs + theory
     return (2 * theory * places + size - 1) // (2 * size)
 
 

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from cm6.chess import context
 from cm6.chess.context import POSITION_SLOTS, position_hashes
 from cm6.chess.decisions import Decisions
 from cm6.chess.readers.encoder import encode_next
@@ -14,7 +13,7 @@ from cm6.types import Array
 
 
 def require_chess(curriculum: Curriculum, flag: str) -> Decisions:
-    if not isinstance(curriculum, Decisions) or curriculum.manifest.rows.layout != context.LAYOUT:
+    if not isinstance(curriculum, Decisions) or not curriculum.is_chess:
         raise UserError(f"{flag} needs a curriculum from `cm6 prepare chess`. On this one, use --step or --state.")
     return curriculum
 
@@ -35,6 +34,6 @@ def states_with(curriculum: Curriculum, fen: str) -> Array:
         raise UserError(f"--fen: {error}. Give a position of standard chess.") from error
     found = []
     for first, leaf in leaves:
-        ids = np.flatnonzero(leaf.position == position_hashes(x)[0])
-        found.append(first + ids[(leaf.x[ids, POSITION_SLOTS] == x[:, POSITION_SLOTS]).all(axis=1)])
+        ids = np.flatnonzero(leaf.may_have(position_hashes(x)))
+        found.append(first + ids[(leaf.inputs(ids)[:, POSITION_SLOTS] == x[:, POSITION_SLOTS]).all(axis=1)])
     return np.concatenate(found)

@@ -1,13 +1,14 @@
 """The subcommands that make curricula of chess, and games to try them with."""
 
 import argparse
+import re
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from cm6.chess.prepare.filters import SPEEDS, Filters
 from cm6.chess.prepare.limits import LIMITS
-from cm6.chess.prepare.recipe import READERS, Recipe
+from cm6.chess.prepare.recipe import LAYOUTS, READERS, Recipe
 from cm6.chess.prepare.report import render_preparation
 from cm6.chess.readers.encodings import DEFAULT_ENCODING
 from cm6.chess.schedule import SHUFFLES, THEORY_LAYOUTS
@@ -20,6 +21,11 @@ def add_commands(commands: Any, kinds: Any) -> None:
     _add_chess_flags(add_command(kinds, "chess", _prepare_chess, "make a curriculum from games, books and tablebases"))
     _add_rows_flags(add_command(kinds, "rows", _prepare_rows, "make a curriculum from states that you have encoded"))
 
+    join = add_command(commands, "join", _join, "make one curriculum of all the shards of `prepare chess --shard`")
+    join.add_argument("shards", type=Path, nargs="+", metavar="SHARD")
+    join.add_argument("--out", type=Path, required=True, metavar="DIR", help="the new curriculum, which is a mix")
+    add_passes_flag(join)
+
     generate = add_command(commands, "generate", _generate, "generate games and a book to try cm6 with")
     generate.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new folder")
     about = f"at most {LIMITS['games']:,} (default: %(default)s)"
@@ -30,53 +36,64 @@ def add_commands(commands: Any, kinds: Any) -> None:
 def _add_chess_flags(parser: argparse.ArgumentParser) -> None:
     for flag, about in (
         ("--source0", "PGN files, plain or as .zst, .gz, .bz2, .xz or .zip; folders of them; or - for standard input"),
-        ("--source1", "the second source's; without it, the first one's games are dealt to both"),
+        ("--source1", "the second source's; without it, --layout v1 deals the first one's games to both"),
         ("--book", "opening books: Polyglot .bin, Lichess openings .tsv, .pgn repertoires, or folders of them"),
     ):
-        parser.add_argument(flag, required=flag == "--source0", help=about, **FILES)
+        parser.add_argument(flag, help=about, **FILES)
     about = "of the games and books, such as cp1252 or utf-16 (default: %(default)s)"
     parser.add_argument("--encoding", default=DEFAULT_ENCODING, metavar="NAME", help=about)
     parser.add_argument("--syzygy", type=Path, metavar="DIR", help="a folder of Syzygy tables (.rtbw and .rtbz)")
     target = parser.add_mutually_exclusive_group(required=True)
     target.add_argument("--out", type=Path, metavar="DIR", help="the new curriculum")
-    target.add_argument("--dry-run", action="store_true", help="only report what it would hold")
+    target.add_argument("--dry-run", action="store_true", help="estimate its states, disk and time from a sample")
+    about = "v2 takes a third of the disk, and keeps results and evaluations (default: %(default)s)"
+    parser.add_argument("--layout", choices=LAYOUTS, default=Recipe.layout, help=about)
+    parser.add_argument("--shard", type=_shard, metavar="I/N", help="only one share of the games, for `cm6 join`")
     parser.add_argument("--max-states", type=whole_number, metavar="N", help="at most this many training states")
     for name, about in (
         ("theory_share", "theory's largest share of the states"),
         ("random_endgames", "at most this many random tablebase positions"),
         ("validation_share", "the share of games held out"),
+        ("test_share", "the share of games left untouched, for `cm6 eval --test`"),
         ("validation_states", "at most this many validation states"),
     ):
         _add_recipe_flag(parser, name, about)
     _add_schedule_flags(parser)
     parser.add_argument("--workers", type=whole_number, metavar="N", help="processes (default: one for each core)")
-    about = "arrays replays many games at once; python-chess gives the same bytes, slowly (default: %(default)s)"
+    about = "python-chess gives the same bytes, slowly (default: %(default)s)"
     parser.add_argument("--reader", choices=READERS, default=Recipe.reader, help=about)
-    _add_filter_flags(parser)
-
-
-def _add_filter_flags(parser: argparse.ArgumentParser) -> None:
     about = "Each applies to both sources. With 0 or 1 after its name, as in --skip-plies1, it applies to that one."
-    group = parser.add_argument_group("filters", about)
+    add_filter_flags(parser.add_argument_group("filters", about), ("", "0", "1"))
+
+
+def _shard(text: str) -> tuple[int, int]:
+    if not (parts := re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", text)):
+        raise argparse.ArgumentTypeError(f"expected which shard of how many, such as 3/8, not {text:.40}")
+    return int(parts[1]), int(parts[2])
+
+
+def add_filter_flags(group: Any, sources: tuple[str, ...] = ("",)) -> None:
     number: dict[str, Any] = {"type": whole_number, "metavar": "N"}
     names: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "NAME"}
     for flag, form, about in (
         ("--min-rating", number, "only games in which both players are rated at least this"),
         ("--max-rating", number, "and at most this"),
         ("--time-control", names, f"only games at {', '.join(SPEEDS)}, or with a tag such as 180+2"),
+        ("--since", {"metavar": "DAY"}, "only games from this day on, such as 2024-06-30"),
+        ("--before", {"metavar": "DAY"}, "only games before this day"),
         ("--no-bots", {"action": "store_true"}, "no games with a player who is marked as a program"),
         ("--player", names, "only the moves of these players"),
         ("--skip-plies", number, "none of the first N plies of a game"),
         ("--min-clock", number, "no moves made with under N seconds left"),
     ):
-        for source in ("", "0", "1"):
+        for source in sources:
             group.add_argument(flag + source, default=None, help=argparse.SUPPRESS if source else about, **form)
 
 
-def _filters(arguments: argparse.Namespace, source: int) -> Filters:
+def filters_of(arguments: argparse.Namespace, source: int = 0) -> Filters:
     given = {}
     for name in (field.name for field in fields(Filters)):
-        both, own = getattr(arguments, name), getattr(arguments, f"{name}{source}")
+        both, own = getattr(arguments, name), getattr(arguments, f"{name}{source}", None)
         if own is not None and source == 1 and not arguments.source1:
             raise UserError(f"--{name.replace('_', '-')}1 filters the files of --source1. Name them, or drop the 1.")
         given[name] = both if own is None else own
@@ -111,11 +128,27 @@ def _add_recipe_flag(parser: argparse.ArgumentParser, name: str, about: str) -> 
 
 def _prepare_chess(arguments: argparse.Namespace) -> Answer:
     from cm6.chess.prepare.build import prepare_chess
+    from cm6.chess.prepare.estimate import estimate
 
-    arguments.filters = _filters(arguments, 0), _filters(arguments, 1)
+    if not (arguments.source0 or arguments.source1):
+        raise UserError("Name the games with --source0.")
+    if arguments.shard and arguments.passes != 1:
+        raise UserError("A shard is one pass. Give --passes to `cm6 join`.")
+    arguments.filters = filters_of(arguments, 0), filters_of(arguments, 1)
     recipe = Recipe(**{field.name: getattr(arguments, field.name) for field in fields(Recipe)})
-    report = in_passes(arguments, lambda out: prepare_chess(recipe, out, arguments.workers))
+    if arguments.dry_run:
+        report = estimate(recipe, arguments.workers)
+    else:
+        report = in_passes(arguments, lambda out: prepare_chess(recipe, out, arguments.workers))
     return report, ready(render_preparation(report), arguments.out)
+
+
+def _join(arguments: argparse.Namespace) -> Answer:
+    from cm6.chess.prepare.shards import join_shards
+    from cm6.mix.build import render_mix
+
+    report = join_shards(arguments.shards, arguments.out, arguments.passes)
+    return report, ready(render_mix(report), arguments.out)
 
 
 def _prepare_rows(arguments: argparse.Namespace) -> Answer:

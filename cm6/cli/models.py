@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from cm6.chess.context import DEFAULT_RATING
+from cm6.chess.prepare.filters import Filters
+from cm6.cli.chess_data import add_filter_flags, filters_of
 from cm6.cli.commands import FILES, Answer, add_command, add_data_flag, add_page_flag, whole_number, with_page
 from cm6.cli.text_data import add_field_flags
 from cm6.data.manifest import TOKENIZER
@@ -16,7 +18,7 @@ from cm6.tables import printable
 
 _MODEL: dict[str, Any] = {"type": Path, "metavar": "RUN", "help": "a run, one checkpoint, or the folder of an export"}
 _LOOPS: dict[str, Any] = {"type": whole_number, "metavar": "M", "help": "a smaller budget for a looped model"}
-_FOR_CHESS = "other", "games", "all_moves", "held_out", "puzzles", "theory"
+_FOR_CHESS = "other", "games", "all_moves", "held_out", "test", "puzzles", "theory", *vars(Filters())
 _FOR_TEXT = "id_field", "every_checkpoint", "by_token", "html"
 
 
@@ -29,6 +31,7 @@ def add_commands(commands: Any) -> None:
     score.add_argument("--encoding", default="utf-8", metavar="NAME", help="of the games (default: %(default)s)")
     score.add_argument("--all-moves", action="store_true", help="keep the first 10 plies and moves under 30 seconds")
     score.add_argument("--held-out", action="store_true", help="only the games that the curriculum's split holds out")
+    score.add_argument("--test", action="store_true", help="only the games that its --test-share left untouched")
     score.add_argument("--puzzles", type=Path, metavar="CSV", help="Lichess puzzles")
     rating = "that both players are given in puzzles (default: %(default)s)"
     score.add_argument("--rating", type=whole_number, default=DEFAULT_RATING, metavar="N", help=rating)
@@ -37,6 +40,7 @@ def add_commands(commands: Any) -> None:
     score.add_argument("--device", choices=("auto", "cuda", "cpu"), default="auto")
     score.add_argument("--loops", **_LOOPS)
     add_data_flag(score)
+    add_filter_flags(score.add_argument_group("filters on the games"))
     text = score.add_argument_group("for a model of text")
     text.add_argument("--documents", "--text", help="JSONL, Parquet or text files, or folders of them", **FILES)
     add_field_flags(text)
@@ -67,8 +71,7 @@ def add_commands(commands: Any) -> None:
 
 
 def _eval(arguments: argparse.Namespace) -> Answer:
-    given = {name for name in (*_FOR_CHESS, *_FOR_TEXT) if getattr(arguments, name)}
-    if misplaced := [name for name in (_FOR_CHESS if arguments.documents else _FOR_TEXT) if name in given]:
+    if misplaced := [name for name in (_FOR_CHESS if arguments.documents else _FOR_TEXT) if getattr(arguments, name)]:
         flag = "OTHER" if misplaced[0] == "other" else f"--{misplaced[0].replace('_', '-')}"
         raise UserError(f"{flag} {'does not go' if arguments.documents else 'goes only'} with --documents.")
     return _eval_text(arguments) if arguments.documents else _eval_chess(arguments)
@@ -87,6 +90,7 @@ def _eval_chess(arguments: argparse.Namespace) -> Answer:
     from cm6.chess.evaluate.report import render_evaluation
     from cm6.chess.evaluate.request import Request, evaluate
 
+    arguments.filters = filters_of(arguments)
     report = evaluate(Request(**{field.name: getattr(arguments, field.name) for field in fields(Request)}))
     return report, render_evaluation(report)
 

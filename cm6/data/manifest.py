@@ -62,18 +62,21 @@ class RowFormat(_Part):
     alphabet: str | None = None  # the character of each token, if they are characters
     tokenizer: TokenizerFormat | None = None
     arrays: dict[Annotated[str, Field(pattern=r"^[^/]+$")], ArrayFormat] | None = None
+    extras: dict[str, ArrayFormat] | None = None  # beside `x` and `y`
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Of one row, for each tensor of a batch."""
-        if self.arrays:
-            return {name: form.shape for name, form in self.arrays.items()}
-        return {"x": (self.inputs,), "y": (self.targets,)}
+        return {name: form.shape for name, form in self._tensors().items()}
 
     @property
     def dtypes(self) -> dict[str, str]:
         """Such as `float32`, for each tensor of a batch."""
-        return {name: self.arrays[name].dtype if self.arrays else "int64" for name in self.shapes}
+        return {name: form.dtype for name, form in self._tensors().items()}
+
+    def _tensors(self) -> dict[str, ArrayFormat]:
+        x, y = (ArrayFormat(dtype="int64", shape=(size,)) for size in (self.inputs, self.targets))
+        return self.arrays or {"x": x, "y": y} | (self.extras or {})
 
     @property
     def inputs(self) -> int:

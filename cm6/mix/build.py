@@ -113,16 +113,17 @@ def _counts(stage: Stage, lengths: Mapping[Path, int]) -> list[int]:
 def _leaks(parts: Mapping[str, Curriculum]) -> dict[str, int]:
     """For each part, its validation rows that another has among its states."""
     held_out = {name: part.fingerprints(part.validation()) for name, part in parts.items()}
-    leaked = {name: np.zeros(len(hashes), bool) for name, hashes in held_out.items()}
-    for name, part in parts.items():
-        others = [other for other in parts if other != name and len(held_out[other])]
+    wanted = np.concatenate(list(held_out.values()))
+    owners = np.arange(len(parts)).repeat(list(map(len, held_out.values())))
+    leaked = np.zeros(len(wanted), bool)
+    for index, part in enumerate(parts.values()):
         size = max(1, _CHUNK_VALUES // sum(row.size for row in part.blank().values()))
-        for start in range(0, part.states if others else 0, size):
+        others = np.flatnonzero(owners != index)
+        others = others[np.argsort(wanted[others])]  # A search for sorted values stays in the CPU's cache.
+        for start in range(0, part.states if len(others) else 0, size):
             ids = np.arange(start, min(start + size, part.states))
-            trained = np.sort(part.fingerprints(part.rows(ids, np.zeros(len(ids), np.uint16))))
-            for other in others:
-                leaked[other] |= among(held_out[other], trained)
-    return {name: int(flags.sum()) for name, flags in leaked.items()}
+            leaked[others] |= among(wanted[others], part.fingerprints(part.rows(ids, np.zeros(len(ids), np.uint16))))
+    return {name: int(leaked[owners == index].sum()) for index, name in enumerate(parts)}
 
 
 def _write(recipe: Recipe, folder: Path, names: list[str]) -> dict[str, Any]:

@@ -35,6 +35,14 @@ class Model(Task, ABC):
     def read(self, context_BT: Tensor) -> Continuations:
         """For making a decision. It must agree with `predict` on the context followed by each pair."""
 
+    def judge(self, context_BT: Tensor) -> tuple[Continuations, Tensor | None]:
+        """`read`, and from the same pass a value head's log-probabilities, if there is one."""
+        return self.read(context_BT), None
+
+    def side_losses(self, h_BTD: Tensor, batch: dict[str, Tensor]) -> dict[str, tuple[float, Tensor]]:
+        """Further losses for each row, by name, each with its weight in the objective."""
+        return {}
+
     def forward(self, batch: dict[str, Tensor] | Tensor) -> Any:
         """The Losses of a batch. Given `x` alone, the logits.
 
@@ -54,7 +62,10 @@ class Model(Task, ABC):
             objective_BY = loss_BY + _SHORT_WEIGHT * short_loss_BY + _CONSISTENCY_WEIGHT * distance_B[:, None]
         right_BY = logits_BYC.argmax(2) == y_BY
         accuracy_B = right_BY.float().mean(1) if self.by_token else right_BY.all(1).float()
-        return Losses(loss_BY, objective=objective_BY, metrics={"accuracy": accuracy_B})
+        metrics = {}
+        for name, (weight, side_B) in self.side_losses(full_BTD, batch).items():
+            objective_BY, metrics[name] = objective_BY + weight * side_B[:, None], side_B
+        return Losses(loss_BY, objective=objective_BY, metrics=metrics | {"accuracy": accuracy_B})
 
     def augment(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         """Draw a looped model's short trajectory."""

@@ -26,6 +26,8 @@ _FREE = (
     "model.dropout",
     "model.attention",
     "model.geometry_bias",
+    "model.value_weight",
+    "curriculum.extras",
     "curriculum.sha256",
     "curriculum.tokenizer.sha256",
     "train.",
@@ -62,6 +64,8 @@ class Weights:
     def check_fits(self, child: Identity) -> None:
         """Of a user's task, only the names and shapes of its weights can tell, when they are loaded."""
         changes = {name: pair for name, pair in differences(self.identity, child).items() if not name.startswith(_FREE)}
+        if set(changes.get("curriculum.layout", ())) == builtin.ALIKE:
+            del changes["curriculum.layout"]
         kinds = {self.identity["model"]["kind"], child["model"]["kind"]}
         if not kinds <= set(builtin.TASKS):
             changes = {name: pair for name, pair in changes.items() if name == "curriculum.tokenizer.pieces_sha256"}

@@ -54,4 +54,6 @@ class CausalTask(CausalModel):
     def __init__(self, data: RowFormat, **options: Any) -> None:
         if data.vocabulary is None:
             raise UserError(f"The causal model reads tokens, not {data.layout}. Name a task of your own in model.kind.")
+        if options.get("value_weight"):
+            raise UserError("model.value_weight is for model.kind: board, which has the value head. Leave it out.")
         super().__init__(Shape.of(options), data)

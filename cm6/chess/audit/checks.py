@@ -6,11 +6,11 @@ from pathlib import Path
 
 from cm6.audit.files import NamedCheck
 from cm6.audit.mixing import check_mixing
-from cm6.chess.audit import order, structure
+from cm6.chess.audit import order, packed, structure
 from cm6.data.manifest import Manifest
 from cm6.types import Array, Rows
 
-_OWN_LAYOUT = "cm6-chess-v1"
+_OWN_LAYOUTS = "cm6-chess-v1", structure.PACKED
 _CHECKS = {
     "labels": structure.check_labels,
     "rows": structure.check_rows,
@@ -24,7 +24,7 @@ _CHECKS = {
 
 def checks(folder: Path, manifest: Manifest, full: bool, workers: int | None) -> Iterator[NamedCheck]:
     arrays: Rows = {}
-    own = manifest.rows.layout == _OWN_LAYOUT
+    own = manifest.rows.layout in _OWN_LAYOUTS
 
     def check_arrays() -> str:
         arrays.update(structure.load_arrays(folder, manifest))
@@ -34,7 +34,8 @@ def checks(folder: Path, manifest: Manifest, full: bool, workers: int | None) ->
         return ids[(arrays["kind"][ids] == 0) & (arrays["source"][ids] == source)]
 
     yield "arrays", check_arrays
-    yield from ((name, partial(check, arrays, manifest)) for name, check in _CHECKS.items())
+    named = _CHECKS | ({"rows": packed.check_rows} if manifest.rows.layout == structure.PACKED else {})
+    yield from ((name, partial(check, arrays, manifest)) for name, check in named.items())
     games = ("games", lambda ids: arrays["origin"][ids][["file", "game"]]) if own else None
     pools = [partial(ordinary_of, source) for source in range(2)]
     yield "mixing", partial(check_mixing, arrays["schedule"], manifest, games, pools)

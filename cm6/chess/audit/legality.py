@@ -8,6 +8,7 @@ import chess
 import numpy as np
 
 from cm6.audit.files import Fault, chunks, forbid
+from cm6.chess.audit.packed import position_slots
 from cm6.data.manifest import Manifest
 from cm6.parallel import worker_processes
 from cm6.types import Array, Rows
@@ -18,9 +19,10 @@ _BATCH = 1000
 
 def check_contexts(arrays: Rows, manifest: Manifest) -> str:
     """Equal fingerprints only point at suspects; the slots themselves decide."""
-    x, val_x = arrays["x"], arrays["val_x"]
+    name, source_at, first_source = ("x", 72, 399) if "x" in arrays else ("context", 40, 1)
+    x, val_x = arrays[name], arrays[f"val_{name}"]
     for prefix in ("", "val_"):
-        wrong = arrays[f"{prefix}x"][:, 72] != 399 + arrays[f"{prefix}source"].astype(np.uint16)
+        wrong = arrays[prefix + name][:, source_at] != first_source + arrays[f"{prefix}source"].astype(np.uint16)
         forbid(wrong, f"the context of state {{}} disagrees with its {prefix}source label")
     prints = np.concatenate([*_fingerprints(x), *_fingerprints(val_x)])
     ordered = np.sort(prints)
@@ -36,7 +38,7 @@ def check_contexts(arrays: Rows, manifest: Manifest) -> str:
 
 
 def _fingerprints(x: Array) -> Iterator[Array]:
-    weights = np.random.default_rng(0).integers(0, 2**64, 120, np.uint64)
+    weights = np.random.default_rng(0).integers(0, 2**64, min(120, x.shape[1]), np.uint64)
     return (np.einsum("ns,s->n", x[part, :120], weights) for part in chunks(len(x)))
 
 
@@ -48,13 +50,16 @@ def check_legality(arrays: Rows, manifest: Manifest, full: bool, worker_count: i
     if not full:
         groups = [np.sort(rng.choice(ids, min(_SAMPLE, len(ids)), replace=False)) for ids in groups]
 
+    def slots(prefix: str, ids: Array) -> Array:
+        return arrays[f"{prefix}x"][ids] if "x" in arrays else position_slots(arrays[f"{prefix}context"][ids])
+
     def jobs() -> Iterator[partial[None]]:
         for ids in _batches(np.concatenate(groups[:2])):
             targets = [ties[offsets[state] : offsets[state + 1]].tolist() for state in ids]
-            yield partial(_check_moves, "state", ids, arrays["x"][ids], targets)
+            yield partial(_check_moves, "state", ids, slots("", ids), targets)
         for ids in _batches(groups[2]):
             yield partial(
-                _check_moves, "validation state", ids, arrays["val_x"][ids], arrays["val_y"][ids, None].tolist()
+                _check_moves, "validation state", ids, slots("val_", ids), arrays["val_y"][ids, None].tolist()
             )
 
     with worker_processes(worker_count) as workers:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from cm6.audit.files import Fault, chunks, forbid
+from cm6.chess.audit.structure import has_two_sources
 from cm6.data.manifest import Manifest
 from cm6.types import Rows
 
@@ -12,7 +13,7 @@ def check_showings(arrays: Rows, manifest: Manifest) -> str:
     schedule, kind, offsets = arrays["schedule"], arrays["kind"], arrays["offsets"]
     own_order = manifest.shuffle == "composite"
     times, showings = np.zeros(len(kind), np.int32), np.zeros(len(kind), np.uint8)
-    ordinary_so_far = 0
+    alternating, ordinary_so_far = not own_order and has_two_sources(arrays), 0
     for part in chunks(len(schedule)):
         ids, showing, tie = (schedule[name][part] for name in ("id", "showing", "tie"))
         forbid(ids >= len(kind), "entry {} names a state that doesn't exist", part.start)
@@ -21,7 +22,7 @@ def check_showings(arrays: Rows, manifest: Manifest) -> str:
         counts = offsets[ids + 1] - offsets[ids]
         expected = (showing if own_order else ids + showing + np.uint64(manifest.seed) % counts) % counts
         forbid(tie != expected, "entry {} has the wrong tie", part.start)
-        if not own_order:
+        if alternating:
             turn = ordinary_so_far + np.cumsum(~theory) - 1
             astray = ~theory & (arrays["source"][ids] != turn % 2)
             forbid(astray, "entry {} breaks the sources' alternation", part.start)

@@ -7,6 +7,7 @@ import numpy as np
 from cm6.chess.decisions import Decisions
 from cm6.chess.evaluate.grading import Policies, grade, questions
 from cm6.chess.evaluate.intervals import summarize
+from cm6.chess.evaluate.value import baseline_features, summarize_value
 from cm6.chess.rows import BOOK, EXACT, KINDS, SOURCES
 
 _THEORY_STATES = 10_000  # of each kind
@@ -14,15 +15,20 @@ _THEORY_STATES = 10_000  # of each kind
 
 def evaluate_validation(policy: Policies, curriculum: Decisions) -> dict[str, Any]:
     """The set doesn't record its games, so the intervals take its states for independent."""
-    grades = grade(policy, questions(curriculum.val_x, curriculum.val_y[:, None]))
-    parts = {f"source{source}": grades[curriculum.val_source == source] for source in range(SOURCES)}
-    return {name: summarize(part, np.arange(len(part))) for name, part in parts.items() if len(part)}
+    rows, scores = curriculum.validation(), {}
+    grades = grade(policy, questions(rows["x"], rows["y"][:, None]))
+    for source in range(SOURCES):
+        if len(own := np.flatnonzero(curriculum.val_source == source)):
+            score = scores[f"source{source}"] = summarize(grades[own], own)
+            if "result" in rows:
+                score |= summarize_value(grades[own], baseline_features(rows["x"][own]), rows["result"][own], own)
+    return scores
 
 
 def evaluate_theory(policy: Policies, curriculum: Decisions) -> dict[str, Any]:
     scores = {}
     for kind in (BOOK, EXACT):
         if len(ids := curriculum.theory_sample(kind, _THEORY_STATES)):
-            asked = questions(curriculum.x[ids], [curriculum.ties_of(state) for state in ids])
+            asked = questions(curriculum.inputs(ids), [curriculum.ties_of(state) for state in ids])
             scores[KINDS[kind]] = summarize(grade(policy, asked), ids)
     return scores

@@ -1,7 +1,7 @@
 """Scores a model on the moves of games."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,12 +11,17 @@ import numpy as np
 from cm6.chess import context
 from cm6.chess.evaluate.grading import Policies, Questions, grade, questions
 from cm6.chess.evaluate.intervals import rating_bands, summarize
-from cm6.chess.prepare.split import game_hashes, is_held_out
+from cm6.chess.evaluate.value import FEATURES, baseline_features, summarize_value
+from cm6.chess.prepare.filters import Filters
+from cm6.chess.prepare.split import game_hashes, is_for_testing, is_held_out
+from cm6.chess.prepare.wanted import screen, wanted_plies
+from cm6.chess.readers import bitboards as bb
 from cm6.chess.readers.batches import GameBatch, game_batches
 from cm6.chess.readers.encoder import encode
 from cm6.chess.readers.encodings import DEFAULT_ENCODING
+from cm6.chess.readers.games import result_of
 from cm6.chess.readers.tally import Tally
-from cm6.chess.rows import PHASES
+from cm6.chess.rows import PHASES, from_movers_side
 from cm6.errors import UserError
 from cm6.parallel import Workers
 from cm6.types import Array
@@ -27,7 +32,7 @@ _LEAST_SECONDS = 30
 
 _BATCH_GAMES = 200
 
-_LABEL = np.dtype([("game", "i8"), ("phase", "u1"), ("rating", "i2")])
+_LABEL = np.dtype([("game", "i8"), ("phase", "u1"), ("rating", "i2"), ("result", "u1"), ("features", "f4", FEATURES)])
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,8 @@ class Protocol:
     all_moves: bool = False
     held_out: tuple[int, float] | None = None  # a curriculum's seed and validation share, to take only those games
     encoding: str = DEFAULT_ENCODING
+    test: bool = False  # Is that share the one for testing instead?
+    filters: Filters = field(default_factory=Filters)
 
 
 def evaluate_games(
@@ -62,26 +69,30 @@ def evaluate_games(
         "all_moves": protocol.all_moves,
         "by_phase": {name: part(rows) for name, rows in phases.items() if rows.any()},
         "by_rating": {band: part(rows) for band, rows in rating_bands(labels["rating"]).items()},
+        **summarize_value(grades, labels["features"], labels["result"], labels["game"]),
     }
 
 
 def _ask(games: GameBatch, protocol: Protocol) -> tuple[Tally, Questions, Array]:
-    replayed = games.replay()
-    tally, lines, ids = replayed.tally, replayed.lines, replayed.ids
+    replayed = games.replay(lambda _, text: screen(protocol.filters, text))
+    tally, chosen = replayed.tally, np.arange(len(replayed.lines))
     if protocol.held_out:
         seed, share = protocol.held_out
-        unseen = np.flatnonzero(is_held_out(game_hashes(lines, seed), share))
-        lines, ids = lines.take(unseen), ids[unseen]
+        chosen = chosen[(is_for_testing if protocol.test else is_held_out)(game_hashes(replayed.lines, seed), share)]
+    lines, texts = replayed.lines.take(chosen), [replayed.texts[game] for game in chosen.tolist()]
     tally.games["chosen"] = len(lines)
     rows = encode(lines, protocol.source)
 
-    labels = np.zeros(len(rows.x), _LABEL)
-    labels["game"], labels["phase"] = ids[lines.line], rows.phase
+    labels, results = np.zeros(len(rows.x), _LABEL), np.array(list(map(result_of, texts)), np.uint8)
+    labels["game"], labels["phase"] = replayed.ids[chosen][lines.line], rows.phase
+    labels["result"] = from_movers_side(results[lines.line], lines.evals, bb.black_to_move(lines.boards))["result"]
+    labels["features"] = baseline_features(rows.x)
     labels["rating"] = context.RATING_STEP * (
         rows.x[:, context.MOVER_RATING.slot].astype(int) - context.MOVER_RATING.first
     )
     plies, clocks = lines.first_ply[lines.line] + lines.ply, lines.clocks
     kept = protocol.all_moves | ((plies >= _OPENING_PLIES) & ((clocks < 0) | (clocks >= _LEAST_SECONDS)))
+    kept &= wanted_plies(lines, texts, [protocol.filters] * len(texts))
     return tally, questions(rows.x[kept], rows.y[kept, None]), labels[kept]
 
 
@@ -89,8 +100,8 @@ def _nothing_to_score(tally: Tally) -> str:
     if tally.games["chosen"]:
         return (
             f"Every move is in the first {_OPENING_PLIES} plies or was made with under {_LEAST_SECONDS} seconds. "
-            "Pass --all-moves to keep those."
+            "Pass --all-moves to keep those, or loosen the filters."
         )
     if tally.used:
-        return f"None of the {tally.used:,} games is one that the curriculum holds out. Drop --held-out."
+        return f"None of the {tally.used:,} games is one that the curriculum holds out. Drop --held-out or --test."
     return tally.explain_none_used()

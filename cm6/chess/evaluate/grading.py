@@ -11,7 +11,14 @@ from cm6.chess.readers.moves import legal_moves
 from cm6.chess.rows import NO_PROMOTION, TARGETS
 from cm6.types import Array
 
-GRADE = np.dtype([("top1", "?"), ("top3", "?"), ("legal", "?"), ("loss", "f4"), ("choice", "u1", TARGETS)])
+GRADE = np.dtype(
+    [
+        *((name, "?") for name in ("top1", "top3", "legal")),
+        ("loss", "f4"),
+        ("choice", "u1", TARGETS),
+        ("wdl", "f4", 3),  # log-probabilities, or NaN from a model with no value head
+    ]
+)
 
 Policies = Policy | Sequence[Policy]
 
@@ -60,4 +67,5 @@ def _grade(policy: Policy, asked: Questions) -> Array:
         grades["legal"][rows] = ((moves == reading.unmasked_choices()[:, None]).all(axis=2) & legal).any(axis=1)
         grades["loss"][rows] = -np.logaddexp.reduce(np.where(right, log_probs, -np.inf), axis=1) / TARGETS
         grades["choice"][rows] = moves[np.arange(len(moves)), ranked[:, 0]]
+        grades["wdl"][rows] = np.nan if reading.log_wdl is None else reading.log_wdl
     return grades

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from cm6.chess.evaluate.games import Protocol, evaluate_games
 from cm6.chess.evaluate.puzzles import evaluate_puzzles
 from cm6.chess.play.player import check_player
 from cm6.chess.play.policy import Policy
+from cm6.chess.prepare.filters import Filters
 from cm6.chess.readers.batches import find_games
 from cm6.chess.readers.encodings import DEFAULT_ENCODING, check_encoding
 from cm6.chess.readers.folders import passed_over
@@ -42,11 +43,15 @@ class Request:
     data: Path | None = None
     encoding: str = DEFAULT_ENCODING  # of the games
     other: Path | None = None  # a model whose paired difference from the first is reported too
+    test: bool = False
+    filters: Filters = field(default_factory=Filters)  # of the games
 
 
 def evaluate(request: Request) -> dict[str, Any]:
-    if (request.all_moves or request.held_out) and not request.games:
-        raise UserError("--all-moves and --held-out apply to --games. Name the games too.")
+    if (request.all_moves or request.held_out or request.test or request.filters.in_use()) and not request.games:
+        raise UserError("--all-moves, --held-out, --test and the filters apply to --games. Name the games too.")
+    if request.held_out and request.test:
+        raise UserError("--held-out and --test have no game in common. Choose one.")
     check_encoding(request.encoding)
     check_player(request.rating, request.source)
     others: dict[Path, str] = {}
@@ -60,15 +65,11 @@ def evaluate(request: Request) -> dict[str, Any]:
     if request.other:
         report["other"] = {"path": str(request.other), "step": models[1].step, "final_state_sha256": models[1].sha256}
     split = None
-    if by_default or request.theory or request.held_out:
+    if by_default or request.theory or request.held_out or request.test:
         curriculum = find_curriculum(request.model, weights.identity, request.data)
         leaves = [leaf for _, leaf in chess_leaves(curriculum, "cm6 eval")]
-        if request.held_out:
-            split, *others_splits = {
-                (leaf.manifest.seed, leaf.manifest.preparation["validation_share"]) for leaf in leaves
-            }
-            if others_splits:
-                raise UserError("--held-out needs a mix whose parts have one --seed and one --validation-share.")
+        if request.held_out or request.test:
+            split = _split(leaves, request.test)
         if by_default:
             report["validation"] = _by_part(leaves, partial(evaluate_validation, policy))
         if by_default or request.theory:
@@ -80,11 +81,24 @@ def evaluate(request: Request) -> dict[str, Any]:
         if request.puzzles:
             report["puzzles"] = evaluate_puzzles(policy, request.puzzles, request.rating, request.source, workers)
         if games:
-            protocol = Protocol(request.source, request.all_moves, split, request.encoding)
+            protocol = Protocol(
+                request.source, request.all_moves, split, request.encoding, request.test, request.filters
+            )
             report["games"] = evaluate_games(policy, games, protocol, workers, passed_over(others, games))
             for line in unread_lines(report["games"]):
                 print(f"cm6: note: {line}", file=sys.stderr)
     return report
+
+
+def _split(leaves: list[Decisions], test: bool) -> tuple[int, float]:
+    """The seed and the share that choose the games."""
+    flag, name = ("--test", "test_share") if test else ("--held-out", "validation_share")
+    split, *others = {(leaf.manifest.seed, leaf.manifest.preparation.get(name, 0)) for leaf in leaves}
+    if others:
+        raise UserError(f"{flag} needs a mix whose parts have one --seed and one --{name.replace('_', '-')}.")
+    if test and not split[1]:
+        raise UserError("--test needs a curriculum that was prepared with --test-share. Name other games instead.")
+    return split
 
 
 def _by_part(leaves: list[Decisions], score: Callable[[Decisions], dict[str, Any]]) -> dict[str, Any]:

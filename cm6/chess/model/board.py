@@ -11,6 +11,7 @@ from cm6.chess import context
 from cm6.chess.model import features
 from cm6.chess.model.geometry import geometry_biases
 from cm6.chess.model.sight import SIGHT_FEATURES, Sight
+from cm6.chess.model.value import ValueHead, value_targets
 from cm6.chess.rows import CONTEXT_SLOTS, NO_PROMOTION, TARGET_CLASSES
 from cm6.config.settings import Shape
 from cm6.data.manifest import RowFormat
@@ -39,6 +40,7 @@ class BoardModel(Model):
         self.query = nn.Linear(width, width)
         self.destinations = nn.Parameter(0.02 * torch.randn(64, width))
         self.promotion = nn.Linear(2 * width, _PROMOTIONS)
+        self.value, self._value_weight = ValueHead(width) if settings.value_weight else None, settings.value_weight
 
     def embed(self, x_BT: Tensor) -> Tensor:
         """The trunk reads only the context."""
@@ -53,7 +55,20 @@ class BoardModel(Model):
         return self._read_off(h_BTD, x_BT[:, :CONTEXT_SLOTS], x_BT[:, None, CONTEXT_SLOTS:])[:, 0]
 
     def read(self, context_BT: Tensor) -> Continuations:
-        return partial(self._read_off, self.trunk(self.embed(context_BT)), context_BT)
+        return self.judge(context_BT)[0]
+
+    def judge(self, context_BT: Tensor) -> tuple[Continuations, Tensor | None]:
+        h_BTD = self.trunk(self.embed(context_BT))
+        chances_B3 = self.value(h_BTD, features.piece_flags(context_BT)).log_softmax(1) if self.value else None
+        return partial(self._read_off, h_BTD, context_BT), chances_B3
+
+    def side_losses(self, h_BTD: Tensor, batch: dict[str, Tensor]) -> dict[str, tuple[float, Tensor]]:
+        if self.value is None:
+            return {}
+        chances_B3 = self.value(h_BTD, features.piece_flags(batch["x"])).log_softmax(1)
+        return {
+            "value_loss": (self._value_weight, -(value_targets(batch["result"], batch["eval"]) * chances_B3).sum(1))
+        }
 
     def _read_off(self, h_BTD: Tensor, context_BT: Tensor, squares_BM2: Tensor) -> Tensor:
         """Every pair of squares gets a score, and a from-square is as likely as all its moves together."""
@@ -78,7 +93,9 @@ class BoardModel(Model):
 
 class BoardTask(BoardModel):
     def __init__(self, data: RowFormat, **options: Any) -> None:
-        if data.layout != context.LAYOUT:
+        if data.layout not in context.LAYOUTS:
             remedy = "Name a task of your own in model.kind" if data.arrays else "Set model.kind=causal"
-            raise UserError(f"model.kind: board reads only {context.LAYOUT} rows, not {data.layout}. {remedy}.")
+            raise UserError(f"model.kind: board reads only cm6's chess rows, not {data.layout}. {remedy}.")
+        if options.get("value_weight") and not data.extras:
+            raise UserError("model.value_weight needs the games' results. Prepare them with --layout v2.")
         super().__init__(Shape.of(options))

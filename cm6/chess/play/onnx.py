@@ -20,8 +20,9 @@ class _MoveScorer(nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, context: Tensor, moves: Tensor) -> Tensor:
-        return joint_log_probs(self.model.read(context), moves)
+    def forward(self, context: Tensor, moves: Tensor) -> tuple[Tensor, ...]:
+        continuations, chances = self.model.judge(context)
+        return joint_log_probs(continuations, moves), *([] if chances is None else [chances.exp()])
 
 
 def onnx_files(weights: Weights) -> dict[str, bytes]:
@@ -30,10 +31,10 @@ def onnx_files(weights: Weights) -> dict[str, bytes]:
     if weights.rows.block_size or weights.rows.arrays:
         other = "arrays" if weights.rows.arrays else "token windows"
         raise UserError(f"--onnx exports a scorer of moves, and this model is for {other}. Leave the flag out.")
-    return {"model.onnx": _onnx_bytes(trained_model(weights))}
+    return {"model.onnx": _onnx_bytes(trained_model(weights), bool(weights.model_settings.value_weight))}
 
 
-def _onnx_bytes(model: Model) -> bytes:
+def _onnx_bytes(model: Model, has_value: bool) -> bytes:
     example = torch.zeros(2, CONTEXT_SLOTS, dtype=torch.int64), torch.zeros(2, 5, TARGETS, dtype=torch.int64)
     positions, moves = torch.export.Dim("positions"), torch.export.Dim("moves")
     # The exporter remarks on libraries and names that have nothing to do with this model.
@@ -42,7 +43,7 @@ def _onnx_bytes(model: Model) -> bytes:
         program = torch.onnx.export(
             _MoveScorer(model).eval(),
             example,
-            output_names=["log_probs"],
+            output_names=["log_probs", "wdl"][: 1 + has_value],
             dynamic_shapes=({0: positions}, {0: positions, 1: moves}),
             dynamo=True,
             verbose=False,

@@ -44,11 +44,11 @@ _OPTIONS = {
         _Option("UCI_LimitStrength", False, kind="check"),
         _Option("UCI_Elo", DEFAULT_RATING, 0, MAX_RATING),
         _Option("MultiPV", 1, 1, 500),
+        _Option("UCI_ShowWDL", False, kind="check"),
         # These do nothing. lichess-bot's stock configuration sets them, and its client refuses undeclared options.
         _Option("Threads", 1, 1, 1024),
         _Option("Hash", 1, 1, 2**20),
         _Option("Move Overhead", 0, 0, 100_000),
-        _Option("UCI_ShowWDL", False, kind="check"),
     )
 }
 _TEXTS = ("SyzygyPath", "UCI_Opponent")  # The first does nothing either.

@@ -63,3 +63,18 @@ def rank(
     drawn = allowed.pop(draw(log_probs[allowed], temperature, rng))
     others = sorted(allowed, key=lambda index: -log_probs[index])
     return [(scored[index], float(shares[index])) for index in (drawn, *others)]
+
+
+def chances_after(policy: "Policy", situation: Situation, moves: Sequence[chess.Move], other_clock: float) -> Array:
+    """For each move, its player's chances of a win, a draw and a loss. The policy must have a value head."""
+    boards = [situation.board.copy() for _ in moves]
+    for board, move in zip(boards, moves, strict=True):
+        board.push(move)
+    other = situation.opponent_rating, situation.rating, other_clock, situation.source
+    theirs = policy.read(np.array([Situation(board, *other).row() for board in boards])).log_wdl
+    assert theirs is not None
+    chances = np.exp(theirs[:, ::-1], dtype=float)
+    for index, board in enumerate(boards):
+        if board.is_game_over():
+            chances[index] = (1, 0, 0) if board.is_checkmate() else (0, 1, 0)
+    return chances

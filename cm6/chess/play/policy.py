@@ -22,17 +22,19 @@ def joint_log_probs(continuations: Continuations, moves_BMY: Tensor) -> Tensor:
 
 class Policy:
     def __init__(self, weights: Weights, device: str = "cpu", loops: int | None = None) -> None:
-        if (layout := weights.identity["curriculum"]["layout"]) != context.LAYOUT:
+        if (layout := weights.identity["curriculum"]["layout"]) not in context.LAYOUTS:
             raise UserError(
                 f"This model is for the layout {layout!r}. Only one from `cm6 prepare chess` reads positions."
                 + " For text, there are `cm6 eval --documents FILE` and `cm6 sample`." * bool(weights.rows.block_size)
             )
         self._device = chosen_device(device)
         self._model = trained_model(weights, loops).to(self._device)
+        self.has_value = bool(weights.model_settings.value_weight)
 
     def read(self, x: Array) -> "Reading":
         context_BT = torch.from_numpy(x[:, :CONTEXT_SLOTS].astype(np.int64)).to(self._device)
-        return Reading(self._model.read(context_BT), len(x), self._device)
+        continuations, chances_B3 = self._model.judge(context_BT)
+        return Reading(continuations, len(x), self._device, None if chances_B3 is None else chances_B3.cpu().numpy())
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class Reading:
     continuations: Continuations
     size: int
     device: torch.device
+    log_wdl: Array | None = None  # the mover's chances of a win, a draw and a loss, if the model has a value head
 
     def log_probs(self, moves: Array) -> Array:
         moves_BMY = torch.from_numpy(moves.astype(np.int64)).to(self.device)

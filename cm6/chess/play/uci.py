@@ -1,6 +1,6 @@
 """`cm6 uci`: the model as a chess engine. It doesn't search, so it answers `go` at once."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
 from itertools import pairwise
@@ -11,9 +11,10 @@ import chess
 
 from cm6 import __version__
 from cm6.chess.play.options import Options, declarations
-from cm6.chess.play.player import Situation, rank
+from cm6.chess.play.player import Situation, chances_after, rank
 from cm6.chess.readers.games import Unusable, read_fen
 from cm6.chess.readers.lines import NOT_KNOWN
+from cm6.chess.value import centipawns_of
 from cm6.errors import UserError
 
 if TYPE_CHECKING:
@@ -115,20 +116,35 @@ class _Engine:
         return numbers
 
     def _think(self, board: chess.Board, numbers: dict[str, float], words: list[str]) -> chess.Move:
-        """The model has no value head, so a move's score is its probability in percent."""
         if not (moves := list(board.legal_moves)):
             self._say(f"info depth 0 score {'mate' if board.is_check() else 'cp'} 0")
             return chess.Move.null()
-        options, milliseconds = self._options, numbers.get("wtime" if board.turn else "btime")
-        clock = NOT_KNOWN if milliseconds is None else max(0, milliseconds / 1000)  # It is negative once overstepped.
-        situation = Situation(board, options.rating, options.opponent_rating, clock, int(options["Source"]))
+        # A clock is negative once overstepped. Black's comes first, as python-chess numbers the colours.
+        clocks = [max(0, numbers[name] / 1000) if name in numbers else NOT_KNOWN for name in ("btime", "wtime")]
+        options = self._options
+        situation = Situation(
+            board, options.rating, options.opponent_rating, clocks[board.turn], int(options["Source"])
+        )
         moves = [move for move in moves if move.uci() in words] or moves  # those after searchmoves
         ranked = rank(self._policy, situation, moves, options["Temperature"], options.rng)
-        for number, (move, probability) in enumerate(ranked[: int(options["MultiPV"])], 1):
-            self._say(f"info depth 1 multipv {number} score cp {round(100 * probability)} nodes 1 pv {move.uci()}")
+        listed = dict(ranked[: int(options["MultiPV"])])
+        scores = self._scores(situation, listed, clocks[not board.turn])
+        for number, (move, score) in enumerate(zip(listed, scores, strict=True), 1):
+            self._say(f"info depth 1 multipv {number} score {score} nodes 1 pv {move.uci()}")
         best, probability = ranked[0]
         self._say(f"info string probability {probability:.3f}")
         return best
+
+    def _scores(self, situation: Situation, moves: dict[chess.Move, float], other_clock: float) -> Iterator[str]:
+        """With no value head, a move's score is its probability in percent."""
+        if not self._policy.has_value:
+            yield from (f"cp {round(100 * probability)}" for probability in moves.values())
+            return
+        chances = chances_after(self._policy, situation, list(moves), other_clock)
+        for move, (win, draw, _) in zip(moves, chances.tolist(), strict=True):
+            score = "mate 1" if situation.board.gives_checkmate(move) else f"cp {centipawns_of(win, draw)}"
+            wins, not_lost = round(1000 * win), round(1000 * (win + draw))
+            yield f"{score} wdl {wins} {not_lost - wins} {1000 - not_lost}" if self._options["UCI_ShowWDL"] else score
 
     def _release(self, words: list[str]) -> None:
         if self._withheld:

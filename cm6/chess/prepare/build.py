@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from cm6.audit.finishing import pass_audit
-from cm6.chess import context
-from cm6.chess.context import position_hashes
+from cm6.chess import context, packed
 from cm6.chess.prepare.baselines import baselines
 from cm6.chess.prepare.candidates import Sifter
 from cm6.chess.prepare.limits import within_limit
 from cm6.chess.prepare.recipe import Recipe
 from cm6.chess.prepare.sampling import Handles
 from cm6.chess.prepare.scan import scan_games
+from cm6.chess.prepare.shards import shard_record
 from cm6.chess.prepare.states import Scratch, inputs_of
 from cm6.chess.prepare.theory import POOLS, Theory, gather_theory
 from cm6.chess.readers import books
@@ -50,25 +50,28 @@ class _Choice:
     report: dict[str, Any]
 
 
-def prepare_chess(recipe: Recipe, out: Path | None, workers: int | None = None) -> dict[str, Any]:
-    """Make the curriculum `out` and return the report. With no `out`, only report what it would hold."""
+def prepare_chess(recipe: Recipe, out: Path | None, workers: int | None = None, sampled: float = 1) -> dict[str, Any]:
+    """Make the curriculum `out` and return the report. With no `out`, only report what it would hold.
+
+    `sampled` is the share of the input to read.
+    """
     workers = None if workers is None else within_limit("workers", workers)
     if out is None:
         with tempfile.TemporaryDirectory() as temporary:
-            return _choose(recipe, Scratch(Path(temporary, "states")), workers).report
+            return _choose(recipe, Scratch(Path(temporary, "states")), workers, sampled).report
     with atomic_folder(out) as folder:
         with tempfile.TemporaryDirectory(dir=folder) as temporary:
             scratch = Scratch(Path(temporary, "states"))
-            choice = _choose(recipe, scratch, workers)
-            write_arrays(folder, _chunks(choice, scratch))
-        rows = RowFormat(layout=context.LAYOUT, vocabulary=context.VOCABULARY)
-        labels, order = stored_labels(folder), Order(recipe.seed, recipe.theory_layout, recipe.shuffle)
+            choice = _choose(recipe, scratch, workers, sampled)
+            write_arrays(folder, _chunks(choice, scratch, recipe.layout))
+        rows = packed.ROWS if recipe.layout == "v2" else RowFormat(layout=context.LAYOUT, vocabulary=context.VOCABULARY)
+        labels, order = stored_labels(folder, recipe.sources), Order(recipe.seed, recipe.theory_layout, recipe.shuffle)
         seal(folder, rows, paired_entries(labels, order), choice.origin_files, choice.report, summary(labels, order))
         pass_audit(folder, workers=workers)
     return choice.report
 
 
-def _choose(recipe: Recipe, scratch: Scratch, worker_count: int | None) -> _Choice:
+def _choose(recipe: Recipe, scratch: Scratch, worker_count: int | None, sampled: float) -> _Choice:
     others: dict[Path, str] = {}
     sources = [find_games(paths, others) for paths in (recipe.source0, recipe.source1)]
     games, given_as = sources[0] + sources[1], [0] * len(sources[0]) + [1] * len(sources[1])
@@ -80,25 +83,30 @@ def _choose(recipe: Recipe, scratch: Scratch, worker_count: int | None) -> _Choi
     before_games = Tally(passed_over=passed_over(others, files))
     book = books.read_books(book_files, recipe.encoding, before_games)
     with worker_processes(worker_count) as workers:
-        scan = scan_games(games, Sifter(recipe, given_as, table_pieces, scratch), workers)
+        scan = scan_games(games, Sifter(recipe, given_as, table_pieces, scratch), workers, sampled)
         scan.tally.add(before_games)
-        _require_both_sources(scan.ordinary, scan.tally, sources)
-        budget = recipe.theory_limit(min(map(len, scan.ordinary)))
+        ordinary = {source: scan.ordinary[source] for source in recipe.sources}
+        _require_every_source(ordinary, scan.tally, sources)
+        budget = recipe.theory_limit(min(map(len, ordinary.values())))
         theory = gather_theory(scan, book, files, budget, recipe, scratch, workers)
 
-    ordinary = [handles[~among(handles.key, theory.states.key)] for handles in scan.ordinary]
-    pairs = min(recipe.pair_limit(len(theory.states)), *map(len, ordinary))
-    ordinary = [handles[:pairs] for handles in ordinary]
-    _require_both_sources(ordinary, scan.tally, sources)
+    ordinary = {source: handles[~among(handles.key, theory.states.key)] for source, handles in ordinary.items()}
+    pairs = min(recipe.pair_limit(len(theory.states)), *map(len, ordinary.values()))
+    ordinary = {source: handles[:pairs] for source, handles in ordinary.items()}
+    _require_every_source(ordinary, scan.tally, sources)
     theory = replace(theory, states=theory.states[: recipe.theory_limit(pairs)])
-    held_out = [
-        handles[~among(handles.key, own.key) & ~among(handles.key, theory.states.key)]
-        for handles, own in zip(scan.validation, ordinary, strict=True)
-    ]
-    training = _in_storage_order([theory.states, *ordinary])
-    validation = _in_storage_order([handles[: recipe.validation_states // SOURCES] for handles in held_out])
+    held_out, most = [], recipe.own_share(recipe.validation_states) // len(ordinary)
+    for source, own in ordinary.items():
+        handles = scan.validation[source]
+        held_out.append(handles[~among(handles.key, own.key) & ~among(handles.key, theory.states.key)][:most])
+    training, validation = _in_storage_order([theory.states, *ordinary.values()]), _in_storage_order(held_out)
 
-    report = _report(scan.tally, theory, pairs) | {"book_positions": len(book), "validation_states": len(validation)}
+    report = _report(scan.tally, theory, [len(ordinary.get(source, ())) for source in range(SOURCES)])
+    report |= {"book_positions": len(book), "validation_states": len(validation)}
+    if recipe.test_share:
+        report |= {"test_share": recipe.test_share, "test_games": scan.tally.games["for_testing"]}
+    if recipe.shard:
+        report["shard"] = shard_record(recipe, scan.tally, len(book))
     report["validation_share"] = scan.validation_share
     report["too_few_to_hold_out"] = scan.validation_share != recipe.validation_share
     report["dealt_by_move"] = scan.dealt_by_move
@@ -108,8 +116,8 @@ def _choose(recipe: Recipe, scratch: Scratch, worker_count: int | None) -> _Choi
     return _Choice(training, validation, theory.ties, [*(file.name for file in files), _RANDOM_ENDGAMES], report)
 
 
-def _require_both_sources(ordinary: list[Handles], tally: Tally, sources: list[list[Path]]) -> None:
-    for source, handles in enumerate(ordinary):
+def _require_every_source(ordinary: dict[int, Handles], tally: Tally, sources: list[list[Path]]) -> None:
+    for source, handles in ordinary.items():
         if len(handles) == 0:
             names, counts = ", ".join(map(str, sources[source] or sources[0])), tally.games
             left_out = counts["plies"] - counts["wanted_plies"]
@@ -127,7 +135,7 @@ def _in_storage_order(parts: list[Handles]) -> Array:
     return np.concatenate([handles.place for handles in parts])[order]
 
 
-def _report(tally: Tally, theory: Theory, pairs: int) -> dict[str, Any]:
+def _report(tally: Tally, theory: Theory, kept: list[int]) -> dict[str, Any]:
     offered = [tally.games[f"plies{source}"] for source in range(SOURCES)]
     return {
         "games_read": tally.games["read"],
@@ -137,30 +145,41 @@ def _report(tally: Tally, theory: Theory, pairs: int) -> dict[str, Any]:
         "plies": tally.games["plies"],
         "plies_filtered_out": tally.games["plies"] - tally.games["wanted_plies"],
         **tally.losses(),
-        "sources": [{"plies": plies, "kept": pairs, "cut": plies - pairs} for plies in offered],
+        "sources": [
+            {"plies": plies, "kept": own, "cut": plies - own} for plies, own in zip(offered, kept, strict=True)
+        ],
         "theory": {name: int((theory.states.precedence == index).sum()) for index, name in enumerate(POOLS)},
-        "states": SOURCES * pairs + len(theory.states),
-        "schedule_entries": SOURCES * pairs + SHOWINGS * len(theory.states),
+        "states": sum(kept) + len(theory.states),
+        "schedule_entries": sum(kept) + SHOWINGS * len(theory.states),
     }
 
 
-def _chunks(choice: _Choice, scratch: Scratch) -> Iterator[dict[str, Array]]:
+def _chunks(choice: _Choice, scratch: Scratch, layout: str) -> Iterator[dict[str, Array]]:
     yield {"offsets": np.zeros(1, np.uint64)}
     held_out, positions = scratch.read(choice.validation), np.empty(len(choice.training), np.uint64)
+    target_type, hash_type = ("u1", "<u4") if layout == "v2" else ("<u2", "<u8")
     written = tie_total = 0
     for states in scratch.chunks(choice.training):
         theory = np.flatnonzero(states["kind"] != ORDINARY)
         theory_ties = [choice.ties[place] for place in choice.training[written + theory].tolist()]
         counts = np.ones(len(states), np.int64)
         counts[theory] = [len(ties) for ties in theory_ties]
-        ties = np.repeat(states["y"], counts, axis=0)
+        ties = np.repeat(states["y"].astype(target_type), counts, axis=0)
         if theory_ties:
             ties[np.repeat(states["kind"] != ORDINARY, counts)] = np.concatenate(theory_ties)
-        x, offsets = inputs_of(states), (tie_total + np.cumsum(counts)).astype(np.uint64)
-        positions[written : written + len(states)] = hashes = position_hashes(x)
-        columns = {name: states[name] for name in ("y", "source", "phase", "kind", "origin")}
-        yield columns | {"x": x, "position": hashes, "ties": ties, "offsets": offsets}
+        positions[written : written + len(states)] = states["position"]
+        columns = _stored_rows(states, layout) | {name: states[name] for name in ("kind", "origin")}
+        offsets = (tie_total + np.cumsum(counts)).astype(np.uint64)
+        yield columns | {"position": states["position"].astype(hash_type), "ties": ties, "offsets": offsets}
         written, tie_total = written + len(states), tie_total + len(ties)
 
-    yield {f"val_{name}": held_out[name] for name in ("y", "source", "phase")}
-    yield {"val_x": (x := inputs_of(held_out)), "val_unseen": ~among(position_hashes(x), positions)}
+    columns = _stored_rows(held_out, layout) | {"y": held_out["y"].astype(target_type)}
+    yield {f"val_{name}": column for name, column in columns.items()}
+    yield {"val_unseen": ~among(held_out["position"], positions)}
+
+
+def _stored_rows(states: Array, layout: str) -> dict[str, Array]:
+    labels = {name: states[name] for name in ("source", "phase")}
+    if layout == "v2":
+        return labels | {name: states[name] for name in ("context", "outcome")}
+    return labels | {"x": inputs_of(states), "y": states["y"].astype("<u2")}

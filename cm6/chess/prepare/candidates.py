@@ -9,17 +9,19 @@ from cm6.chess.context import context_hashes, position_hashes
 from cm6.chess.prepare.filters import Filters
 from cm6.chess.prepare.recipe import Recipe
 from cm6.chess.prepare.sampling import Handles, keys_of
-from cm6.chess.prepare.split import game_hashes, identities, is_held_out
+from cm6.chess.prepare.shards import own_games
+from cm6.chess.prepare.split import game_hashes, identities, is_for_testing, is_held_out
 from cm6.chess.prepare.states import Scratch, new_states
+from cm6.chess.prepare.wanted import screen, wanted_plies
 from cm6.chess.readers import bitboards as bb
 from cm6.chess.readers.batches import GameBatch, Replayed
 from cm6.chess.readers.encoder import encode
-from cm6.chess.readers.games import Unusable, ratings_of
+from cm6.chess.readers.games import result_of
 from cm6.chess.readers.lines import Lines
 from cm6.chess.readers.moves import mating_moves
 from cm6.chess.readers.pgn import GameText
 from cm6.chess.readers.tally import Tally
-from cm6.chess.rows import SOURCES
+from cm6.chess.rows import OPENING, SOURCES, from_movers_side
 from cm6.hashing import mix
 from cm6.types import Array
 
@@ -30,11 +32,10 @@ GAME = np.dtype(
         ("file", "u4"),
         ("number", "u4"),
         ("source", "u1"),
+        ("result", "u1"),
         ("held_out", "?"),
+        ("for_testing", "?"),
         ("cut_at_null_move", "?"),
-        ("wanted_sides", "?", 2),
-        ("skip_plies", "i8"),
-        ("min_clock", "i8"),
         ("plies", "i8"),
         ("wanted_plies", "i8"),
     ],
@@ -61,10 +62,11 @@ class Sifter:
 
     def sift(self, batch: GameBatch, thresholds: dict[str, int]) -> Candidates:
         """The thresholds only save work, so it doesn't matter how old they are."""
-        replayed = batch.replay(self._screen, together=self.recipe.reader == "arrays")
+        own = own_games(batch, self.recipe) if self.recipe.shard else batch
+        replayed = own.replay(self._screen, together=self.recipe.compiled)
         games, offers = self._games(replayed), []
         for which, lines in replayed.lines.parts(_PART):
-            wanted = _wanted(lines, games[which])
+            wanted = wanted_plies(lines, replayed.texts[which], list(map(self._filters, replayed.file[which].tolist())))
             games["wanted_plies"][which] = np.bincount(lines.line[wanted], minlength=len(lines))
             for name, handles, game in self._store(lines, games[which], wanted, thresholds):
                 offers.append((name, handles, which.start + game))
@@ -74,21 +76,18 @@ class Sifter:
         return self.recipe.filters[self.given_as[file]]
 
     def _screen(self, file: int, text: GameText) -> None:
-        if refusal := self._filters(file).refusal(text.tags, ratings_of(text), text.timing.control):
-            raise Unusable(*refusal)
+        screen(self._filters(file), text)
 
     def _games(self, replayed: Replayed) -> Array:
-        games, filters = np.zeros(len(replayed.lines), GAME), list(map(self._filters, replayed.file.tolist()))
+        games = np.zeros(len(replayed.lines), GAME)
         games["hash"] = hashes = game_hashes(replayed.lines, self.recipe.seed)
         games["identity"] = identities(hashes, replayed.lines, replayed.texts)
         games["file"], games["number"], games["plies"] = replayed.file, replayed.number, replayed.lines.lengths
-        games["source"] = np.take(self.given_as, replayed.file) if self.recipe.source1 else mix(hashes) % SOURCES
+        games["source"] = mix(hashes) % SOURCES if self.recipe.deals else np.take(self.given_as, replayed.file)
         games["held_out"] = is_held_out(hashes, self.recipe.validation_share)
+        games["for_testing"] = is_for_testing(hashes, self.recipe.test_share)
+        games["result"] = list(map(result_of, replayed.texts))
         games["cut_at_null_move"] = replayed.cut_at_null_move
-        sides = [own.wanted_sides(text.tags) for own, text in zip(filters, replayed.texts, strict=True)]
-        games["wanted_sides"] = np.reshape(sides, (-1, 2))
-        games["skip_plies"] = [own.skip_plies for own in filters]
-        games["min_clock"] = [own.min_clock for own in filters]
         return games
 
     def _store(
@@ -96,20 +95,24 @@ class Sifter:
     ) -> list[tuple[str, Handles, Array]]:
         rows = encode(lines, games["source"])
         source, held_out = games["source"][lines.line], games["held_out"][lines.line]
-        training, validation = wanted & ~held_out, wanted & held_out
+        training, validation = wanted & ~held_out & ~games["for_testing"][lines.line], wanted & held_out
+        if self.recipe.shard:  # Another shard may train on the same context.
+            validation &= rows.phase != OPENING
 
         # Theory comes from training games only.
-        offered = self._theory(lines, rows.x, training, thresholds)
+        offered = self._theory(lines, positions := position_hashes(rows.x), training, thresholds)
         keys = keys_of(context_hashes(rows.x), self.recipe.seed)
         for use, eligible in (("ordinary", training), ("validation", validation)):
-            for number in range(SOURCES):
+            for number in self.recipe.sources:
                 plies = np.flatnonzero(eligible & (source == number) & (keys <= thresholds[f"{use}{number}"]))
                 offered[f"{use}{number}"] = plies, keys[plies]
 
         stored, places = np.zeros(len(wanted), bool), np.zeros(len(wanted), np.int64)
         for plies, _ in offered.values():
             stored[plies] = True
-        states, game = new_states(rows.take(np.flatnonzero(stored))), lines.line[stored]
+        states, game = new_states(rows.take(np.flatnonzero(stored)), positions[stored]), lines.line[stored]
+        black = bb.black_to_move(lines.boards)[stored]
+        states["outcome"] = from_movers_side(games["result"][game], lines.evals[stored], black)
         states["source"], states["origin"]["ply"] = source[stored], lines.ply[stored]
         states["origin"]["file"], states["origin"]["game"] = games["file"][game], games["number"][game]
         places[stored], precedence = self.scratch.append(states), mix(games["hash"][lines.line], lines.ply)
@@ -119,11 +122,11 @@ class Sifter:
         ]
 
     def _theory(
-        self, lines: Lines, x: Array, eligible: Array, thresholds: dict[str, int]
+        self, lines: Lines, positions: Array, eligible: Array, thresholds: dict[str, int]
     ) -> dict[str, tuple[Array, Array]]:
         """The plies and the keys for each pool. Far into a large input, few keys are low enough to look for a mate."""
-        keys = keys_of(position_hashes(x), self.recipe.seed)
-        few_pieces = np.bitwise_count(np.bitwise_or.reduce(lines.boards[: bb.BLACK])) <= self.table_pieces
+        keys = keys_of(positions, self.recipe.seed)
+        few_pieces = np.bitwise_count(bb.occupied(lines.boards)) <= self.table_pieces
         # After a repetition, a table's move might be the one that draws.
         endgame = eligible & (keys <= thresholds["endgames"]) & few_pieces & (lines.repetition == 0)
         wanted = eligible & (keys <= thresholds["mates"])
@@ -131,12 +134,3 @@ class Sifter:
         mate[searched[mating_moves(lines.boards.take(searched, axis=1)).position]] = True
         pools = {"mates": np.flatnonzero(wanted & mate), "endgames": np.flatnonzero(endgame & ~mate)}
         return {name: (plies, keys[plies]) for name, plies in pools.items()}
-
-
-def _wanted(lines: Lines, games: Array) -> Array:
-    """Which plies pass the filters on moves. An unknown clock passes."""
-    return (
-        games["wanted_sides"][lines.line, bb.black_to_move(lines.boards)]
-        & (lines.ply >= games["skip_plies"][lines.line])
-        & ((lines.clocks < 0) | (lines.clocks >= games["min_clock"][lines.line]))
-    )

@@ -1,5 +1,6 @@
 """The report of `prepare chess` as text."""
 
+from datetime import timedelta
 from typing import Any
 
 from cm6.chess.readers.tally import unread_lines
@@ -12,6 +13,8 @@ def render_preparation(report: dict[str, Any]) -> str:
         ("used", report["games_used"], f"{report['plies']:,} plies"),
         ("  held out", report["validation_games"], f"for {report['validation_states']:,} validation states"),
     ]
+    if "test_games" in report:
+        games.append(("  kept for testing", report["test_games"], ""))
     if report["games_cut_at_null_move"]:
         games.append(("  cut at a null move", report["games_cut_at_null_move"], ""))
     if report["plies_filtered_out"]:
@@ -21,6 +24,7 @@ def render_preparation(report: dict[str, Any]) -> str:
     states: list[tuple[Cell, ...]] = [
         (f"source {number}", source["kept"], f"of {source['plies']:,} plies; {source['cut']:,} cut")
         for number, source in enumerate(report["sources"])
+        if source["kept"]
     ]
     for pool, count in report["theory"].items():
         states.append(
@@ -32,5 +36,19 @@ def render_preparation(report: dict[str, Any]) -> str:
         notes.append("No game is held out, since a source would have had none left to train on.")
     if report["dealt_by_move"]:
         notes.append("The games are too few to deal to two sources, so their moves were dealt.")
+    if estimate := report.get("estimate"):
+        notes.append(_estimate_text(estimate))
     parts = table(games, ("Games", "", "")), "\n".join(notes), table(states, ("Training states", "", ""))
     return "\n\n".join(filter(None, parts))
+
+
+def _estimate_text(estimate: dict[str, float]) -> str:
+    cost = (
+        f"{estimate['disk_bytes'] / 1e6:,.0f} MB on disk and {timedelta(seconds=round(estimate['seconds']))} to prepare"
+    )
+    if estimate["sampled_share"] == 1:
+        return f"It takes {cost}."
+    return (
+        f"All figures are estimates, from the first {100 * estimate['sampled_share']:.2g}% of each file "
+        f"and without books and tablebases: about {cost}."
+    )

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cm6.chess import context
+from cm6.chess import packed
 from cm6.chess.context import context_hashes
 from cm6.chess.prepare.candidates import Candidates, Sifter
 from cm6.chess.prepare.sampling import Handles, Sample, keys_of
@@ -34,19 +34,19 @@ class Scan:
     dealt_by_move: bool
 
 
-def scan_games(files: Sequence[Path], sifter: Sifter, workers: Workers) -> Scan:
+def scan_games(files: Sequence[Path], sifter: Sifter, workers: Workers, sampled: float = 1) -> Scan:
     recipe, tally = sifter.recipe, Tally()
     most_pairs = recipe.pair_limit(theory=0)
     most_theory = recipe.theory_limit(most_pairs)
     samples = {"mates": Sample(most_theory), "endgames": Sample(2 * most_theory)}
     # Theory may displace ordinary states later, and training may displace validation states: keep spares.
-    limits = {"ordinary": most_pairs + most_theory, "validation": recipe.validation_states}
+    limits = {"ordinary": most_pairs + most_theory, "validation": recipe.own_share(recipe.validation_states)}
     for use, limit in limits.items():
         samples |= {f"{use}{source}": Sample(max(limit, _FEW)) for source in range(SOURCES)}
 
     jobs = (
         partial(sifter.sift, batch, {name: sample.threshold for name, sample in samples.items()})
-        for batch in game_batches(files, encoding=recipe.encoding)
+        for batch in game_batches(files, encoding=recipe.encoding, share=sampled)
     )
     with closing(SeenGames(sifter.scratch.path.with_name("games"))) as seen:
         for found in workers.run(jobs):
@@ -55,12 +55,12 @@ def scan_games(files: Sequence[Path], sifter: Sifter, workers: Workers) -> Scan:
             for name, handles, game in found.offers:
                 samples[name].offer(handles[new[game]])
 
-    share, trainable = recipe.validation_share, [tally.games[f"plies{source}"] > 0 for source in range(SOURCES)]
-    if tally.games["held_out"] and not (all(trainable) if recipe.source1 else any(trainable)):
+    share, trainable = recipe.validation_share, [tally.games[f"plies{source}"] > 0 for source in recipe.sources]
+    if tally.games["held_out"] and not (any(trainable) if recipe.deals else all(trainable)):
         share = 0.0
         _hold_out_nothing(samples, tally)
     ordinary, validation = ([samples[f"{use}{n}"].chosen() for n in range(SOURCES)] for use in limits)
-    if by_move := not recipe.source1 and not all(map(len, ordinary)):
+    if by_move := recipe.deals and not all(map(len, ordinary)):
         ordinary = _dealt_by_move(Handles.joined(ordinary), sifter.scratch, recipe.seed)
         plies = tally.games["plies0"] + tally.games["plies1"]
         tally.games["plies0"], tally.games["plies1"] = plies - plies // 2, plies // 2
@@ -83,10 +83,10 @@ def _count(tally: Tally, found: Candidates, new: Array) -> None:
     if not new.all():
         tally.skip("duplicate", f"{found.places[np.argmin(new)]}: it has come before", int((~new).sum()))
     games = found.games[new]
-    for name in ("plies", "wanted_plies", "held_out", "cut_at_null_move"):
+    for name in ("plies", "wanted_plies", "held_out", "for_testing", "cut_at_null_move"):
         tally.games[name] += int(games[name].sum())
     for source in range(SOURCES):
-        own = games[games["source"] == source]
+        own = games[(games["source"] == source) & ~games["for_testing"]]
         tally.games[f"plies{source}"] += int(own["wanted_plies"][~own["held_out"]].sum())
         tally.games[f"held_out_plies{source}"] += int(own["wanted_plies"][own["held_out"]].sum())
 
@@ -95,6 +95,6 @@ def _dealt_by_move(handles: Handles, scratch: Scratch, seed: int) -> list[Handle
     """One source's states, dealt to both in turn. The source is part of a context, so they get new keys."""
     states = scratch.read(handles.place)
     states["source"] = sources = np.arange(len(states)) % SOURCES
-    states["players"][:, context.SOURCE.slot - context.PLAYER_SLOTS.start] = context.SOURCE.first + sources
+    states["context"][:, packed.PLAYERS.stop - 1] = 1 + sources
     dealt = Handles(keys_of(context_hashes(inputs_of(states)), seed), handles.precedence, scratch.append(states))
     return [own[np.argsort(own.key)] for own in (dealt[source::SOURCES] for source in range(SOURCES))]

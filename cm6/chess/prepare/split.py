@@ -1,4 +1,4 @@
-"""Which games are the same game, and which are held out for validation."""
+"""Which games are the same game, and which are held out for validation or for testing."""
 
 import hashlib
 import sqlite3
@@ -27,6 +27,11 @@ def game_hashes(lines: Lines, seed: int) -> Array:
 
 def is_held_out(hashes: Array, share: float) -> Array:
     return hashes < int(share * 2**64)
+
+
+def is_for_testing(hashes: Array, share: float) -> Array:
+    """From the other end of the hashes, so that neither share changes the other's games."""
+    return is_held_out(~hashes, share)
 
 
 def identities(hashes: Array, lines: Lines, texts: Sequence[GameText]) -> Array:

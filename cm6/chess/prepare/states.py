@@ -7,23 +7,19 @@ from pathlib import Path
 
 import numpy as np
 
-from cm6.chess import context
+from cm6.chess import packed
+from cm6.chess.context import position_hashes
 from cm6.chess.readers.encoder import Rows
-from cm6.chess.rows import INPUT_SLOTS, ORIGIN, TARGETS, set_targets
+from cm6.chess.rows import NO_EVAL, NO_RESULT, ORIGIN, OUTCOME, TARGETS, set_targets
 from cm6.types import Array
 
-# The slots that are in use, each in as few bytes as its tokens need. The scratch file's size sets the speed.
-_PARTS = {
-    "squares": ("u1", slice(0, context.TURN.slot)),
-    "rules": ("u1", slice(context.TURN.slot, context.PLAYER_SLOTS.start)),
-    "players": ("<u2", context.PLAYER_SLOTS),
-    "history": ("u1", context.HISTORY_SLOTS),
-}
 STATE = np.dtype(
     [
+        ("position", "<u8"),
         ("origin", ORIGIN),
-        *((name, kind, slots.stop - slots.start) for name, (kind, slots) in _PARTS.items()),
-        ("y", "<u2", TARGETS),
+        ("context", "u1", packed.BYTES),
+        ("y", "u1", TARGETS),
+        ("outcome", OUTCOME),
         *((label, "u1") for label in ("source", "phase", "kind")),
     ],
     align=True,
@@ -32,18 +28,17 @@ STATE = np.dtype(
 _CHUNK = 1 << 13
 
 
-def new_states(rows: Rows) -> Array:
+def new_states(rows: Rows, positions: Array | None = None) -> Array:
+    """`positions` has their hashes, if those are at hand."""
     states = np.zeros(len(rows.x), STATE)
-    for name, (_, slots) in _PARTS.items():
-        states[name] = rows.x[:, slots]
-    states["y"], states["phase"] = rows.y, rows.phase
+    states["position"] = position_hashes(rows.x) if positions is None else positions
+    states["context"], states["y"], states["phase"] = packed.pack(rows.x), rows.y, rows.phase
+    states["outcome"]["result"], states["outcome"]["eval"] = NO_RESULT, NO_EVAL
     return states
 
 
 def inputs_of(states: Array) -> Array:
-    x = np.full((len(states), INPUT_SLOTS), context.UNKNOWN, np.uint16)
-    for name, (_, slots) in _PARTS.items():
-        x[:, slots] = states[name]
+    x = packed.unpack(states["context"])
     set_targets(x, states["y"])
     return x
 

@@ -15,13 +15,12 @@ import chess
 import numpy as np
 from tqdm import tqdm
 
-from cm6.chess import context
-from cm6.chess.context import context_hashes, position_hashes
+from cm6.chess import context, packed
+from cm6.chess.context import context_hashes
 from cm6.chess.prepare.recipe import Recipe
 from cm6.chess.prepare.sampling import Handles, first_of_each, keys_of
 from cm6.chess.prepare.scan import Scan
 from cm6.chess.prepare.states import Scratch, inputs_of, new_states
-from cm6.chess.readers.bitboards import board_of
 from cm6.chess.readers.books import Book, BookPosition
 from cm6.chess.readers.encoder import decode_boards, encode_next
 from cm6.chess.readers.lines import Line, target_of
@@ -34,7 +33,7 @@ from cm6.types import Array
 
 POOLS = ("mates", "game_endgames", "random_endgames", "book")  # A position in several belongs to the first.
 
-_BATCH = 128
+_BATCH = 512
 _NO_SOURCE = SOURCES  # of a state that didn't come from a game
 _DONORS = 20_000
 
@@ -61,12 +60,14 @@ def gather_theory(
 ) -> Theory:
     """At most `budget` states, in equal parts from each pool. What a small pool can't fill goes to the larger ones."""
     pools = sorted(_pools(scan, book, files, recipe, scratch), key=lambda pool: pool.size)
-    donors = [_players_by_phase(scratch.read(handles.place[:_DONORS])) for handles in scan.ordinary]
+    donors = {
+        source: _players_by_phase(scratch.read(scan.ordinary[source].place[:_DONORS])) for source in recipe.sources
+    }
     parts, positions, ties = [], [np.zeros(0, np.uint64)], dict[int, Array]()
     for done, pool in enumerate(pools):
         wanted = min(pool.size, (budget - len(ties)) // (len(pools) - done))
         for states, their_ties in _take(pool, wanted, workers):
-            positions.append(position_hashes(inputs_of(states)))
+            positions.append(states["position"].copy())
             _deal(states, mix(positions[-1], recipe.seed), donors)
             keys, places = keys_of(context_hashes(inputs_of(states)), recipe.seed), scratch.append(states)
             parts.append(Handles(keys, np.full(len(states), POOLS.index(pool.name), np.uint64), places))
@@ -76,21 +77,24 @@ def gather_theory(
 
 
 def _pools(scan: Scan, book: Book, files: Sequence[Path], recipe: Recipe, scratch: Scratch) -> Iterator[_Pool]:
-    mates = scratch.chunks(scan.mates, 16 * _BATCH)
+    mates = scratch.chunks(scan.mates, 4 * _BATCH)
     yield _Pool("mates", len(scan.mates), (partial(_label_mates, states) for states in mates))
 
     keys = np.array(list(book), np.uint64)
+    keys = keys[recipe.owns(keys)]
     chosen = [book[key] for key in keys[np.argsort(mix(keys, recipe.seed))].tolist()]
     batches = (chosen[start : start + _BATCH] for start in range(0, len(chosen), _BATCH))
     yield _Pool("book", len(chosen), (partial(_label_book, positions, files) for positions in batches))
 
     if recipe.syzygy is not None:
-        jobs = (partial(_label_endgames, states, recipe.syzygy) for states in scratch.chunks(scan.endgames, _BATCH))
+        jobs = (partial(_label_endgames, states, recipe.syzygy) for states in scratch.chunks(scan.endgames, 2 * _BATCH))
         yield _Pool("game_endgames", len(scan.endgames), jobs)
         # Many random positions teach nothing, so try more of them than are wanted.
-        tries = (range(start, start + _BATCH) for start in range(1, 4 * recipe.random_endgames, _BATCH))
+        first, step = recipe.shard or (1, 1)
+        every = range(first, 4 * recipe.random_endgames + _BATCH, step)
+        tries = (every[start : start + _BATCH] for start in range(0, len(every), _BATCH))
         jobs = (partial(_label_random, numbers, recipe.syzygy, recipe.seed, len(files)) for numbers in tries)
-        yield _Pool("random_endgames", recipe.random_endgames, jobs)
+        yield _Pool("random_endgames", recipe.own_share(recipe.random_endgames), jobs)
 
 
 def _take(pool: _Pool, wanted: int, workers: Workers) -> Iterator[_Labelled]:
@@ -107,17 +111,18 @@ def _take(pool: _Pool, wanted: int, workers: Workers) -> Iterator[_Labelled]:
 
 def _players_by_phase(states: Array) -> list[Array]:
     """Those of all phases stand in for a phase that has none."""
-    by_phase = (states["players"][states["phase"] == phase] for phase in range(len(PHASES)))
-    return [players if len(players) else states["players"] for players in by_phase]
+    everyone = states["context"][:, packed.PLAYERS]
+    by_phase = (everyone[states["phase"] == phase] for phase in range(len(PHASES)))
+    return [players if len(players) else everyone for players in by_phase]
 
 
-def _deal(states: Array, draws: Array, donors: list[list[Array]]) -> None:
+def _deal(states: Array, draws: Array, donors: dict[int, list[Array]]) -> None:
     """Deal the states to the sources. Those without a game of that source borrow its players, in the same phase."""
-    sources = draws % SOURCES
-    for source in range(SOURCES):
+    sources = np.array(list(donors))[draws % len(donors)]
+    for source in donors:
         for phase, players in enumerate(donors[source]):
             needy = (sources == source) & (states["source"] != source) & (states["phase"] == phase)
-            states["players"][needy] = players[draws[needy] // SOURCES % len(players)]
+            states["context"][needy, packed.PLAYERS] = players[draws[needy] // SOURCES % len(players)]
     states["source"] = sources
 
 
@@ -138,8 +143,7 @@ def _label_mates(states: Array) -> _Labelled:
 
 
 def _label_endgames(states: Array, syzygy: Path) -> _Labelled:
-    boards = decode_boards(inputs_of(states)).T.tolist()
-    return _label_exact(states, [_targets(_tablebases(syzygy).best_moves(board_of(words))) for words in boards])
+    return _label_exact(states, _tablebases(syzygy).best(decode_boards(inputs_of(states))).by_position(len(states)))
 
 
 def _label_exact(states: Array, ties: list[Array]) -> _Labelled:

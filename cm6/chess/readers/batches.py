@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from pathlib import Path
 
 import chess
@@ -13,8 +14,8 @@ from cm6.chess.readers.encodings import ADVICE, DEFAULT_ENCODING, UNDECODED, che
 from cm6.chess.readers.folders import find_files
 from cm6.chess.readers.games import Doubts, Start, Unusable, doubts_of, read_start, replay
 from cm6.chess.readers.lines import Lines
-from cm6.chess.readers.lockstep import replay_together
 from cm6.chess.readers.pgn import GameText, first_word
+from cm6.chess.readers.replayer import replay_together
 from cm6.chess.readers.spelling import standard
 from cm6.chess.readers.splitter import split_games
 from cm6.chess.readers.streams import Advance, read_texts
@@ -24,6 +25,7 @@ from cm6.types import Array
 
 _BATCH_GAMES = 2000
 _BATCH_CHARACTERS = 8 << 20
+_LEAST_QUOTA = 1 << 14  # bytes
 
 
 @dataclass(frozen=True)
@@ -97,15 +99,23 @@ def find_games(paths: Sequence[Path], others: dict[Path, str] | None = None) -> 
 
 
 def game_batches(
-    paths: Sequence[Path], games: int = _BATCH_GAMES, encoding: str = DEFAULT_ENCODING
+    paths: Sequence[Path], games: int = _BATCH_GAMES, encoding: str = DEFAULT_ENCODING, share: float = 1
 ) -> Iterator[GameBatch]:
-    """Every game of the files in order, under a progress bar. A batch may span files."""
+    """Every game of the files in order, under a progress bar. A batch may span files.
+
+    With a `share` below 1, only the games in that share of the files' bytes.
+    """
     check_encoding(encoding)
     size = sum(path.stat().st_size for path in paths) if all(path.is_file() for path in paths) else None
     batch, characters, read, between = GameBatch(), 0, 0, Tally()
     with tqdm(desc="games", total=size, unit="B", unit_scale=True, disable=None) as progress:
-        for file, path in enumerate(paths):
-            for number, text in enumerate(_games_in(path, progress.update, encoding, between), 1):
+        for file, (path, quota) in enumerate(zip(paths, _quotas(paths, share), strict=True)):
+            texts = (
+                _games_in(path, progress.update, encoding, between)
+                if quota is None
+                else _first_games(path, quota, encoding)
+            )
+            for number, text in enumerate(texts, 1):
                 if len(batch.texts) == games or characters > _BATCH_CHARACTERS:
                     progress.set_postfix_str(f"{(read := read + len(batch.texts)):,} read")
                     yield batch
@@ -116,6 +126,29 @@ def game_batches(
                 characters += len(text.header) + len(text.movetext)
     batch.between = between
     yield batch
+
+
+def _quotas(paths: Sequence[Path], share: float) -> Iterator[float | None]:
+    """How many bytes to read of each file, or None for all. Small files save up their shares for one of them."""
+    owed = 0.0
+    for index, path in enumerate(paths):
+        if share >= 1:
+            yield None
+            continue
+        owed += share * (size := path.stat().st_size)
+        quota = min(owed, size) if owed >= min(size, _LEAST_QUOTA) or index == len(paths) - 1 else 0
+        owed -= quota
+        yield None if quota == size else quota
+
+
+def _first_games(path: Path, quota: float, encoding: str) -> list[GameText]:
+    """As many as so many bytes hold. Files are read in blocks, so this reads further, and keeps a share."""
+    texts, read = list[GameText](), list[int]()
+    for name, blocks in read_texts(path, ".pgn", read.append, encoding) if quota else ():
+        texts += split_games(takewhile(lambda _: sum(read[:-1]) < quota, blocks), name)
+        if sum(read) >= quota:
+            break
+    return texts[: round(len(texts) * quota / max(sum(read), quota, 1))]
 
 
 def _games_in(path: Path, advance: Advance, encoding: str, between: Tally) -> Iterator[GameText]:

@@ -10,8 +10,10 @@ import chess
 from cm6.chess.readers.bitboards import words_of
 from cm6.chess.readers.clocks import names_a_clock, seconds_left
 from cm6.chess.readers.lines import NOT_KNOWN, Line, counters_of
+from cm6.chess.readers.outcomes import centipawns, has_unreadable_eval, result_at_end
 from cm6.chess.readers.pgn import GameText, tokens
 from cm6.chess.readers.spelling import DOUBLE_FORFEIT, standard
+from cm6.chess.rows import NO_EVAL, NO_RESULT
 
 _STANDARD = ("", "standard", "chess", "classical", "normal", "from position")
 _USUAL_START = words_of(chess.Board()), counters_of(chess.Board())
@@ -62,28 +64,47 @@ def doubts_of(text: GameText, start: Start) -> Doubts:
             if not _NO_RATING.fullmatch(value := text.tags.get(name, "").strip()):
                 why = "is no rating" if name == tag else f"is in the tag {name}, and only {tag} is read"
                 doubts.setdefault("rating", f"{value[:40]!r} {why}")
+    if len(_results(text)) > 1:
+        doubts["result"] = f"the Result tag is {text.tags['result'][:40]!r}, and the moves end otherwise"
     return doubts
 
 
+def result_of(text: GameText) -> int:
+    """White's."""
+    return results.pop() if len(results := _results(text)) == 1 else NO_RESULT
+
+
+def _results(text: GameText) -> set[int]:
+    ending = text.movetext.rstrip()[-10:]
+    if ending.endswith((" 1-0", " 0-1")):  # So that the cache knows most.
+        ending = ending[-3:]
+    return {result_at_end(text.tags.get("result", "")[:40]), result_at_end(ending)} - {NO_RESULT}
+
+
 def replay(text: GameText, doubts: Doubts | None = None) -> tuple[Line, bool]:
-    """The main line, with ratings and clocks, and whether a null move cut it short. This adds to `doubts`."""
+    """The main line, with its comments' numbers, and whether a null move cut it short. This adds to `doubts`."""
     start = read_start(text)
     line, clocks, cut = Line(start_position(text), start.ratings), [start.seconds] * 2, False
-    board = line.board
+    board, latest_eval, doubts = line.board, NO_EVAL, {} if doubts is None else doubts
     for kind, token in _main_line(text):
         if kind == "move":
             move = read_move(board, token)
             if cut := not move:
                 break
             clock, clocks[board.turn] = clocks[board.turn], NOT_KNOWN
-            line.play(move, clock)
+            line.play(move, clock, latest_eval)
+            latest_eval = NO_EVAL
         elif kind == "doubtful":
             raise Unusable("unclear_result", f"the last {token} may be castling or a double forfeit. Add the result")
-        elif (left := seconds_left(token)) is not None:
-            if line.plies and start.has_clocks:
+        else:
+            if (left := seconds_left(token)) is None and names_a_clock(token):
+                doubts.setdefault("clock", f"{token[:60]!r} has no clock as h:mm:ss or m:ss")
+            elif left is not None and line.plies and start.has_clocks:
                 clocks[not board.turn] = left
-        elif doubts is not None and names_a_clock(token):
-            doubts.setdefault("clock", f"{token[:60]!r} has no clock as h:mm:ss or m:ss")
+            if has_unreadable_eval(token):
+                doubts.setdefault("eval", f"{token[:60]!r} has no evaluation as 0.24 or #-3")
+            elif line.plies and (found := centipawns(token)) is not None:
+                latest_eval = found
     if not line.plies:
         raise Unusable("no_moves", "the game has no moves")
     return line, cut

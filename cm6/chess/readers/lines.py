@@ -10,7 +10,7 @@ import numpy as np
 
 from cm6.chess import context
 from cm6.chess.readers.bitboards import WORDS, words_of
-from cm6.chess.rows import NO_PROMOTION, TARGETS
+from cm6.chess.rows import NO_EVAL, NO_PROMOTION, TARGETS
 from cm6.types import Array
 
 Target = tuple[int, int, int]
@@ -43,14 +43,16 @@ class Line:
         self.first_ply = counters_of(board)[0]
         self.plies: list[tuple[int, ...]] = []
         self.clocks: list[float] = []
+        self.evals: list[int] = []
         self._occurrences: dict[tuple[int, ...], int] = {}
 
-    def play(self, move: chess.Move, clock: float = NOT_KNOWN) -> None:
+    def play(self, move: chess.Move, clock: float = NOT_KNOWN, centipawns: int = NO_EVAL) -> None:
         position = words_of(self.board)
         repetition = self._occurrences.get(position, 0)
         self._occurrences[position] = repetition + 1
         self.plies.append((*position, counters_of(self.board)[1], repetition, *target_of(move)))
         self.clocks.append(clock)
+        self.evals.append(centipawns)
         self.board.push(move)
 
 
@@ -66,6 +68,7 @@ class Lines:
     repetition: Array
     targets: Array
     clocks: Array  # the mover's seconds before each move
+    evals: Array  # White's centipawns before each move
 
     @staticmethod
     def of(lines: Sequence[Line]) -> "Lines":
@@ -78,6 +81,7 @@ class Lines:
             np.ascontiguousarray(plies[:WORDS]),
             *(numbers[0], numbers[1], numbers[2:]),
             np.array([clock for line in lines for clock in line.clocks]),
+            np.array([centipawns for line in lines for centipawns in line.evals], np.int16),
         )
 
     def __len__(self) -> int:
@@ -113,7 +117,7 @@ class Lines:
 
     def _arrays(self) -> tuple[Array, ...]:
         by_line = self.lengths, self.ratings, self.first_ply
-        return *by_line, self.boards, self.fifty, self.repetition, self.targets, self.clocks
+        return *by_line, self.boards, self.fifty, self.repetition, self.targets, self.clocks, self.evals
 
 
 def ranges(starts: Array, lengths: Array) -> Array:

@@ -1,137 +1,171 @@
-"""The main lines of many games as arrays, with each move as it is written: a piece, a target and hints of its origin.
+"""The movetext of many games as words, and what each distinct word means.
 
-It leaves a game with any fault, or with a word whose meaning depends on its neighbours, to cm6.chess.readers.games.
+Compiled code only finds the words. Their meaning comes from the same patterns as in cm6.chess.readers.games, to which
+a game is left if a word has a fault, or a meaning that depends on its neighbours.
 """
 
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from functools import lru_cache
 
 import chess
 import numpy as np
 
 from cm6.chess.readers.bitboards import KINGS, PAWNS
 from cm6.chess.readers.clocks import names_a_clock, seconds_left
-from cm6.chess.readers.lines import NOT_KNOWN
-from cm6.chess.readers.pgn import COMMENT, is_unclosed, tokens
+from cm6.chess.readers.compiled import compiled
+from cm6.chess.readers.outcomes import centipawns, has_unreadable_eval
+from cm6.chess.readers.pgn import code_points, tokens
 from cm6.chess.readers.spelling import DOUBLE_FORFEIT, standard
-from cm6.chess.rows import NO_PROMOTION
 from cm6.types import Array
 
-Value = TypeVar("Value")
+NOTHING, MOVE, OPEN, CLOSE, RESULT, CLOCK, EVAL, ODD = range(8)
 
 ANY_PIECE = KINGS + 1  # A move in UCI names none.
-CASTLING = KINGS + 2  # stands for the piece; the squares are White's
-ANY = 8  # file or rank
+CASTLING = KINGS + 2  # stands for the piece; the target is White's
 
-_FIELDS = "piece", "file", "rank", "target", "promotion", "may_be_result"
-MOVE = np.dtype([(name, "u1") for name in _FIELDS] + [("", "V2")])
+MEANING = np.dtype(
+    [
+        *((name, "i1") for name in ("kind", "piece", "target", "promotion")),
+        ("may_be_result", "?"),
+        ("origins", "u8"),  # the squares that a move's hints allow
+        ("number", "f8"),  # seconds or centipawns
+    ],
+    align=True,
+)
 
-_NOTHING, _COMMENT, _OPEN, _CLOSE, _RESULT, _ODD = range(-6, 0)  # A word that is a move has a MOVE's bytes instead.
-_MARKS = {"open": _OPEN, "close": _CLOSE, "result": _RESULT}
-_FAULTY = -2.0  # a comment that is never closed, or whose clock can't be read
-_COMMENTS = re.compile(f"({COMMENT})")
+_MARKS = {"open": OPEN, "close": CLOSE, "result": RESULT}
 _CASTLES = {"O-O": chess.G1, "O-O-O": chess.C1}
+_LONGEST_WORD = 100
+
+_LETTER, _SPACE, _SIGN = range(3)
+_CLASSES = np.array([_SIGN if sign in "{();" else sign.isspace() for sign in map(chr, range(0x3002))], np.uint8)
+_NEWLINE, _PERCENT, _DOT, _ZERO, _NINE, _SEMICOLON = b"\n%.09;"
+_BRACKET, _END_BRACKET, _BRACE, _END_BRACE = b"[]{}"
+_SLOTS = 1 << 16
 
 
 @dataclass(frozen=True)
-class MainLines:
-    lengths: Array  # 0 for a game that isn't plain
-    moves: Array
-    seconds_left: Array  # after each move
+class Words:
+    """Move numbers are left out. Of a comment there are only its commands, such as [%clk 0:01:00]."""
+
+    ends: Array  # of each game's words
+    words: Array  # indexes into the meanings
+    meanings: Array
 
 
-def main_lines(movetexts: Sequence[str]) -> MainLines:
-    codes, clocks, counts = _words(movetexts)
-    game = np.repeat(np.arange(len(counts)), counts)
-    last = np.cumsum(counts) - 1
-
-    def so_far(steps: Array) -> Array:
-        totals = np.cumsum(steps)
-        return totals - np.append(0, totals[last[:-1]])[game]
-
-    depth = so_far((codes == _OPEN).astype(np.int64) - (codes == _CLOSE))
-    is_move, comments = codes >= 0, np.flatnonzero(codes == _COMMENT)
-    ended = so_far((codes == _RESULT) & (depth == 0)) > 0
-    plain = depth[last] == 0
-    plain[game[(codes == _ODD) | (depth < 0) | (is_move & ended)]] = False
-    plain[game[comments[clocks == _FAULTY]]] = False
-    open_ended = np.flatnonzero(is_move & (depth == 0) & ~ended[last][game])
-    final = open_ended[np.diff(game[open_ended], append=-1) != 0]
-    plain[game[final[codes[final].view(MOVE)["may_be_result"] != 0]]] = False
-
-    main = plain[game] & (depth == 0)
-    moves = np.flatnonzero(main & is_move)
-    left, timed = np.full(len(moves), float(NOT_KNOWN)), main[comments] & (clocks >= 0)
-    move = np.cumsum(main & is_move)[comments[timed]] - 1
-    follows = np.append(game[moves], -1)[move] == game[comments[timed]]
-    left[move[follows]] = clocks[timed][follows]
-    return MainLines(np.bincount(game[moves], minlength=len(counts)), codes[moves].view(MOVE), left)
+def words_in(movetexts: Sequence[str]) -> Words:
+    text = "".join(movetexts)
+    ends, words, spans = _find_words(code_points(text), np.cumsum([len(own) for own in movetexts], dtype=np.int64))
+    distinct = (text[start:stop] if stop - start <= _LONGEST_WORD else "{" for start, stop in spans.tolist())
+    return Words(ends, words, np.frombuffer(b"".join(map(_meaning, distinct)), MEANING))
 
 
-def _words(movetexts: Sequence[str]) -> tuple[Array, Array, Array]:
-    """The code of each word, the clock in each comment, and each game's number of words, which is at least 1."""
-    codes: list[int] = []
-    clocks: list[float] = []
-    ends = [0]
-    for movetext in movetexts:
-        pieces = _COMMENTS.split(movetext)
-        words = " { ".join(pieces[::2]).replace("(", " ( ").replace(")", " ) ").split() or ["*"]
-        codes += map(_CODES.__getitem__, words)
-        clocks += map(_CLOCKS.__getitem__, pieces[1::2])
-        ends.append(len(codes))
-    return np.fromiter(codes, "<i8", len(codes)), np.fromiter(clocks, float, len(clocks)), np.diff(ends)
+@compiled
+def _find_words(text: Array, stops: Array) -> tuple[Array, Array, Array]:
+    """Each game's end among the words, each word's index among the spans, and those. Most spans are distinct words."""
+    ends, words, spans = np.empty_like(stops), np.empty(len(text), np.int32), np.empty((len(text), 2), np.int32)
+    latest, count, distinct, at = np.full(_SLOTS, -1, np.int32), 0, 0, 0
+    for game, stop in enumerate(stops):
+        first, comment_end = at, at
+        while at < stop:
+            start, sign = at, text[at]
+            at += 1
+            if start < comment_end:
+                while start < comment_end - 1 and not (text[start] == _BRACKET and text[start + 1] == _PERCENT):
+                    start += 1
+                at = start + 1
+                if at == comment_end:
+                    continue
+                while at < comment_end and text[at] != _BRACKET and text[at - 1] != _END_BRACKET:
+                    at += 1
+            elif sign == _BRACE:
+                comment_end = at
+                while comment_end < stop and text[comment_end] != _END_BRACE and text[comment_end] != _BRACE:
+                    comment_end += 1
+                if comment_end < stop and text[comment_end] == _END_BRACE:
+                    comment_end += 1
+                    continue
+                comment_end = at  # The brace becomes a word, and an odd one.
+            elif sign == _SEMICOLON or (sign == _PERCENT and start > first and text[start - 1] == _NEWLINE):
+                comment_end = at
+                while comment_end < stop and text[comment_end] != _NEWLINE:
+                    comment_end += 1
+                continue
+            elif _class_of(sign) == _SPACE:
+                continue
+            elif _class_of(sign) == _LETTER:
+                while at < stop and _class_of(text[at]) == _LETTER:
+                    at += 1
+                digits = start
+                while digits < at and _ZERO <= text[digits] <= _NINE:
+                    digits += 1
+                dots = digits
+                while dots < at and text[dots] == _DOT:
+                    dots += 1
+                if dots > digits and dots == at:
+                    continue
+                if dots > digits and not _ZERO <= text[dots] <= _NINE:  # not 0.5-0.5
+                    start = dots
+                if text[start] == _BRACKET:  # It must not pass for a command.
+                    at = start + 1
+
+            slot = 0
+            for index in range(start, at):
+                slot = (slot * 40503 + text[index]) & 0xFFFFFFFF
+            slot = (slot ^ slot >> 15) & _SLOTS - 1
+            known = latest[slot]
+            same = known >= 0 and spans[known, 1] - spans[known, 0] == at - start
+            for offset in range(at - start if same else 0):
+                same &= text[start + offset] == text[spans[known, 0] + offset]
+            if not same:
+                latest[slot], spans[distinct, 0], spans[distinct, 1] = distinct, start, at
+                distinct += 1
+            words[count] = latest[slot]
+            count += 1
+        ends[game] = count
+    return ends, words[:count], spans[:distinct]
 
 
-def _code(word: str) -> int:
-    if word == "{":
-        return _COMMENT
+@compiled
+def _class_of(sign: int) -> int:
+    return _CLASSES[min(sign, len(_CLASSES) - 1)]
+
+
+@lru_cache(maxsize=1 << 17)
+def _meaning(word: str) -> bytes:
+    fields = _of_command(word) if word.startswith("[%") else _of_word(word)
+    return np.array(tuple(fields.get(name, 0) for name in MEANING.names or ()), MEANING).tobytes()
+
+
+def _of_command(command: str) -> dict[str, float]:
+    for kind, read in ((CLOCK, seconds_left), (EVAL, centipawns)):
+        if (number := read(command)) is not None:
+            return {"kind": kind, "number": number}
+    return {"kind": ODD if names_a_clock(command) or has_unreadable_eval(command) else NOTHING}
+
+
+def _of_word(word: str) -> dict[str, float]:
     found = list(tokens(word))
     if len(found) != 1:
-        return _ODD if found else _NOTHING
+        return {"kind": ODD if found else NOTHING}
     kind, token = found[0]
-    return _MARKS.get(kind) or _move_code(token)
-
-
-def _move_code(token: str) -> int:
+    if kind != "move":
+        return {"kind": _MARKS.get(kind, ODD)}
     move = standard(token)
     if move in _CASTLES:
-        fields = CASTLING, ANY, ANY, _CASTLES[move], NO_PROMOTION
-    elif (san := chess.SAN_REGEX.match(move)) and not (san[5] or "").endswith(("k", "K")):
-        letter, file, rank, target, promotion = san.groups()
-        piece = "PNBRQK".index(letter) if letter else ANY_PIECE if file and rank else PAWNS
-        file = file or (target[0] if piece == PAWNS else None)
-        fields = (
-            *(piece, chess.FILE_NAMES.index(file) if file else ANY, int(rank) - 1 if rank else ANY),
-            *(chess.parse_square(target), NO_PROMOTION + ("pnbrq".index(promotion[-1].lower()) if promotion else 0)),
-        )
-    else:
-        return _ODD
-    return int.from_bytes(bytes([*fields, bool(DOUBLE_FORFEIT.fullmatch(token))]), "little")
-
-
-def _clock(comment: str) -> float:
-    if is_unclosed(comment):
-        return _FAULTY
-    if (left := seconds_left(comment)) is None:
-        return _FAULTY if names_a_clock(comment) else NOT_KNOWN
-    return left
-
-
-class _Memo(dict[str, Value]):
-    """Most words and clocks come again and again. This is twice as fast as `functools.lru_cache`."""
-
-    def __init__(self, function: Callable[[str], Value]) -> None:
-        self._function = function
-
-    def __missing__(self, text: str) -> Value:
-        value = self._function(text)
-        if len(text) < 24:
-            if len(self) > 200_000:
-                self.clear()
-            self[text] = value
-        return value
-
-
-_CODES, _CLOCKS = _Memo(_code), _Memo(_clock)
+        doubtful = bool(DOUBLE_FORFEIT.fullmatch(token))
+        return {"kind": MOVE, "piece": CASTLING, "target": _CASTLES[move], "may_be_result": doubtful}
+    if not (san := chess.SAN_REGEX.match(move)) or (san[5] or "").endswith(("k", "K")):
+        return {"kind": ODD}
+    letter, file, rank, target, promotion = san.groups()
+    piece = "PNBRQK".index(letter) if letter else ANY_PIECE if file and rank else PAWNS
+    file = file or (target[0] if piece == PAWNS else None)
+    files = chess.BB_FILES[chess.FILE_NAMES.index(file)] if file else chess.BB_ALL
+    return {
+        "kind": MOVE,
+        "piece": piece,
+        "target": chess.parse_square(target),
+        "promotion": "pnbrq".index(promotion[-1].lower()) if promotion else 0,
+        "origins": files & (chess.BB_RANKS[int(rank) - 1] if rank else chess.BB_ALL),
+    }

@@ -7,10 +7,13 @@ Here every word of the movetext reaches the caller, who must either understand i
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
+
+import numpy as np
 
 from cm6.chess.readers.clocks import Timing, read_timing
 from cm6.chess.readers.spelling import ANNOTATION, DASHES, INVISIBLE, RESULT
+from cm6.types import Array
 
 REMARK = r";.*+|%(?<=\n%).*+"  # a comment to the end of its line, or an escaped line
 COMMENT = rf"\{{[^}}]*\}}?|{REMARK}"
@@ -20,6 +23,7 @@ TAG = r'\[ *([\w+#=:-]+)[ \t]*"([^"\n]*(?:"[^"\n]*)*?)" *\](?=[ \t]*(?:[\[;{\n*]
 MALFORMED_TAG = r"\[ *(\w*)(.*)"
 
 _HEADER_PART = re.compile(rf"{TAG}|{MALFORMED_TAG}|{COMMENT}")
+_BETWEEN_VALUES = re.compile(r"(?:\]\n)?\[(\w+) ")
 _TOKEN = re.compile(
     rf"""
       (?P<comment> {COMMENT} )
@@ -54,6 +58,9 @@ class GameText:
     @cached_property
     def tags(self) -> dict[str, str]:
         """By lower-case name. A malformed tag still counts, or a game of Atomic might pass for chess."""
+        parts = self.header.split('"')
+        if (names := _plain_names(tuple(parts[::2]))) and self.header.count("\n") == len(names) - 1:
+            return dict(zip(names, parts[1::2], strict=False))
         return {
             (name or loose_name).lower(): value or loose_value.strip(' \t\xa0"“”]')
             for name, value, loose_name, loose_value in _HEADER_PART.findall(self.header)
@@ -62,6 +69,20 @@ class GameText:
     @cached_property
     def timing(self) -> Timing:
         return read_timing(self.tags.get("timecontrol", ""), self.movetext)
+
+
+@lru_cache(maxsize=1024)
+def _plain_names(between_values: tuple[str, ...]) -> list[str]:
+    """Of a header with one plain tag on each line, and otherwise none. Most of a file's have the same."""
+    *tags, last = between_values
+    names = [name[1].lower() for tag in tags if (name := _BETWEEN_VALUES.fullmatch(tag))]
+    plain = last == "]" and len(names) == len(tags) and [tag[0] for tag in tags] == ["[", *"]" * (len(tags) - 1)]
+    return names if plain else []
+
+
+def code_points(text: str) -> Array:
+    """For compiled code, which has no quick strings."""
+    return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4")
 
 
 def tokens(movetext: str) -> Iterator[tuple[str, str]]:

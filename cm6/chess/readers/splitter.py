@@ -3,7 +3,8 @@
 import re
 from collections.abc import Callable, Iterable, Iterator
 
-from cm6.chess.readers.pgn import MALFORMED_TAG, REMARK, TAG, GameText, first_word, tokens
+from cm6.chess.readers.pgn import MALFORMED_TAG, REMARK, TAG, GameText, code_points, first_word, tokens
+from cm6.chess.readers.plain import plain_games
 from cm6.chess.readers.spelling import DASHES, DOUBTFUL_RESULT, INVISIBLE, RESULT
 from cm6.errors import UserError
 
@@ -40,17 +41,26 @@ _BRACE = re.compile(r"[{}]")
 
 
 def split_games(
-    blocks: Iterable[str], file: str, pass_over: Callable[[GameText], object] = lambda heading: None
+    blocks: Iterable[str],
+    file: str,
+    pass_over: Callable[[GameText], object] = lambda heading: None,
+    shortcut: bool = True,
 ) -> Iterator[GameText]:
     """A game ends where the next one's tags begin, or after its result if a heading or a game without tags follows.
 
     `pass_over` is given each heading: any text between games that doesn't begin with a move.
+    `shortcut` changes only the speed.
     """
     blocks, text, start, line, more = iter(blocks), "", 0, 1, True
     while True:
         if more and len(text) - start <= MAX_GAME:
             text, start = text[start:] + _read_ahead(blocks), 0
-            more = len(text) > 2 * MAX_GAME
+            more, signs = len(text) > 2 * MAX_GAME, code_points(text)
+        if shortcut and len(plain := plain_games(signs, start, MAX_GAME)):
+            for moves, end, lines in plain.tolist():
+                yield GameText(file, line, text[start:moves], text[moves:end])
+                start, line = end, line + lines
+            continue
         limit = min(start + MAX_GAME + 1, len(text))
         first = _end_of(_LEAD, text, start, limit)
         if first == len(text) and not more:

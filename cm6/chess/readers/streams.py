@@ -98,8 +98,7 @@ def read_texts(
                 packed = archive.open(member)
             except RuntimeError as error:  # It is encrypted, or packed by a method that Python lacks.
                 raise UserError(f"{name} needs a password or another unpacker. Unpack it first.") from error
-            yield name, _blocks(packed, name, encoding)
-            advance(member.compress_size)
+            yield name, _advancing(_blocks(packed, name, encoding), file, member.header_offset, advance)
 
 
 def read_lines(path: Path, encoding: str = DEFAULT_ENCODING) -> Iterator[str]:
@@ -111,12 +110,16 @@ def _file_blocks(path: Path, advance: Advance, encoding: str) -> Iterator[str]:
         yield from _blocks(open(sys.stdin.fileno(), "rb", closefd=False), "standard input", encoding)  # noqa: SIM115
         return
     with path.open("rb") as file:
-        decompress, reported = _DECOMPRESSORS.get(path.suffix.lower()), 0
-        for block in _blocks(decompress(file) if decompress else file, str(path), encoding):
-            yield block
-            if file.seekable():
-                advance(file.tell() - reported)
-                reported = file.tell()
+        decompress = _DECOMPRESSORS.get(path.suffix.lower())
+        yield from _advancing(_blocks(decompress(file) if decompress else file, str(path), encoding), file, 0, advance)
+
+
+def _advancing(blocks: Iterator[str], file: IO[bytes], reported: int, advance: Advance) -> Iterator[str]:
+    for block in blocks:
+        if file.seekable():
+            advance(file.tell() - reported)
+            reported = file.tell()
+        yield block
 
 
 def _blocks(stream: IO[bytes], name: str, encoding: str) -> Iterator[str]:

@@ -1,0 +1,68 @@
+"""Shards: curricula that each hold their own share of one input's games, and the mix that joins them."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cm6.chess.prepare.recipe import Recipe
+from cm6.chess.prepare.split import game_hashes
+from cm6.chess.readers.batches import GameBatch
+from cm6.chess.readers.tally import Tally
+from cm6.data.manifest import read_manifest
+from cm6.data.passes import entry_count
+from cm6.errors import UserError
+from cm6.hashing import mix
+from cm6.mix import build
+from cm6.mix import recipe as mixing
+from cm6.store.identity import describe, differences
+
+_NOT_COMPARED = "source0", "source1", "book", "syzygy", "reader", "shard"
+
+
+def own_games(batch: GameBatch, recipe: Recipe) -> GameBatch:
+    """A game's moves choose its shard, so all its copies meet there. One that can't be replayed goes by its place."""
+    replayed = batch.replay(together=recipe.compiled)
+    places = (np.array(batch.files, np.int64) << 32) + np.array(batch.numbers, np.int64)
+    hashes = mix(places)
+    hashes[places.searchsorted(replayed.ids)] = game_hashes(replayed.lines, recipe.seed)
+    between = Tally()
+    between.add(batch.between)
+    between.games.update(input=len(hashes), input_hash=int((hashes >> 40).sum()))
+    own = np.flatnonzero(recipe.owns(hashes)).tolist()
+    texts, files, numbers = ([column[index] for index in own] for column in (batch.texts, batch.files, batch.numbers))
+    return replace(batch, texts=texts, files=files, numbers=numbers, between=between)
+
+
+def shard_record(recipe: Recipe, tally: Tally, book_positions: int) -> dict[str, Any]:
+    """For the report. All the shards of one input have the same `made_from`."""
+    number, count = recipe.shard or (1, 1)
+    made_from = {name: value for name, value in asdict(recipe).items() if name not in _NOT_COMPARED}
+    made_from |= {"filters": [own.in_use() for own in recipe.filters], "sources": list(recipe.sources)}
+    made_from |= {"shards": count, "games": tally.games["input"], "games_hash": tally.games["input_hash"]}
+    return {"number": number, "made_from": made_from | {"book": book_positions, "syzygy": bool(recipe.syzygy)}}
+
+
+def join_shards(folders: Sequence[Path], out: Path, passes: float = 1) -> dict[str, Any]:
+    """Make the mix `out` of all the shards of one input, and return its report."""
+    entry_count(2**40, passes)
+    by_number: dict[int, Path] = {}
+    made_from = None
+    for folder in folders:
+        if not (shard := read_manifest(folder).preparation.get("shard")):
+            raise UserError(f"{folder} is no shard. Name folders from `cm6 prepare chess --shard`, or use `cm6 mix`.")
+        made_from = made_from or shard["made_from"]
+        if changes := differences(made_from, shard["made_from"]):
+            cause = describe(changes, f"in {folders[0]}", f"in {folder}", most=1)
+            raise UserError(f"The shards need the same input and flags, but {cause}. Prepare one of them again.")
+        if by_number.setdefault(shard["number"], folder.resolve()) != folder.resolve():
+            raise UserError(f"{by_number[shard['number']]} and {folder} are both shard {shard['number']}. Name one.")
+    if made_from is None:
+        raise UserError("There are no shards to join. Name their folders.")
+    if missing := [str(number) for number in range(1, made_from["shards"] + 1) if number not in by_number]:
+        raise UserError(f"Of {made_from['shards']} shards, these are missing: {','.join(missing)}. Prepare them.")
+    stage = mixing.Stage({by_number[number]: Fraction(str(passes)) for number in sorted(by_number)})
+    return build.mix(mixing.Recipe((stage,), made_from["seed"]), out)

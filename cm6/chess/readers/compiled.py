@@ -1,0 +1,26 @@
+"""Compiles a function with numba, once for each version of the code and each kind of CPU."""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import llvmlite.binding
+import numba
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_HERE = Path(__file__).parent
+# numba would miss a change in another file, whose functions and constants it has built in.
+_SOURCES = "../context.py", "../rows.py", "bitboards.py", "lines.py", "movetext.py", "rules.py"
+_VERSION = hashlib.sha256(b"".join((_HERE / name).read_bytes() for name in _SOURCES)).hexdigest()[:12]
+_CACHE = Path(numba.config.CACHE_DIR or _HERE / "__pycache__", f"{_VERSION}-{llvmlite.binding.get_host_cpu_name()}")
+
+
+def compiled(function: Function, **options: Any) -> Function:
+    """An index is checked only with `boundscheck=True`. Where the package is read-only, numba uses ~/.cache."""
+    users_own, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(_CACHE)
+    try:
+        return cast(Function, numba.njit(cache=True, error_model="numpy", **options)(function))
+    finally:
+        numba.config.CACHE_DIR = users_own

@@ -10,7 +10,7 @@ import numpy as np
 
 from benchmarks.inputs import FULL_SIZE, curriculum_of, small_curriculum
 from benchmarks.measure import alternating, python
-from cm6.chess.readers.encoder import decode_position
+from cm6.chess.readers.decoder import decode_position
 from cm6.chess.rows import EXACT
 from cm6.chess.trace import require_chess
 from cm6.data.folder import open_curriculum

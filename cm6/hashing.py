@@ -30,9 +30,13 @@ def hash_words(words: Sequence[Array] | Array) -> Array:
 def hash_slots(slots: Array) -> Array:
     """One hash for each row of 16-bit slots: a weighted sum of their pairs, mixed."""
     pairs, odd = divmod(slots.shape[1], 2)
-    weights = mix(np.arange(pairs + 1)) | np.uint64(1)
+    weights = pair_weights(pairs + 1)
     words = np.ascontiguousarray(slots[:, : 2 * pairs], "<u2").view("<u4")
     return mix(np.einsum("np,p->n", words, weights[:-1]) + (slots[:, -1].astype(np.uint64) * weights[-1] if odd else 0))
+
+
+def pair_weights(pairs: int) -> Array:
+    return mix(np.arange(pairs)) | np.uint64(1)
 
 
 def key_of(text: str) -> int:

@@ -7,7 +7,7 @@ import signal
 import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Executor, Future, ProcessPoolExecutor
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
@@ -55,8 +55,8 @@ def core_count() -> int:
 
 @contextmanager
 def worker_processes(count: int | None = None) -> Iterator[Workers]:
-    """Yield `count` processes, by default one for each core."""
+    """Yield `count` processes, by default one for each core. A single one is a thread, which needs no pickling."""
     count = count or core_count()
     gc.collect()  # A fork that collects its parent's garbage, such as a process group, waits for threads that it lacks.
-    with ProcessPoolExecutor(count, initializer=_start_worker) as executor:
+    with ProcessPoolExecutor(count, initializer=_start_worker) if count > 1 else ThreadPoolExecutor(1) as executor:
         yield Workers(executor, ahead=2 * count)

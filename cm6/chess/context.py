@@ -33,7 +33,7 @@ class Field:
 
 PIECE = Field(0, 70, 13)  # in slots 0-63: empty, then White's and Black's pawn, knight, bishop, rook, queen, king
 TURN = Field(64, 83, 2)  # White, Black
-CASTLING = Field(65, 85, 16)  # bits 0-3: the rooks on h1, a1, h8, a8
+CASTLING = Field(65, 85, 16)  # a bit for each of CASTLING_ROOKS
 EN_PASSANT = Field(66, 101, 9)  # none, or the file of a legal capture
 FIFTY = Field(67, 110, 101)  # plies since a capture or a pawn move
 REPETITION = Field(68, 211, 3)  # earlier occurrences of the position
@@ -42,6 +42,7 @@ OPPONENT_RATING = Field(70, 295, 81)
 CLOCK = Field(71, 376, len(CLOCK_SECONDS))
 SOURCE = Field(72, 399, 2)
 
+CASTLING_ROOKS = 7, 0, 63, 56  # h1, a1, h8, a8
 FIELDS = TURN, CASTLING, EN_PASSANT, FIFTY, REPETITION, MOVER_RATING, OPPONENT_RATING, CLOCK, SOURCE
 VOCABULARY = SOURCE.first + SOURCE.size
 

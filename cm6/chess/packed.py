@@ -18,10 +18,10 @@ ROWS = RowFormat(
 )
 
 # Bytes: two squares in each, then a field in each as its value plus one or 0 for unknown, then two for each move.
-_SQUARES, _FIELDS, _HISTORY = slice(0, 32), slice(32, 41), slice(41, 57)
-PLAYERS = slice(37, 41)  # as in context.PLAYER_SLOTS
-BYTES = _HISTORY.stop
+FIELDS_AT, HISTORY_AT, BYTES = 32, 41, 57
+PLAYERS = slice(37, HISTORY_AT)  # as in context.PLAYER_SLOTS
 
+_SQUARES, _FIELDS, _HISTORY = slice(FIELDS_AT), slice(FIELDS_AT, HISTORY_AT), slice(HISTORY_AT, BYTES)
 _FIELD_SLOTS = slice(context.TURN.slot, context.SOURCE.slot + 1)
 _BEFORE_FIRST = np.array([field.first - 1 for field in context.FIELDS], np.uint16)
 _EMPTY_PAIR = np.uint32(context.PIECE.first * 0x10001)
@@ -29,17 +29,6 @@ _CODES = np.arange(1 << 16, dtype=np.uint16)
 _PAIRS = (_CODES[:256] & 15 | (_CODES[:256] >> 4).astype(np.uint32) << 16) + _EMPTY_PAIR
 _MOVES = np.column_stack([_CODES & 63, _CODES >> 6 & 63, (_CODES >> 12) + context.PIECE.first])
 _MOVES[_CODES == 0] = context.UNKNOWN
-
-
-def pack(x: Array) -> Array:
-    packed = np.empty((len(x), BYTES), np.uint8)
-    pairs, fields = x[:, :64].view("<u4") - _EMPTY_PAIR, x[:, _FIELD_SLOTS]
-    packed[:, _SQUARES] = pairs | pairs >> 12
-    packed[:, _FIELDS] = (fields - _BEFORE_FIRST) * (fields != context.UNKNOWN)
-    origin, target, captured = (x[:, context.HISTORY_SLOTS][:, part::3] for part in range(3))
-    moves = origin | target << 6 | captured - context.PIECE.first << 12
-    packed[:, _HISTORY].view("<u2")[:] = moves * (origin != context.UNKNOWN)
-    return packed
 
 
 def unpack(packed: Array) -> Array:

@@ -46,6 +46,7 @@ _MODULES = {
     "prepare.chess": "chess.prepare.build",
     "prepare.finishing": "audit.finishing",
     "prepare.tokens": "text.prepare",
+    "readers.encoder": "chess.readers.encoder chess.readers.decoder",
     "readers.lockstep": "chess.readers.replayer",
     "report.evaluation": "chess.evaluate.report",
     "report.overlap": "chess.overlap",

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cm6.chess.play.policy import Policy
-from cm6.chess.readers.encoder import decode_boards
+from cm6.chess.readers.decoder import decode_boards
 from cm6.chess.readers.moves import legal_moves
 from cm6.chess.rows import NO_PROMOTION, TARGETS
 from cm6.types import Array

@@ -11,7 +11,8 @@ from tqdm import tqdm
 
 from cm6.chess.evaluate.grading import Policies, Questions, grade, questions
 from cm6.chess.evaluate.intervals import interval, rating_bands
-from cm6.chess.readers.encoder import decode_boards, encode
+from cm6.chess.readers.decoder import decode_boards
+from cm6.chess.readers.encoder import encode
 from cm6.chess.readers.games import read_fen
 from cm6.chess.readers.lines import Line, Lines, Target
 from cm6.chess.readers.moves import mating_moves

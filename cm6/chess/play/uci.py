@@ -71,6 +71,7 @@ class _Engine:
         from cm6.store.weights import load_weights
 
         torch.set_num_threads(1)  # One position gains nothing from more, and the count would change the sums.
+        Situation(chess.Board()).row()  # This loads the encoder, before a clock runs.
         return Policy(load_weights(self._path), loops=self._loops)
 
     def _identify(self, words: list[str]) -> None:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from cm6.chess.prepare.states import inputs_of
-from cm6.chess.readers.encoder import decode_boards
+from cm6.chess.readers.decoder import decode_boards
 from cm6.chess.readers.moves import legal_moves
 from cm6.chess.rows import TARGET_CLASSES
 from cm6.types import Array

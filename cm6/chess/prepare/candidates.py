@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cm6.chess.context import context_hashes, position_hashes
 from cm6.chess.prepare.filters import Filters
 from cm6.chess.prepare.recipe import Recipe
 from cm6.chess.prepare.sampling import Handles, keys_of
@@ -15,13 +14,12 @@ from cm6.chess.prepare.states import Scratch, new_states
 from cm6.chess.prepare.wanted import screen, wanted_plies
 from cm6.chess.readers import bitboards as bb
 from cm6.chess.readers.batches import GameBatch, Replayed
-from cm6.chess.readers.encoder import encode
 from cm6.chess.readers.games import result_of
 from cm6.chess.readers.lines import Lines
 from cm6.chess.readers.moves import mating_moves
 from cm6.chess.readers.pgn import GameText
 from cm6.chess.readers.tally import Tally
-from cm6.chess.rows import OPENING, SOURCES, from_movers_side
+from cm6.chess.rows import OPENING, SOURCES
 from cm6.hashing import mix
 from cm6.types import Array
 
@@ -93,15 +91,16 @@ class Sifter:
     def _store(
         self, lines: Lines, games: Array, wanted: Array, thresholds: dict[str, int]
     ) -> list[tuple[str, Handles, Array]]:
-        rows = encode(lines, games["source"])
+        states, hashes = new_states(lines, games["source"], games["result"])
+        states["origin"]["file"], states["origin"]["game"] = games["file"][lines.line], games["number"][lines.line]
         source, held_out = games["source"][lines.line], games["held_out"][lines.line]
         training, validation = wanted & ~held_out & ~games["for_testing"][lines.line], wanted & held_out
         if self.recipe.shard:  # Another shard may train on the same context.
-            validation &= rows.phase != OPENING
+            validation &= states["phase"] != OPENING
 
         # Theory comes from training games only.
-        offered = self._theory(lines, positions := position_hashes(rows.x), training, thresholds)
-        keys = keys_of(context_hashes(rows.x), self.recipe.seed)
+        offered = self._theory(lines, states["position"], training, thresholds)
+        keys = keys_of(hashes, self.recipe.seed)
         for use, eligible in (("ordinary", training), ("validation", validation)):
             for number in self.recipe.sources:
                 plies = np.flatnonzero(eligible & (source == number) & (keys <= thresholds[f"{use}{number}"]))
@@ -110,12 +109,8 @@ class Sifter:
         stored, places = np.zeros(len(wanted), bool), np.zeros(len(wanted), np.int64)
         for plies, _ in offered.values():
             stored[plies] = True
-        states, game = new_states(rows.take(np.flatnonzero(stored)), positions[stored]), lines.line[stored]
-        black = bb.black_to_move(lines.boards)[stored]
-        states["outcome"] = from_movers_side(games["result"][game], lines.evals[stored], black)
-        states["source"], states["origin"]["ply"] = source[stored], lines.ply[stored]
-        states["origin"]["file"], states["origin"]["game"] = games["file"][game], games["number"][game]
-        places[stored], precedence = self.scratch.append(states), mix(games["hash"][lines.line], lines.ply)
+        places[stored] = self.scratch.append(states if stored.all() else states.compress(stored))
+        precedence = mix(games["hash"][lines.line], lines.ply)
         return [
             (name, Handles(keys, precedence[plies], places[plies]), lines.line[plies])
             for name, (plies, keys) in offered.items()

@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from cm6.chess import packed
-from cm6.chess.context import context_hashes
 from cm6.chess.prepare.candidates import Candidates, Sifter
+from cm6.chess.prepare.keys import hashes_of
 from cm6.chess.prepare.sampling import Handles, Sample, keys_of
 from cm6.chess.prepare.split import SeenGames
-from cm6.chess.prepare.states import Scratch, inputs_of
+from cm6.chess.prepare.states import Scratch
 from cm6.chess.readers.batches import game_batches
 from cm6.chess.readers.tally import Tally
 from cm6.chess.rows import SOURCES
@@ -96,5 +96,5 @@ def _dealt_by_move(handles: Handles, scratch: Scratch, seed: int) -> list[Handle
     states = scratch.read(handles.place)
     states["source"] = sources = np.arange(len(states)) % SOURCES
     states["context"][:, packed.PLAYERS.stop - 1] = 1 + sources
-    dealt = Handles(keys_of(context_hashes(inputs_of(states)), seed), handles.precedence, scratch.append(states))
+    dealt = Handles(keys_of(hashes_of(states["context"])[1], seed), handles.precedence, scratch.append(states))
     return [own[np.argsort(own.key)] for own in (dealt[source::SOURCES] for source in range(SOURCES))]

@@ -8,9 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from cm6.chess import packed
-from cm6.chess.context import position_hashes
-from cm6.chess.readers.encoder import Rows
-from cm6.chess.rows import NO_EVAL, NO_RESULT, ORIGIN, OUTCOME, TARGETS, set_targets
+from cm6.chess.prepare.keys import hashes_of
+from cm6.chess.readers import bitboards as bb
+from cm6.chess.readers.encoder import contexts, phases
+from cm6.chess.readers.lines import Lines
+from cm6.chess.rows import NO_RESULT, ORIGIN, OUTCOME, TARGETS, from_movers_side, set_targets
 from cm6.types import Array
 
 STATE = np.dtype(
@@ -28,13 +30,15 @@ STATE = np.dtype(
 _CHUNK = 1 << 13
 
 
-def new_states(rows: Rows, positions: Array | None = None) -> Array:
-    """`positions` has their hashes, if those are at hand."""
-    states = np.zeros(len(rows.x), STATE)
-    states["position"] = position_hashes(rows.x) if positions is None else positions
-    states["context"], states["y"], states["phase"] = packed.pack(rows.x), rows.y, rows.phase
-    states["outcome"]["result"], states["outcome"]["eval"] = NO_RESULT, NO_EVAL
-    return states
+def new_states(lines: Lines, sources: Array | int = 0, results: Array | int = NO_RESULT) -> tuple[Array, Array]:
+    """A state for each move, and the hash of its context. `sources` and `results` are by line, or for all."""
+    states, packed_contexts = np.zeros(len(lines.ply), STATE), contexts(lines, sources)
+    states["context"], states["y"], states["phase"] = packed_contexts, lines.targets.T, phases(lines)
+    states["position"], hashes = hashes_of(packed_contexts)
+    states["source"], results = (np.broadcast_to(by_line, len(lines))[lines.line] for by_line in (sources, results))
+    states["outcome"] = from_movers_side(results, lines.evals, bb.black_to_move(lines.boards))
+    states["origin"]["ply"] = lines.ply
+    return states, hashes
 
 
 def inputs_of(states: Array) -> Array:

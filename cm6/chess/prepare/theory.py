@@ -16,14 +16,14 @@ import numpy as np
 from tqdm import tqdm
 
 from cm6.chess import context, packed
-from cm6.chess.context import context_hashes
+from cm6.chess.prepare.keys import hashes_of
 from cm6.chess.prepare.recipe import Recipe
 from cm6.chess.prepare.sampling import Handles, first_of_each, keys_of
 from cm6.chess.prepare.scan import Scan
 from cm6.chess.prepare.states import Scratch, inputs_of, new_states
 from cm6.chess.readers.books import Book, BookPosition
-from cm6.chess.readers.encoder import decode_boards, encode_next
-from cm6.chess.readers.lines import Line, target_of
+from cm6.chess.readers.decoder import decode_boards
+from cm6.chess.readers.lines import Line, target_of, with_next
 from cm6.chess.readers.moves import legal_moves, mating_moves
 from cm6.chess.readers.tablebases import Tablebases, random_position
 from cm6.chess.rows import BOOK, EXACT, PHASES, SOURCES, TARGETS
@@ -69,7 +69,7 @@ def gather_theory(
         for states, their_ties in _take(pool, wanted, workers):
             positions.append(states["position"].copy())
             _deal(states, mix(positions[-1], recipe.seed), donors)
-            keys, places = keys_of(context_hashes(inputs_of(states)), recipe.seed), scratch.append(states)
+            keys, places = keys_of(hashes_of(states["context"])[1], recipe.seed), scratch.append(states)
             parts.append(Handles(keys, np.full(len(states), POOLS.index(pool.name), np.uint64), places))
             ties.update(zip(places.tolist(), their_ties, strict=True))
     found = Handles.joined(parts)
@@ -166,7 +166,7 @@ def _random_line(endings: list[str], rng: random.Random) -> Line:
         line = Line(random_position(rng.choice(endings), rng))
         board = line.board
         board.halfmove_clock = rng.randrange(20)
-        while quiet := [move for move in board.legal_moves if not move.promotion and not board.is_capture(move)]:
+        while quiet := _quiet_moves(board):
             line.play(rng.choice(quiet))
             if len(line.plies) >= context.HISTORY_MOVES:
                 if board.is_repetition(2):
@@ -174,10 +174,16 @@ def _random_line(endings: list[str], rng: random.Random) -> Line:
                 return line
 
 
+def _quiet_moves(board: chess.Board) -> list[chess.Move]:
+    moves = board.generate_legal_moves(to_mask=chess.BB_ALL ^ board.occupied)
+    return [move for move in moves if not move.promotion and not (board.ep_square and board.is_en_passant(move))]
+
+
 def _final_states(lines: list[Line]) -> Array:
     """The position at the end of each line, as yet without a target."""
-    states = new_states(encode_next(lines))
-    states["source"], states["origin"]["ply"] = _NO_SOURCE, [len(line.plies) - 1 for line in lines]
+    played, last_plies = with_next(lines)
+    states = new_states(played)[0][last_plies]
+    states["source"] = _NO_SOURCE
     return states
 
 

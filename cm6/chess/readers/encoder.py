@@ -1,20 +1,21 @@
-"""The one encoder: lines of play in, rows in the layout of cm6.context out. And back, from a row to its position."""
+"""The one encoder: lines of play in, and a packed context for each move out, or a row in the layout of cm6.context."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import chess
 import numpy as np
 
-from cm6.chess import context
+from cm6.chess import context, packed
 from cm6.chess.readers import bitboards as bb
-from cm6.chess.readers.lines import NOT_KNOWN, Line, Lines
-from cm6.chess.rows import ENDGAME, INPUT_SLOTS, MIDDLEGAME, OPENING, set_targets
+from cm6.chess.readers.compiled import compiled
+from cm6.chess.readers.lines import NOT_KNOWN, Line, Lines, with_next
+from cm6.chess.readers.rules import lowest
+from cm6.chess.rows import ENDGAME, MIDDLEGAME, OPENING, set_targets
 from cm6.types import Array
 
-_CASTLING_ROOKS = (chess.H1, chess.A1, chess.H8, chess.A8)
 _OPENING_PLIES = 20
-_CLOCK_BUCKETS = np.searchsorted(context.CLOCK_SECONDS, np.arange(-1, context.CLOCK_SECONDS[-1] + 1), "right") - 1
+_CLOCK_BYTES = np.searchsorted(context.CLOCK_SECONDS, np.arange(-1, context.CLOCK_SECONDS[-1] + 1), "right")
+_MOST_REPETITIONS = context.REPETITION.size - 1
 
 
 @dataclass(frozen=True)
@@ -29,86 +30,61 @@ class Rows:
 
 def encode(lines: Lines, sources: Array | int = 0) -> Rows:
     """One row for each move of each line, in order. `sources` has one for each line, or one for all."""
-    boards, y = lines.boards, np.ascontiguousarray(lines.targets.T, np.uint16)
-    pieces, black = _pieces(boards), bb.black_to_move(boards)
-    rooks, passed = boards[bb.CASTLING].view(np.int64), boards[bb.EN_PASSANT]
-    ratings = (lines.ratings // context.RATING_STEP).T.ravel()
-
-    x = np.full((len(y), INPUT_SLOTS), context.UNKNOWN, np.uint16)
-    x[:, :64] = pieces + np.uint8(context.PIECE.first)
-    for field, values in (
-        (context.TURN, black),
-        (context.CASTLING, sum((rooks >> square & 1) << bit for bit, square in enumerate(_CASTLING_ROOKS))),
-        (context.EN_PASSANT, (passed != 0) * (1 + (bb.lowest(passed) & 7))),
-        (context.FIFTY, lines.fifty),
-        (context.REPETITION, lines.repetition),
-        (context.MOVER_RATING, ratings[2 * lines.line + black]),
-        (context.OPPONENT_RATING, ratings[2 * lines.line + 1 - black]),
-        (context.CLOCK, _CLOCK_BUCKETS.take((lines.clocks + 1).astype(np.int64), mode="clip")),
-        (context.SOURCE, np.broadcast_to(sources, len(lines))[lines.line]),
-    ):
-        tokens = np.array([context.UNKNOWN, *range(field.first, field.first + field.size)], np.uint16)
-        x[:, field.slot] = tokens.take(values + 1, mode="clip")
-    _write_history(x[:, context.HISTORY_SLOTS], pieces, lines)
+    x, y = packed.unpack(contexts(lines, sources)), np.ascontiguousarray(lines.targets.T, np.uint16)
     set_targets(x, y)
-    return Rows(x, y, _phase(boards, lines.first_ply[lines.line] + lines.ply))
+    return Rows(x, y, phases(lines))
 
 
 def encode_next(lines: Sequence[Line], source: int = 0, clock: float = NOT_KNOWN) -> Rows:
-    """One row for the position at the end of each line. A null move, which this adds, stands in for its target."""
-    for line in lines:
-        line.play(chess.Move.null(), clock)
-    return encode(Lines.of(lines), source).take(np.cumsum([len(line.plies) for line in lines]) - 1)
+    """One row for the position at the end of each line."""
+    played, last_plies = with_next(lines, clock)
+    return encode(played, source).take(last_plies)
 
 
-def _pieces(boards: Array) -> Array:
-    """A value from 0 to 12 on each square."""
-    pawns, knights, bishops, rooks, queens, kings, black = boards[: bb.TURN]
-    planes = {1: pawns | bishops | queens, 2: knights | bishops | kings, 4: rooks | queens | kings, 6: black}
-    pieces = np.zeros(64 * len(pawns), np.uint8)
-    for weight, plane in planes.items():
-        pieces += np.unpackbits(np.ascontiguousarray(plane, "<u8").view(np.uint8), bitorder="little") * np.uint8(weight)
-    return pieces.reshape(-1, 64)
-
-
-def _write_history(history: Array, pieces: Array, lines: Lines) -> None:
-    (origin, target, _), depth = lines.targets, context.HISTORY_MOVES
-    captured = pieces.ravel()[64 * np.arange(len(origin)) + target]
-    en_passant = (lines.boards[bb.PAWNS] & bb.BIT[origin] != 0) & (lines.boards[bb.EN_PASSANT] == bb.BIT[target])
-    captured[en_passant] = 7 - 6 * lines.boards[bb.TURN, en_passant]  # The pawns are 1 and 7.
-    moves = np.zeros((depth + len(origin), 3), np.uint16)
-    moves[depth:, 0], moves[depth:, 1], moves[depth:, 2] = origin, target, context.PIECE.first + captured
-    history[:] = np.lib.stride_tricks.sliding_window_view(moves.ravel(), 3 * depth)[:-1:3]
-    for ply in range(depth):
-        history[lines.starts[lines.lengths > ply] + ply, : 3 * (depth - ply)] = context.UNKNOWN
-
-
-def _phase(boards: Array, game_ply: Array) -> Array:
-    officers = np.bitwise_count(np.bitwise_or.reduce(boards[bb.KNIGHTS : bb.KINGS]))
-    opening = (game_ply < _OPENING_PLIES) & (officers > 10)
+def phases(lines: Lines) -> Array:
+    officers = np.bitwise_count(np.bitwise_or.reduce(lines.boards[bb.KNIGHTS : bb.KINGS]))
+    opening = (lines.first_ply[lines.line] + lines.ply < _OPENING_PLIES) & (officers > 10)
     return np.select([officers <= 6, opening], [ENDGAME, OPENING], MIDDLEGAME).astype(np.uint8)
 
 
-def decode_boards(x: Array) -> Array:
-    """The positions in these rows, without their history."""
-
-    def values(field: context.Field) -> Array:
-        return x[:, field.slot].astype(np.int64) - field.first
-
-    pieces = x[:, :64].astype(np.int16) - context.PIECE.first
-    planes = [(pieces == piece) | (pieces == piece + 6) for piece in chess.PIECE_TYPES] + [pieces > 6]
-    boards = np.zeros((bb.WORDS, len(x)), np.uint64)
-    boards[: bb.TURN] = np.packbits(planes, axis=2, bitorder="little").view("<u8")[..., 0]
-    boards[bb.TURN] = black = values(context.TURN)
-    for bit, square in enumerate(_CASTLING_ROOKS):
-        boards[bb.CASTLING, values(context.CASTLING) >> bit & 1 == 1] |= bb.BIT[square]
-    file = values(context.EN_PASSANT)
-    boards[bb.EN_PASSANT] = bb.BIT[np.where(black, chess.A3, chess.A6) + file - 1] * (file > 0)
-    return boards
+def contexts(lines: Lines, sources: Array | int = 0) -> Array:
+    """The same rows as cm6.chess.packed has them."""
+    ratings = np.minimum(1 + lines.ratings // context.RATING_STEP, context.MOVER_RATING.size)
+    players = np.array([*ratings, 1 + np.broadcast_to(sources, len(lines))], np.int64)
+    clocks = _CLOCK_BYTES.take((lines.clocks + 1).astype(np.int64), mode="clip")
+    by_ply = np.array([lines.fifty, lines.repetition, clocks, *lines.targets[:2]], np.int64)
+    return _contexts(np.array(lines.lengths), players, np.ascontiguousarray(lines.boards), by_ply)
 
 
-def decode_position(x: Array) -> chess.Board:
-    """The position in one row."""
-    board = bb.board_of(decode_boards(x[None])[:, 0].tolist())
-    board.halfmove_clock = int(x[context.FIFTY.slot]) - context.FIFTY.first
-    return board
+@compiled
+def _contexts(lengths: Array, players: Array, boards: Array, by_ply: Array) -> Array:
+    rows, stop = np.zeros((boards.shape[1], packed.BYTES), np.uint8), 0
+    for line, length in enumerate(lengths):
+        stop += length
+        for ply in range(stop - length, stop):
+            for piece in range(bb.KINGS + 1):
+                squares = boards[piece, ply]
+                while squares:
+                    square, squares = lowest(squares), squares & squares - bb.ONE
+                    value = 7 + piece if boards[bb.BLACK, ply] & bb.BIT[square] else 1 + piece
+                    rows[ply, square >> 1] |= value << 4 * (square & 1)
+
+            black, passed, rights = np.int64(boards[bb.TURN, ply]), boards[bb.EN_PASSANT, ply], 0
+            for bit, corner in enumerate(context.CASTLING_ROOKS):
+                rights |= 1 << bit if boards[bb.CASTLING, ply] & bb.BIT[corner] else 0
+            file, repetitions = 1 + (lowest(passed) & 7) if passed else 0, min(by_ply[1, ply], _MOST_REPETITIONS)
+            rules = 1 + black, 1 + rights, 1 + file, 1 + by_ply[0, ply], 1 + repetitions
+            who = players[black, line], players[1 - black, line], by_ply[2, ply], players[2, line]
+            for field, value in enumerate(rules + who):
+                rows[ply, packed.FIELDS_AT + field] = value
+
+            if ply > stop - length:
+                origin, target = by_ply[3, ply - 1], by_ply[4, ply - 1]
+                captured = rows[ply - 1, target >> 1] >> 4 * (target & 1) & 15
+                if boards[bb.PAWNS, ply - 1] & bb.BIT[origin] and boards[bb.EN_PASSANT, ply - 1] & bb.BIT[target]:
+                    captured = 1 + 6 * black  # a pawn of the side that is now to move
+                for byte in range(packed.HISTORY_AT, packed.BYTES - 2):
+                    rows[ply, byte] = rows[ply - 1, byte + 2]
+                move = origin | target << 6 | captured << 12
+                rows[ply, packed.BYTES - 2], rows[ply, packed.BYTES - 1] = move & 255, move >> 8
+    return rows

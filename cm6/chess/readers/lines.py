@@ -120,6 +120,14 @@ class Lines:
         return *by_line, self.boards, self.fifty, self.repetition, self.targets, self.clocks, self.evals
 
 
+def with_next(lines: Sequence[Line], clock: float = NOT_KNOWN) -> tuple[Lines, Array]:
+    """The lines, to each of which this adds a null move that stands in for the next one, and the plies of those."""
+    for line in lines:
+        line.play(chess.Move.null(), clock)
+    played = Lines.of(lines)
+    return played, played.starts + played.lengths - 1
+
+
 def ranges(starts: Array, lengths: Array) -> Array:
     """One range after another.
 

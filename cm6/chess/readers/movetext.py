@@ -15,7 +15,7 @@ from cm6.chess.readers.bitboards import KINGS, PAWNS
 from cm6.chess.readers.clocks import names_a_clock, seconds_left
 from cm6.chess.readers.compiled import compiled
 from cm6.chess.readers.outcomes import centipawns, has_unreadable_eval
-from cm6.chess.readers.pgn import code_points, tokens
+from cm6.chess.readers.pgn import tokens
 from cm6.chess.readers.spelling import DOUBLE_FORFEIT, standard
 from cm6.types import Array
 
@@ -39,7 +39,7 @@ _CASTLES = {"O-O": chess.G1, "O-O-O": chess.C1}
 _LONGEST_WORD = 100
 
 _LETTER, _SPACE, _SIGN = range(3)
-_CLASSES = np.array([_SIGN if sign in "{();" else sign.isspace() for sign in map(chr, range(0x3002))], np.uint8)
+_CLASSES = np.array([_SIGN if sign in "{();" else sign.isspace() for sign in map(chr, range(128))] + [_LETTER] * 128)
 _NEWLINE, _PERCENT, _DOT, _ZERO, _NINE, _SEMICOLON = b"\n%.09;"
 _BRACKET, _END_BRACKET, _BRACE, _END_BRACE = b"[]{}"
 _SLOTS = 1 << 16
@@ -55,9 +55,10 @@ class Words:
 
 
 def words_in(movetexts: Sequence[str]) -> Words:
-    text = "".join(movetexts)
-    ends, words, spans = _find_words(code_points(text), np.cumsum([len(own) for own in movetexts], dtype=np.int64))
-    distinct = (text[start:stop] if stop - start <= _LONGEST_WORD else "{" for start, stop in spans.tolist())
+    texts = [movetext.encode(errors="replace") for movetext in movetexts]
+    text, stops = b"".join(texts), np.cumsum(list(map(len, texts)), dtype=np.int64)
+    ends, words, spans = _find_words(np.frombuffer(text, np.uint8), stops)
+    distinct = (text[start:stop] if stop - start <= _LONGEST_WORD else b"{" for start, stop in spans.tolist())
     return Words(ends, words, np.frombuffer(b"".join(map(_meaning, distinct)), MEANING))
 
 
@@ -92,10 +93,10 @@ def _find_words(text: Array, stops: Array) -> tuple[Array, Array, Array]:
                 while comment_end < stop and text[comment_end] != _NEWLINE:
                     comment_end += 1
                 continue
-            elif _class_of(sign) == _SPACE:
+            elif _CLASSES[sign] == _SPACE:
                 continue
-            elif _class_of(sign) == _LETTER:
-                while at < stop and _class_of(text[at]) == _LETTER:
+            elif _CLASSES[sign] == _LETTER:
+                while at < stop and _CLASSES[text[at]] == _LETTER:
                     at += 1
                 digits = start
                 while digits < at and _ZERO <= text[digits] <= _NINE:
@@ -127,13 +128,9 @@ def _find_words(text: Array, stops: Array) -> tuple[Array, Array, Array]:
     return ends, words[:count], spans[:distinct]
 
 
-@compiled
-def _class_of(sign: int) -> int:
-    return _CLASSES[min(sign, len(_CLASSES) - 1)]
-
-
 @lru_cache(maxsize=1 << 17)
-def _meaning(word: str) -> bytes:
+def _meaning(utf_8: bytes) -> bytes:
+    word = utf_8.decode()
     fields = _of_command(word) if word.startswith("[%") else _of_word(word)
     return np.array(tuple(fields.get(name, 0) for name in MEANING.names or ()), MEANING).tobytes()
 

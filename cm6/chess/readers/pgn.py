@@ -9,11 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
-import numpy as np
-
 from cm6.chess.readers.clocks import Timing, read_timing
 from cm6.chess.readers.spelling import ANNOTATION, DASHES, INVISIBLE, RESULT
-from cm6.types import Array
 
 REMARK = r";.*+|%(?<=\n%).*+"  # a comment to the end of its line, or an escaped line
 COMMENT = rf"\{{[^}}]*\}}?|{REMARK}"
@@ -78,11 +75,6 @@ def _plain_names(between_values: tuple[str, ...]) -> list[str]:
     names = [name[1].lower() for tag in tags if (name := _BETWEEN_VALUES.fullmatch(tag))]
     plain = last == "]" and len(names) == len(tags) and [tag[0] for tag in tags] == ["[", *"]" * (len(tags) - 1)]
     return names if plain else []
-
-
-def code_points(text: str) -> Array:
-    """For compiled code, which has no quick strings."""
-    return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4")
 
 
 def tokens(movetext: str) -> Iterator[tuple[str, str]]:

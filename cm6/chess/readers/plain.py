@@ -6,7 +6,7 @@ from cm6.chess.readers.compiled import compiled
 from cm6.types import Array
 
 _NEWLINE, _SPACE, _QUOTE, _DASH, _ONE, _BRACKET, _END_BRACKET, _BRACE, _END_BRACE = b'\n "-1[]{}'
-_SIGNS = list(map(chr, range(128)))
+_SIGNS = list(map(chr, range(128)))  # The text is in ASCII.
 _IN_NAME = np.array([sign.isalnum() for sign in _SIGNS])
 _IN_MOVES = np.array([sign.isalnum() or sign in " \n.+#=!?$()" for sign in _SIGNS])
 _RESULTS = np.array([[*result.ljust(9, b"\0")] for result in (b" 1-0\n", b" 0-1\n", b" 1/2-1/2\n", b" *\n")])
@@ -18,7 +18,7 @@ def plain_games(text: Array, at: int, longest: int) -> Array:
 
     Such a game has a tag on each line, moves in ASCII with closed comments, and a result at the end of a line.
     """
-    found, count = np.empty((256, 3), np.int64), 0
+    found, count = np.empty((16, 3), np.int64), 0
     while count < len(found):
         limit = min(at + longest, len(text) - _RESULTS.shape[1])
         moves = _end_of_tags(text, at, limit)
@@ -39,7 +39,7 @@ def _end_of_tags(text: Array, first: int, limit: int) -> int:
     at = end = first
     while at < limit and text[at] == _BRACKET:
         start, at, again = at, at + 1, at > first
-        while at < limit and text[at] < len(_IN_NAME) and _IN_NAME[text[at]]:
+        while at < limit and _IN_NAME[text[at]]:
             again &= text[at] == text[first + at - start]
             at += 1
         if (
@@ -74,7 +74,7 @@ def _end_of_moves(text: Array, first: int, limit: int) -> int:
                 at += 1
             if text[at] != _END_BRACE:
                 return first
-        elif not (sign < len(_IN_MOVES) and _IN_MOVES[sign]) and not (sign == _DASH and text[at + 1] == ord("O")):
+        elif not _IN_MOVES[sign] and not (sign == _DASH and text[at + 1] == ord("O")):
             break
         at += 1
     at -= text[at - 1] != _SPACE and text[at - 1] != _NEWLINE  # to the result's first sign

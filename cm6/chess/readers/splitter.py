@@ -3,7 +3,9 @@
 import re
 from collections.abc import Callable, Iterable, Iterator
 
-from cm6.chess.readers.pgn import MALFORMED_TAG, REMARK, TAG, GameText, code_points, first_word, tokens
+import numpy as np
+
+from cm6.chess.readers.pgn import MALFORMED_TAG, REMARK, TAG, GameText, first_word, tokens
 from cm6.chess.readers.plain import plain_games
 from cm6.chess.readers.spelling import DASHES, DOUBTFUL_RESULT, INVISIBLE, RESULT
 from cm6.errors import UserError
@@ -55,11 +57,14 @@ def split_games(
     while True:
         if more and len(text) - start <= MAX_GAME:
             text, start = text[start:] + _read_ahead(blocks), 0
-            more, signs = len(text) > 2 * MAX_GAME, code_points(text)
-        if shortcut and len(plain := plain_games(signs, start, MAX_GAME)):
-            for moves, end, lines in plain.tolist():
-                yield GameText(file, line, text[start:moves], text[moves:end])
-                start, line = end, line + lines
+            more, signs = len(text) > 2 * MAX_GAME, np.frombuffer(text.encode("ascii", "replace"), np.uint8)
+        before = start
+        for moves, end, lines in plain_games(signs, start, MAX_GAME).tolist() if shortcut else ():
+            if not (movetext := text[moves:end]).isascii():  # The shortcut took such a character for a ?.
+                break
+            yield GameText(file, line, text[start:moves], movetext)
+            start, line = end, line + lines
+        if start > before:
             continue
         limit = min(start + MAX_GAME + 1, len(text))
         first = _end_of(_LEAD, text, start, limit)

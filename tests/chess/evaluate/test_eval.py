@@ -5,7 +5,8 @@ import zstandard
 
 from cm6.chess.evaluate.intervals import interval
 from cm6.chess.play.policy import Reading
-from cm6.chess.readers.encoder import decode_position, encode
+from cm6.chess.readers.decoder import decode_position
+from cm6.chess.readers.encoder import encode
 from cm6.chess.readers.lines import Line, Lines, move_of, target_of
 from cm6.chess.readers.puzzles import read_puzzles
 from cm6.data.folder import open_curriculum

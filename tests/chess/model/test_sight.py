@@ -6,7 +6,7 @@ import torch
 
 from cm6.chess.model import features
 from cm6.chess.model.sight import Sight
-from cm6.chess.readers.encoder import decode_position
+from cm6.chess.readers.decoder import decode_position
 from tests.chess.readers.play import STARTS, random_line, rows_of
 
 

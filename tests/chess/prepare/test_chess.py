@@ -7,7 +7,7 @@ import pytest
 from cm6 import parallel
 from cm6.chess import context
 from cm6.chess.prepare.sampling import Handles, Sample, keys_of
-from cm6.chess.readers.encoder import decode_position
+from cm6.chess.readers.decoder import decode_position
 from cm6.chess.readers.lines import target_of
 from cm6.data.gate import open_verified
 from tests.chess.readers.decorations import plainly

@@ -50,6 +50,7 @@ bench: $(INSTALLED)
 	$(BIN)/torchrun --standalone --nproc_per_node=2 -m benchmarks.loop
 	$(BIN)/python -m benchmarks.gather
 	$(BIN)/python -m benchmarks.scale
+	$(BIN)/python -m benchmarks.shards
 	$(BIN)/python -m benchmarks.trace
 	$(BIN)/python -m benchmarks.proof
 	$(BIN)/python -m benchmarks.mix

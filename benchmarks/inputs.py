@@ -1,18 +1,21 @@
 """Generated inputs of any size. They are kept in data/benchmarks, which takes 11 GB and may be deleted at any time."""
 
-import random
-import re
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
+
+import chess
+import chess.pgn
+import zstandard
 
 from benchmarks.job import CHECKOUT
 from cm6.api.arrays import prepare_arrays
 from cm6.audit.finishing import pass_audit
+from cm6.chess.decisions import Wide
 from cm6.chess.prepare.build import prepare_chess
 from cm6.chess.prepare.generated import generate
 from cm6.chess.prepare.recipe import Recipe
 from cm6.chess.schedule import Order, paired_entries, stored_labels, summary
-from cm6.chess.trace import require_chess
 from cm6.data.folder import open_curriculum
 from cm6.data.writer import seal, write_arrays
 from cm6.files import atomic_folder
@@ -32,15 +35,31 @@ def _games() -> Path:
 
 
 def write_games(path: Path, states: int) -> None:
-    """A PGN with more than so many different states: the same few games, under ever new ratings.
+    """A packed PGN with more than so many different states: the same few games, under ever new ratings and endings."""
+    with (_games() / "games.pgn").open() as file:
+        boards = [game.end().board() for game in iter(lambda: chess.pgn.read_game(file), None)]
+    games, plies = [], 0
+    for board in (board for board in boards if board.ply() > 60):
+        while board.legal_moves.count() < 20 and board.ply() > 40:
+            board.pop()
+        games.append((chess.Board().variation_san(board.move_stack), board.ply() + 3, _endings(board, 3)))
+    with zstandard.open(path, "wt") as file:
+        for turn in itertools.count():
+            tags = f'[WhiteElo "{50 * (1 + turn % 80)}"]\n[BlackElo "{50 * (1 + turn // 80)}"]\n\n'
+            for moves, length, endings in games:
+                if plies > 1.1 * states:
+                    return
+                if ending := next(endings, None):
+                    file.write(f"{tags}{moves}{ending} {('1-0', '0-1')[turn % 2]}\n\n")
+                    plies += length
 
-    They are cut to 19 moves, because longer games with the same moves count as one.
-    """
-    rng, games = random.Random(0), re.findall(r"^(1\. .*?) 20\. ", (_games() / "games.pgn").read_text(), re.MULTILINE)
-    with path.open("w") as file:
-        for _ in range(states // 26):
-            white, black = rng.randrange(4000), rng.randrange(4000)
-            file.write(f'[WhiteElo "{white}"]\n[BlackElo "{black}"]\n\n{rng.choice(games)} *\n\n')
+
+def _endings(board: chess.Board, plies: int) -> Iterator[str]:
+    """Every line of so many plies."""
+    for move in list(board.legal_moves):
+        board.push(move)
+        yield from (f" {move}{rest}" for rest in (_endings(board, plies - 1) if plies > 1 else [""]))
+        board.pop()
 
 
 def small_curriculum() -> Path:
@@ -56,7 +75,8 @@ def kept_arrays(name: str, rows: Rows, passes: int) -> Path:
 
 def curriculum_of(states: int) -> Path:
     """Copies of the small one's states, told apart by two unused slots. Each position thus has many states."""
-    small, out = require_chess(open_curriculum(small_curriculum()), "This"), _KEPT / str(states)
+    small, out = open_curriculum(small_curriculum()), _KEPT / str(states)
+    assert isinstance(small, Wide)
 
     def chunks() -> Iterator[dict[str, Array]]:
         yield {f"val_{name}": getattr(small, f"val_{name}") for name in ("x", "y", "source", "phase", "unseen")}

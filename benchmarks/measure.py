@@ -15,6 +15,7 @@ from pathlib import Path
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from cm6.store.folder import RunFolder
+from cm6.tables import table
 
 CORES = sorted(os.sched_getaffinity(0))
 
@@ -68,3 +69,15 @@ def alternating(rounds: int, *rivals: Callable[[], float]) -> list[float]:
     """Each rival's median. They take turns, so that a change in the machine's speed touches all alike."""
     results = [[rival() for rival in rivals] for _ in range(rounds)]
     return [statistics.median(column) for column in zip(*results, strict=True)]
+
+
+def growth_table(sizes: tuple[int, int], small: dict[str, Cost], large: dict[str, Cost]) -> str:
+    rows = [
+        (
+            *(name, f"{few.seconds:.3g} s", f"{many.seconds:.3g} s", f"{many.seconds / few.seconds:.1f}"),
+            *(f"{cost.private_bytes / 1e6:,.0f} MB" for cost in (few, many)),
+            f"{many.private_bytes / few.private_bytes:.1f}",
+        )
+        for (name, few), many in zip(small.items(), large.values(), strict=True)
+    ]
+    return table(rows, ("states", *2 * (f"{sizes[0]:,}", f"{sizes[1]:,}", "ratio")))

@@ -1,4 +1,4 @@
-"""The whole of `cm6 prepare chess` on one core, with each reader, beside a plain python-chess loop."""
+"""The whole of `cm6 prepare chess` on one core beside a plain python-chess loop, and on all with theory."""
 
 import argparse
 import io
@@ -31,35 +31,55 @@ def plain_loop(pgn: str) -> float:
     return len(rows) / (time.perf_counter() - started)
 
 
-def prepare(paths: list[Path], *flags: str) -> float:
-    """Plies a second, from the start of Python to the end of the audit."""
+def prepare(*flags: object, cores: int = 1, checkout: Path | None = None) -> tuple[float, float, float]:
+    """Seconds from the start of Python to the end of the audit, plies a second, and bytes on disk for a state."""
     with tempfile.TemporaryDirectory() as scratch:
-        command = "-m", "cm6", "prepare", "chess", "--json", "--out", Path(scratch, "data"), *flags
-        cost = python(*command, "--source0", *paths, cores=1)
-    return json.loads(cost.output)["plies"] / cost.seconds
+        out = Path(scratch, "data")
+        cost = python("-m", "cm6", "prepare", "chess", "--json", "--out", out, *flags, cores=cores, cwd=checkout)
+        report, size = json.loads(cost.output), sum(file.stat().st_size for file in out.iterdir())
+    return cost.seconds, report["plies"] / cost.seconds, size / report["states"]
+
+
+def beside_the_loop(games: list[Path], rounds: int, every: int) -> None:
+    os.sched_setaffinity(0, CORES[:1])
+    batches = game_batches(find_games(games))
+    sample = "\n\n".join(text.header + text.movetext for batch in batches for text in batch.texts[::every])
+    variants = "--layout=v2", "--layout=v2 --max-states=1000000", "--layout=v1"
+    sizes = {}
+
+    def rate(flags: str) -> float:
+        _, plies_a_second, sizes[flags] = prepare("--source0", *games, *flags.split())
+        return plies_a_second
+
+    loop, *speeds = alternating(rounds, partial(plain_loop, sample), *(partial(rate, flags) for flags in variants))
+    rows = [
+        (f"prepare {flags}", round(speed), f"{speed / loop:.1f}", f"{sizes[flags]:.1f}")
+        for flags, speed in zip(variants, speeds, strict=True)
+    ]
+    header = "one core", "plies a second", "ratio", "bytes a state"
+    print(table([("a plain python-chess loop, on a sample", round(loop), "", ""), *rows], header))
+
+
+def with_theory(data: Path, other: Path | None) -> None:
+    folders = {"--source0": "human", "--source1": "engine", "--book": "openings", "--syzygy": "syzygy"}
+    flags = [f"{flag}={data.resolve() / folder}" for flag, folder in folders.items()]
+    for checkout in [None, *([other] if other else [])]:
+        seconds, _, _ = prepare(*flags, "--max-states=1000000", cores=len(CORES), checkout=checkout)
+        print(f"A million states with books and tablebases, by {checkout or 'this cm6'}: {seconds:.0f} s")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("games", type=Path, nargs="+", metavar="PGN")
+    parser.add_argument("games", type=Path, nargs="*", metavar="PGN")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--every", type=int, default=40, help="the slow rivals get only one game in so many")
+    parser.add_argument("--every", type=int, default=40, help="the plain loop gets only one game in so many")
+    parser.add_argument("--theory", type=Path, metavar="DIR", help="with human/, engine/, openings/ and syzygy/")
+    parser.add_argument("--beside", type=Path, metavar="CHECKOUT", help="another version of cm6, for --theory")
     arguments = parser.parse_args()
-    os.sched_setaffinity(0, CORES[:1])
-    batches = game_batches(find_games(arguments.games))
-    sample = "\n\n".join(text.header + text.movetext for batch in batches for text in batch.texts[:: arguments.every])
-    with tempfile.TemporaryDirectory() as scratch:
-        (few := Path(scratch, "sample.pgn")).write_text(sample)
-        rivals = {
-            "a plain python-chess loop, on the sample": partial(plain_loop, sample),
-            "prepare, keeping every state": partial(prepare, arguments.games),
-            "prepare --max-states 1000000": partial(prepare, arguments.games, "--max-states=1000000"),
-            "prepare, on the sample": partial(prepare, [few]),
-            "prepare --reader python-chess, on the sample": partial(prepare, [few], "--reader=python-chess"),
-        }
-        speeds = alternating(arguments.rounds, *rivals.values())
-    rows = [(name, round(speed), f"{speed / speeds[0]:.1f}") for name, speed in zip(rivals, speeds, strict=True)]
-    print(table(rows, ("one core", "plies a second", "ratio")))
+    if arguments.theory:
+        with_theory(arguments.theory, arguments.beside)
+    if arguments.games:
+        beside_the_loop(arguments.games, arguments.rounds, arguments.every)
 
 
 if __name__ == "__main__":

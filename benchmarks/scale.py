@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.inputs import FULL_SIZE, TENTH_SIZE, curriculum_of, write_games
-from benchmarks.measure import Cost, logged, median_costs, python
+from benchmarks.measure import Cost, growth_table, logged, median_costs, python
 from cm6.chess.schedule import Order, paired_entries, stored_labels
 from cm6.config.loading import load_config
 from cm6.data.schedule import write_schedule
@@ -24,7 +24,6 @@ from cm6.store.checkpoint import write_checkpoint
 from cm6.store.folder import RunFolder
 from cm6.store.losses import fit_losses
 from cm6.store.proof import FIRST_STEPS
-from cm6.tables import table
 from cm6.train.setup import set_up
 from cm6.train.team import join_team
 from cm6.train.training import Training
@@ -34,7 +33,7 @@ _STEPS_LEFT = 100
 
 
 def prepare(states: int, scratch: Path) -> Cost:
-    write_games(pgn := scratch / "games.pgn", states)
+    write_games(pgn := scratch / "games.pgn.zst", states)
     flags = "--json", f"--max-states={states}", "--source0", pgn, "--out", scratch / "data"
     cost = python("-m", "cm6", "prepare", "chess", *flags)
     shutil.rmtree(scratch / "data")
@@ -100,15 +99,7 @@ def stages(states: int, scratch: Path) -> tuple[dict[str, Cost], float]:
 def main() -> None:
     with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as second:
         (small, _), (large, stall_share) = stages(TENTH_SIZE, Path(first)), stages(FULL_SIZE, Path(second))
-    rows = [
-        (
-            *(name, f"{few.seconds:.3g} s", f"{many.seconds:.3g} s", f"{many.seconds / few.seconds:.1f}"),
-            *(f"{cost.private_bytes / 1e6:,.0f} MB" for cost in (few, many)),
-            f"{many.private_bytes / few.private_bytes:.1f}",
-        )
-        for (name, few), many in zip(small.items(), large.values(), strict=True)
-    ]
-    print(table(rows, ("states", *2 * (f"{TENTH_SIZE:,}", f"{FULL_SIZE:,}", "ratio"))))
+    print(growth_table((TENTH_SIZE, FULL_SIZE), small, large))
     print(f"At full size, saves at {_CONFIG}.yaml's interval hold training up for {stall_share:.2%} of its time.")
 
 

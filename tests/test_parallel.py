@@ -23,7 +23,7 @@ def test_a_worker_leaves_its_parents_garbage_alone(no_collections, tmp_path):
     garbage.itself = garbage
     weakref.finalize(garbage, lambda: (tmp_path / str(os.getpid())).touch())
     del garbage
-    with worker_processes(1) as workers:
+    with worker_processes(2) as workers:
         list(workers.run([gc.collect]))
     gc.collect()
     assert [path.name for path in tmp_path.iterdir()] == [str(os.getpid())]

@@ -1,4 +1,4 @@
-"""launch/train.sbatch, unchanged, on a real SLURM. cluster.sh starts one; CM6_TEST_SLURM_CONF names its slurm.conf.
+"""launch/*.sbatch, unchanged, on a real SLURM. cluster.sh starts one; CM6_TEST_SLURM_CONF names its slurm.conf.
 
 The variable is not SLURM's own, so that `make test` on a login node submits nothing to the real cluster.
 """
@@ -129,3 +129,16 @@ def test_a_launch_that_fails_is_not_requeued_even_if_warned(run):
     assert job.wait() == ("FAILED", 0)
     assert "train.seed is 1 in the run and 0 now" in job.log.read_text()
     assert not run.stop_file.exists()
+
+
+def test_an_array_prepares_shards_and_the_rerun_of_a_failed_one_joins_them(cm6, games, tmp_path):
+    out, python = tmp_path / "a month", tmp_path / "python"
+    python.write_text(f'#!/bin/sh\n[ "$SLURM_ARRAY_TASK_ID" = 2 ] && exit 1\nexec "{sys.executable}" "$@"\n')
+    python.chmod(0o755)
+    job = CHECKOUT / "launch/prepare.sbatch", "2", out, "--layout=v2", "--source0", games / "games.pgn"
+    with pytest.raises(subprocess.CalledProcessError):
+        slurm("sbatch", "--wait", "--array=1-2", *job, cwd=tmp_path, PYTHON=str(python))
+    assert [path.name for path in out.iterdir()] == ["shard-1"]
+    slurm("sbatch", "--wait", "--array=2", *job, cwd=tmp_path)
+    assert cm6("audit", out / "all", "--json")["status"] == "PASS"
+    assert sum(cm6("inspect", out / f"shard-{n}", "--json")["preparation"]["games_used"] for n in (1, 2)) == 30

@@ -45,7 +45,10 @@ def estimate(recipe: Recipe, workers: int | None = None) -> dict[str, Any]:
     if recipe.syzygy:
         Tablebases(recipe.syzygy)
     games_alone = replace(recipe, book=(), syzygy=None, validation_states=0)
-    large = _trial(games_alone, share, workers)  # The first may have to compile.
+    try:
+        large = _trial(games_alone, share, workers)  # The first may have to compile.
+    except UserError as error:
+        raise UserError(f"In the first {100 * share:.2g}% of the input, which a dry run reads: {error}") from error
     seconds = _fastest(games_alone, share, workers, large.seconds)
     fixed = max(0.0, (_SMALL * _fastest(games_alone, share / _SMALL, workers, seconds) - seconds) / (_SMALL - 1))
     report = large.report | {name: _scaled(large.report[name], 1 / share) for name in _COUNTS}

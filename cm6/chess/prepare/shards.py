@@ -56,7 +56,7 @@ def join_shards(folders: Sequence[Path], out: Path, passes: float = 1) -> dict[s
             raise UserError(f"{folder} is no shard. Name folders from `cm6 prepare chess --shard`, or use `cm6 mix`.")
         made_from = made_from or shard["made_from"]
         if changes := differences(made_from, shard["made_from"]):
-            cause = describe(changes, f"in {folders[0]}", f"in {folder}", most=1)
+            cause = describe(changes, f"in {folders[0]}", f"in {folder}", most=2)
             raise UserError(f"The shards need the same input and flags, but {cause}. Prepare one of them again.")
         if by_number.setdefault(shard["number"], folder.resolve()) != folder.resolve():
             raise UserError(f"{by_number[shard['number']]} and {folder} are both shard {shard['number']}. Name one.")

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import takewhile
 from pathlib import Path
 
 import chess
@@ -144,8 +143,13 @@ def _quotas(paths: Sequence[Path], share: float) -> Iterator[float | None]:
 def _first_games(path: Path, quota: float, encoding: str) -> list[GameText]:
     """As many as so many bytes hold. Files are read in blocks, so this reads further, and keeps a share."""
     texts, read = list[GameText](), list[int]()
+
+    def within_quota(blocks: Iterator[str]) -> Iterator[str]:
+        while sum(read) < quota and (block := next(blocks, None)) is not None:
+            yield block
+
     for name, blocks in read_texts(path, ".pgn", read.append, encoding) if quota else ():
-        texts += split_games(takewhile(lambda _: sum(read[:-1]) < quota, blocks), name)
+        texts += split_games(within_quota(blocks), name)
         if sum(read) >= quota:
             break
     return texts[: round(len(texts) * quota / max(sum(read), quota, 1))]

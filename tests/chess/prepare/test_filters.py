@@ -1,5 +1,6 @@
 import pytest
 
+from cm6.chess.prepare.filters import Filters
 from cm6.data.gate import open_verified
 
 MOVES = ["a3 a6 b3 b6", "c3 c6 d3 d6", "e3 e6 f3 f6", "g3 g6 h3 h6", "a4 a5 b4 b5"]
@@ -84,3 +85,19 @@ def test_filters_that_leave_nothing_are_explained(prepare, tmp_path, flags, mess
 def test_a_filter_for_a_source_that_is_not_given_is_refused(cm6, games):
     flags = "--source0", games, "--dry-run", "--skip-plies1", "8"
     assert "filters the files of --source1" in cm6("prepare", "chess", *flags, status=2)
+
+
+@pytest.mark.parametrize(
+    ("tags", "since", "before"),
+    [
+        ({"date": "2022.03.01"}, True, False),
+        ({"date": "2022-2-28"}, False, True),
+        ({"date": "2022.02.28", "utcdate": "2022.03.01"}, True, False),
+        ({"date": "2021.??.??"}, False, True),
+        ({"date": "2022.03.??"}, True, False),
+        *(({"date": date}, False, False) for date in ("2022", "????.??.??", "01.03.2022")),
+    ],
+)
+def test_a_game_is_never_both_before_a_day_and_since_it(tags, since, before):
+    filters = Filters(since="2022.03.01"), Filters(before="2022-03-01")
+    assert [own.refusal(tags, (1500, 1500), None) is None for own in filters] == [since, before]

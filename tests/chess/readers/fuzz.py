@@ -1,4 +1,4 @@
-"""Feeds damaged PGN to the splitter and both readers. For five minutes of it: python -m tests.readers.fuzz 300"""
+"""Feeds damaged PGN to the splitter and both readers. For five minutes of it: python -m tests.chess.readers.fuzz 300"""
 
 import itertools
 import random
@@ -6,6 +6,7 @@ import sys
 import time
 
 from cm6.chess.readers.encoder import encode
+from cm6.chess.readers.pgn import GameText
 from cm6.chess.readers.splitter import split_games
 from tests.chess.readers.decorations import decorated, plainly
 from tests.chess.readers.play import STARTS, random_line, replay_pgn, texts_of
@@ -14,6 +15,7 @@ _PIECES = (
     *'{}()[];%"*\n \ufeff\x1a.-+=$#x18abhNKQO0½♞\u0663\u2028',
     *("\n\n", "1-0", "0-1", "1/2-1/2", '[Event "', '"]\n', "[FEN ", "--", "0000", "O-O", "O-O-O", "e1g1", "=Q", "e.p."),
     *("{[%clk 0:01:02.5]}", "{[%clk 9999:99:99]}", "; [%clk 0:00:07]\n", '[TimeControl "60+1"]\n', "1. ", "9" * 30),
+    *("{[%eval -1.5]}", "{ [%eval #3] [%clk 0:00:09] }", "[%eval 0.1]", "[%clk 0:00:05]", "[%", "0.5-0.5", "?", "é"),
 )
 
 
@@ -33,9 +35,12 @@ def damaged(seed):
 
 
 def check(seed):
-    """Return the tally. Raise if anything crashes, or if the result depends on the reader or on the blocks."""
+    """Return the tally. Raise if anything crashes, or if the result depends on the reader, the blocks or a shortcut."""
     pgn = damaged(seed)
     assert list(split_games(pgn.splitlines(keepends=True), "games.pgn")) == texts_of(pgn)
+    assert list(split_games([pgn], "games.pgn", shortcut=False)) == texts_of(pgn)
+    for text in texts_of(pgn):
+        assert text.tags == GameText("", 1, f"{text.header} ", "").tags  # The space rules out the shortcut.
     replayed = replay_pgn(pgn)
     assert len(encode(replayed.lines).x) == replayed.lines.lengths.sum()
     return replayed.tally

@@ -6,6 +6,7 @@ import pytest
 
 from cm6.chess.readers.batches import game_batches
 from cm6.chess.readers.games import read_start
+from cm6.chess.readers.plain import plain_games
 from cm6.chess.readers.replayer import replay_together
 from cm6.chess.readers.splitter import MAX_GAME, split_games
 from cm6.errors import UserError
@@ -80,14 +81,19 @@ def test_games_written_with_random_decorations_give_the_same_rows(seed):
     assert rows.y.tolist() == np.concatenate([rows_of(b.root(), b.move_stack).y for b in boards]).tolist()
 
 
-def test_the_array_reader_takes_every_plain_game_itself():
+def test_the_compiled_reader_takes_every_plain_game_itself():
     pgn = "".join(map(plainly, random_games())) + "1. e2e4 {[%clk 0:01:00]} (1. d4 $1) 1... e7e5?! ; hm\n 2. g1f3 *"
     texts = texts_of(pgn)
     taken, _ = replay_together([read_start(text) for text in texts], [text.movetext for text in texts])
     assert len(taken) == len(texts) == len(replay_pgn(pgn).lines)
 
 
-def test_a_game_too_long_for_the_array_reader_is_read_all_the_same():
+def test_the_splitters_shortcut_takes_games_as_servers_write_them():
+    pgn = (GAME + GAME.replace("Nc6", "Nc6?! { [%clk 0:00:59] }\n(2... d6)").replace(" 1-0", "\n1/2-1/2")) * 3
+    assert len(plain_games(np.frombuffer(pgn.encode(), np.uint8), 0, MAX_GAME)) == 5  # The last has none after it.
+
+
+def test_a_game_too_long_for_the_compiled_reader_is_read_all_the_same():
     assert replay_pgn(GAME + "1. " + "Nf3 Nf6 Ng1 Ng8 " * 300 + "*\n" + GAME).lines.lengths.tolist() == [7, 1200, 7]
 
 
@@ -147,7 +153,6 @@ def test_damaged_text_crashes_nothing_and_the_readers_agree_on_it(seed):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_play_that_goes_on_after_illegal_moves_crashes_nothing(seed):
-    """The arrays reader plays whole games before it checks them, so it meets boards that no game could reach."""
     rng = random.Random(seed)
     squares = [*rng.sample(chess.SQUARE_NAMES, 4), "a1", "e1", "g1", "h1", "c8", "e8", "h8"]
 

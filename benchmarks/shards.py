@@ -1,0 +1,65 @@
+"""Time and peak private memory of a curriculum in shards, from its games to a resumed run, at two sizes.
+
+It needs 12 GB in $TMPDIR for 100 million states.
+"""
+
+import argparse
+import json
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from benchmarks.inputs import write_games
+from benchmarks.measure import CORES, Cost, growth_table, python
+from cm6.store.folder import RunFolder
+
+_STEPS = 20
+
+
+def stages(states: int, count: int, scratch: Path) -> dict[str, Cost]:
+    """The shards are made one to a core, as the tasks of a job array would be. Their memory is the largest one's."""
+    write_games(pgn := scratch / "games.pgn.zst", states)
+    prepare = "-m", "cm6", "prepare", "chess", "--layout=v2", "--workers=1", "--json", "--source0", pgn
+    prepare += (f"--max-states={states}",)
+    shards, joined, run = [scratch / str(number) for number in range(1, count + 1)], scratch / "all", scratch / "run"
+    costs = {"--dry-run of one shard": python(*prepare, f"--shard=1/{count}", "--dry-run")}
+
+    started = time.perf_counter()
+    with ThreadPoolExecutor(len(CORES)) as threads:
+        made = list(threads.map(lambda out: python(*prepare, f"--shard={out.name}/{count}", "--out", out), shards))
+    costs[f"{count} shards"] = Cost(time.perf_counter() - started, max(cost.private_bytes for cost in made), "")
+    costs["join"] = python("-m", "cm6", "join", *shards, "--out", joined, "--json")
+    costs["audit"] = python("-m", "cm6", "audit", joined)
+    train = "-m", "cm6.train", "--config=chess", "--data", joined, "--run-dir", run, "--set=train.compile=false"
+    for launch, name in enumerate((f"start, {_STEPS} steps and a save", "the same from a resume"), 1):
+        costs[name] = python(*train, f"--set=run.stop_after_step={launch * _STEPS}")
+
+    report, guess = json.loads(costs["join"].output), json.loads(costs["--dry-run of one shard"].output)
+    if report["states"] != states or RunFolder(run).read_status()["step"] != 2 * _STEPS:
+        raise AssertionError(
+            f"There are {report['states']:,} states, and the run is at {RunFolder(run).read_status()}."
+        )
+    sizes = [sum(file.stat().st_size for file in folder.iterdir()) for folder in (*shards, joined)]
+    print(f"{states:,} states take {sum(sizes) / states:.1f} bytes each.")
+    print(
+        f"  Shard 1 has {json.loads(made[0].output)['states']:,} in {sizes[0]:,} bytes, from {made[0].seconds:.0f} s."
+    )
+    print(f"  The dry run said {guess['states']:,}, {guess['estimate']}.", flush=True)
+    return costs
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--states", type=int, default=100_000_000, help="of the larger one, which has ten times more")
+    parser.add_argument("--shards", type=int, default=6)
+    arguments = parser.parse_args()
+    sizes, costs = (arguments.states // 10, arguments.states), []
+    for states in sizes:
+        with tempfile.TemporaryDirectory() as scratch:
+            costs.append(stages(states, arguments.shards, Path(scratch)))
+    print(growth_table(sizes, *costs))
+
+
+if __name__ == "__main__":
+    main()

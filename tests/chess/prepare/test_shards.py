@@ -1,0 +1,140 @@
+"""Shards of one input, the estimate of a dry run, and the games that are kept for testing."""
+
+import gzip
+import zipfile
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from cm6.chess.prepare import estimate
+from cm6.chess.prepare.build import prepare_chess
+from cm6.chess.prepare.recipe import Recipe
+from cm6.data.folder import open_curriculum
+from tests.chess.readers.decorations import plainly
+from tests.chess.readers.play import random_line
+from tests.harness import Run, contents
+
+GAMES, COPIES = 90, 30
+
+
+@pytest.fixture(scope="module")
+def pgn(tmp_path_factory):
+    """Game number n + GAMES is game n in another spelling, and the last can't be read."""
+    boards = [random_line(seed, 44).board for seed in range(GAMES)]
+    copies = ('[Event "Test"]\n[WhiteElo "1500"]\n\n' + " ".join(map(str, b.move_stack)) + " *\n\n" for b in boards)
+    path = tmp_path_factory.mktemp("shards") / "games.pgn"
+    path.write_text("".join([*map(plainly, boards), *list(copies)[:COPIES], "1. e4 e4 *"]))
+    return path
+
+
+def recipe(pgn, games, **options):
+    options = {"layout": "v2", "validation_share": 0.2, "theory_share": 0.5} | options
+    return Recipe([pgn], book=[games / "book.tsv"], **options)
+
+
+@pytest.fixture(scope="module")
+def shards(pgn, games):
+    folders = [pgn.parent / f"shard-{number}" for number in (1, 2, 3)]
+    for number, folder in enumerate(folders, 1):
+        prepare_chess(recipe(pgn, games, shard=(number, 3)), folder, 1)
+    return folders
+
+
+def games_in(folder):
+    origin = open_curriculum(folder).origin
+    return set(origin["game"][origin["file"] == 0].tolist())
+
+
+def test_the_shards_have_each_game_once_and_hold_out_what_one_curriculum_would(cm6, pgn, games, shards, tmp_path):
+    whole = prepare_chess(recipe(pgn, games), tmp_path / "whole", 1)
+    parts = [open_curriculum(folder).manifest.preparation for folder in shards]
+    assert Counter(game for folder in shards for game in games_in(folder)) == Counter(games_in(tmp_path / "whole"))
+    assert len(games_in(tmp_path / "whole")) == GAMES - whole["validation_games"] < GAMES
+    for name in ("games_read", "games_used", "validation_games", "plies"):
+        assert 0 < max(part[name] for part in parts) < sum(part[name] for part in parts) == whole[name]
+    assert sum((Counter(part["skipped"]) for part in parts), Counter()) == {"duplicate": COPIES, "illegal_move": 1}
+    assert sum(part["theory"]["book"] for part in parts) == whole["theory"]["book"] > 0
+
+    report = cm6("join", *shards[::-1], "--out", tmp_path / "all", "--passes=2", "--json")
+    assert report["schedule_entries"] == 2 * sum(part["schedule_entries"] for part in parts)
+    assert report["validation_states"] > 100
+    assert not any(report["validation_in_other_parts"].values())
+    settings = "train.max_steps=6", "model.layers=1", "model.value_weight=0.1", "run.validate_every="
+    straight, paused = (Run(tmp_path / name, tmp_path / "all", settings) for name in ("straight", "paused"))
+    assert paused.train("run.stop_after_step=4").train().result == straight.train().result
+
+
+def test_a_shard_reruns_alone_to_the_same_bytes(cm6, pgn, games, shards, tmp_path):
+    flags = "--layout=v2", "--validation-share=0.2", "--theory-share=0.5", "--book", games / "book.tsv"
+    cm6(
+        "prepare",
+        "chess",
+        "--source0",
+        pgn,
+        *flags,
+        "--shard=2/3",
+        "--reader=python-chess",
+        "--out",
+        tmp_path / "again",
+    )
+    assert contents(tmp_path / "again") == contents(shards[1])
+
+
+def test_only_all_the_shards_of_one_input_join(cm6, pgn, games, shards, data, tmp_path):
+    def refusal(*folders):
+        return cm6("join", *folders, "--out", tmp_path / "all", status=2)
+
+    (tmp_path / "games.pgn").write_text(pgn.read_text().replace("1. e4 e4", "1. e4 e5"))
+    prepare_chess(recipe(tmp_path / "games.pgn", games, shard=(3, 3)), tmp_path / "other games", 1)
+    prepare_chess(recipe(pgn, games, shard=(3, 3), seed=1), tmp_path / "other seed", 1)
+    assert "these are missing: 1,3" in refusal(shards[1])
+    assert "games_hash is" in refusal(*shards[:2], tmp_path / "other games")
+    assert "seed is 20261029" in refusal(*shards[:2], tmp_path / "other seed")
+    assert "is no shard" in refusal(*shards, data)
+    assert not (tmp_path / "all").exists()
+
+
+@pytest.mark.parametrize("flags", [["--shard=0/2"], ["--shard=3/2"], ["--shard=1/256"], ["--shard=1/2", "--passes=2"]])
+def test_a_shard_that_cannot_be_is_refused(cm6, pgn, tmp_path, flags):
+    assert "shard" in cm6("prepare", "chess", "--source0", pgn, "--out", tmp_path / "data", *flags, status=2)
+
+
+def test_games_for_testing_give_no_state_and_are_the_ones_that_eval_scores(cm6, pgn, games, tmp_path):
+    without = prepare_chess(recipe(pgn, games), tmp_path / "all", 1)
+    report = prepare_chess(recipe(pgn, games, test_share=0.2), tmp_path / "data", 1)
+    untouched = games_in(tmp_path / "all") - games_in(tmp_path / "data")
+    assert len(untouched) == report["test_games"] > 5
+    assert report["validation_games"] == without["validation_games"]
+    run = Run(tmp_path / "run", tmp_path / "data", ("train.max_steps=1", "model.layers=1")).train()
+    scored = cm6("eval", run.path, "--games", pgn, "--test", "--json")["games"]["games_scored"]
+    assert scored == len(untouched) + sum(game <= COPIES for game in untouched)
+
+
+@pytest.mark.parametrize("form", ["pgn", "gz", "zip", "many files"])
+def test_a_dry_run_estimates_a_large_input_from_a_small_part_of_it(cm6, pgn, tmp_path, monkeypatch, form):
+    rng, openings = (
+        np.random.default_rng(0),
+        [text.split(" 20. ")[0] for text in pgn.read_text().split("\n\n")[1:180:2]],
+    )
+    texts = [
+        f'[WhiteElo "{rng.integers(4000)}"]\n[BlackElo "{rng.integers(4000)}"]\n\n{{{rng.bytes(400).hex()}}} {moves} *\n\n'
+        for moves in rng.choice(openings, 1500)
+    ]
+    (folder := tmp_path / "games").mkdir()
+    if form == "zip":
+        with zipfile.ZipFile(folder / "a.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+            archive.writestr("a.pgn", "".join(texts))
+    elif form == "gz":
+        (folder / "a.pgn.gz").write_bytes(gzip.compress("".join(texts).encode(), 1))
+    for number, text in enumerate({"pgn": ["".join(texts)], "many files": texts}.get(form, ())):
+        (folder / f"{number}.pgn").write_text(text)
+    monkeypatch.setattr(estimate, "SAMPLE", 200_000)
+    monkeypatch.setattr("cm6.chess.audit.legality._SAMPLE", 10)
+    command = "prepare", "chess", "--source0", folder, "--layout=v2", "--validation-states=0", "--workers=1", "--json"
+    guessed, real = cm6(*command, "--dry-run"), cm6(*command, "--out", tmp_path / "data")
+    assert guessed["estimate"]["sampled_share"] < 0.15
+    for name in ("games_read", "plies", "states"):
+        assert guessed[name] == pytest.approx(real[name], rel=0.1), name
+    size = sum(map(len, contents(tmp_path / "data").values()))
+    assert guessed["estimate"]["disk_bytes"] == pytest.approx(size, rel=0.1)

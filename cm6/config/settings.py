@@ -95,6 +95,7 @@ class Shape(Options):
     dropout: BelowOne = 0.0
     attention: Literal["matmul", "sdpa", "auto"] = "matmul"
     geometry_bias: Annotated[float, Field(ge=-1e4, le=1e4)] = 4.0
+    tactics: bool = False
     value_weight: Annotated[float, Field(ge=0, le=1e4)] = 0.0
 
     @model_validator(mode="after")

@@ -54,6 +54,6 @@ class CausalTask(CausalModel):
     def __init__(self, data: RowFormat, **options: Any) -> None:
         if data.vocabulary is None:
             raise UserError(f"The causal model reads tokens, not {data.layout}. Name a task of your own in model.kind.")
-        if options.get("value_weight"):
-            raise UserError("model.value_weight is for model.kind: board, which has the value head. Leave it out.")
+        if for_board := [name for name in ("value_weight", "tactics") if options.get(name)]:
+            raise UserError(f"model.{for_board[0]} is for model.kind: board. Leave it out.")
         super().__init__(Shape.of(options), data)

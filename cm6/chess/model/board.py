@@ -11,6 +11,7 @@ from cm6.chess import context
 from cm6.chess.model import features
 from cm6.chess.model.geometry import geometry_biases
 from cm6.chess.model.sight import SIGHT_FEATURES, Sight
+from cm6.chess.model.tactics import HINTS, SQUARE_HINTS, Tactics
 from cm6.chess.model.value import ValueHead, value_targets
 from cm6.chess.rows import CONTEXT_SLOTS, NO_PROMOTION, TARGET_CLASSES
 from cm6.config.settings import Shape
@@ -41,6 +42,10 @@ class BoardModel(Model):
         self.destinations = nn.Parameter(0.02 * torch.randn(64, width))
         self.promotion = nn.Linear(2 * width, _PROMOTIONS)
         self.value, self._value_weight = ValueHead(width) if settings.value_weight else None, settings.value_weight
+        self.tactics = Tactics() if settings.tactics else None
+        if self.tactics:
+            self.hints_in, self.hint_weights = nn.Linear(SQUARE_HINTS, width, bias=False), nn.Linear(width, HINTS)
+            nn.init.normal_(self.hints_in.weight, std=0.15)
 
     def embed(self, x_BT: Tensor) -> Tensor:
         """The trunk reads only the context."""
@@ -48,6 +53,8 @@ class BoardModel(Model):
         game_BD = self.game_in(features.game_features(context_BT))
         pieces_BTP = features.piece_flags(context_BT)
         own_BTD = self.square_in(torch.cat([pieces_BTP, features.square_marks(context_BT)], 2))
+        if self.tactics:
+            own_BTD = own_BTD + self.hints_in(self.tactics(self.sight, pieces_BTP, self._reach(context_BT))[0])
         return self.squares + (own_BTD + self.sight_in(self.sight.neighbours(pieces_BTP)) + game_BD[:, None])
 
     def predict(self, h_BTD: Tensor, x_BT: Tensor) -> Tensor:
@@ -70,11 +77,19 @@ class BoardModel(Model):
             "value_loss": (self._value_weight, -(value_targets(batch["result"], batch["eval"]) * chances_B3).sum(1))
         }
 
+    def _reach(self, context_BT: Tensor) -> Tensor:
+        return self.sight.reach(features.piece_flags(context_BT), features.en_passant_flags(context_BT))
+
     def _read_off(self, h_BTD: Tensor, context_BT: Tensor, squares_BM2: Tensor) -> Tensor:
         """Every pair of squares gets a score, and a from-square is as likely as all its moves together."""
-        reach_BTT = self.sight.reach(features.piece_flags(context_BT), features.en_passant_flags(context_BT))
+        reach_BTT = self._reach(context_BT)
         keys_BTD = h_BTD * h_BTD.shape[-1] ** -0.5 + self.destinations
         moves_BTT = self.query(h_BTD) @ keys_BTD.mT + _OUT_OF_REACH * (reach_BTT - 1)
+        if self.tactics:  # Each piece weighs the hints about its own moves.
+            pieces_BTP = features.piece_flags(context_BT)
+            weights_BTPK = pieces_BTP[..., 1:7, None] * self.hint_weights(h_BTD)[:, :, None]
+            hints_BPKT = self.tactics(self.sight, pieces_BTP, reach_BTT)[1]
+            moves_BTT = moves_BTT + weights_BTPK.flatten(2) @ hints_BPKT.flatten(1, 2)
         black_B = features.black_to_move(context_BT)
         flags_BFT = features.square_flags(black_B, squares_BM2.flatten(1)).mT.to(h_BTD.dtype)
         moved_BM2D = (flags_BFT @ h_BTD).unflatten(1, (-1, 2))  # the two squares' tokens

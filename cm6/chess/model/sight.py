@@ -32,10 +32,14 @@ class Sight(nn.Module):
 
     def neighbours(self, pieces_BTP: Tensor) -> Tensor:
         """From each square, how many of each piece are a rook, bishop, knight, king or either pawn move away."""
-        men_BTP, clear_BTT = pieces_BTP[..., 1:], self._clear(pieces_BTP)
-        along_BNP = (clear_BTT[:, None] * self.lines_2TT.to(clear_BTT.dtype)).flatten(1, 2) @ men_BTP
-        near_BNP = self.steps_NT @ men_BTP
+        men_BTP = pieces_BTP[..., 1:]
+        along_BNP, near_BNP = self.along_lines(pieces_BTP, men_BTP), self.steps_NT @ men_BTP
         return torch.cat([along_BNP, near_BNP], 1).unflatten(1, (-1, 64)).transpose(1, 2).flatten(2)
+
+    def along_lines(self, pieces_BTP: Tensor, marks_BTF: Tensor) -> Tensor:
+        """The sum of the marks that a rook would reach from each square, and then the same for a bishop."""
+        clear_BTT = self._clear(pieces_BTP)
+        return (clear_BTT[:, None] * self.lines_2TT.to(clear_BTT.dtype)).flatten(1, 2) @ marks_BTF
 
     def reach(self, pieces_BTP: Tensor, en_passant_BT: Tensor) -> Tensor:
         """1 where a piece of the mover's can go from one square to another, if checks and castling rights allow."""

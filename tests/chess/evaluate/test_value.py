@@ -50,7 +50,14 @@ def judge(tmp_path_factory):
     folder = tmp_path_factory.mktemp("value")
     (folder / "games.pgn").write_text(games_at_odds(range(250))[0])
     prepare_chess(Recipe([folder / "games.pgn"], layout="v2", validation_share=0.1), folder / "data", 1)
-    settings = "model.value_weight=1", "model.layers=1", "train.lanes=1", "train.micro_batch=16", "train.lr=0.03"
+    settings = (
+        "model.value_weight=1",
+        "model.tactics=true",
+        "model.layers=1",
+        "train.lanes=1",
+        "train.micro_batch=16",
+        "train.lr=0.03",
+    )
     return Run(folder / "run", folder / "data", settings).train()
 
 

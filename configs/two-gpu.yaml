@@ -1,4 +1,4 @@
-# The full 16 million states on a two-GPU node. These values are a starting point: they have not been tried on a GPU.
+# 16 million states or more on a two-GPU node. These values are a starting point: they have not been tried on a GPU.
 model:
   kind: board
   width: 512

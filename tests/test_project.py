@@ -52,7 +52,7 @@ def test_preparing_and_inspecting_need_no_torch(games, reference, tmp_path):
 
 
 def test_training_needs_no_chess_library(run):
-    done = without(["chess", "zstandard"], "cm6.train", *run.arguments())
+    done = without(["chess", "numba", "zstandard"], "cm6.train", *run.arguments())
     assert done.returncode == 0, done.stderr
 
 

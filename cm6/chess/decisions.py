@@ -1,6 +1,7 @@
 """The kind of rows that chess makes: a context with ties for its target, labelled by source, phase and kind."""
 
 from abc import abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from itertools import product
 from typing import Any, ClassVar
@@ -132,8 +133,8 @@ class Decisions(Curriculum):
         slices |= {f"kind_{name}": kind == value for value, name in enumerate(KINDS)}
         return slices | {f"showing_{value}": (showings == value) & (kind != ORDINARY) for value in range(SHOWINGS)}
 
-    def repeated(self) -> dict[str, Array]:
-        return {KINDS[kind]: self.kind == kind for kind in (BOOK, EXACT)}
+    def repeated(self) -> Iterator[tuple[str, Array]]:
+        return ((KINDS[kind], self.kind == kind) for kind in (BOOK, EXACT))
 
     def theory(self) -> Array:
         return self.kind != ORDINARY

@@ -45,7 +45,8 @@ def _add_chess_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--syzygy", type=Path, metavar="DIR", help="a folder of Syzygy tables (.rtbw and .rtbz)")
     target = parser.add_mutually_exclusive_group(required=True)
     target.add_argument("--out", type=Path, metavar="DIR", help="the new curriculum")
-    target.add_argument("--dry-run", action="store_true", help="estimate its states, disk and time from a sample")
+    about = "estimate one pass's states, disk and time from a sample; exact reads all, and only reports"
+    target.add_argument("--dry-run", nargs="?", const="sample", choices=("sample", "exact"), help=about)
     about = "v2 takes a third of the disk, and keeps results and evaluations (default: %(default)s)"
     parser.add_argument("--layout", choices=LAYOUTS, default=Recipe.layout, help=about)
     parser.add_argument("--shard", type=_shard, metavar="I/N", help="only one share of the games, for `cm6 join`")
@@ -136,7 +137,7 @@ def _prepare_chess(arguments: argparse.Namespace) -> Answer:
         raise UserError("A shard is one pass. Give --passes to `cm6 join`.")
     arguments.filters = filters_of(arguments, 0), filters_of(arguments, 1)
     recipe = Recipe(**{field.name: getattr(arguments, field.name) for field in fields(Recipe)})
-    if arguments.dry_run:
+    if arguments.dry_run == "sample":
         report = estimate(recipe, arguments.workers)
     else:
         report = in_passes(arguments, lambda out: prepare_chess(recipe, out, arguments.workers))

@@ -54,13 +54,11 @@ def add_passes_flag(parser: argparse.ArgumentParser) -> None:
 
 def in_passes(arguments: argparse.Namespace, prepare: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
     """`prepare` is given its folder, which is None in a dry run."""
-    from cm6.data.manifest import read_manifest
     from cm6.mix.build import with_passes
 
     if arguments.passes == 1 or arguments.out is None:
         return prepare(arguments.out)
-    report = with_passes(prepare, arguments.out, arguments.passes, arguments.seed)
-    return report | {"schedule_entries": read_manifest(arguments.out).schedule_entries}
+    return with_passes(prepare, arguments.out, arguments.passes, arguments.seed)
 
 
 def whole_number(text: str) -> int:

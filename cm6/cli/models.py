@@ -116,7 +116,7 @@ def _sample(arguments: argparse.Namespace) -> Answer:
 def _export(arguments: argparse.Namespace) -> Answer:
     from cm6.store.export import write_export
     from cm6.store.weights import load_weights
-    from cm6.text.codec import tokenizer_home
+    from cm6.text.codec import sound_tokenizer, tokenizer_home
     from cm6.text.hf_export import export_hf
 
     model, name = arguments.model, "export" if arguments.format == "cm6" else "hf"
@@ -130,6 +130,8 @@ def _export(arguments: argparse.Namespace) -> Answer:
         report = export_hf(weights, out, arguments.data)
     else:
         if weights.rows.tokenizer:
-            files[TOKENIZER] = (tokenizer_home(weights, arguments.data) / TOKENIZER).read_bytes()
+            files[TOKENIZER] = sound_tokenizer(
+                tokenizer_home(weights, arguments.data), weights.rows.tokenizer
+            ).read_bytes()
         report = write_export(weights, out, files)
     return report, f"Wrote {', '.join(report['files'])} in {out}, with the weights after step {report['step']:,}."

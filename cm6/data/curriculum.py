@@ -128,9 +128,10 @@ class Curriculum(ABC):
         """Flags for the parts of some entries whose means are charted apart."""
         return {}
 
-    def repeated(self) -> dict[str, Array]:
-        """Flags for the groups of states whose loss is followed from one showing to the next."""
-        return {"all": np.ones(self.states, bool)} if self.most_showings > 1 else {}
+    def repeated(self) -> Iterator[tuple[str, Array]]:
+        """Flags for each group of states whose loss is followed from one showing to the next."""
+        if self.most_showings > 1:
+            yield "all", np.ones(self.states, bool)
 
     def theory(self) -> Array | None:
         """Flags for the states that come in windows of their own, at whose edges the probes are scored."""

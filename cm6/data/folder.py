@@ -1,5 +1,6 @@
 """Opens a curriculum as read-only memory maps."""
 
+import errno
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from cm6.data.manifest import READY, SCHEDULE, Manifest, parts_of, read_manifest
 from cm6.data.mixed import Mixed
 from cm6.data.schedule import ENTRY
 from cm6.errors import UserError
+from cm6.files import allow_open_files
 
 REMEDY = "Restore the folder from a copy, or prepare it again."
 
@@ -19,6 +21,7 @@ def open_curriculum(folder: Path) -> Curriculum:
     """Open a curriculum without checking it, as a report does."""
     manifest = read_manifest(folder)
     kind = kind_of(manifest)
+    allow_open_files()
     parts = {name: open_curriculum(path) for name, (path, _) in parts_of(folder, manifest).items()}
     try:
         # Plain arrays over the maps: indexing an np.memmap costs a Python call each time.
@@ -26,6 +29,8 @@ def open_curriculum(folder: Path) -> Curriculum:
         stored |= {name: np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r")) for name in kind.stored(manifest)}
         return kind.of(folder, manifest, np.asarray(np.memmap(folder / SCHEDULE, ENTRY, mode="r")), stored)
     except (OSError, ValueError, EOFError) as error:
+        if isinstance(error, OSError) and error.errno == errno.EMFILE:
+            raise UserError(f"{folder} needs more open files than this system allows. Raise `ulimit -Hn`.") from error
         raise UserError(f"{folder} has a missing or damaged file ({error}). {REMEDY}") from error
 
 

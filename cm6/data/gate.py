@@ -1,7 +1,6 @@
 """The gate that the trainer's data must pass, at the launch and again before each checkpoint."""
 
 import os
-import resource
 import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +11,7 @@ from cm6.data.folder import REMEDY, kind_of, open_curriculum, ready_manifest
 from cm6.data.manifest import SCHEDULE, Manifest, files_of, parts_of
 from cm6.data.schedule import ENTRY
 from cm6.errors import RunFailure, UserError
-from cm6.files import sha256_file
+from cm6.files import allow_open_files, sha256_file
 
 _SMALL = 64 << 20  # bytes. Reading this much again is cheaper than trusting the file system's times.
 
@@ -27,7 +26,7 @@ class Verified:
         manifest = ready_manifest(folder)
         _check_files(folder, manifest)
         self._folder, self._hashes, self._paths = folder, manifest.hashes(), files_of(folder, manifest)
-        _allow_open_files(2 * len(self._paths))
+        allow_open_files()
         self._files = {name: os.open(path, os.O_RDONLY) for name, path in self._paths.items()}
         for descriptor in self._files.values():
             weakref.finalize(self, os.close, descriptor)
@@ -77,12 +76,6 @@ class Verified:
         return next(
             (name for name, sha256 in zip(self._files, found, strict=True) if sha256 != self._hashes[name]), None
         )
-
-
-def _allow_open_files(count: int) -> None:
-    """A mix of many parts needs more than the usual 1,024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2 * count + 512)), hard))
 
 
 def _check_files(folder: Path, manifest: Manifest) -> None:

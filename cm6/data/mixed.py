@@ -1,5 +1,6 @@
 """A mix as a kind of rows: its states are its parts', one part after another."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -46,7 +47,8 @@ class Mixed(Curriculum):
         return answers
 
     def rows(self, ids: Array, ties: Array) -> Rows:
-        asked = [piece for piece in self._split(ids) if len(piece[1])] or self._split(ids)[:1]
+        pieces = self._split(ids)
+        asked = [piece for piece in pieces if len(piece[1])] or pieces[:1]
         found = []
         for part, places, own in asked:
             try:
@@ -116,9 +118,9 @@ class Mixed(Curriculum):
         by_part = {f"part_{name}": which == index for index, name in enumerate(self.parts)}
         return by_part | {f"pass_{number}": passes == number for number in np.unique(passes).tolist()}
 
-    def repeated(self) -> dict[str, Array]:
+    def repeated(self) -> Iterator[tuple[str, Array]]:
         cells = self.cells()
-        return {name: cells == index for index, name in enumerate(self.parts)}
+        return ((name, cells == index) for index, name in enumerate(self.parts))
 
     def charts(self, measures: tuple[str, ...]) -> Charts:
         charts = {f"{one.capitalize()} by {label}": f"{one}/{label}_" for one in measures for label in ("part", "pass")}

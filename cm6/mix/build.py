@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from fractions import Fraction
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
@@ -26,8 +26,6 @@ from cm6.store.identity import describe, differences
 from cm6.tables import table
 from cm6.types import Array
 
-Report = TypeVar("Report")
-
 _CHUNK_VALUES = 1 << 22
 
 
@@ -39,13 +37,13 @@ def mix(recipe: Recipe, out: Path | None) -> dict[str, Any]:
         return _write(recipe, folder, _names(recipe.parts))
 
 
-def with_passes(prepare: Callable[[Path], Report], out: Path, passes: float, seed: int) -> Report:
+def with_passes(prepare: Callable[[Path], dict[str, Any]], out: Path, passes: float, seed: int) -> dict[str, Any]:
     """A mix of one part, which `prepare` makes inside it."""
     entry_count(2**40, passes)
     with atomic_folder(out) as folder:
         report = prepare(folder / "part")
-        _write(Recipe((Stage({folder / "part": Fraction(str(passes))}),), seed), folder, ["part"])
-    return report
+        mixed = _write(Recipe((Stage({folder / "part": Fraction(str(passes))}),), seed), folder, ["part"])
+    return report | {"schedule_entries": mixed["schedule_entries"]}
 
 
 def _names(paths: Sequence[Path]) -> list[str]:

@@ -86,9 +86,7 @@ def _from_curriculum(record: Record) -> dict[str, Any]:
         "planned_steps": record.plan.steps,
         "baselines": record.curriculum.manifest.preparation.get("baselines", {}),
         "theory_windows": windows,
-        "loss_by_showing": {
-            name: _loss_by_showing(record, states) for name, states in record.curriculum.repeated().items()
-        },
+        "loss_by_showing": {name: _loss_by_showing(record, states) for name, states in record.curriculum.repeated()},
         "hardest": _hardest(record),
     }
 

@@ -26,7 +26,6 @@ _FREE = (
     "model.dropout",
     "model.attention",
     "model.geometry_bias",
-    "model.value_weight",
     "curriculum.extras",
     "curriculum.sha256",
     "curriculum.tokenizer.sha256",
@@ -64,6 +63,8 @@ class Weights:
     def check_fits(self, child: Identity) -> None:
         """Of a user's task, only the names and shapes of its weights can tell, when they are loaded."""
         changes = {name: pair for name, pair in differences(self.identity, child).items() if not name.startswith(_FREE)}
+        if self.identity["model"].get("value_weight") and child["model"].get("value_weight"):
+            changes.pop("model.value_weight", None)  # Both have the head.
         if set(changes.get("curriculum.layout", ())) == builtin.ALIKE:
             del changes["curriculum.layout"]
         kinds = {self.identity["model"]["kind"], child["model"]["kind"]}

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from cm6.data.curriculum import Curriculum
-from cm6.data.manifest import TOKENIZER, RowFormat
+from cm6.data.manifest import TOKENIZER, RowFormat, TokenizerFormat
 from cm6.errors import UserError
 from cm6.files import sha256_file
 from cm6.store.folder import home_of
@@ -77,9 +77,13 @@ def codec_in(folder: Path, rows: RowFormat) -> Codec:
         return Characters(rows.alphabet) if rows.alphabet else Numbers(rows.classes)
     from cm6.text.subwords import Subwords
 
-    if sha256_file(folder / TOKENIZER) != rows.tokenizer.sha256:
+    return Subwords(sound_tokenizer(folder, rows.tokenizer), rows.tokenizer.end_token)
+
+
+def sound_tokenizer(folder: Path, stored: TokenizerFormat) -> Path:
+    if sha256_file(folder / TOKENIZER) != stored.sha256:
         raise UserError(f"{folder / TOKENIZER} has changed since cm6 stored it. Restore it from a copy.")
-    return Subwords(folder / TOKENIZER, rows.tokenizer.end_token)
+    return folder / TOKENIZER
 
 
 def curriculums_codec(curriculum: Curriculum) -> Codec:

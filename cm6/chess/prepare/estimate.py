@@ -21,7 +21,7 @@ SAMPLE = 24 << 20  # characters of PGN, or a twentieth of it for python-chess
 _SMALL = 8  # A sample that is so many times smaller shows how much of the cost is fixed.
 _COUNTS = (
     *("games_read", "games_used", "games_cut_at_null_move", "validation_games", "plies", "plies_filtered_out"),
-    *("skipped", "unread", "sources", "theory", "states", "schedule_entries"),
+    *("skipped", "unread", "sources", "theory", "states", "schedule_entries", "test_games"),
 )
 
 
@@ -44,18 +44,22 @@ def estimate(recipe: Recipe, workers: int | None = None) -> dict[str, Any]:
     find_files(recipe.book, books.SUFFIXES)
     if recipe.syzygy:
         Tablebases(recipe.syzygy)
-    games_alone = replace(recipe, book=(), syzygy=None, validation_states=0)
+    first, second = (replace(own, since=None, before=None) for own in recipe.filters)  # A dump is in order of time.
+    games_alone = replace(recipe, book=(), syzygy=None, validation_states=0, filters=(first, second))
     try:
         large = _trial(games_alone, share, workers)  # The first may have to compile.
     except UserError as error:
-        raise UserError(f"In the first {100 * share:.2g}% of the input, which a dry run reads: {error}") from error
+        cause = (
+            f"A dry run reads the first {100 * share:.2g}% of the input, and `--dry-run exact` all of it. In that part"
+        )
+        raise UserError(f"{cause}: {error}") from error
     seconds = _fastest(games_alone, share, workers, large.seconds)
-    fixed = max(0.0, (_SMALL * _fastest(games_alone, share / _SMALL, workers, seconds) - seconds) / (_SMALL - 1))
-    report = large.report | {name: _scaled(large.report[name], 1 / share) for name in _COUNTS}
+    small = _fastest(games_alone, share / _SMALL, workers, seconds)
+    fixed = min(max(0.0, (_SMALL * small - seconds) / (_SMALL - 1)), seconds / 2)
+    report = large.report | {name: _scaled(large.report[name], 1 / share) for name in _COUNTS if name in large.report}
     offered = report["plies"] * report["validation_games"] // report["games_used"]
     report["validation_states"] = min(offered, recipe.own_share(recipe.validation_states))
     report["states"] = min(report["states"], recipe.state_limit)
-    fixed = min(fixed, seconds / 2)
     return report | _estimate(share, fixed + (seconds - fixed) / share, large.disk_bytes / share)
 
 
@@ -84,7 +88,7 @@ def _fastest(recipe: Recipe, share: float, workers: int | None, so_far: float) -
 def _trial(recipe: Recipe, share: float, workers: int | None) -> _Trial:
     if share < 1:
         _, shards = recipe.shard or (1, 1)
-        recipe = replace(recipe, max_states=max(SOURCES, round(share * recipe.state_limit)) * shards)
+        recipe = replace(recipe, max_states=max(SOURCES, min(round(share * recipe.state_limit), SAMPLE)) * shards)
     with tempfile.TemporaryDirectory() as temporary:
         out, started = Path(temporary, "sample"), time.perf_counter()
         report = prepare_chess(recipe, out, workers, share)

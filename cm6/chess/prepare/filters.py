@@ -39,6 +39,8 @@ class Filters:
                     object.__setattr__(self, name, date.fromisoformat(re.sub("[./]", "-", str(day))).isoformat())
                 except ValueError:
                     raise UserError(f"--{name} takes a day such as 2024-06-30, not {day!r:.40}.") from None
+        if self.since and self.before and self.since >= self.before:
+            raise UserError("--since is not earlier than --before, so no game could pass. Swap them.")
         for wanted in self.time_control:
             if wanted.lower() not in SPEEDS and not read_time_control(wanted):
                 raise UserError(f"--time-control takes {', '.join(SPEEDS)} or seconds such as 180+2, not {wanted!r}.")
@@ -65,8 +67,10 @@ class Filters:
             min(ratings) < (self.min_rating or 0) or (self.max_rating is not None and max(ratings) > self.max_rating)
         ):
             return "rating", "the ratings are " + " and ".join(str(elo) if elo >= 0 else "unknown" for elo in ratings)
-        if (self.since or self.before) and not self._wants_day(day := tags.get("utcdate") or tags.get("date", "?")):
-            return "date", f"the date is {day[:40]!r}"
+        if self.since or self.before:
+            day = tags["utcdate"] if tags.get("utcdate", "")[:1].isdigit() else tags.get("date", "?")
+            if not self._wants_day(day):
+                return "date", f"the date is {day[:40]!r}"
         given = tags.get("timecontrol", "?").strip()
         if self.time_control and not self._wants_time_control(given, control):
             return "time_control", f"the time control is {given[:40]!r}, which is {_speed(given, control) or 'unknown'}"

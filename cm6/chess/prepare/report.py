@@ -50,5 +50,5 @@ def _estimate_text(estimate: dict[str, float]) -> str:
         return f"It takes {cost}."
     return (
         f"All figures are estimates, from the first {100 * estimate['sampled_share']:.2g}% of each file "
-        f"and without books and tablebases: about {cost}."
+        f"and without books, tablebases and filters on dates: about {cost}."
     )

@@ -1,5 +1,6 @@
 """Shards: curricula that each hold their own share of one input's games, and the mix that joins them."""
 
+import zlib
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from fractions import Fraction
@@ -31,7 +32,8 @@ def own_games(batch: GameBatch, recipe: Recipe) -> GameBatch:
     hashes[places.searchsorted(replayed.ids)] = game_hashes(replayed.lines, recipe.seed)
     between = Tally()
     between.add(batch.between)
-    between.games.update(input=len(hashes), input_hash=int((hashes >> 40).sum()))
+    tags = sum(zlib.crc32(text.header.encode()) for text in batch.texts)
+    between.games.update(input=len(hashes), input_hash=tags + int((mix(hashes, places) >> 40).sum()))
     own = np.flatnonzero(recipe.owns(hashes)).tolist()
     texts, files, numbers = ([column[index] for index in own] for column in (batch.texts, batch.files, batch.numbers))
     return replace(batch, texts=texts, files=files, numbers=numbers, between=between)
@@ -41,7 +43,10 @@ def shard_record(recipe: Recipe, tally: Tally, book_positions: int) -> dict[str,
     """For the report. All the shards of one input have the same `made_from`."""
     number, count = recipe.shard or (1, 1)
     made_from = {name: value for name, value in asdict(recipe).items() if name not in _NOT_COMPARED}
-    made_from |= {"filters": [own.in_use() for own in recipe.filters], "sources": list(recipe.sources)}
+    made_from |= {
+        "filters": [own.in_use() for own in recipe.filters],
+        "paths_by_source": [len(recipe.source0), len(recipe.source1)],
+    }
     made_from |= {"shards": count, "games": tally.games["input"], "games_hash": tally.games["input_hash"]}
     return {"number": number, "made_from": made_from | {"book": book_positions, "syzygy": bool(recipe.syzygy)}}
 

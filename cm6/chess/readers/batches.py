@@ -25,6 +25,7 @@ from cm6.types import Array
 _BATCH_GAMES = 2000
 _BATCH_CHARACTERS = 8 << 20
 _LEAST_QUOTA = 1 << 14  # bytes
+_FEW_FILES = 100
 
 
 @dataclass(frozen=True)
@@ -128,14 +129,15 @@ def game_batches(
 
 
 def _quotas(paths: Sequence[Path], share: float) -> Iterator[float | None]:
-    """How many bytes to read of each file, or None for all. Small files save up their shares for one of them."""
+    """How many bytes to read of each file, or None for all. Of many files, several save up their shares for one."""
     owed = 0.0
     for index, path in enumerate(paths):
         if share >= 1:
             yield None
             continue
         owed += share * (size := path.stat().st_size)
-        quota = min(owed, size) if owed >= min(size, _LEAST_QUOTA) or index == len(paths) - 1 else 0
+        due = owed >= min(size, _LEAST_QUOTA) or len(paths) - index <= _FEW_FILES
+        quota = min(owed, size) if due else 0
         owed -= quota
         yield None if quota == size else quota
 

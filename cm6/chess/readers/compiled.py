@@ -22,5 +22,7 @@ def compiled(function: Function, **options: Any) -> Function:
     users_own, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(_CACHE)
     try:
         return cast(Function, numba.njit(cache=True, error_model="numpy", **options)(function))
+    except RuntimeError:  # It can write nowhere.
+        return cast(Function, numba.njit(error_model="numpy", **options)(function))
     finally:
         numba.config.CACHE_DIR = users_own

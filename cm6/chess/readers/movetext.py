@@ -108,8 +108,8 @@ def _find_words(text: Array, stops: Array) -> tuple[Array, Array, Array]:
                     continue
                 if dots > digits and not _ZERO <= text[dots] <= _NINE:  # not 0.5-0.5
                     start = dots
-                if text[start] == _BRACKET:  # It must not pass for a command.
-                    at = start + 1
+                if text[start] == _BRACKET:  # It must not pass for a command, and is odd by itself.
+                    at, comment_end = start + 1, stop
 
             slot = 0
             for index in range(start, at):

@@ -31,16 +31,15 @@ def result_at_end(text: str) -> int:
 
 
 def centipawns(comment: str) -> int | None:
-    """The comment's %eval. A mate in n moves is MATE - n.
+    """The comment's %eval. A mate in n moves is MATE - n, and #0, after a mate, says nothing of any move.
 
     >>> [centipawns(f"[%eval {text}]") for text in ("0.29", "-1.5,22", "3", "#-2", "24,18", "#0")]
     [29, -150, 300, -31998, None, None]
     """
-    if not (found := _EVAL.search(comment)):
+    if not (found := next((one for one in _EVAL.finditer(comment) if not one[1] or int(one[1])), None)):
         return None
     if found[1]:
-        moves = int(found[1])
-        return (MATE if moves > 0 else -MATE) - moves if moves else None
+        return (MATE if (moves := int(found[1])) > 0 else -MATE) - moves
     return max(-_MOST_CENTIPAWNS, min(round(100 * float(found[2] or found[3])), _MOST_CENTIPAWNS))
 
 

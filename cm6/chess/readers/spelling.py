@@ -13,7 +13,7 @@ _SCORE = r"(?:1/2|½|0[.,]5|[01]F?)"
 _FORFEIT = rf"[+{DASHES}][/:][+{DASHES}]"
 _ZEROS = rf"0[{DASHES}]0"
 # Not 0-0, which may be castling, nor +/-, which may be an evaluation.
-RESULT = rf"\*|(?!{_ZEROS}){_SCORE}[ ]?[:{DASHES}][ ]?{_SCORE}|(?:1/2|½)(?!\S)"
+RESULT = rf"\*|(?!{_ZEROS}){_SCORE}[ ]?[:{DASHES}][ ]?{_SCORE}|(?:1/2|½)(?![^\s(){{;])"
 DOUBTFUL_RESULT = rf"{_ZEROS}|{_FORFEIT}"
 DOUBLE_FORFEIT = re.compile(_ZEROS)
 

@@ -17,6 +17,7 @@ from cm6.chess.readers.lines import move_of
 from cm6.chess.readers.moves import Moves, legal_moves, mating_moves
 from cm6.chess.readers.syzygy import Table
 from cm6.errors import UserError
+from cm6.files import allow_open_files
 from cm6.types import Array
 
 _SPOILED = 100  # plies, which a table adds to a spoiled win or loss
@@ -26,6 +27,7 @@ class Tablebases:
     def __init__(self, folder: Path) -> None:
         if not folder.is_dir():
             raise UserError(f"{folder} is not a folder. --syzygy takes the folder with the .rtbw and .rtbz files.")
+        allow_open_files()
         self._folder, self._tables = folder, dict[Path, Table]()
         names = (path.stem for path in folder.glob("*.rtbw") if path.with_suffix(".rtbz").exists())
         self.endings = sorted(filter(chess.syzygy.is_tablename, names))  # such as KRvKP
@@ -41,7 +43,8 @@ class Tablebases:
         """The mates, or else the moves that are best by outcome and then by progress. None if the tables can't tell."""
         count, mates, moves = boards.shape[1], mating_moves(boards), legal_moves(boards)
         known = boards[bb.CASTLING] == 0
-        moves = moves.take(known[moves.position] & ~np.isin(moves.position, mates.position))
+        in_reach = known & (np.bitwise_count(bb.occupied(boards)) <= self.max_pieces + 1)
+        moves = moves.take(in_reach[moves.position] & ~np.isin(moves.position, mates.position))
         outcomes = -self.outcomes(moves.played_on(boards))
         best = outcomes == _highest(outcomes, moves, count)[moves.position]
         moves, outcomes = moves.take(best), outcomes[best]
@@ -111,7 +114,7 @@ class Tablebases:
                 try:
                     self._tables[path] = self._tables.get(path) or Table(path)
                     found[which] = read(self._tables[path], which)
-                except (OSError, IndexError, KeyError, ValueError) as error:
+                except (IndexError, KeyError, ValueError) as error:
                     raise UserError(f"The table {path} is damaged: {error}. Download it again.") from error
         return found
 

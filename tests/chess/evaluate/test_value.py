@@ -123,3 +123,10 @@ def test_exports_carry_the_head(cm6, judge, tmp_path):
 def test_a_head_that_could_learn_nothing_is_refused(run, kind, remedy):
     with pytest.raises(UserError, match=remedy):
         run.train("model.value_weight=0.1", f"model.kind={kind}")
+
+
+def test_a_fine_tune_may_weigh_the_head_otherwise_but_not_drop_it(judge, tmp_path):
+    child = Run(tmp_path / "child", judge.data, (*judge.settings, f"train.init_from={judge.path}", "train.max_steps=1"))
+    with pytest.raises(UserError, match=r"model\.value_weight is 1\.0 in the parent"):
+        child.train("model.value_weight=0")
+    assert child.train("model.value_weight=0.5").state == ("finished", 1)

@@ -39,6 +39,12 @@ def test_a_teacher_forcing_slot_changes_the_next_prediction_and_no_earlier_one(x
         assert (after[:, first_informed] != before[:, first_informed]).any(1).all()
 
 
+def test_the_hints_about_tactics_know_nothing_of_the_move_that_was_played(x):
+    net, other = model(tactics=True), torch.cat([x[:, :120], (x[:, 120:] + 1) % 64], 1)
+    assert torch.equal(net(other)[:, 0], net(x)[:, 0])
+    torch.testing.assert_close(net.read(x[:, :120])(x[:, None, 120:])[:, 0], net(x))
+
+
 @pytest.mark.parametrize("kind", ["board", "causal"])
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("heads", [4, 8])

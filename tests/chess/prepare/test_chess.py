@@ -148,7 +148,8 @@ def test_skipped_games_are_counted_by_reason_and_a_dry_run_reports_the_same(prep
     _, report = prepare(source=tmp_path / "mixed.pgn")
     assert (report["games_read"], report["games_used"]) == (33, 30)
     assert report["skipped"] == {"variant": 2, "illegal_move": 1}
-    assert cm6("prepare", "chess", "--source0", tmp_path / "mixed.pgn", "--dry-run", "--json") == report
+    dry = cm6("prepare", "chess", "--source0", tmp_path / "mixed.pgn", "--dry-run", "--json")
+    assert (dry.pop("estimate")["sampled_share"], dry) == (1, report)
     assert "mixed.pgn, line 9" in cm6("prepare", "chess", "--source0", tmp_path / "mixed.pgn", "--dry-run")
 
 

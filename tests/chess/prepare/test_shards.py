@@ -1,8 +1,12 @@
 """Shards of one input, the estimate of a dry run, and the games that are kept for testing."""
 
+import gc
 import gzip
+import resource
+import shutil
 import zipfile
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -91,8 +95,20 @@ def test_only_all_the_shards_of_one_input_join(cm6, pgn, games, shards, data, tm
     assert "these are missing: 1,3" in refusal(shards[1])
     assert "games_hash is" in refusal(*shards[:2], tmp_path / "other games")
     assert "seed is 20261029" in refusal(*shards[:2], tmp_path / "other seed")
+    assert "shard 2" in refusal(*shards, shutil.copytree(shards[1], tmp_path / "copy"))
     assert "is no shard" in refusal(*shards, data)
     assert not (tmp_path / "all").exists()
+
+
+def test_a_mix_opens_more_files_than_the_usual_limit(cm6, shards, tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for command in (("join", *shards, "--out", tmp_path / "all"), ("inspect", tmp_path / "all")):
+        gc.collect()
+        resource.setrlimit(resource.RLIMIT_NOFILE, (len(list(Path("/proc/self/fd").iterdir())) + 20, limits[1]))
+        try:
+            cm6(*command)
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
 @pytest.mark.parametrize("flags", [["--shard=0/2"], ["--shard=3/2"], ["--shard=1/256"], ["--shard=1/2", "--passes=2"]])
@@ -118,7 +134,8 @@ def test_a_dry_run_estimates_a_large_input_from_a_small_part_of_it(cm6, pgn, tmp
         [text.split(" 20. ")[0] for text in pgn.read_text().split("\n\n")[1:180:2]],
     )
     texts = [
-        f'[WhiteElo "{rng.integers(4000)}"]\n[BlackElo "{rng.integers(4000)}"]\n\n{{{rng.bytes(400).hex()}}} {moves} *\n\n'
+        f'[WhiteElo "{rng.integers(4000)}"]\n[BlackElo "{rng.integers(4000)}"]\n\n'
+        f"{{{rng.bytes(400).hex()}}} {moves} *\n\n"
         for moves in rng.choice(openings, 1500)
     ]
     (folder := tmp_path / "games").mkdir()
@@ -133,6 +150,7 @@ def test_a_dry_run_estimates_a_large_input_from_a_small_part_of_it(cm6, pgn, tmp
     monkeypatch.setattr("cm6.chess.audit.legality._SAMPLE", 10)
     command = "prepare", "chess", "--source0", folder, "--layout=v2", "--validation-states=0", "--workers=1", "--json"
     guessed, real = cm6(*command, "--dry-run"), cm6(*command, "--out", tmp_path / "data")
+    assert form != "pgn" or cm6(*command, "--dry-run", "exact") == real
     assert guessed["estimate"]["sampled_share"] < 0.15
     for name in ("games_read", "plies", "states"):
         assert guessed[name] == pytest.approx(real[name], rel=0.1), name

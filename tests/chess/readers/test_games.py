@@ -37,6 +37,8 @@ TWO = GAME + GAME.replace("e4 e5", "e3 e6")
         ("Nc6", 'Nc6 {as in { this game:\n\n[Event "inside"]\n[Site "?"]\n\n1. d4 *\n}'),
         ("\n\n1.", "\n\n% 1. h4\n1."),
         ("3. Bc4", "\n% 3. h4 {\n3. Bc4"),
+        ("1-0\n\n", "1/2{agreed}\n\n"),
+        ("Nc6", "Nc6 {[%eval #0] [%eval 0.5]}"),
         ("O-O", "0-0"),
         ("O-O", "e1h1"),
         ("O-O", "e1g1"),

@@ -1,4 +1,7 @@
-"""cm6's own lookup of Syzygy tables, against python-chess's. For more: python -m tests.chess.readers.test_tablebases DIR N"""
+"""cm6's own lookup of Syzygy tables, against python-chess's.
+
+For N positions of each ending in any folder: python -m tests.chess.readers.test_tablebases DIR N
+"""
 
 import random
 import shutil

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import Dataset
 
-from cm6.chess.decisions import Decisions
+from cm6.chess.decisions import Wide
 from cm6.data.arrays import Arrays
 from cm6.data.curriculum import Curriculum
 from cm6.torch_private import compile_untimed
@@ -30,7 +30,7 @@ class Rows(Dataset[dict[str, Tensor]]):
         state, _, tie = self.curriculum.schedule[index].item()
         if isinstance(self.curriculum, Arrays):
             return {name: torch.tensor(array[state]) for name, array in self.curriculum.training.items()}
-        assert isinstance(self.curriculum, Decisions)
+        assert isinstance(self.curriculum, Wide)
         x, y = self.curriculum.x[state].astype("int64"), self.curriculum.ties_of(state)[tie].astype("int64")
         x[-2:] = y[:2]
         return {"x": torch.from_numpy(x), "y": torch.from_numpy(y)}

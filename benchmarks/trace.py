@@ -25,11 +25,11 @@ def main() -> None:
     curricula = [
         require_chess(open_curriculum(folder), "This") for folder in (small_curriculum(), curriculum_of(FULL_SIZE))
     ]
-    state = np.flatnonzero(curricula[0].kind == EXACT)[0]
+    states = np.flatnonzero(curricula[0].kind == EXACT)[:1]
     queries = {
         "a step": "--step=5",
-        "a state": f"--state={state}",
-        "a theory position": f"--fen={decode_position(curricula[0].x[state]).fen()}",
+        "a state": f"--state={states[0]}",
+        "a theory position": f"--fen={decode_position(curricula[0].inputs(states)[0]).fen()}",
         "the start position": f"--fen={chess.STARTING_FEN}",
     }
     with tempfile.TemporaryDirectory() as scratch:
@@ -42,7 +42,7 @@ def main() -> None:
             showings = len(json.loads(python(*commands[1]).output)["showings"])
             few, many = alternating(5, *(partial(_seconds, *command) for command in commands))
             rows.append((name, showings, f"{few:.2f} s", f"{many:.2f} s", f"{many / few:.1f}"))
-    sizes = (f"{len(curriculum.x):,} states" for curriculum in curricula)
+    sizes = (f"{len(curriculum.kind):,} states" for curriculum in curricula)
     print(table(rows, ("query", "showings in the large one", *sizes, "ratio")))
 
 

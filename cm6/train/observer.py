@@ -103,7 +103,7 @@ def _introduction(training: Training) -> str:
     setup, plan = training.setup, training.setup.plan
     parameters = sum(weight.numel() for weight in training.learner.task.parameters())
     lines = [
-        f"Training {training.identity['model']['kind']}, a model of {parameters:,} parameters, on {setup.hardware.name}, "
+        f"Training {training.identity['model']['kind']} with {parameters:,} parameters on {setup.hardware.name}, "
         f"{plan.settings.lanes} lanes of {plan.settings.micro_batch:,} rows on {setup.team.size} process(es), "
         f"{plan.steps:,} steps."
     ]

@@ -21,7 +21,7 @@ def check_rows(arrays: Rows, manifest: Manifest) -> str:
             pairs, fields, captured = rows[:, :32], rows[:, 32:41], rows[:, 42::2]
             for bad in ((pairs >= 13 << 4) | (pairs & 15 >= 13), fields - _LEAST > _MOST - _LEAST, captured >= 13 << 4):
                 if bad.any():
-                    forbid(bad.any(axis=1), f"{noun} {{}} has a token out of range", part.start)
+                    forbid(np.count_nonzero(bad, axis=1) > 0, f"{noun} {{}} has a token out of range", part.start)
     return "tokens, targets and results in range"
 
 

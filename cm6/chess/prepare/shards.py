@@ -35,8 +35,8 @@ def own_games(batch: GameBatch, recipe: Recipe) -> GameBatch:
     tags = sum(zlib.crc32(text.header.encode()) for text in batch.texts)
     between.games.update(input=len(hashes), input_hash=tags + int((mix(hashes, places) >> 40).sum()))
     own = np.flatnonzero(recipe.owns(hashes)).tolist()
-    texts, files, numbers = ([column[index] for index in own] for column in (batch.texts, batch.files, batch.numbers))
-    return replace(batch, texts=texts, files=files, numbers=numbers, between=between)
+    files, numbers = ([column[index] for index in own] for column in (batch.files, batch.numbers))
+    return replace(batch, texts=[batch.texts[index] for index in own], files=files, numbers=numbers, between=between)
 
 
 def shard_record(recipe: Recipe, tally: Tally, book_positions: int) -> dict[str, Any]:

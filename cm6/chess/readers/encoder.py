@@ -1,6 +1,7 @@
 """The one encoder: lines of play in, and a packed context for each move out, or a row in the layout of cm6.context."""
 
 from collections.abc import Sequence
+from typing import Any
 from dataclasses import dataclass
 
 import numpy as np
@@ -73,10 +74,10 @@ def _contexts(lengths: Array, players: Array, boards: Array, by_ply: Array) -> A
             for bit, corner in enumerate(context.CASTLING_ROOKS):
                 rights |= 1 << bit if boards[bb.CASTLING, ply] & bb.BIT[corner] else 0
             file, repetitions = 1 + (lowest(passed) & 7) if passed else 0, min(by_ply[1, ply], _MOST_REPETITIONS)
-            rules = 1 + black, 1 + rights, 1 + file, 1 + by_ply[0, ply], 1 + repetitions
+            rules: Any = 1 + black, 1 + rights, 1 + file, 1 + by_ply[0, ply], 1 + repetitions
             who = players[black, line], players[1 - black, line], by_ply[2, ply], players[2, line]
-            for field, value in enumerate(rules + who):
-                rows[ply, packed.FIELDS_AT + field] = value
+            for field, token in enumerate(rules + who):
+                rows[ply, packed.FIELDS_AT + field] = token
 
             if ply > stop - length:
                 origin, target = by_ply[3, ply - 1], by_ply[4, ply - 1]

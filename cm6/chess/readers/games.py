@@ -75,10 +75,8 @@ def result_of(text: GameText) -> int:
 
 
 def _results(text: GameText) -> set[int]:
-    ending = text.movetext.rstrip()[-10:]
-    if ending.endswith((" 1-0", " 0-1")):  # So that the cache knows most.
-        ending = ending[-3:]
-    return {result_at_end(text.tags.get("result", "")[:40]), result_at_end(ending)} - {NO_RESULT}
+    tag, ending = text.tags.get("result", "")[:40], text.movetext.rstrip()[-10:]
+    return {result_at_end(tag), result_at_end(tag if tag and ending.endswith(f" {tag}") else ending)} - {NO_RESULT}
 
 
 def replay(text: GameText, doubts: Doubts | None = None) -> tuple[Line, bool]:

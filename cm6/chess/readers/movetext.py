@@ -13,9 +13,23 @@ import numpy as np
 
 from cm6.chess.readers.bitboards import KINGS, PAWNS
 from cm6.chess.readers.clocks import names_a_clock, seconds_left
-from cm6.chess.readers.compiled import compiled
+from cm6.chess.readers.compiled import compiled, inlined
 from cm6.chess.readers.outcomes import centipawns, has_unreadable_eval
 from cm6.chess.readers.pgn import tokens
+from cm6.chess.readers.signs import (
+    BRACE,
+    BRACKET,
+    DIGITS,
+    END_BRACE,
+    END_BRACKET,
+    NEWLINE,
+    NEWLINES,
+    NO_BRACES,
+    PERCENT,
+    SEMICOLON,
+    any_of,
+    past,
+)
 from cm6.chess.readers.spelling import DOUBLE_FORFEIT, standard
 from cm6.types import Array
 
@@ -38,10 +52,9 @@ _MARKS = {"open": OPEN, "close": CLOSE, "result": RESULT}
 _CASTLES = {"O-O": chess.G1, "O-O-O": chess.C1}
 _LONGEST_WORD = 100
 
-_LETTER, _SPACE, _SIGN = range(3)
-_CLASSES = np.array([_SIGN if sign in "{();" else sign.isspace() for sign in map(chr, range(128))] + [_LETTER] * 128)
-_NEWLINE, _PERCENT, _DOT, _ZERO, _NINE, _SEMICOLON = b"\n%.09;"
-_BRACKET, _END_BRACKET, _BRACE, _END_BRACE = b"[]{}"
+_WHITE = " \t\n\r\f\v"
+_SPACES, _LETTERS, _DOTS = any_of(_WHITE), ~any_of(_WHITE + "{();"), any_of(".")
+_NO_BRACKETS, _NO_NEWLINES = ~any_of("[]"), ~NEWLINES
 _SLOTS = 1 << 16
 
 
@@ -70,62 +83,70 @@ def _find_words(text: Array, stops: Array) -> tuple[Array, Array, Array]:
     for game, stop in enumerate(stops):
         first, comment_end = at, at
         while at < stop:
-            start, sign = at, text[at]
-            at += 1
-            if start < comment_end:
-                while start < comment_end - 1 and not (text[start] == _BRACKET and text[start + 1] == _PERCENT):
-                    start += 1
-                at = start + 1
-                if at == comment_end:
-                    continue
-                while at < comment_end and text[at] != _BRACKET and text[at - 1] != _END_BRACKET:
-                    at += 1
-            elif sign == _BRACE:
-                comment_end = at
-                while comment_end < stop and text[comment_end] != _END_BRACE and text[comment_end] != _BRACE:
-                    comment_end += 1
-                if comment_end < stop and text[comment_end] == _END_BRACE:
-                    comment_end += 1
-                    continue
-                comment_end = at  # The brace becomes a word, and an odd one.
-            elif sign == _SEMICOLON or (sign == _PERCENT and start > first and text[start - 1] == _NEWLINE):
-                comment_end = at
-                while comment_end < stop and text[comment_end] != _NEWLINE:
-                    comment_end += 1
+            if at >= comment_end:
+                comment_end = _end_of_comment(text, at, first, stop)
+            in_comment = at < comment_end
+            start, end = _command(text, at, comment_end) if in_comment else _word(text, at, stop)
+            if not in_comment and start < end and text[start] == BRACKET:
+                end, comment_end = start + 1, stop  # It must not pass for a command, and is odd by itself.
+            at = end
+            if start == at:
                 continue
-            elif _CLASSES[sign] == _SPACE:
-                continue
-            elif _CLASSES[sign] == _LETTER:
-                while at < stop and _CLASSES[text[at]] == _LETTER:
-                    at += 1
-                digits = start
-                while digits < at and _ZERO <= text[digits] <= _NINE:
-                    digits += 1
-                dots = digits
-                while dots < at and text[dots] == _DOT:
-                    dots += 1
-                if dots > digits and dots == at:
-                    continue
-                if dots > digits and not _ZERO <= text[dots] <= _NINE:  # not 0.5-0.5
-                    start = dots
-                if text[start] == _BRACKET:  # It must not pass for a command, and is odd by itself.
-                    at, comment_end = start + 1, stop
-
-            slot = 0
-            for index in range(start, at):
-                slot = (slot * 40503 + text[index]) & 0xFFFFFFFF
-            slot = (slot ^ slot >> 15) & _SLOTS - 1
-            known = latest[slot]
-            same = known >= 0 and spans[known, 1] - spans[known, 0] == at - start
-            for offset in range(at - start if same else 0):
-                same &= text[start + offset] == text[spans[known, 0] + offset]
-            if not same:
+            slot = _slot(text, start, at)
+            if latest[slot] < 0 or not _same(text, spans[latest[slot], 0], spans[latest[slot], 1], start, at):
                 latest[slot], spans[distinct, 0], spans[distinct, 1] = distinct, start, at
                 distinct += 1
             words[count] = latest[slot]
             count += 1
         ends[game] = count
     return ends, words[:count], spans[:distinct]
+
+
+@inlined
+def _end_of_comment(text: Array, at: int, first: int, stop: int) -> int:
+    """`at` if none begins there. A { that is never closed, or holds another, is left to become an odd word."""
+    if text[at] == SEMICOLON or (text[at] == PERCENT and at > first and text[at - 1] == NEWLINE):
+        return past(_NO_NEWLINES, text, at, stop)
+    end = past(NO_BRACES, text, at + 1, stop) if text[at] == BRACE else stop
+    return end + 1 if end < stop and text[end] == END_BRACE else at
+
+
+@inlined
+def _command(text: Array, at: int, stop: int) -> tuple[int, int]:
+    """The span of the next one in a comment, or an empty span further on."""
+    start = past(_NO_BRACKETS, text, at, stop)
+    if start + 1 >= stop or text[start] != BRACKET or text[start + 1] != PERCENT:
+        return min(start + 1, stop), min(start + 1, stop)
+    end = past(_NO_BRACKETS, text, start + 1, stop)
+    return start, end + (end < stop and text[end] == END_BRACKET)
+
+
+@inlined
+def _word(text: Array, at: int, stop: int) -> tuple[int, int]:
+    """Its span without any move number. That of white space is empty."""
+    if _SPACES[text[at]]:
+        return at + 1, at + 1
+    end = max(past(_LETTERS, text, at, stop), at + 1)
+    digits = past(DIGITS, text, at, end)
+    dots = past(_DOTS, text, digits, end)
+    numbered = dots > digits and (dots == end or not DIGITS[text[dots]])  # not 0.5-0.5
+    return dots if numbered else at, end
+
+
+@inlined
+def _slot(text: Array, start: int, stop: int) -> int:
+    total = 0
+    for at in range(start, stop):
+        total = (total * 40503 + text[at]) & 0xFFFFFFFF
+    return (total ^ total >> 15) % _SLOTS
+
+
+@inlined
+def _same(text: Array, one: int, its_stop: int, other: int, stop: int) -> bool:
+    same = its_stop - one == stop - other
+    for offset in range(stop - other if same else 0):
+        same &= text[one + offset] == text[other + offset]
+    return same
 
 
 @lru_cache(maxsize=1 << 17)

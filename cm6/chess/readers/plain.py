@@ -1,15 +1,29 @@
 """Finds the games that are written as servers write them, in compiled code, to spare the splitter's patterns."""
 
+import string
+
 import numpy as np
 
-from cm6.chess.readers.compiled import compiled
+from cm6.chess.readers.compiled import compiled, inlined
+from cm6.chess.readers.signs import (
+    BRACE,
+    BRACKET,
+    DASH,
+    END_BRACE,
+    END_BRACKET,
+    NEWLINE,
+    NEWLINES,
+    NO_BRACES,
+    QUOTE,
+    SPACE,
+    any_of,
+    past,
+)
 from cm6.types import Array
 
-_NEWLINE, _SPACE, _QUOTE, _DASH, _ONE, _BRACKET, _END_BRACKET, _BRACE, _END_BRACE = b'\n "-1[]{}'
-_SIGNS = list(map(chr, range(128)))  # The text is in ASCII.
-_IN_NAME = np.array([sign.isalnum() for sign in _SIGNS])
-_IN_MOVES = np.array([sign.isalnum() or sign in " \n.+#=!?$()" for sign in _SIGNS])
-_RESULTS = np.array([[*result.ljust(9, b"\0")] for result in (b" 1-0\n", b" 0-1\n", b" 1/2-1/2\n", b" *\n")])
+_IN_NAME, _IN_VALUE = any_of(string.ascii_letters + string.digits), ~any_of('"\n')
+_IN_MOVES = _IN_NAME | any_of(" \n.+#=!?$()")
+_RESULTS = np.array([[*result.ljust(9, b"\0")] for result in (b"1-0\n", b"0-1\n", b"1/2-1/2\n", b"*\n")])
 
 
 @compiled
@@ -27,64 +41,51 @@ def plain_games(text: Array, at: int, longest: int) -> Array:
             break
         lines = 0
         for index in range(at, end):
-            lines += text[index] == _NEWLINE
+            lines += text[index] == NEWLINE
         found[count, 0], found[count, 1], found[count, 2] = moves, end, lines
         at, count = end, count + 1
     return found[:count]
 
 
-@compiled
+@inlined
 def _end_of_tags(text: Array, first: int, limit: int) -> int:
     """`first` if there is none. If the first tag comes again, they end before it."""
-    at = end = first
-    while at < limit and text[at] == _BRACKET:
-        start, at, again = at, at + 1, at > first
-        while at < limit and _IN_NAME[text[at]]:
-            again &= text[at] == text[first + at - start]
-            at += 1
-        if (
-            at == start + 1
-            or text[at] != _SPACE
-            or text[at + 1] != _QUOTE
-            or (again and text[first + at - start] == _SPACE)
-        ):
+    at, end, first_name = first, first, past(_IN_NAME, text, first + 1, limit) - first
+    while at < limit and text[at] == BRACKET:
+        name = past(_IN_NAME, text, at + 1, limit)
+        again = at > first and name - at == first_name
+        for offset in range(first_name if again else 0):
+            again &= text[at + offset] == text[first + offset]
+        if again or name == at + 1 or text[name] != SPACE or text[name + 1] != QUOTE:
             break
-        at += 2
-        while at < limit and text[at] != _QUOTE and text[at] != _NEWLINE:
-            at += 1
-        if text[at] != _QUOTE or text[at + 1] != _END_BRACKET or text[at + 2] != _NEWLINE:
+        at = past(_IN_VALUE, text, name + 2, limit)
+        if text[at] != QUOTE or text[at + 1] != END_BRACKET or text[at + 2] != NEWLINE:
             break
         at, end = at + 3, at + 2
     return end
 
 
-@compiled
+@inlined
 def _end_of_moves(text: Array, first: int, limit: int) -> int:
     """With the empty lines after them. `first` if they aren't plain."""
-    at = first
-    while at < limit and text[at] == _NEWLINE:
-        at += 1
-    if text[at] != _ONE:
+    at = past(NEWLINES, text, first, limit)
+    if text[at] != ord("1"):
         return first
     while at < limit:
-        sign = text[at]
-        if sign == _BRACE:
-            at += 1
-            while at < limit and text[at] != _END_BRACE and text[at] != _BRACE:
-                at += 1
-            if text[at] != _END_BRACE:
+        at = past(_IN_MOVES, text, at, limit)
+        if text[at] == BRACE:
+            at = past(NO_BRACES, text, at + 1, limit)
+            if text[at] != END_BRACE:
                 return first
-        elif not _IN_MOVES[sign] and not (sign == _DASH and text[at + 1] == ord("O")):
+        elif text[at] != DASH or text[at + 1] != ord("O"):
             break
         at += 1
-    at -= text[at - 1] != _SPACE and text[at - 1] != _NEWLINE  # to the result's first sign
-    for result in _RESULTS if text[at - 1] == _SPACE or text[at - 1] == _NEWLINE else _RESULTS[:0]:
-        size = 1
-        while size < len(result) and result[size] and text[at + size - 1] == result[size]:
+
+    start = at if text[at] == ord("*") else at - 1  # of the result
+    for result in _RESULTS:
+        size = 0
+        while result[size] and text[start + size] == result[size]:
             size += 1
-        if result[size - 1] == _NEWLINE:
-            at += size - 1
-            while at < limit and text[at] == _NEWLINE:
-                at += 1
-            return at
+        if not result[size] and (text[start - 1] == SPACE or text[start - 1] == NEWLINE):
+            return past(NEWLINES, text, start + size, limit)
     return first

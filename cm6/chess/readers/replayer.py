@@ -11,7 +11,7 @@ import numpy as np
 from cm6.chess import context
 from cm6.chess.readers import movetext, rules
 from cm6.chess.readers.bitboards import BIT, EN_PASSANT, KINGS, ONE, PAWNS, WORDS
-from cm6.chess.readers.compiled import compiled
+from cm6.chess.readers.compiled import compiled, integer
 from cm6.chess.readers.games import Start
 from cm6.chess.readers.lines import NOT_KNOWN, Lines
 from cm6.chess.readers.movetext import ANY_PIECE, CASTLING, CLOCK, CLOSE, EVAL, MOVE, ODD, OPEN, RESULT
@@ -97,14 +97,14 @@ def _play(
                 for row in range(WORDS):
                     same &= boards[row, earlier] == boards[row, ply]
                 repetitions += same
-            promotion = np.int64(move["promotion"])
+            promotion = integer(move["promotion"])
             counters[0, ply], counters[1, ply] = min(fifty, _MOST_FIFTY), repetitions
             counters[2, ply], counters[3, ply], counters[4, ply] = origin, target, NO_PROMOTION + promotion
 
             zeroing = position[PAWNS] & BIT[origin] or rules.sides(position)[1] & BIT[target]
             fifty, quiet = (0, 0) if zeroing else (fifty + 1, quiet + 1)
             position = rules.play(position, origin, target, promotion)
-            if position[EN_PASSANT] and not rules.can_move(position, np.int64(PAWNS), position[EN_PASSANT]):
+            if position[EN_PASSANT] and not rules.can_move(position, integer(PAWNS), position[EN_PASSANT]):
                 position = position[:EN_PASSANT] + (NONE,)  # noqa: RUF005 (numba can't unpack into a tuple)
     return legal
 
@@ -112,12 +112,12 @@ def _play(
 @compiled
 def _squares(position: Position, move: Any) -> tuple[int, int]:
     """The origin is negative unless just one legal move fits."""
-    piece, target, origins = np.int64(move["piece"]), np.int64(move["target"]), move["origins"]
+    piece, target, origins = integer(move["piece"]), integer(move["target"]), move["origins"]
     if piece == CASTLING:
-        piece, target = np.int64(KINGS), target + 56 * rules.mover(position)
+        piece, target = integer(KINGS), target + 56 * rules.mover(position)
         origins = BIT[target & 56 | 4]
     elif piece == ANY_PIECE:
-        piece = np.int64(PAWNS)
+        piece = integer(PAWNS)
         while piece < KINGS and not position[piece] & origins:
             piece += 1
     elif piece != PAWNS:

@@ -23,7 +23,7 @@ from cm6.chess.readers.bitboards import (
     ROOKS,
     TURN,
 )
-from cm6.chess.readers.compiled import compiled
+from cm6.chess.readers.compiled import compiled, inlined, integer
 from cm6.types import Array
 
 Bitboard = Any  # NumPy's uint64 to Python, and the machine's to numba
@@ -55,19 +55,19 @@ def _reach_on_an_empty_board() -> Array:
 REACH = _reach_on_an_empty_board()
 
 
-@compiled
+@inlined
 def position_at(boards: Array, column: int) -> Position:
     at = boards[:, column]
     return at[0], at[1], at[2], at[3], at[4], at[5], at[6], at[7], at[8], at[9]
 
 
-@compiled
+@inlined
 def store(position: Position, boards: Array, column: int) -> None:
     for row, word in enumerate(position):
         boards[row, column] = word
 
 
-@compiled
+@inlined
 def lowest(bitboard: Bitboard) -> int:
     return _SQUARE_OF[(bitboard & ~(bitboard - ONE)) * _DE_BRUIJN >> _TOP_SIX]
 
@@ -149,7 +149,7 @@ def play(position: Position, origin: int, target: int, promotion: int) -> Positi
     )
 
 
-@compiled
+@inlined
 def reach(position: Position, piece: int, origin: int) -> Bitboard:
     """Where the mover's piece might go, if nothing were in its way and its king were safe."""
     (ours, theirs), black = sides(position), mover(position)
@@ -173,7 +173,7 @@ def is_allowed(position: Position, origin: int, target: int) -> bool:
         blocked = BETWEEN[origin, origin + 3 if target > origin else origin - 4] & (ours | theirs)
         if blocked or attackers(position, origin, enemy) or attackers(position, (origin + target) >> 1, enemy):
             return False
-    after = play(position, origin, target, np.int64(0))
+    after = play(position, origin, target, integer(0))
     return not attackers(after, lowest(after[KINGS] & sides(after)[1]), enemy)
 
 

@@ -219,8 +219,10 @@ class Table:
                 yield section, which, np.full(len(which), 0 if self._is_dtz else section.constant)
                 continue
             indexes = section.indexes(_squares(boards.take(which, axis=1), section.pieces, swapped[which]))
-            code = section.shortest, section.first_symbols, section.first_codes, section.symbols
-            yield section, which, _decode(indexes, *self._stored[number], section.span_bits, section.block_bits, *code)
+            marks, lengths, blocks = self._stored[number]
+            bits = section.span_bits, section.block_bits, section.shortest
+            code = section.first_symbols, section.first_codes, section.symbols
+            yield section, which, _decode(indexes, marks, lengths, blocks, *bits, *code)
 
 
 def _squares(boards: Array, pieces: list[int], swapped: Array) -> Array:

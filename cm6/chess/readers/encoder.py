@@ -1,8 +1,8 @@
 """The one encoder: lines of play in, and a packed context for each move out, or a row in the layout of cm6.context."""
 
 from collections.abc import Sequence
-from typing import Any
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 

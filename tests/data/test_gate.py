@@ -13,7 +13,7 @@ from cm6.errors import UserError
         ({"schedule_entries": 359}, "has 3,960 bytes, but schedule_entries means 3,949"),
         ({"schedule_sha256": "0" * 64}, "schedule.bin has changed"),
         ({"format": "cm6-curriculum-v9"}, "format is 'cm6-curriculum-v9'"),
-        ({"dependencies": []}, "x.npy is missing from the folder or from its manifest"),
+        ({"dependencies": []}, r"\.npy is missing from the folder or from its manifest"),
         ({"dependencies": [{"path": "../x.npy", "sha256": ""}]}, "not a file of this folder"),
         ({"seed": "soon"}, "seed: Input should be a valid integer"),
     ],

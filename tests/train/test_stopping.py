@@ -48,7 +48,7 @@ def test_workers_die_with_their_launcher_and_leave_no_lock(run, reference, tmp_p
 def test_a_closed_terminal_pauses_the_run(run, reference, tmp_path):
     """The hang-up comes when the output already has nowhere to go."""
     environment = os.environ | {"FAULT": json.dumps(["hold", 8, str(tmp_path / "gate")])}
-    command = [sys.executable, CHECKOUT / "tests/faults.py", *run.arguments()]
+    command = ["env", "--default-signal=HUP", sys.executable, CHECKOUT / "tests/faults.py", *run.arguments()]
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as trainer:
         run.wait_for_step(5)
         trainer.stdout.close()

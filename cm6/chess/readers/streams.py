@@ -9,6 +9,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path, PurePath, PurePosixPath
 from typing import IO, Any
 
@@ -98,7 +99,12 @@ def read_texts(
                 packed = archive.open(member)
             except RuntimeError as error:  # It is encrypted, or packed by a method that Python lacks.
                 raise UserError(f"{name} needs a password or another unpacker. Unpack it first.") from error
-            yield name, _advancing(_blocks(packed, name, encoding), file, member.header_offset, advance)
+            yield name, _advancing(_blocks(packed, name, encoding), partial(_packed_so_far, member, packed), advance)
+
+
+def _packed_so_far(member: zipfile.ZipInfo, unpacked: IO[bytes]) -> int:
+    """The archive itself is read far ahead."""
+    return member.compress_size * unpacked.tell() // max(1, member.file_size)
 
 
 def read_lines(path: Path, encoding: str = DEFAULT_ENCODING) -> Iterator[str]:
@@ -111,14 +117,15 @@ def _file_blocks(path: Path, advance: Advance, encoding: str) -> Iterator[str]:
         return
     with path.open("rb") as file:
         decompress = _DECOMPRESSORS.get(path.suffix.lower())
-        yield from _advancing(_blocks(decompress(file) if decompress else file, str(path), encoding), file, 0, advance)
+        blocks = _blocks(decompress(file) if decompress else file, str(path), encoding)
+        yield from _advancing(blocks, file.tell, advance) if file.seekable() else blocks
 
 
-def _advancing(blocks: Iterator[str], file: IO[bytes], reported: int, advance: Advance) -> Iterator[str]:
+def _advancing(blocks: Iterator[str], position: Callable[[], int], advance: Advance) -> Iterator[str]:
+    reported = 0
     for block in blocks:
-        if file.seekable():
-            advance(file.tell() - reported)
-            reported = file.tell()
+        advance(position() - reported)
+        reported = position()
         yield block
 
 

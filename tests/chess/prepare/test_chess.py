@@ -51,8 +51,10 @@ def test_every_state_from_a_game_is_what_its_origin_says(prepare, games):
 def test_no_stage_starts_more_workers_than_it_is_allowed(prepare, monkeypatch):
     counts, pool = [], parallel.ProcessPoolExecutor
     monkeypatch.setattr(parallel, "ProcessPoolExecutor", lambda n, **options: counts.append(n) or pool(n, **options))
-    prepare("--workers", "1")
-    assert counts == [1, 1]
+    prepare("--workers", "3")
+    assert counts == [3, 3]
+    prepare("--workers", "1", out="alone")
+    assert counts == [3, 3]
 
 
 def test_the_bytes_depend_on_the_seed_but_not_on_reader_workers_or_paths(prepare, games, tmp_path):

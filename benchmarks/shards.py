@@ -21,7 +21,7 @@ def stages(states: int, count: int, scratch: Path) -> dict[str, Cost]:
     """The shards are made one to a core, as the tasks of a job array would be. Their memory is the largest one's."""
     write_games(pgn := scratch / "games.pgn.zst", states)
     flags = "--layout=v2", "--workers=1", "--json", f"--source0={pgn}", f"--max-states={states}"
-    prepare = "-m", "cm6", "prepare", "chess", *flags
+    prepare = "-m", "cm6", "prepare", "chess", f"--max-slots={10**12}", *flags
     shards, joined, run = [scratch / str(number) for number in range(1, count + 1)], scratch / "all", scratch / "run"
     costs = {"--dry-run of one shard": python(*prepare, f"--shard=1/{count}", "--dry-run")}
 

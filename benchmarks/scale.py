@@ -1,9 +1,5 @@
-"""Time and peak private memory of each stage, at the ceiling of 16.26 million states and at a tenth of it.
+"""Time and peak private memory of starts, resumes and saves, on 16.26 million states and on a tenth of that."""
 
-It needs 8 GB in $TMPDIR.
-"""
-
-import json
 import shutil
 import tempfile
 import time
@@ -14,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.inputs import FULL_SIZE, TENTH_SIZE, curriculum_of, write_games
+from benchmarks.inputs import FULL_SIZE, TENTH_SIZE, curriculum_of
 from benchmarks.measure import Cost, growth_table, logged, median_costs, python
 from cm6.chess.schedule import Order, paired_entries, stored_labels
 from cm6.config.loading import load_config
@@ -30,16 +26,6 @@ from cm6.train.training import Training
 
 _CONFIG = "cpu"
 _STEPS_LEFT = 100
-
-
-def prepare(states: int, scratch: Path) -> Cost:
-    write_games(pgn := scratch / "games.pgn.zst", states)
-    flags = "--json", f"--max-states={states}", "--source0", pgn, "--out", scratch / "data"
-    cost = python("-m", "cm6", "prepare", "chess", *flags)
-    shutil.rmtree(scratch / "data")
-    if json.loads(cost.output)["states"] < states - 1:
-        raise AssertionError(f"The games gave fewer than {states:,} states.")
-    return cost
 
 
 def schedule(data: Path, scratch: Path) -> Cost:
@@ -78,8 +64,7 @@ def skip_to_the_end(data: Path, run: RunFolder) -> None:
 def stages(states: int, scratch: Path) -> tuple[dict[str, Cost], float]:
     """The costs, and the share of training's time that its saves hold it up."""
     data = curriculum_of(states)
-    costs = {"prepare chess, with its audit": prepare(states, scratch), "the schedule alone": schedule(data, scratch)}
-    costs["audit"] = python("-m", "cm6", "audit", data)
+    costs = {"the schedule alone": schedule(data, scratch), "audit": python("-m", "cm6", "audit", data)}
     new, early, late, out = (RunFolder(scratch / name) for name in ("new", "early", "late", "out"))
     new.path.mkdir()
     go_on(data, new, early)

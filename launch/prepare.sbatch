@@ -1,7 +1,7 @@
 #!/bin/bash
 # Prepare chess in shards, one for each task of a job array. The task that finishes last joins them as DIR/all.
 #
-#     sbatch --array=1-64 launch/prepare.sbatch 64 DIR --layout v2 --source0 month.pgn.zst
+#     sbatch --array=1-20 launch/prepare.sbatch 20 DIR --layout v2 --source0 month.pgn.zst
 #
 # After the number of shards and DIR come the flags of `cm6 prepare chess`. A shard that is there is left alone, so the
 # same command, or one with --array=17, makes up for a task that failed. docs/preparing.md has the rest.

@@ -45,9 +45,10 @@ soak: $(INSTALLED)
 
 # docs/performance.md says what GAMES, TEXT and NANOGPT are. Without one, its benchmarks are left out.
 bench: $(INSTALLED)
-	$(BIN)/python -m benchmarks.loop
-	$(BIN)/python -m benchmarks.loop --images
 	$(BIN)/torchrun --standalone --nproc_per_node=2 -m benchmarks.loop
+	$(BIN)/torchrun --standalone --nproc_per_node=2 -m benchmarks.loop --task images
+	$(BIN)/torchrun --standalone --nproc_per_node=2 -m benchmarks.loop --task masked
+	$(BIN)/python -m benchmarks.loop --task digits --steps 200
 	$(BIN)/python -m benchmarks.gather
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.shards

@@ -17,7 +17,7 @@ from cm6.data.curriculum import Curriculum
 from cm6.data.folder import open_curriculum
 from cm6.data.plan import Plan
 from cm6.tables import table
-from cm6.train.prefetch import prefetch
+from cm6.train.prefetch import Feeder
 
 
 def _rows_per_second(batches: Iterable[object], steps: int, plan: Plan) -> float:
@@ -27,7 +27,7 @@ def _rows_per_second(batches: Iterable[object], steps: int, plan: Plan) -> float
 
 def ours(curriculum: Curriculum, plan: Plan) -> float:
     """The first third of the schedule, with a whole window of theory."""
-    with prefetch(curriculum, plan, range(plan.settings.lanes), 1, torch.device("cpu")) as batches:
+    with Feeder(curriculum, plan, range(plan.settings.lanes), "blank", torch.device("cpu")).batches(1) as batches:
         return _rows_per_second(batches, plan.steps // 3, plan)
 
 

@@ -1,4 +1,4 @@
-"""Is two-gpu.yaml exact and fast on this machine? The parts come most important first, under one time limit.
+"""Is the step right, exact and fast on this GPU? The parts come most important first, under one time limit.
 
 report.txt is written again after each part, beside that part's log. One that fails doesn't stop the others.
 """
@@ -27,6 +27,7 @@ from cm6.tables import table
 _STEPS = 40  # Past the ten in which DDP settles.
 # Dropout brings the lanes' random states into it.
 _EXACT = (f"train.max_steps={_STEPS}", "train.warmup_steps=5", "model.dropout=0.1", "run.checkpoint_every=15")
+_TWINS = "tests/api/test_twins.py"  # weights, BatchNorm, an EMA and unused heads, on up to three processes
 
 
 class Failed(Exception):
@@ -121,8 +122,8 @@ def _cuda_graphs(visit: Visit) -> str:
     return "the same weights as without them"
 
 
-def _tests(visit: Visit) -> str:
-    return visit.python("-m", "pytest", "-m", "cuda", "-v", "-p", "no:cacheprovider").splitlines()[-1]
+def _tests(visit: Visit, which: str) -> str:
+    return visit.python("-m", "pytest", "-m", "cuda", "-v", "-p", "no:cacheprovider", which).splitlines()[-1]
 
 
 def parts(processes: int) -> dict[str, Callable[[Visit], str]]:
@@ -131,11 +132,12 @@ def parts(processes: int) -> dict[str, Callable[[Visit], str]]:
         "first run": _first_run,
         "kill and resume": _killed,
         "two processes against one": _two_processes,
+        "ordinary tasks beside plain torch": partial(_tests, which=_TWINS),
         "MFU and the cost of determinism": partial(_speed, processes=processes),
         "paired run with fresh kernels": _paired,
         "host or GPU": partial(_bound, processes=processes),
         "CUDA graphs": _cuda_graphs,
-        "tests marked cuda": _tests,
+        "other tests marked cuda": partial(_tests, which=f"--ignore={_TWINS}"),
     }
 
 

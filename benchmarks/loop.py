@@ -1,26 +1,28 @@
 """cm6's whole training loop beside a bare step and a plain DDP loop. Start it with python or with torchrun.
 
-The three take turns in the same processes, with one lane each. The rivals run with deterministic algorithms off.
+The three take turns in the same processes, by default with one lane each. A rival takes all of a process's rows in one
+batch, and runs with deterministic algorithms off.
 cm6 saves every 250 steps, and like its rivals it neither validates nor probes.
 """
 
 import argparse
 import itertools
-import os
 import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
-from benchmarks.images import random_images
 from benchmarks.inputs import TENTH_SIZE, curriculum_of, kept_arrays
+from benchmarks.job import CHECKOUT
 from benchmarks.plain import Rows, plain_step
+from benchmarks.tasks import digits, random_images, random_tokens
 from cm6.config.loading import load_config
 from cm6.store.folder import RunFolder
 from cm6.tables import table
@@ -36,7 +38,15 @@ from cm6.train.training import Training
 from cm6.train.votes import Decision, Votes
 
 _FIRST_TURN = 25  # After a warm-up. A turn never ends on a save, whose background work would slow a rival.
-_IMAGES = "model.kind=benchmarks.images:Images", "train.optimizer=adamw"
+_TASKS = {  # Each one's rows, passes and settings.
+    "images": (partial(random_images, 50_000), 20, ["model.kind=benchmarks.tasks:Images"]),
+    "masked": (partial(random_tokens, 50_000), 20, ["model.kind=benchmarks.tasks:Tagger", "train.micro_batch=32"]),
+    "digits": (
+        digits,
+        255,
+        [f"model.kind={CHECKOUT}/examples/digits.py:Digits", "train.lanes=4", "train.micro_batch=16"],
+    ),
+}
 _OURS = "cm6's whole loop"
 
 
@@ -87,12 +97,15 @@ def _rivals(setup: Setup) -> dict[str, Callable[[], None]]:
     rows, device = Rows(setup.curriculum), setup.hardware.device
     cuda = device.type == "cuda"  # On a CPU, a loader's workers would only take the trainer's cores.
     sampler: DistributedSampler[int] = DistributedSampler(rows)
-    loader = DataLoader(rows, setup.config.train.micro_batch, sampler=sampler, num_workers=4 * cuda, pin_memory=cuda)
+    loader = DataLoader(
+        rows, setup.plan.step_size // setup.team.size, sampler=sampler, num_workers=4 * cuda, pin_memory=cuda
+    )
     batches = iter(loader)
     resident = {name: tensor.to(device) for name, tensor in next(batches).items()}
+    ddp = setup.team.size > 1
     return {
         "a bare step, on one resident batch": plain_step(setup, itertools.repeat(resident), ddp=False),
-        "plain DDP with a DataLoader": plain_step(setup, batches, ddp=True),
+        f"{'plain DDP' if ddp else 'a bare loop'} with a DataLoader": plain_step(setup, batches, ddp),
     }
 
 
@@ -108,27 +121,29 @@ def _report(setup: Setup, steps: int, seconds: dict[str, list[float]]) -> str:
     return table(rows, (where, "rows a second", "cm6's ratio to it", "MFU"))
 
 
-def _data(images: bool) -> Path:
-    return kept_arrays("images", random_images(50_000), passes=20) if images else curriculum_of(TENTH_SIZE)
+def _data(task: str | None) -> Path:
+    if task is None:
+        return curriculum_of(TENTH_SIZE)
+    rows, passes, _ = _TASKS[task]
+    return kept_arrays(task, rows(), passes)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--config", default="cpu")
-    parser.add_argument("--images", action="store_true", help="a task of one's own on arrays, instead of a config")
+    parser.add_argument("--task", choices=_TASKS, help="a task of one's own on arrays, instead of a config")
     parser.add_argument("--turns", type=int, default=25)
     parser.add_argument("--steps", type=int, default=20, help="in a turn; on a GPU, many more than a loader has ready")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     arguments = parser.parse_args()
     with join_team(timedelta(minutes=10)) as team, tempfile.TemporaryDirectory() as scratch:
         settings = [
-            f"run.data={team.from_leader(lambda: _data(arguments.images))}",
+            f"run.data={team.from_leader(lambda: _data(arguments.task))}",
             f"run.stop_after_step={_FIRST_TURN + arguments.steps * arguments.turns}",
-            f"train.lanes={os.environ.get('WORLD_SIZE', 1)}",
             *("run.checkpoint_every=250", "run.validate_every=", "run.probe_every="),
         ]
-        config, task = (None, _IMAGES) if arguments.images else (arguments.config, ())
-        setup = set_up(load_config(config, [*task, *arguments.set, *settings]), team)
+        config, task = (None, _TASKS[arguments.task][2]) if arguments.task else (arguments.config, ())
+        setup = set_up(load_config(config, [f"train.lanes={team.size}", *task, *arguments.set, *settings]), team)
         if setup.config.model.loops:
             parser.error("The rivals have no short trajectory, so they would do less work for a looped model.")
         with (folder := RunFolder(Path(scratch))).locked():

@@ -11,6 +11,7 @@ from cm6.chess.decisions import Wide
 from cm6.data.arrays import Arrays
 from cm6.data.curriculum import Curriculum
 from cm6.torch_private import compile_untimed
+from cm6.train.buffers import Buffers
 from cm6.train.optimizer import Update
 from cm6.train.scorer import Scorer
 from cm6.train.setup import Setup
@@ -21,15 +22,17 @@ class Rows(Dataset[dict[str, Tensor]]):
     """Of chess or of arrays, one at a time."""
 
     def __init__(self, curriculum: Curriculum) -> None:
-        self.curriculum = curriculum
+        self.curriculum, self._states = curriculum, curriculum.states
+        arrays = curriculum.training if isinstance(curriculum, Arrays) else {}
+        self._tensors = {name: torch.tensor(array) for name, array in arrays.items()}  # as in a TensorDataset
 
     def __len__(self) -> int:
         return len(self.curriculum.schedule)
 
     def __getitem__(self, index: int) -> dict[str, Tensor]:
+        if self._tensors:
+            return {name: tensor[index % self._states] for name, tensor in self._tensors.items()}
         state, _, tie = self.curriculum.schedule[index].item()
-        if isinstance(self.curriculum, Arrays):
-            return {name: torch.tensor(array[state]) for name, array in self.curriculum.training.items()}
         assert isinstance(self.curriculum, Wide)
         x, y = self.curriculum.x[state].astype("int64"), self.curriculum.ties_of(state)[tie].astype("int64")
         x[-2:] = y[:2]
@@ -40,19 +43,25 @@ def plain_step(setup: Setup, batches: Iterator[dict[str, Tensor]], ddp: bool) ->
     """With cm6's model and update, so that only what surrounds them differs. The compiler may time its kernels."""
     config, rows, device = setup.config, setup.curriculum.manifest.rows, setup.hardware.device
     scorer = Scorer(build_task(config.model, rows, config.train.seed), device, setup.hardware.bf16).to(device)
-    update = Update(scorer.task, config.train, setup.hardware.bf16, compile_untimed if config.train.compile else None)
+    update = Update(scorer.task, setup.settings, setup.hardware.bf16, compile_untimed if config.train.compile else None)
     if config.train.compile:
         scorer.compile(fullgraph=True, dynamic=False)
     trained: torch.nn.Module = scorer
     if ddp:
         group = torch.distributed.new_group(backend=setup.hardware.gradient_backend)
         trained = DistributedDataParallel(scorer, process_group=group)
-        trained.broadcast_buffers = False
+        trained.broadcast_buffers = bool(Buffers(scorer).kinds)  # as by default, but not for constant tables
 
     def step() -> None:
         scorer.zero_grad()
         batch = {name: tensor.to(device, non_blocking=True) for name, tensor in next(batches).items()}
-        trained(batch).loss.mean().backward()
+        losses = trained(batch)
+        mean = (
+            losses.loss.mean()
+            if losses.weights is None
+            else (losses.loss * losses.weights).sum() / losses.weights.sum()
+        )
+        mean.backward()
         update(lr_scale=1)
 
     return step

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks.inputs import TENTH_SIZE, curriculum_of
 from benchmarks.measure import CORES, alternating
-from cm6.config.loading import load_config
+from cm6.config.loading import load_config, read_request
 from cm6.config.settings import Config
 from cm6.data.content import Chains, lane_digests
 from cm6.store.folder import RunFolder
@@ -39,7 +39,7 @@ def _step_costs(config: Config, empty: RunFolder) -> list[tuple[str, str]]:
         test = _seconds(lambda: (training.run_to(FIRST_STEPS), training.state_hash()))  # type: ignore[func-returns-value]
         with training.batches() as batches:
             batch = next(batches)
-        fed, chains = {name: tensor.numpy() for name, tensor in batch.tensors.items()}, Chains.begun(0, len(batch.ids))
+        fed, chains = {name: tensor.numpy() for name, tensor in batch.tensors.items()}, Chains.begun(0, len(batch.rows))
         rivals = (lambda: training.advance(batch), 3), (lambda: chains.extended(lane_digests(fed)), 300)
         step, hashing = alternating(9, *(partial(_seconds, *rival) for rival in rivals))
     return [
@@ -56,7 +56,7 @@ def main() -> None:
         rows = _step_costs(load_config("cpu", values=settings), RunFolder(Path(scratch)))
         runs = [Path(scratch, str(steps)) for steps in _LENGTHS]
         for steps, run in zip(_LENGTHS, runs, strict=True):
-            launch(load_config("cpu", values=settings | {"run.dir": run, "run.stop_after_step": steps}))
+            launch(read_request("cpu", values=settings | {"run.dir": run, "run.stop_after_step": steps}))
         costs = alternating(3, *(partial(_seconds, partial(_verified, run)) for run in runs))
     rows += [(f"verify after {steps} steps", f"{cost:.1f} s") for steps, cost in zip(_LENGTHS, costs, strict=True)]
     print(table(rows))

@@ -58,7 +58,7 @@ def skip_to_the_end(data: Path, run: RunFolder) -> None:
             training.ledger.record(entries["record"].astype(np.int64), entries["tie"])
         training.history = {name: row + [1.0] * (step - FIRST_STEPS) for name, row in training.history.items()}
         write_checkpoint(run.checkpoint(step), training.checkpoint() or {})
-    fit_losses(run, plan.cursor(step))
+    fit_losses(run, plan.cursor(step), weighted=False)
 
 
 def stages(states: int, scratch: Path) -> tuple[dict[str, Cost], float]:

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.images import random_images
 from benchmarks.job import CHECKOUT, Job, is_alive, wait_for
+from benchmarks.tasks import random_images
 from benchmarks.warm import WarmJob
 from cm6.api.arrays import prepare_arrays
 from cm6.chess.prepare.build import prepare_chess
@@ -44,7 +44,11 @@ def _subjects(folder: Path, seed: int) -> dict[str, tuple[str, ...]]:
     kinds = {
         "chess": ("model.kind=board",),
         "tokens": ("model.kind=causal", "train.max_steps=150"),
-        "images": (f"model.kind={CHECKOUT}/benchmarks/images.py:Images", "model.options.width=4"),
+        "images": (
+            f"model.kind={CHECKOUT}/benchmarks/tasks.py:Images",
+            "model.options.width=4",
+            "model.options.ema=true",
+        ),
     }
     return {name: (f"run.data={folder / name}", *settings) for name, settings in kinds.items()}
 

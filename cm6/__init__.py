@@ -12,16 +12,18 @@ if TYPE_CHECKING:
     from cm6.api.arrays import prepare_arrays
     from cm6.api.fit import fit
     from cm6.api.run import Run
+    from cm6.entropy import cross_entropy
     from cm6.errors import RunFailure, UserError
     from cm6.task import Losses, Task
 
-__version__ = "0.2.0"
-__all__ = ["Losses", "Run", "RunFailure", "Task", "UserError", "fit", "prepare_arrays"]
+__version__ = "0.3.0"
+__all__ = ["Losses", "Run", "RunFailure", "Task", "UserError", "cross_entropy", "fit", "prepare_arrays"]
 
 _HOMES = {
     **dict.fromkeys(("Losses", "Task"), "cm6.task"),
     **dict.fromkeys(("RunFailure", "UserError"), "cm6.errors"),
     **{"Run": "cm6.api.run", "fit": "cm6.api.fit", "prepare_arrays": "cm6.api.arrays"},
+    "cross_entropy": "cm6.entropy",
 }
 
 moved.install()

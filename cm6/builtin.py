@@ -9,6 +9,11 @@ TASKS = {
     "hf": "cm6.text.hf:HuggingFace",
 }
 SHAPED = "board", "causal"  # These take model.width and the like, and every other task takes model.options.
+# Their defaults for train.*, where those differ from the ones of a user's task.
+DEFAULTS: dict[str, dict[str, Any]] = {
+    **{kind: {"optimizer": "batched_muon", "precision": "auto"} for kind in SHAPED},
+    "hf": {"micro_batch": 4, "lr": 5e-5, "beta2": 0.999, "precision": "auto"},
+}
 HF_CONVERSION = "cm6.text.hf_export:converted"
 
 # By the manifest's layout: its subclass of Curriculum, and the function that gives its audit's checks.

@@ -63,8 +63,16 @@ def stop_timing(ddp: DistributedDataParallel) -> None:
 
 
 def add_each(totals: Sequence[Tensor], others: Sequence[Tensor]) -> None:
-    """In place. Like the two below, it takes a GPU a few launches, however many tensors there are."""
+    """In place. Like those below, it takes a GPU a few launches, however many tensors there are."""
     torch._foreach_add_(list(totals), list(others))
+
+
+def sum_each(firsts: Sequence[Tensor], seconds: Sequence[Tensor]) -> Sequence[Tensor]:
+    return torch._foreach_add(list(firsts), list(seconds))
+
+
+def copy_into(tensors: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    torch._foreach_copy_(list(tensors), list(sources))
 
 
 def scale_each(tensors: Sequence[Tensor], factor: Tensor) -> None:

@@ -5,15 +5,12 @@ model:
   layers: 3
   heads: 4
   mlp_ratio: 2
-  attention: auto
 train:
   micro_batch: 64
   lanes: 2
-  optimizer: batched_muon
   muon_lr: 0.01
   warmup_steps: 50
 run:
   data: data/chess
   dir: runs/causal
   checkpoint_every: 250
-  former_values: [train.optimizer=muon, model.attention=matmul]  # for runs that began with these

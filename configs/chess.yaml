@@ -10,7 +10,6 @@ model:
 train:
   micro_batch: 96
   lanes: 2
-  optimizer: batched_muon
   muon_lr: 0.007
   warmup_steps: 50
   compile: true

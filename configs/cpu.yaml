@@ -8,7 +8,6 @@ model:
 train:
   micro_batch: 128
   lanes: 2
-  optimizer: batched_muon
   muon_lr: 0.01
   warmup_steps: 50
 run:
@@ -16,4 +15,3 @@ run:
   dir: runs/cpu
   validate_every: 1000
   checkpoint_every: 250
-  former_values: [train.optimizer=muon]  # for runs that began with these

@@ -8,11 +8,9 @@ model:
 train:
   micro_batch: 64
   lanes: 2
-  optimizer: batched_muon
 run:
   data: data/demo
   dir: runs/demo
   log_every: 10
   validate_every: 250
   checkpoint_every: 250
-  former_values: [train.optimizer=muon]  # for runs that began with these

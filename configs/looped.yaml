@@ -9,11 +9,9 @@ model:
 train:
   micro_batch: 64
   lanes: 2
-  optimizer: batched_muon
   muon_lr: 0.01
   warmup_steps: 50
 run:
   data: data/chess
   dir: runs/looped
   checkpoint_every: 250
-  former_values: [train.optimizer=muon]  # for runs that began with these

@@ -4,11 +4,9 @@ model:
   width: 128
   layers: 4
   heads: 4
-  attention: auto
 train:
   micro_batch: 6
   lanes: 2
-  optimizer: batched_muon
   muon_lr: 0.01
   warmup_steps: 50
 run:
@@ -16,4 +14,3 @@ run:
   dir: runs/text
   validate_every: 500
   checkpoint_every: 500
-  former_values: [train.optimizer=muon, model.attention=matmul]  # for runs that began with these

@@ -9,11 +9,9 @@ train:
   micro_batch: 16
   lanes: 2
   max_steps: 100
-  optimizer: batched_muon
   warmup_steps: 5
 run:
   data: data/chess
   dir: runs/tiny
   log_every: 5
   checkpoint_every: 20
-  former_values: [train.optimizer=muon]  # for runs that began with these

@@ -4,11 +4,9 @@ model:
   width: 512
   layers: 8
   heads: 8
-  attention: auto
 train:
   micro_batch: 1024
   lanes: 2
-  optimizer: batched_muon
   lr: 1e-3
   muon_lr: 0.01
   warmup_steps: 200
@@ -22,4 +20,3 @@ run:
   checkpoint_every: none
   checkpoint_minutes: 10
   keep_every: 2000
-  former_values: [train.optimizer=muon, model.attention=matmul]  # for runs that began with these

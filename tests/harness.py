@@ -12,7 +12,7 @@ import torch
 
 from benchmarks.job import CHECKOUT, Job, wait_for
 from benchmarks.warm import WarmJob
-from cm6.config.loading import load_config
+from cm6.config.loading import read_request
 from cm6.data.schedule import ENTRY
 from cm6.files import sha256_file
 from cm6.store.checkpoint import read_checkpoint, write_checkpoint
@@ -44,11 +44,14 @@ class Run(RunFolder):
     def arguments(self, *settings):
         return ["--config", "tiny", "--run-dir", str(self.path), *(f"--set={s}" for s in self.overrides(*settings))]
 
+    def request(self, *settings):
+        return read_request("tiny", [*self.overrides(*settings), f"run.dir={self.path}"])
+
     def load(self, *settings):
-        return load_config("tiny", [*self.overrides(*settings), f"run.dir={self.path}"])
+        return self.request(*settings).config()
 
     def train(self, *settings, **options):
-        launch(self.load(*settings), **options)
+        launch(self.request(*settings), **options)
         return self
 
     def start(self, *settings, fault=None, cold=False, **options):

@@ -6,12 +6,12 @@ import shlex
 import pytest
 
 from benchmarks.job import CHECKOUT
-from cm6.config.loading import load_config
+from cm6.config.loading import read_request
 from cm6.train.launch import launch
 from tests.harness import run_example
 from tests.text.corpora import saved_tokenizer
 
-PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
+PAGES = [CHECKOUT / "README.md", CHECKOUT / "CHANGELOG.md", *sorted(CHECKOUT.glob("docs/*.md"))]
 
 
 def test_the_task_example_learns_its_line(tmp_path, monkeypatch):
@@ -45,7 +45,7 @@ def test_the_planted_sentence_experiment_runs_as_written_on_a_tiny_model(cm6, tm
         program, *words = shlex.split(command)
         if program == "torchrun":
             settings = [word.removeprefix("--set=") for word in (*words[4:], *model) if word != "--set"]
-            launch(load_config(words[3], settings))
+            launch(read_request(words[3], settings))
         else:
             answers.append(cm6(*words))
         if file:

@@ -41,7 +41,8 @@ def test_the_operations_on_many_tensors():
     copies = torch_private.copy_each(tensors)
     torch_private.add_each(tensors, copies)
     torch_private.scale_each(tensors, torch.tensor(3.0))
-    assert str([tensor.tolist() for tensor in (*tensors, *copies)]) == "[[6.0, 6.0], [-0.0], [1.0, 1.0], [-0.0]]"
+    torch_private.copy_into(copies, torch_private.sum_each(copies, copies))
+    assert str([tensor.tolist() for tensor in (*tensors, *copies)]) == "[[6.0, 6.0], [-0.0], [2.0, 2.0], [-0.0]]"
 
 
 def test_the_compiler_knows_every_option(monkeypatch):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from cm6.api.run import Run
-from cm6.config.loading import load_config
+from cm6.config.loading import read_request
 from cm6.errors import UserError, as_mistakes
 from cm6.task import Task
 from cm6.train.device import kept_flags
@@ -40,11 +40,12 @@ def fit(
     chosen = None if task is None or isinstance(task, str) else require_task(task, f"{task!r:.60}")
     given = {"model.kind": kind_of(chosen) if chosen else task, "run.data": data, "run.dir": run_dir}
     values = {**(settings or {}), **{key: os.fspath(value) for key, value in given.items() if value is not None}}  # type: ignore[arg-type]
-    loaded = load_config(None if config is None else os.fspath(config), values=values)
+    request = read_request(None if config is None else os.fspath(config), values=values)
+    loaded = request.config()
     gpus, signals = loaded.run.device != "cpu" and torch.cuda.is_available(), Signals()
     die_with_launcher()
     with signals.borrowed(), as_mistakes(), kept_randomness(gpus), kept_flags(), torch.enable_grad():
-        launch(loaded, Path(resume).expanduser() if resume else None, signals, task=chosen)
+        launch(request, Path(resume).expanduser() if resume else None, signals, task=chosen)
     gc.collect()  # Frees the process group, on which a later fork of the caller's, as for a DataLoader, could hang.
     assert loaded.run.dir is not None
     return Run(

@@ -25,7 +25,7 @@ from cm6.store.folder import RunFolder
 from cm6.store.identity import run_identity
 from cm6.store.ledger import Ledger
 from cm6.store.lineage import lineage, stored
-from cm6.store.losses import mapped_losses
+from cm6.store.losses import files_of, mapped_values
 from cm6.store.record import find_curriculum, open_record
 from cm6.store.resume import check_identity
 from cm6.store.weights import load_parent
@@ -70,8 +70,10 @@ def branch(
     child = Course(
         run_identity(config, curriculum.manifest, parent_sha256, ids_sha256(ids), loaded), withholding(curriculum, ids)
     )
-    step, cause = first_difference(parent, child)
-    shared = [] if from_the_start(parent, child) else _shared_steps(source, step or parent.plan.steps + 1)
+    kept = source.checkpoint_steps()
+    scheduled = bool(kept and not config.model.built_in and read_checkpoint(source.checkpoint(kept[0]))["schedulers"])
+    step, cause = first_difference(parent, child, scheduled)
+    shared = [] if from_the_start(parent, child, scheduled) else _shared_steps(source, step or parent.plan.steps + 1)
     with atomic_folder(out) as partial:
         _write(source, RunFolder(partial), new.path, parent, child, config, shared)
     return {
@@ -124,7 +126,9 @@ def _write(
         checkpoint = read_checkpoint(source.checkpoint(kept))
         check_identity(checkpoint["identity"], parent.identity, source)
         write_checkpoint(folder.checkpoint(kept), _as_the_childs(checkpoint, parent, child, config))
-    mapped_losses(source.losses)[: child.plan.cursor(step)].tofile(folder.losses)
+    weighted = source.weights.exists()
+    for theirs, ours in zip(files_of(source, weighted), files_of(folder, weighted), strict=True):
+        mapped_values(theirs)[: child.plan.cursor(step)].tofile(ours)
     if ancestors := lineage(source.path, parent.identity):
         write_json(folder.lineage, stored(ancestors, home))
     if source.tensorboard.is_dir():  # The first launch cuts them back.

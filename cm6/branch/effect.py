@@ -12,6 +12,7 @@ from cm6.files import read_json
 from cm6.report.intervals import interval
 from cm6.store.folder import RunFolder
 from cm6.store.identity import describe, differences
+from cm6.store.losses import RowValues
 from cm6.store.record import withheld_by
 from cm6.store.weights import Weights, load_weights
 from cm6.train.replay import rebuilt
@@ -47,7 +48,7 @@ def effect(
         losses = []
         for one in weights:
             load_tensors(training.learner.task, one.tensors)
-            losses.append({name: training.validator.score_rows(rows).get("loss") for name, rows in sets.items()})
+            losses.append({name: training.validator.score_rows(rows) for name, rows in sets.items()})
     changed = [
         {"run": str(one.path)} | {name: _change(losses[0][name], after[name], groups[name]) for name in sets}
         for one, after in zip(weights[1:], losses[1:], strict=True)
@@ -62,15 +63,20 @@ def _final_weights(path: Path) -> Weights:
     return load_weights(path)
 
 
-def _change(before: Array | None, after: Array | None, groups: Array) -> dict[str, Any] | None:
-    if before is None or after is None:
+def _change(before: RowValues, after: RowValues, groups: Array) -> dict[str, Any] | None:
+    if not (counted := before.counted & after.counted).any():
         return None
+    before, groups = before[counted], groups[counted]
+    changes = after.values["loss"][counted] - before.values["loss"]
+    mean = float(np.average(changes, weights=before.weights))
+    if before.weights is not None:  # Their plain mean is then the weighted one, and varies as that does.
+        changes = mean + (changes - mean) * before.weights / before.weights.mean()
     return {
         "states": len(before),
         "groups": len(np.unique(groups)),
-        "loss_before": float(before.mean()),
-        "mean_change": float((after - before).mean()),
-        "interval": interval(after - before, groups, fewest=2),
+        "loss_before": before.means()["loss"],
+        "mean_change": mean,
+        "interval": interval(changes, groups, fewest=2),
     }
 
 

@@ -32,16 +32,17 @@ class Course:
         return Plan(len(self.curriculum.schedule), self.settings)
 
 
-def from_the_start(first: Course, second: Course) -> list[str]:
-    """The settings by which the two don't even share a step 0."""
+def from_the_start(first: Course, second: Course, scheduled: bool = False) -> list[str]:
+    """The settings by which the two don't even share a step 0. A task's own schedulers may go by any of them."""
     changes = differences(with_defaults(first.identity), with_defaults(second.identity))
-    by_step = tuple(f"train.{name}" for name in _BY_STEP)
-    return [name for name in changes if name not in by_step and not name.startswith("curriculum.sha256")]
+    by_step = tuple(f"train.{name}" for name in (("without",) if scheduled else _BY_STEP))
+    settings = [name for name in changes if name not in by_step and not name.startswith("curriculum.sha256")]
+    return settings or (["the number of steps"] if scheduled and first.plan.steps != second.plan.steps else [])
 
 
-def first_difference(first: Course, second: Course) -> tuple[int | None, str]:
+def first_difference(first: Course, second: Course, scheduled: bool = False) -> tuple[int | None, str]:
     """The step, and what differs at it. None if the two are one run."""
-    if settings := from_the_start(first, second):
+    if settings := from_the_start(first, second, scheduled):
         return 1, ", ".join("what model.options load" if name == "loaded" else name for name in settings)
     sides = [(course.curriculum, course.plan, course.settings) for course in (first, second)]
     same_rows = first.curriculum.manifest.hashes() == second.curriculum.manifest.hashes()

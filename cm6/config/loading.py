@@ -16,8 +16,9 @@ import yaml
 from pydantic import ValidationError
 
 from cm6.config.options import NOTHING, Dumper, option_from_text, option_value, plain_value
-from cm6.config.settings import Config, flattened
+from cm6.config.settings import Config
 from cm6.errors import UserError
+from cm6.upgrades import RETIRED_SETTINGS
 
 SHIPPED = Path(__file__).parent.parent / "configs"
 
@@ -34,36 +35,37 @@ class _Setting:
     where: str
 
 
-def load_config(name: str | Path | None, overrides: Sequence[str] = (), values: Mapping[str, Any] = {}) -> Config:
+@dataclass(frozen=True)
+class Request:
+    """The settings that a launch is asked for. A run that has begun has its own, which rank between these two."""
+
+    shipped: Mapping[str, _Setting]
+    given: Mapping[str, _Setting]
+
+    def config(self, stored: Mapping[str, Any] = {}) -> Config:
+        inherited = {key: _Setting(key, value, "the run's settings") for key, value in stored.items() if _is_known(key)}
+        return _validate({**self.shipped, **inherited, **self.given})
+
+
+def read_request(name: str | Path | None, overrides: Sequence[str] = (), values: Mapping[str, Any] = {}) -> Request:
     """Read a file, or the shipped config of that name, then apply KEY=VALUE overrides in order, and `values`."""
-    settings: dict[str, _Setting] = {}
-    for setting in _read_file(_locate(name)) if name is not None else ():
-        if setting.key in settings:
-            raise UserError(f"{setting.where}: {setting.key} is repeated; {settings[setting.key].where} sets it too.")
-        settings[setting.key] = setting
+    path = None if name is None else _locate(name)
+    in_file: dict[str, _Setting] = {}
+    for setting in _read_file(path) if path else ():
+        if setting.key in in_file:
+            raise UserError(f"{setting.where}: {setting.key} is repeated; {in_file[setting.key].where} sets it too.")
+        in_file[setting.key] = setting
     given = {setting.key: setting for setting in (*map(_read_override, overrides), *_read_values(values))}
-    config = _validate(settings | given)
-    # What the command line asks for is no change of the file's, so a run that began otherwise is refused.
-    former = tuple(text for text, setting in _former(config).items() if setting.key not in given)
-    return _keeping(config, former)
+    return Request(in_file, given) if path and _is_shipped(path) else Request({}, in_file | given)
 
 
-def with_former_values(config: Config, identity: Mapping[str, Any]) -> Config:
-    """Take those of `run.former_values` that the run with this identity has, and drop the others."""
-    former = {setting.key: setting for setting in _former(config).values()}
-    present = {key: _Setting(key, value, "the config") for key, value in config.flat().items()}
-    values = _validate(present | former).flat()
-    began = flattened(identity)
-    kept = {key: setting for key, setting in former.items() if key in began and began[key] == values[key]}
-    return _keeping(_validate(present | kept), ())
+def load_config(name: str | Path | None, overrides: Sequence[str] = (), values: Mapping[str, Any] = {}) -> Config:
+    return read_request(name, overrides, values).config()
 
 
-def _former(config: Config) -> dict[str, _Setting]:
-    return {text: _read_override(text, "run.former_values:") for text in config.run.former_values}
-
-
-def _keeping(config: Config, former_values: tuple[str, ...]) -> Config:
-    return config.model_copy(update={"run": config.run.model_copy(update={"former_values": former_values})})
+def _is_shipped(path: Path) -> bool:
+    """By content, since a checkout has the same files as the package that was installed from it."""
+    return (SHIPPED / path.name).is_file() and (SHIPPED / path.name).read_bytes() == path.read_bytes()
 
 
 def config_text(config: Config) -> str:
@@ -111,13 +113,13 @@ def _read_mapping(node: yaml.Node, prefix: str, path: Path) -> Iterator[_Setting
         elif key in (*_SECTIONS, _OPTIONS):
             sections.add(key)
             yield from _read_mapping(value_node, f"{key}.", path)
-        else:
+        elif key not in RETIRED_SETTINGS:
             yield _Setting(_known(key, where), _value(value_node, key, where), where)
 
 
-def _read_override(text: str, source: str = "--set") -> _Setting:
+def _read_override(text: str) -> _Setting:
     key, equals, value = (part.strip() for part in text.partition("="))
-    where = f"{source} {text}"
+    where = f"--set {text}"
     if not equals:
         raise UserError(f"{where}: expected KEY=VALUE, such as train.lr=1e-3.")
     if _known(key, where).startswith(_OPTIONS):
@@ -136,8 +138,12 @@ def _read_values(values: Mapping[str, Any], prefix: str = "") -> Iterator[_Setti
             yield _Setting(_known(key, "settings"), plain_value(value, key), "settings")
 
 
+def _is_known(key: str) -> bool:
+    return key in _KEYS or bool(re.fullmatch(rf"{_OPTIONS}\.\w+", key))
+
+
 def _known(key: str, where: str) -> str:
-    if key in _KEYS or re.fullmatch(rf"{_OPTIONS}\.\w+", key):
+    if _is_known(key):
         return key
     if key.startswith(_OPTIONS):
         raise UserError(f"{where}: {key} names no option. Write {_OPTIONS}.NAME, with one word for the name.")

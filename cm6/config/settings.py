@@ -1,7 +1,7 @@
 """Every setting, with its type, range and default. docs/configuration.md explains them.
 
 `model.*` and `train.*` decide the result and are part of a run's identity. On one type of device, `run.*` doesn't.
-Stored runs and released configs rest on the defaults, so none ever changes, and a new setting's is what cm6 did before.
+These defaults are for a user's task, and `builtin.DEFAULTS` has those that differ for a built-in one.
 """
 
 import re
@@ -48,12 +48,6 @@ def _check_kind(text: str) -> str:
     return text
 
 
-def _check_power_of_two(number: int) -> int:
-    if number & (number - 1):
-        raise ValueError("expected a power of two")
-    return number
-
-
 Natural = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_expand_exponent)]
 Count = Annotated[int, Field(ge=1, lt=2**63), BeforeValidator(_expand_exponent)]
 Positive = Annotated[float, Field(gt=0)]
@@ -93,7 +87,7 @@ class Shape(Options):
     heads: Annotated[Count, Field(le=1024)] = 8
     mlp_ratio: Annotated[Count, Field(le=256)] = 4
     dropout: BelowOne = 0.0
-    attention: Literal["matmul", "sdpa", "auto"] = "matmul"
+    attention: Literal["matmul", "sdpa", "auto"] = "auto"
     geometry_bias: Annotated[float, Field(ge=-1e4, le=1e4)] = 4.0
     tactics: bool = False
     value_weight: Annotated[float, Field(ge=0, le=1e4)] = 0.0
@@ -143,7 +137,7 @@ class BatchSettings(Section):
     """Which entries a step takes."""
 
     micro_batch: Annotated[Count, Field(le=2**20)] = 128
-    lanes: Annotated[Count, Field(le=4096), AfterValidator(_check_power_of_two)] = 2
+    lanes: Annotated[Count, Field(le=4096)] = 2
     split: Literal["contiguous", "strided"] = "contiguous"
     tail: Literal["keep", "drop"] = "keep"
     max_steps: Count | None = None
@@ -161,7 +155,7 @@ class BatchSettings(Section):
 class UpdateSettings(Section):
     """From a gradient to new weights."""
 
-    optimizer: Literal["muon", "batched_muon", "adamw"] = "muon"
+    optimizer: Literal["muon", "batched_muon", "adamw"] = "adamw"
     lr: Rate = 3e-3
     muon_lr: Rate = 0.02
     beta1: BelowOne = 0.9
@@ -177,7 +171,7 @@ class UpdateSettings(Section):
 
 class TrainSettings(UpdateSettings, BatchSettings):
     seed: Natural = 0
-    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    precision: Literal["auto", "bf16", "fp32"] = "fp32"
     compile: bool = False
     cuda_graphs: bool = False
     threads: Annotated[Count, Field(le=512)] = 1
@@ -189,6 +183,12 @@ class TrainSettings(UpdateSettings, BatchSettings):
         if self.cuda_graphs and not self.compile:
             raise ValueError("train.cuda_graphs needs train.compile=true")
         return self
+
+
+class PlannedSettings(TrainSettings):
+    """What a task's optimizers are made from."""
+
+    steps: int  # of the whole run
 
 
 class RunSettings(Section):
@@ -209,7 +209,6 @@ class RunSettings(Section):
     deadline: Annotated[str, AfterValidator(_check_deadline)] | None = None
     allow_inexact: bool = False
     timeout_minutes: Minutes = 10.0
-    former_values: tuple[str, ...] = ()
 
     def is_milestone(self, step: int) -> bool:
         """Is this step's checkpoint to be written, and kept for good?"""
@@ -220,6 +219,12 @@ class Config(Section):
     model: ModelSettings = ModelSettings()
     train: TrainSettings = TrainSettings()
     run: RunSettings = RunSettings()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_the_defaults_of_its_kind(cls, sections: dict[str, Any]) -> dict[str, Any]:
+        kind = dict(sections.get("model", {})).get("kind", ModelSettings().kind)
+        return sections | {"train": builtin.DEFAULTS.get(str(kind), {}) | dict(sections.get("train", {}))}
 
     def with_absolute_paths(self) -> Self:
         """The same settings in a form that means the same from any working folder."""

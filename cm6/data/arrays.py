@@ -31,7 +31,6 @@ class Arrays(Curriculum):
         return {name: take(array, ids) for name, array in self.training.items()}
 
     def blank(self, state: int = 0) -> Rows:
-        """A real row, since zeros may lie outside what the task can take."""
         return {name: array[state] for name, array in self.training.items()}
 
     def validation(self) -> Rows:

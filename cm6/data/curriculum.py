@@ -66,7 +66,7 @@ class Curriculum(ABC):
 
     @abstractmethod
     def blank(self, state: int = 0) -> Rows:
-        """The one row in empty and withheld places. It has weight 0 and must give a finite loss. It may be `state`."""
+        """The row that an empty or a withheld place is hashed as. It may be `state`, or else pads a built-in task."""
 
     @abstractmethod
     def validation(self) -> Rows:

@@ -1,13 +1,16 @@
 """Gathers the rows of schedule entries."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from cm6.data.curriculum import Curriculum, OutOfRange, take
-from cm6.data.plan import EMPTY, WITHHELD
+from cm6.data.plan import EMPTY, WITHHELD, Plan
 from cm6.errors import RunFailure
 from cm6.types import Array, Rows
+
+_CHUNK = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -35,8 +38,30 @@ def fed_entries(curriculum: Curriculum, indexes: Array) -> Array:
     return np.stack([ids, np.where(ids < 0, 0, entries["tie"])])
 
 
+def is_fed(curriculum: Curriculum, indexes: Array) -> Array:
+    return indexes != EMPTY if curriculum.withheld is None else fed_entries(curriculum, indexes)[0] >= 0
+
+
+def first_fed(curriculum: Curriculum, count: int) -> Array:
+    """The indexes of the schedule's first so many entries that aren't withheld, or of all that it has."""
+    found, entries = np.empty(0, np.int64), len(curriculum.schedule)
+    for start in range(0, entries, _CHUNK):
+        if len(found) >= count:
+            break
+        indexes = np.arange(start, min(start + _CHUNK, entries))
+        found = np.append(found, indexes[is_fed(curriculum, indexes)])
+    return found[:count]
+
+
+def short_steps(curriculum: Curriculum, plan: Plan) -> Iterator[tuple[int, Array]]:
+    """Each step that has an empty or a withheld place, with the number of rows in each of its lanes."""
+    for step in range(plan.steps if curriculum.withheld is None else 1, plan.steps + 1):
+        if not (fed := is_fed(curriculum, plan.entries(step))).all():
+            yield step, fed.sum(1)
+
+
 def gather(curriculum: Curriculum, indexes: Array) -> Gathered:
-    """An EMPTY index or a withheld state gives a blank row, so that every step has the same shape."""
+    """An EMPTY index or a withheld state gives a blank row, so that every step has the same shape, and a hash."""
     real, marks = indexes != EMPTY, EMPTY
     if curriculum.withheld is not None:
         marks = fed_entries(curriculum, indexes)[0]

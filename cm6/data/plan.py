@@ -43,9 +43,9 @@ class Plan:
         return np.where(indexes < self.cursor(step), indexes, EMPTY)
 
     def in_schedule_order(self, by_lane: Array) -> Array:
-        """Flatten values laid out like `entries` into the order of the schedule."""
-        ordered = np.empty(self.step_size, by_lane.dtype)
-        ordered[self._offsets()] = by_lane
+        """Flatten the last two axes, which are laid out like `entries`, into the order of the schedule."""
+        ordered = np.empty((*by_lane.shape[:-2], self.step_size), by_lane.dtype)
+        ordered[..., self._offsets()] = by_lane
         return ordered
 
     def steps_of(self, entries: range) -> range:

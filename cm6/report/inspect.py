@@ -69,7 +69,7 @@ def _from_checkpoint(folder: RunFolder) -> dict[str, Any]:
         return results | {"curves": {"train": [], "validations": [], "probes": []}}
     metrics = checkpoint["metrics"]
     losses = metrics["steps"]["loss"].numpy()
-    stretches = np.array_split(np.arange(len(losses)), _CURVE_POINTS)
+    stretches = np.array_split(np.flatnonzero(~np.isnan(losses)), _CURVE_POINTS)
     curves = {"train": [{"step": int(at[-1]) + 1, "loss": float(losses[at].mean())} for at in stretches if len(at)]}
     for name in ("validations", "probes"):
         curves[name] = [{"step": step} | scores for step, scores in sorted(metrics[name].items()) if scores]
@@ -99,11 +99,13 @@ def _windows(curriculum: Curriculum) -> list[dict[str, int]]:
 def _loss_by_showing(record: Record, states: Array) -> list[float | None]:
     entries = np.concatenate(list(entries_of(record.curriculum, states)))
     entries = entries[entries < record.cursor]
-    losses, showings = read_losses(record.folder.losses, entries), record.curriculum.schedule["ordinal"][entries]
+    found, showings = read_losses(record.folder, entries), record.curriculum.schedule["ordinal"][entries]
     passes = record.curriculum.passes_of(record.curriculum.schedule["record"][entries].astype(np.int64), showings)
     showings = showings if passes is None else passes
-    known, most = ~np.isnan(losses), record.curriculum.most_showings if passes is None else _most_passes(record)
-    totals, counts = (np.bincount(showings[known], weights, most).tolist() for weights in (losses[known], None))
+    losses, weights = found.values["loss"], np.ones(len(found)) if found.weights is None else found.weights
+    known = ~np.isnan(losses + weights)
+    most = record.curriculum.most_showings if passes is None else _most_passes(record)
+    totals, counts = (np.bincount(showings[known], part[known], most).tolist() for part in (losses * weights, weights))
     return [total / count if count else None for total, count in zip(totals, counts, strict=True)]
 
 
@@ -115,6 +117,6 @@ def _most_passes(record: Record) -> int:
 def _hardest(record: Record) -> list[dict[str, Any]]:
     """From the later half of the run, because at first everything is hard."""
     entries = np.arange(record.cursor // 2, record.cursor)
-    losses = read_losses(record.folder.losses, entries)
+    losses = read_losses(record.folder, entries).values["loss"]
     hardest = np.argsort(-losses, kind="stable")[:_HARDEST]
     return describe_entries(record, entries[hardest[~np.isnan(losses[hardest])]])

@@ -10,6 +10,7 @@ from cm6.report.curricula import STAGE_HEADER, stage_rows
 from cm6.report.earlier import earlier_text, pretrained_text
 from cm6.report.showings import showing_cells
 from cm6.tables import Cell, measure_text, table
+from cm6.upgrades import why_inexact
 
 _COUNTS = ("unique_states", "decision_exposures", "prediction_targets")
 _MOST_COLUMNS = 6
@@ -50,7 +51,7 @@ def facts(report: Report) -> Table:
         ("committed", f"step {report['steps']:,}, cursor {exposures['cursor']:,} of {schedule_entries(report):,}"),
         *([("withheld", f"{exposures['withheld_entries']:,} entries")] if "withheld_entries" in exposures else []),
         ("order_hash", exposures["order_hash"]),
-        ("exact", "yes" if report["exact"] else f"no: it had more than one {' and '.join(report['inexact'])}"),
+        ("exact", "yes" if report["exact"] else f"no: {why_inexact(report['inexact'])}"),
         *([("not measured", " and ".join(report["not_measured"]))] if "not_measured" in report else []),
         *(
             ("earlier training", f"{earlier_text(one)}, which nothing below counts")

@@ -31,7 +31,7 @@ def describe_entries(record: Record, entries: Array) -> list[Showing]:
         }
         | ({"withheld": True} if withheld[index] else {})
         | ({} if passes is None else {"pass": int(passes[index])})
-        for index, (entry, tie, step, lane, state, showing, loss) in enumerate(rows)
+        for index, (entry, tie, step, lane, state, showing, loss, *_) in enumerate(rows)
     ]
 
 

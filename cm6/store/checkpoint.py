@@ -12,6 +12,7 @@ from torch import Tensor
 
 from cm6.errors import RunFailure, UserError
 from cm6.files import Guard, atomic_write, unguarded
+from cm6.upgrades import upgraded_checkpoint
 
 FORMAT = "cm6-curriculum-checkpoint-v1"
 
@@ -31,6 +32,8 @@ def snapshot(value: Any) -> Any:
     """A copy in host memory that later steps can't change."""
     if isinstance(value, Tensor | np.ndarray):
         return torch.as_tensor(value).detach().to("cpu", copy=True)
+    if isinstance(value, np.float64):  # as from a scheduler's np.cos. It is a float, but would not load as one.
+        return float(value)
     if isinstance(value, dict):
         return {key: snapshot(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -96,4 +99,4 @@ def read_checkpoint(path: Path) -> Checkpoint:
     for key in (*_KEYS, *hashes):
         if key not in hashes or hashes[key] != checksums.get(key):
             raise DamagedCheckpoint(f"{path} is damaged: {key} is missing or does not match its checksum.")
-    return found
+    return upgraded_checkpoint(found)

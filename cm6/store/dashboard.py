@@ -71,12 +71,12 @@ def slice_scalars(exposures: Exposures, curriculum: Curriculum, theory: Array | 
     """A slice with no exposure since the last report has no point."""
     if not (fed := exposures.ids != WITHHELD).any():
         return {}
-    ids, values = exposures.ids[fed], {measure: row[fed] for measure, row in exposures.values.items()}
+    ids, found = exposures.ids[fed], exposures.rows[fed]
     showings = curriculum.schedule["ordinal"][exposures.start : exposures.start + len(fed)][fed]
     scalars = {} if theory is None else {"schedule/theory_share": float(theory[ids].mean())}
     for name, rows in curriculum.slices(ids, showings).items():
-        if rows.any():
-            scalars |= {f"{measure}/{name}": float(row[rows].mean()) for measure, row in values.items()}
+        if found.counted[rows].any():
+            scalars |= {f"{measure}/{name}": mean for measure, mean in found[rows].means().items()}
     return scalars
 
 

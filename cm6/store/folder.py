@@ -54,6 +54,10 @@ class RunFolder:
         return self.path / "exposure_losses.bin"
 
     @property
+    def weights(self) -> Path:
+        return self.path / "exposure_weights.bin"
+
+    @property
     def resumed_from(self) -> Path:
         return self.path / "resumed_from.json"
 

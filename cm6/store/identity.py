@@ -12,8 +12,8 @@ from cm6.errors import UserError
 Identity = dict[str, Any]
 Form = TypeVar("Form", bound=BaseModel)
 
-# The first release's settings. A later one is in an identity only when it is not at its default, which is what cm6
-# did before it. So adding a setting changes no run's identity, and no byte of its results.
+# These are in every identity, so their defaults may change. Any other is there only when it is not at its default,
+# which must stay what cm6 did before it. So adding a setting changes no run's identity, and no byte of its results.
 _ALWAYS_LISTED = {
     *("kind", "width", "layers", "loops", "heads", "mlp_ratio", "dropout", "attention", "geometry_bias"),
     *("seed", "micro_batch", "lanes", "split", "tail", "max_steps", "optimizer", "lr", "muon_lr", "beta1", "beta2"),
@@ -48,13 +48,15 @@ def identified_rows(manifest: Manifest) -> dict[str, Any]:
 def identified_settings(config: Config, parent_sha256: str | None, without_sha256: str | None) -> Identity:
     without = {"without": without_sha256} if config.train.without else {}
     return {
-        "model": _listed(config.model) if config.model.shaped else _own_task(config.model),
+        "model": identified_model(config.model),
         "train": _listed(config.train) | {"init_from": parent_sha256} | without,
     }
 
 
-def _own_task(settings: ModelSettings) -> dict[str, Any]:
-    """Named by its file or module alone, which is the same however it is reached."""
+def identified_model(settings: ModelSettings) -> dict[str, Any]:
+    """A user's task is named by its file or module alone, which is the same however it is reached."""
+    if settings.shaped:
+        return _listed(settings)
     options = settings.model_dump(mode="json")["options"]
     if settings.built_in:
         return {"kind": settings.kind, "options": {key: options[key] for key in options if key not in _NOT_LISTED}}

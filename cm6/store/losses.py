@@ -1,15 +1,73 @@
-"""exposure_losses.bin: the loss of every exposure, at the index of its entry in the schedule."""
+"""What a run notes of each row, and its files: a float32 for every exposure, at the index of its entry."""
 
+import math
 import sys
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
+from typing import Self
 
 import numpy as np
 
+from cm6.data.content import digest
 from cm6.store.folder import RunFolder
 from cm6.types import Array
 
-_LOSS = np.dtype("<f4")
+_VALUE = np.dtype("<f4")
+
+
+@dataclass(frozen=True)
+class RowValues:
+    values: dict[str, Array]  # the loss and the task's metrics. NaN for a row that was withheld or has no weight
+    weights: Array | None  # each row's Σ weight, if the task has weights
+
+    @classmethod
+    def of(cls, measures: Sequence[str], columns: Array) -> Self:
+        """From a column for each measure, and perhaps one more of weights."""
+        if len(columns) == len(measures):
+            return cls(dict(zip(measures, columns, strict=True)), None)
+        return cls(dict(zip(measures, np.where(columns[-1] == 0, np.nan, columns[:-1]), strict=True)), columns[-1])
+
+    def __len__(self) -> int:
+        return len(self.values["loss"])
+
+    def __getitem__(self, rows: Array | slice) -> "RowValues":
+        values = {name: column[rows] for name, column in self.values.items()}
+        return RowValues(values, None if self.weights is None else self.weights[rows])
+
+    @property
+    def counted(self) -> Array:
+        return np.ones(len(self), bool) if self.weights is None else self.weights != 0
+
+    def means(self) -> dict[str, float]:
+        """Σ weight·value ÷ Σ weight, or NaN if nothing has any weight."""
+        if self.weights is None:
+            return {name: _ratio(column.astype(float).sum(), len(column)) for name, column in self.values.items()}
+        weights = self.weights[counted := self.counted].astype(float)
+        return {name: _ratio((column[counted] * weights).sum(), weights.sum()) for name, column in self.values.items()}
+
+    def recorded(self) -> list[Array]:
+        """What the files hold."""
+        return [self.values["loss"]] if self.weights is None else [self.values["loss"], self.weights]
+
+    def digest(self) -> str:
+        return digest(self.recorded())
+
+    def known(self) -> "RowValues":
+        """Without the rows that have no loss, as a withheld one."""
+        unknown = np.isnan(self.values["loss"])
+        return self[~unknown] if unknown.any() else self
+
+
+def _ratio(total: float, count: float) -> float:
+    return float(total / count) if count else math.nan
+
+
+def mean_over_steps(means: Iterable[float]) -> float:
+    """A step in which no row had a loss has NaN, and doesn't count."""
+    known = [mean for mean in means if not math.isnan(mean)]
+    return fmean(known) if known else math.nan
 
 
 @dataclass(frozen=True)
@@ -18,43 +76,50 @@ class Exposures:
 
     start: int
     ids: Array
-    values: dict[str, Array]  # the loss and the task's metrics
+    rows: RowValues
 
 
-def mean_of(values: Array) -> float:
-    """A step's, without its withheld entries, which are NaN. If it has no others, 0."""
-    known = values[~np.isnan(values)]
-    return float(known.astype(np.float64).mean()) if len(known) else 0.0
+def files_of(folder: RunFolder, weighted: bool) -> list[Path]:
+    return [folder.losses, folder.weights] if weighted else [folder.losses]
 
 
-def fit_losses(folder: RunFolder, cursor: int) -> bool:
+def fit_losses(folder: RunFolder, cursor: int, weighted: bool) -> bool:
     """Drop what a killed launch wrote after its last checkpoint, and mark what is missing as unknown. Was none?"""
-    folder.guard()
-    with folder.losses.open("ab") as file:
+    whole = True
+    for path, what in zip(files_of(folder, weighted), ("losses", "weights"), strict=False):
         folder.guard()
-        known = min(cursor, file.tell() // _LOSS.itemsize)
-        file.truncate(known * _LOSS.itemsize)
-        if lost := cursor - known:
-            print(f"cm6: note: {folder.losses} lacks the losses of {lost:,} earlier exposures.", file=sys.stderr)
-            file.write(np.full(lost, np.nan, _LOSS).data)
-    return not lost
+        with path.open("ab") as file:
+            folder.guard()
+            known = min(cursor, file.tell() // _VALUE.itemsize)
+            file.truncate(known * _VALUE.itemsize)
+            if lost := cursor - known:
+                print(f"cm6: note: {path} lacks the {what} of {lost:,} earlier exposures.", file=sys.stderr)
+                file.write(np.full(lost, np.nan, _VALUE).data)
+                whole = False
+    return whole
 
 
 def write_losses(folder: RunFolder, exposures: Exposures) -> None:
-    folder.guard()
-    with folder.losses.open("r+b") as file:
+    for path, column in zip(files_of(folder, weighted=True), exposures.rows.recorded(), strict=False):
         folder.guard()
-        file.seek(exposures.start * _LOSS.itemsize)
-        file.write(exposures.values["loss"].astype(_LOSS).data)
+        with path.open("r+b") as file:
+            folder.guard()
+            file.seek(exposures.start * _VALUE.itemsize)
+            file.write(column.astype(_VALUE).data)
 
 
-def mapped_losses(path: Path) -> Array:
-    known = path.stat().st_size // _LOSS.itemsize if path.exists() else 0
-    return np.asarray(np.memmap(path, _LOSS, mode="r", shape=known)) if known else np.empty(0, _LOSS)
+def mapped_values(path: Path) -> Array:
+    known = path.stat().st_size // _VALUE.itemsize if path.exists() else 0
+    return np.asarray(np.memmap(path, _VALUE, mode="r", shape=known)) if known else np.empty(0, _VALUE)
 
 
-def read_losses(path: Path, entries: Array) -> Array:
-    """NaN where no loss is recorded."""
-    losses, known = np.full(len(entries), np.nan, _LOSS), mapped_losses(path)
-    losses[entries < len(known)] = known[entries[entries < len(known)]]
-    return losses
+def read_losses(folder: RunFolder, entries: Array) -> RowValues:
+    """NaN where nothing is recorded."""
+    weights = _read(folder.weights, entries) if folder.weights.exists() else None
+    return RowValues({"loss": _read(folder.losses, entries)}, weights)
+
+
+def _read(path: Path, entries: Array) -> Array:
+    values, known = np.full(len(entries), np.nan, _VALUE), mapped_values(path)
+    values[entries < len(known)] = known[entries[entries < len(known)]]
+    return values

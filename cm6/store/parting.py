@@ -7,6 +7,7 @@ from cm6.store.checkpoint import Checkpoint, DamagedCheckpoint, content_hash, le
 from cm6.store.folder import RunFolder
 from cm6.store.identity import describe, differences, with_defaults
 from cm6.store.resume import NoSoundCheckpoint, newest_sound
+from cm6.upgrades import comparable_means
 
 
 def find_parting(
@@ -49,13 +50,16 @@ def find_parting(
 
 def first_differing_step(first: Checkpoint, second: Checkpoint) -> int | None:
     """Every step's loss and gradient norm are kept, so this is exact however few checkpoints are."""
-    histories = (zip(*(row.tolist() for row in c["metrics"]["steps"].values()), strict=True) for c in (first, second))
+    columns = ([comparable_means(row.tolist()) for row in one["metrics"]["steps"].values()] for one in (first, second))
+    histories = (zip(*rows, strict=True) for rows in columns)
     return next((step for step, (one, other) in enumerate(zip(*histories, strict=False), 1) if one != other), None)
 
 
 def first_differing_value(first: Checkpoint, second: Checkpoint) -> str | None:
     """The name of the first value that differs, among those that training decides."""
-    for key in ("model", "optimizer", "rank_rng", "exposures"):
+    for key in ("model", "buffers", "optimizer", "schedulers", "rank_rng", "exposures"):
+        if first[key] is None or second[key] is None:  # not recorded
+            continue
         one, other = (dict(leaves(checkpoint[key], key)) for checkpoint in (first, second))
         for name in one | other:
             if content_hash(one.get(name)) != content_hash(other.get(name)):

@@ -23,13 +23,8 @@ class Proof:
 
     @classmethod
     def of(cls, checkpoint: dict[str, Any]) -> Self:
-        """A checkpoint of cm6 0.1 has none, so its own begins there."""
-        if stored := checkpoint.get("proof"):
-            return cls(**stored | {name: Chains(**stored[name]) for name in ("content", "losses")})
-        proof = cls.begun(checkpoint["step"], checkpoint["identity"]["train"]["lanes"])
-        if checkpoint["step"]:
-            proof.lacks("arithmetic", "content")
-        return proof
+        stored = checkpoint["proof"]
+        return cls(**stored | {name: Chains(**stored[name]) for name in ("content", "losses")})
 
     def lacks(self, *measurements: str) -> None:
         self.not_measured = tuple(sorted({*self.not_measured, *measurements}))

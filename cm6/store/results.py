@@ -2,9 +2,9 @@
 
 import hashlib
 import io
+import math
 import zipfile
 from contextlib import suppress
-from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,9 @@ from cm6.errors import UserError
 from cm6.files import atomic_write, write_json
 from cm6.store.checkpoint import Checkpoint
 from cm6.store.folder import RESULTS_FORMAT, RunFolder
+from cm6.store.losses import mean_over_steps
 from cm6.store.resume import newest_sound
+from cm6.upgrades import results_tell_of_proof
 
 _RECENT_STEPS = 100
 _UNIX = 3
@@ -45,8 +47,8 @@ def final_state_sha256(weights: dict[str, Tensor]) -> str:
 def summary(checkpoint: Checkpoint) -> dict[str, Any]:
     """A checkpoint in plain values, without anything that depends on when or where it was written."""
     metrics = checkpoint["metrics"]
-    recent = {name: row[-_RECENT_STEPS:].tolist() for name, row in metrics["steps"].items() if name != "gradient_norm"}
-    not_measured = list(checkpoint.get("proof", {}).get("not_measured", ()))
+    recent = {name: mean_over_steps(row[-_RECENT_STEPS:].tolist()) for name, row in metrics["steps"].items()}
+    not_measured = list(checkpoint["proof"]["not_measured"]) if results_tell_of_proof(checkpoint) else []
     return ({"not_measured": not_measured} if not_measured else {}) | {
         "identity": checkpoint["identity"],
         "ended": checkpoint["ended"],
@@ -54,7 +56,7 @@ def summary(checkpoint: Checkpoint) -> dict[str, Any]:
         "exact": not checkpoint["inexact"],
         "inexact": checkpoint["inexact"],
         "metrics": {
-            "train": {name: fmean(values) for name, values in recent.items() if values},
+            "train": {name: mean for name, mean in recent.items() if name != "gradient_norm" and not math.isnan(mean)},
             "validation": metrics["validations"].get(checkpoint["step"]),
         },
         "exposures": {name: value for name, value in checkpoint["exposures"].items() if name != "counts"},

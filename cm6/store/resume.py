@@ -1,22 +1,25 @@
 """Finds the checkpoint to go on from, and refuses one that would not continue the same run."""
 
 import sys
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 from packaging.version import Version
 
-from cm6.config.loading import with_former_values
-from cm6.config.settings import Config, RunSettings
+from cm6 import builtin
+from cm6.config.loading import Request, load_config
+from cm6.config.settings import Config, RunSettings, Shape, flattened
 from cm6.config.times import same_deadline
 from cm6.errors import UserError
 from cm6.files import read_json, sha256_file, sync, write_json
 from cm6.store.checkpoint import Checkpoint, DamagedCheckpoint, read_checkpoint, write_checkpoint
 from cm6.store.folder import RunFolder
-from cm6.store.identity import Identity, describe, differences, with_defaults
+from cm6.store.identity import Identity, describe, differences, identified_model, with_defaults
+from cm6.upgrades import had_other_kernels
 
-# Before this, Inductor chose kernels by timing and cuBLAS had another workspace, which a resume can't repeat.
-_GPU_KERNELS_SINCE = Version("0.2")
+_PATHS = "run.data", "run.dir", "run.stage_dir", "train.init_from", "train.without"
+_OF_ONE_LAUNCH = *_PATHS, "run.allow_inexact", "run.stop_after_step"
 
 
 class NoSoundCheckpoint(UserError):
@@ -79,20 +82,47 @@ def adopt(folder: RunFolder, named: Path, checkpoint: Checkpoint) -> None:
     write_json(folder.resumed_from, record, folder.guard)
 
 
-def as_started(config: Config, folder: RunFolder, named: Path | None) -> Config:
-    """The config for this run, which may have begun before its config file changed."""
-    if not config.run.former_values:
-        return config
-    identity = None
-    if folder.identity.exists():
-        identity = read_json(folder.identity)
-    elif named:
+def as_started(request: Request, named: Path | None) -> Config:
+    """The config of a launch. A run that has begun keeps each of its settings that the user doesn't give."""
+    asked = request.config()
+    folder = RunFolder(asked.run.dir) if asked.run.dir else None
+    if named and not (folder and was_resumed_from(folder, named)):
         identity = read_checkpoint(named)["identity"]
-    kept = with_former_values(config, with_defaults(identity) if identity else {})
-    if changes := differences(kept.model_dump(exclude={"run"}), config.model_dump(exclude={"run"})):
-        note = describe(changes, "in the run", "in the config now")
-        print(f"cm6: note: the run keeps the settings that it began with: {note}.", file=sys.stderr)
-    return kept
+    elif folder and folder.identity.exists():
+        identity = read_json(folder.identity)
+    else:
+        return asked.with_absolute_paths()
+    kind, stored = identity["model"]["kind"], _latest_settings(asked.run)
+    stored |= flattened({name: identity[name] for name in ("model", "train")})
+    if "model.kind" in request.given or kind not in builtin.TASKS:  # No folder may name code to run.
+        if (asked_kind := identified_model(asked.model)["kind"]) != kind:
+            raise UserError(
+                f"{named or asked.run.dir} is another run: the identity differs. model.kind is {kind} in the run and "
+                f"{asked_kind} now. Name the run's task, or choose another --run-dir."
+            )
+        del stored["model.kind"]
+    left = {*_OF_ONE_LAUNCH, *(f"model.{name}" for name in Shape.model_fields if kind not in builtin.SHAPED)}
+    config = request.config({key: value for key, value in stored.items() if key not in left})
+    if kept := differences(config.flat(), asked.flat()):
+        note = describe(kept, "in the run", "by default")
+        print(f"cm6: note: the run keeps the settings that it has: {note}.", file=sys.stderr)
+    return config.with_absolute_paths()
+
+
+def patience(request: Request) -> timedelta:
+    """`run.timeout_minutes`, which the processes need before they can ask the leader for the run's settings."""
+    stored = {
+        key: value for key, value in _latest_settings(request.config().run).items() if key == "run.timeout_minutes"
+    }
+    return timedelta(minutes=request.config(stored).run.timeout_minutes)
+
+
+def _latest_settings(asked: RunSettings) -> dict[str, Any]:
+    """A config.yaml with no identity beside it is no run's."""
+    folder = RunFolder(asked.dir or Path())
+    return (
+        load_config(folder.config).flat() if asked.dir and folder.identity.exists() and folder.config.exists() else {}
+    )
 
 
 def check_identity(saved: Identity, identity: Identity, folder: RunFolder) -> None:
@@ -113,8 +143,8 @@ def check_resumable(checkpoint: Checkpoint, settings: RunSettings, environment: 
     changes = differences(checkpoint["environment"], environment)
     written_by, inexact = Version(checkpoint["environment"]["cm6"]), set(checkpoint["inexact"])
     if written_by < Version(environment["cm6"]):
-        del changes["cm6"]  # A later cm6 keeps an earlier one's arithmetic, but for the exception below.
-        if environment["device"].startswith("cuda") and written_by < _GPU_KERNELS_SINCE:
+        del changes["cm6"]  # A later cm6 keeps an earlier one's arithmetic, but for what `upgrades` knows of.
+        if had_other_kernels(checkpoint):
             inexact.add("cm6")
     if changes and not settings.allow_inexact:
         raise UserError(

@@ -10,6 +10,7 @@ from cm6.files import sync
 from cm6.store.best import best_step, link_best
 from cm6.store.checkpoint import Checkpoint, write_checkpoint
 from cm6.store.folder import RunFolder
+from cm6.store.losses import files_of
 
 
 class Saver:
@@ -43,7 +44,8 @@ class Saver:
         self._approve(checkpoint)
         self._folder.guard()
         try:
-            sync(self._folder.losses)  # so that no checkpoint's cursor is ever ahead of them
+            for record in files_of(self._folder, checkpoint["traits"]["weighted"]):
+                sync(record)  # so that no checkpoint's cursor is ever ahead of them
             write_checkpoint(path, checkpoint, self._folder.guard)
         except OSError as error:
             self._folder.guard()

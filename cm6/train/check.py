@@ -5,7 +5,6 @@ import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import timedelta
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -13,11 +12,11 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from cm6.config.settings import Config
+from cm6.config.loading import Request
 from cm6.files import json_text
 from cm6.store.checkpoint import leaves
 from cm6.store.folder import RunFolder
-from cm6.store.resume import as_started
+from cm6.store.resume import as_started, patience
 from cm6.tables import table
 from cm6.train.flops import peak_flops
 from cm6.train.launch import reporting_failure
@@ -31,18 +30,18 @@ _WARM_UP_STEPS = {"cpu": 3, "cuda": 11}  # For ten steps, DDP waits for the GPU 
 _TIMED_STEPS = 20
 
 
-def check(config: Config, resume: Path | None, as_json: bool) -> None:
-    with join_team(timedelta(minutes=config.run.timeout_minutes)) as team, reporting_failure(team, None):
-        report = _trial(_begin(config, team, resume))
+def check(request: Request, resume: Path | None, as_json: bool) -> None:
+    with join_team(patience(request)) as team, reporting_failure(team, None):
+        report = _trial(_begin(request, team, resume))
         if team.leader:
             print(json_text(report) if as_json else _render(report) + "\n", end="")
 
 
-def _begin(config: Config, team: Team, resume: Path | None) -> Training:
+def _begin(request: Request, team: Team, resume: Path | None) -> Training:
     """Refuse now what the launch would refuse after its wait in the queue. A run that has ended is tried afresh."""
     with tempfile.TemporaryDirectory() as empty:
-        folder = RunFolder(config.run.dir or Path(empty))
-        setup = set_up(team.from_leader(lambda: as_started(config, folder, resume)), team, count_flops=True)
+        setup = set_up(team.from_leader(lambda: as_started(request, resume)), team, count_flops=True)
+        folder = RunFolder(setup.config.run.dir or Path(empty))
         start = team.from_leader(lambda: find_start(setup, folder, resume, time.time(), set_aside=False))
     return begin(setup, Start(start.identity) if start.ended else start)
 

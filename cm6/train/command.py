@@ -14,7 +14,7 @@ from cm6.errors import RunFailure, UserError, explain
 from cm6.train.signals import Signals, die_with_launcher
 
 if TYPE_CHECKING:
-    from cm6.config.settings import Config
+    from cm6.config.loading import Request
 
 
 class _Parser(argparse.ArgumentParser):
@@ -66,9 +66,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status
 
 
-def read_config(argv: Sequence[str] | None) -> "Config":
+def request_of(argv: Sequence[str] | None) -> "Request":
     """The settings that a command line asks for."""
-    from cm6.config.loading import load_config
+    from cm6.config.loading import read_request
 
     arguments = _parser().parse_args(argv)
     paths = {"run.data": arguments.data, "run.dir": arguments.run_dir}
@@ -76,7 +76,7 @@ def read_config(argv: Sequence[str] | None) -> "Config":
         *arguments.set,
         *(f"{key}={Path(path).expanduser().absolute()}" for key, path in paths.items() if path),
     ]
-    return load_config(arguments.config, overrides)
+    return read_request(arguments.config, overrides)
 
 
 def _import_the_trainer() -> None:
@@ -89,14 +89,15 @@ def _import_the_trainer() -> None:
 
 
 def _run(argv: Sequence[str] | None, signals: Signals) -> None:
-    arguments, config = _parser().parse_args(argv), read_config(argv)
+    arguments, request = _parser().parse_args(argv), request_of(argv)
+    request.config()  # A mistake in it is told before torch has loaded.
     _import_the_trainer()
     if arguments.check:
         from cm6.train.check import check
 
         signals.release()  # There is nothing to save.
-        check(config, arguments.resume, arguments.json)
+        check(request, arguments.resume, arguments.json)
     else:
         from cm6.train.launch import launch
 
-        launch(config, arguments.resume, signals)
+        launch(request, arguments.resume, signals)

@@ -6,19 +6,16 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from cm6.data.curriculum import Curriculum
 from cm6.train.device import Hardware
-from cm6.train.randomness import Purpose, drawing_from, seeded_state
-from cm6.train.scorer import Scored, Scorer
 from cm6.train.team import Team
-from cm6.train.trial import sample_batch
+from cm6.train.trial import Trial
 
 # Dense bf16 TFLOP/s from NVIDIA's data sheets. The first name that a device's name contains applies.
 _PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
 _BATCHES, _ROWS = 16, 2
 
 
-def flops_per_row(scorer: Scorer, curriculum: Curriculum, device: torch.device) -> float:
+def flops_per_row(trial: Trial) -> float:
     """The matrix products of a forward and a backward pass, as torch counts them.
 
     It is the mean over several batches, since a task such as a looped model may do more work on some. Call it
@@ -26,12 +23,7 @@ def flops_per_row(scorer: Scorer, curriculum: Curriculum, device: torch.device) 
     """
     with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):  # It misses some fused kernels.
         for number in range(_BATCHES):
-            with drawing_from(seeded_state(0, (Purpose.TRIAL, number), device), device):
-                scored = Scored(scorer(scorer.task.augment(sample_batch(curriculum, number, _ROWS, device))), _ROWS)
-            objective, weight = scored.objective(torch.ones(_ROWS, device=device), _ROWS)
-            if objective.requires_grad:
-                objective.backward(weight)
-    scorer.zero_grad()
+            trial.learn_nothing(number, _ROWS)
     return counter.get_total_flops() / (_BATCHES * _ROWS)
 
 

@@ -4,17 +4,16 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
 import torch
 
-from cm6.config.settings import Config
+from cm6.config.loading import Request
 from cm6.errors import RunFailure, UserError, explain, is_out_of_memory
 from cm6.store.folder import RunFolder
 from cm6.store.results import complete_results
-from cm6.store.resume import adopt, as_started
+from cm6.store.resume import adopt, as_started, patience
 from cm6.task import Task
 from cm6.train.loop import train
 from cm6.train.observer import Observer
@@ -28,19 +27,20 @@ from cm6.train.votes import Votes
 
 
 def launch(
-    config: Config,
+    request: Request,
     resume: Path | None = None,
     signals: Signals | None = None,
     clock: Callable[[], float] = time.time,
     task: type[Task] | None = None,
 ) -> None:
     """Train until the run ends or pauses. Under torchrun, every process calls this."""
-    if config.run.dir is None:
+    asked = request.config().run
+    if asked.dir is None:
         raise UserError("No run folder is named. Pass --run-dir RUN, or set run.dir.")
-    folder, config = RunFolder(config.run.dir), config.with_absolute_paths()
-    with join_team(timedelta(minutes=config.run.timeout_minutes)) as team, ExitStack() as held:
+    folder = RunFolder(asked.dir)
+    with join_team(patience(request)) as team, ExitStack() as held:
         with reporting_failure(team, None):
-            setup = set_up(team.from_leader(lambda: as_started(config, folder, resume)), team, task)
+            setup = set_up(team.from_leader(lambda: as_started(request, resume)), team, task)
         team.from_leader(lambda: held.enter_context(folder.locked()))
         if not team.leader:
             folder.share_lock()

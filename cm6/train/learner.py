@@ -1,28 +1,31 @@
-"""The task, its optimizers and the lanes' random states: everything that a step changes on the device."""
+"""The step, and the state that it changes: parameters, buffers, optimizers, schedulers and the lanes' randomness."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from cm6.config.settings import TrainSettings
+from cm6.config.settings import PlannedSettings
 from cm6.errors import RunFailure
-from cm6.torch_private import compile_untimed, stop_timing
+from cm6.store.checkpoint import Checkpoint, snapshot
+from cm6.task import overrides
+from cm6.torch_private import compile_untimed, scale_each, stop_timing
+from cm6.train.buffers import Buffers, StepBuffers
+from cm6.train.collectives import refusing_collectives
 from cm6.train.device import Hardware
-from cm6.train.lane_sum import LaneSum
+from cm6.train.lane_sum import LaneSum, begin_gathering
 from cm6.train.optimizer import Update
-from cm6.train.prefetch import Batch
-from cm6.train.randomness import Purpose, RandomState, drawing_from, seeded_state
+from cm6.train.prefetch import Batch, Fed
+from cm6.train.randomness import Purpose, drawing_from, plain_state, seeded_state
 from cm6.train.scorer import Scored, Scorer
 from cm6.train.tasks import in_users_code, load_tensors
 from cm6.train.team import Team
-from cm6.types import Array
+from cm6.train.trial import Traits
 
 # From torch 2.13, DDP fills a bucket with one launch instead of one for each gradient.
 _BATCHED_COPY: dict[str, Any] = {"batched_grad_copy": True} if torch.__version__ >= "2.13" else {}
@@ -32,80 +35,134 @@ _BATCHED_COPY: dict[str, Any] = {"batched_grad_copy": True} if torch.__version__
 class Outcome:
     """What one step fed to the task and what came of it. The tensors are still on the device."""
 
-    ids: Array  # by lane and row
-    ties: Array
-    digests: list[str]  # by lane
-    values: Tensor  # by lane, measure and row
+    fed: Fed
+    values: Tensor  # `Scored.values` for each row that this process's lanes were given
     gradient_norm: Tensor  # before clipping
+    left_unused: bool  # Was there a parameter that no lane used?
+
+
+class _Lane(nn.Module):
+    """What DDP wraps. It must hear of a lane that has no rows too."""
+
+    def __init__(self, scorer: Scorer, compiled: Callable[..., Any], micro_batch: int) -> None:
+        super().__init__()
+        self.scorer, self._by_rows = scorer, {micro_batch: compiled}  # Each other size would be compiled anew.
+
+    def forward(self, batch: dict[str, Tensor], rows: int) -> Any:
+        return self._by_rows.get(rows, self.scorer)(self.scorer.task.augment(batch)) if rows else None
 
 
 class Learner:
-    def __init__(
-        self, scorer: Scorer, measures: tuple[str, ...], settings: TrainSettings, hardware: Hardware, team: Team
-    ) -> None:
+    def __init__(self, scorer: Scorer, traits: Traits, settings: PlannedSettings, hardware: Hardware, team: Team):
         self.task, self.device, self.lanes = scorer.task, hardware.device, team.own_lanes(settings.lanes)
         self.random_states = [seeded_state(settings.seed, lane, self.device) for lane in self.lanes]
-        self._measures, self._seed, self._cuda_graphs = measures, settings.seed, settings.cuda_graphs
+        self.buffers = Buffers(self.task)
+        self._traits, self._team, self._seed, self._cuda_graphs = traits, team, settings.seed, settings.cuda_graphs
 
         compiler = partial(compile_untimed, cuda_graphs=settings.cuda_graphs) if settings.compile else None
         self.update = Update(self.task, settings, hardware.bf16, compiler)
+        self.has_own_update = self.update.own or overrides(self.task, "after_step")
+        self._group = dist.new_group(backend=hardware.gradient_backend, timeout=team.timeout) if team.size > 1 else None
+        self._lane_sum = LaneSum(self.update.parameters, settings.lanes, self._group, copy_lanes=settings.cuda_graphs)
+        self._lane = _Lane(scorer, compiler(scorer) if compiler else scorer, settings.micro_batch)
+        self._last_lane = self._under_ddp(settings.compile) if self._group else self._lane.forward
+
+    def _under_ddp(self, compiled: bool) -> Callable[..., Any]:
         options = dict(_BATCHED_COPY)
-        if compiler:
+        if compiled:
             options["bucket_cap_mb"] = 1024  # All gradients come at once, so smaller buckets would overlap nothing.
-        group = dist.new_group(backend=hardware.gradient_backend, timeout=team.timeout)
-        trained = compiler(scorer) if compiler else scorer
-        self._ddp = DistributedDataParallel(trained, process_group=group, gradient_as_bucket_view=True, **options)
-        self._ddp.broadcast_buffers = False  # A task that changes one is refused.
-        stop_timing(self._ddp)
-        self._lane_sum = LaneSum(self.update.parameters, group, copy_lanes=settings.cuda_graphs)
-        self._ddp.register_comm_hook(self._lane_sum, LaneSum.reduce)
+        ddp = DistributedDataParallel(self._lane, process_group=self._group, gradient_as_bucket_view=True, **options)
+        ddp.broadcast_buffers = False
+        stop_timing(ddp)
+        ddp.register_comm_hook(self._lane_sum, LaneSum.reduce)
+        return ddp
 
     def step(self, batch: Batch, lr_scale: float, midway: Callable[[], None] = lambda: None) -> Outcome:
         """Nothing here reads a value back, so the host never waits for the device.
 
         `midway` is called between the gradient and the update.
         """
-        values = self._add_gradients(batch)
+        buffers = StepBuffers(self.buffers, batch.lanes_with_rows, self.lanes, self._group)
+        # Handing a backward pass over to a GPU's thread takes time.
+        with refusing_collectives(but=self._group), torch.autograd.set_multithreading_enabled(False):
+            values, weights, used = self._run_lanes(batch, buffers)
+        unused = self._agree(batch, buffers, weights, used)
         midway()
-        key = Purpose.UPDATE, batch.step
-        with (
-            drawing_from(seeded_state(self._seed, key, self.device), self.device) if self.update.own else nullcontext()
-        ):
-            norm = self.update(lr_scale)
-        return Outcome(batch.ids, batch.ties, batch.digests, values, norm)
+        return Outcome(batch.fed, values, self._update(batch.step, lr_scale, unused), bool(unused))
 
-    def _add_gradients(self, batch: Batch) -> Tensor:
+    def _run_lanes(self, batch: Batch, buffers: StepBuffers) -> tuple[Tensor, list[Tensor], list[bool]]:
+        """Return the rows' values, each lane's Σ weight if the task has weights, and which parameters were used."""
         tensors = {name: tensor.to(self.device, non_blocking=True) for name, tensor in batch.tensors.items()}
-        real, values = batch.real.to(self.device, non_blocking=True), []
+        marks, used = batch.marks.to(self.device, non_blocking=True), [False] * len(self.update.parameters)
+        values, weights = [], []
         self._lane_sum.begin()
-        for lane, random_state in enumerate(self.random_states):
-            last = lane == len(self.lanes) - 1
+        for index, (lane, rows) in enumerate(zip(self.lanes, batch.rows, strict=True)):
             # Copies, because a lane's slice is aligned differently for each number of lanes in a process.
-            rows = {name: tensor[lane].clone() for name, tensor in tensors.items()}
-            with drawing_from(random_state, self.device), nullcontext() if last else self._ddp.no_sync():
-                values.append(self._run_lane(rows, real[lane], batch.step_rows))
-            if not last:
-                self._lane_sum.keep_lane()
-        self._lane_sum.finish()
-        return torch.stack(values)
+            given, fed_B = {name: tensor[index, :rows].clone() for name, tensor in tensors.items()}, marks[index, :rows]
+            with drawing_from(self.random_states[index], self.device):
+                scored = self._run_lane(lane, given, fed_B, batch.step_rows)
+            used_here = self._lane_sum.end_lane(lane)
+            if lane in batch.lanes_with_rows or not batch.lanes_with_rows:  # What padding alone has used is unused.
+                used = [before or now for before, now in zip(used, used_here, strict=True)]
+            buffers.end_lane(lane)
+            values.append(torch.stack(scored.values()) if scored else marks.new_empty(self._traits.columns, 0))
+            if self._traits.weighted:
+                weights.append((values[-1][-1] * fed_B).sum(dtype=torch.float64))
+        return torch.cat(values, 1) if values[1:] else values[0], weights, used
 
-    def _run_lane(self, rows: dict[str, Tensor], real_B: Tensor, step_rows: int) -> Tensor:
+    def _run_lane(self, lane: int, given: dict[str, Tensor], fed_B: Tensor, step_rows: int) -> Scored | None:
         if self._cuda_graphs:  # Only then, because it imports all of Inductor.
             torch.compiler.cudagraph_mark_step_begin()
+        rows = len(fed_B)
         with in_users_code():
-            scored = Scored(self._ddp(self.task.augment(rows)), len(real_B))
-        if scored.measures != self._measures:
-            raise RunFailure(f"The task gave {scored.measures} after {self._measures}. Give the same at every step.")
-        objective, weight = scored.objective(real_B, step_rows)
-        with torch.autograd.set_multithreading_enabled(False):  # Handing over to a GPU's thread takes time.
-            if objective.requires_grad:
-                objective.backward(weight)
-            self._lane_sum.fill_unused()
-        return scored.values()
+            answer = (self._last_lane if lane == self.lanes[-1] else self._lane.forward)(given, rows)
+        if not rows:
+            return None
+        scored, traits = Scored(answer, rows, self._traits.weighted), self._traits
+        if scored.measures != traits.measures:
+            raise RunFailure(f"The task gave {scored.measures} after {traits.measures}. Give the same at every step.")
+        if scored.row_weights is not None and not traits.weighted:
+            raise RunFailure("The task gave weights, after none for its first rows. Give them always, if only ones.")
+        if scored.objective.requires_grad:
+            scored.objective.backward(scored.shares(fed_B, step_rows))
+        return scored
 
-    def restore(self, model: dict[str, Tensor], optimizers: dict[str, Any], rank_rng: list[RandomState]) -> None:
-        load_tensors(self.task, model)
-        self.update.restore(optimizers)
+    def _agree(self, batch: Batch, buffers: StepBuffers, weights: list[Tensor], used: list[bool]) -> list[nn.Parameter]:
+        """Share with the other processes all but the gradient. Return the parameters that no lane has used."""
+        parameters, flags = self.update.parameters, self._team.begin_maximum([*used, *buffers.rebound])
+        all_weights = begin_gathering(torch.stack(weights), self._group) if weights else None
+        finish_buffers = buffers.begin_sharing()
+        if all_weights:
+            total = all_weights().sum()
+            factor = torch.where(total > 0, batch.fed_rows / total, 0).float()
+            scale_each([weight.grad for weight in parameters if weight.grad is not None], factor)
+        if all(used) and not buffers.rebound:  # No other process could add anything, so there is no need to wait.
+            return []
+        agreed = flags()
+        finish_buffers(agreed[len(used) :])
+        return [weight for weight, flag in zip(parameters, agreed, strict=False) if not flag]
+
+    def _update(self, step: int, lr_scale: float, unused: list[nn.Parameter]) -> Tensor:
+        if not self.has_own_update:
+            return self.update(lr_scale, unused)
+        state = seeded_state(self._seed, (Purpose.UPDATE, step), self.device)
+        with drawing_from(state, self.device), refusing_collectives(), in_users_code():
+            norm = self.update(lr_scale, unused)
+            with torch.no_grad():
+                self.task.after_step(step)
+        return norm
+
+    def state(self) -> dict[str, Any]:
+        """All that is the same on every process, under a checkpoint's keys."""
+        return {"model": self.task.state_dict(), "buffers": self.buffers.beyond_state_dict(), **self.update.state()}
+
+    def own_random_states(self) -> list[dict[str, Any]]:
+        return [plain_state(state) for state in self.random_states]
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        load_tensors(self.task, checkpoint["model"])
+        self.buffers.restore(checkpoint["model"] | (checkpoint["buffers"] or {}))
+        self.update.restore(snapshot(checkpoint["optimizer"]), snapshot(checkpoint["schedulers"]))
         for state, lane in zip(self.random_states, self.lanes, strict=True):
             # A run that moves from the CPU to a GPU has no CUDA state to bring, and keeps the seeded one.
-            state.update({name: saved for name, saved in rank_rng[lane].items() if saved is not None})
+            state.update({name: saved for name, saved in checkpoint["rank_rng"][lane].items() if saved is not None})

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from cm6.config.settings import UpdateSettings
-from cm6.torch_private import add_each, mark_static, scale_each
+from cm6.torch_private import add_each, copy_into, mark_static, scale_each
 
 Compiler = Callable[[Any], Any]
 
@@ -34,14 +34,22 @@ class BatchedMuon(Optimizer):
         super().__init__([{"params": group} for group in by_shape.values()], {"lr": settings.muon_lr})
         for group in by_shape.values():
             self.state[group[0]]["momentum"] = group[0].new_zeros(len(group), *group[0].shape)
+        self._places: dict[Tensor, tuple[Tensor, int]] = {
+            matrix: (group[0], index) for group in by_shape.values() for index, matrix in enumerate(group)
+        }
         self._settings, self._dtype = settings, torch.bfloat16 if bf16 else torch.float32
         self._lr = torch.zeros((), device=matrices[0].device)  # A number would be compiled in.
         self._update = compiler(_update) if compiler else _update
 
     @torch.no_grad()
-    def step(self, other_gradients: Sequence[Tensor]) -> Tensor:  # type: ignore[override]
-        """Return the norm of the whole gradient. Its other parts are clipped in place, for another optimizer."""
+    def step(self, other_gradients: Sequence[Tensor], unused: Sequence[Tensor] = ()) -> Tensor:  # type: ignore[override]
+        """Return the norm of the whole gradient. Its other parts are clipped in place, for another optimizer.
+
+        `unused` matrices go through the same work, so that a compiled update serves every step, and are then put back.
+        """
         groups, settings = [group["params"] for group in self.param_groups], self._settings
+        still = [part for matrix in unused for part in self._state_of(matrix)]
+        kept = [part.clone() for part in still]
         norm, clip = self._update(
             groups,
             [[matrix.grad for matrix in group] for group in groups],
@@ -53,7 +61,16 @@ class BatchedMuon(Optimizer):
         )
         if other_gradients:
             scale_each(other_gradients, clip)
+        if still:
+            copy_into(still, kept)
         return norm.clone()  # A CUDA graph would overwrite it.
+
+    def _state_of(self, weight: Tensor) -> list[Tensor]:
+        """It and its momentum, if it is one of these matrices."""
+        if weight not in self._places:
+            return []
+        first, index = self._places[weight]
+        return [weight, self.state[first]["momentum"][index]]
 
 
 def _update(

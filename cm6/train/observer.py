@@ -1,18 +1,24 @@
 """Watches a run without changing it: reports, validations and probes. Every process calls it; the leader's writes."""
 
-from statistics import fmean
+import math
+
+import torch
 
 from cm6.config.loading import config_text
 from cm6.config.settings import is_due
 from cm6.data.content import Chains
 from cm6.data.curriculum import theory_windows
+from cm6.errors import RunFailure, UserError
 from cm6.store.dashboard import Dashboard, Scalars, layout, ledger_scalars, score_scalars, slice_scalars
 from cm6.store.folder import RunFolder
-from cm6.store.losses import fit_losses, write_losses
+from cm6.store.losses import fit_losses, mean_over_steps, write_losses
 from cm6.store.progress import Progress, means_text
 from cm6.train.pace import Pace
 from cm6.train.training import Training
 from cm6.train.votes import local_time
+from cm6.upgrades import why_inexact
+
+_TYPES = {torch.float64: "fp64", torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 
 
 class Observer:
@@ -30,10 +36,10 @@ class Observer:
     def start(self) -> None:
         training, setup = self._training, self._training.setup
         if setup.team.leader:
-            if not fit_losses(self._folder, training.ledger.cursor):
+            if not fit_losses(self._folder, training.ledger.cursor, setup.traits.weighted):
                 training.proof.losses = Chains.begun(training.step, 1)
             resumed = self._folder.checkpoint(training.step).exists()
-            charts = layout(setup.curriculum, setup.measures, mfu=bool(self.pace.peak_rows))
+            charts = layout(setup.curriculum, setup.traits.measures, mfu=bool(self.pace.peak_rows))
             texts = {"config": config_text(setup.config)}
             windows = (f"showing {n}: steps {steps[0]:,} to {steps[-1]:,}\n" for n, steps in self._windows.items())
             if self._theory is not None:
@@ -61,18 +67,24 @@ class Observer:
         training, setup = self._training, self._training.setup
         before = training.committed_step
         exposures = training.commit()
+        try:
+            training.admit_corrections()  # A parameter may be left unused only now.
+        except UserError as error:
+            raise RunFailure(f"The run can't go on: {error}.") from error
         if exposures is None or self._dashboard is None:
             return
         write_losses(self._folder, exposures)
-        means = {name: fmean(row[before:]) for name, row in training.history.items()}
+        means = {name: mean_over_steps(row[before:]) for name, row in training.history.items()}
+        means = {name: mean for name, mean in means.items() if not math.isnan(mean)}
         scalars = {f"train/{name}": mean for name, mean in means.items()}
-        for name, peaks in training.learner.update.peaks.items():
+        for name, rate in training.learner.update.rates.items():
             prefix = "" if name in ("adamw", "optimizer0") else f"{name}_"
-            scalars[f"train/{prefix}learning_rate"] = training.lr_scale(training.step) * peaks[0]
+            scalars[f"train/{prefix}learning_rate"] = float(rate)
         scalars |= ledger_scalars(training.ledger, by_cell="all" not in setup.curriculum.cell_names)
         scalars |= slice_scalars(exposures, setup.curriculum, self._theory)
         self.add(scalars | self.pace.scalars(len(exposures.ids)))
-        self.progress.show(training.step, training.ledger.cursor, {name: means[name] for name in setup.measures})
+        del means["gradient_norm"]
+        self.progress.show(training.step, training.ledger.cursor, means)
 
     def add(self, scalars: Scalars) -> None:
         if self._dashboard:
@@ -105,7 +117,7 @@ def _introduction(training: Training) -> str:
     lines = [
         f"Training {training.identity['model']['kind']} with {parameters:,} parameters on {setup.hardware.name}, "
         f"{plan.settings.lanes} lanes of {plan.settings.micro_batch:,} rows on {setup.team.size} process(es), "
-        f"{plan.steps:,} steps."
+        f"{plan.steps:,} steps of {training.learner.update}, in {_precision(training)}."
     ]
     if left_out := plan.schedule_entries - plan.cursor(plan.steps):
         cause = "train.max_steps" if plan.steps == plan.settings.max_steps else "train.tail: drop"
@@ -115,7 +127,13 @@ def _introduction(training: Training) -> str:
     if training.deadline is not None:
         lines.append(f"The deadline is {local_time(training.deadline)}.")
     if training.inexact:
-        lines.append(
-            f"WARNING: this run is not exact, because it has had more than one {' and '.join(training.inexact)}."
-        )
+        lines.append(f"WARNING: this run is not exact: {why_inexact(training.inexact)}.")
     return "\n".join(lines)
+
+
+def _precision(training: Training) -> str:
+    """Without autocast, the weights' own types decide."""
+    if training.setup.hardware.bf16:
+        return "bf16"
+    types = dict.fromkeys(weight.dtype for weight in training.learner.update.parameters)
+    return " and ".join(_TYPES.get(dtype, str(dtype).removeprefix("torch.")) for dtype in types)

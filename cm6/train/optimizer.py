@@ -1,30 +1,36 @@
-"""The optimizers, and the learning rate as a pure function of the step."""
+"""From a gradient to new weights: clipping, the optimizers, and their rates."""
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from cm6.config.settings import UpdateSettings
+from cm6.config.settings import PlannedSettings, UpdateSettings
 from cm6.errors import UserError
 from cm6.task import Task
 from cm6.train.muon import BatchedMuon, Compiler
 from cm6.train.tasks import in_users_code
 
+Part = TypeVar("Part")
+
 
 class Update:
     """Clips the gradient and steps the optimizers: the task's own, or those of `train.optimizer`."""
 
-    def __init__(self, task: Task, settings: UpdateSettings, bf16: bool, compiler: Compiler | None = None) -> None:
+    def __init__(self, task: Task, settings: PlannedSettings, bf16: bool, compiler: Compiler | None = None) -> None:
         self.parameters = [weight for weight in task.parameters() if weight.requires_grad]
         with in_users_code():
             own = task.optimizers(settings)
-        self.own, self._clip_norm = own is not None, settings.clip_norm or math.inf
-        self.optimizers = _named(own) if self.own else _standard(task, self.parameters, settings, bf16, compiler)
-        self.peaks = {name: [float(group["lr"]) for group in one.param_groups] for name, one in self.optimizers.items()}
+        self.own, self._clip_norm = own is not None, settings.clip_norm
+        self.optimizers, self._schedulers = (
+            _checked(own) if self.own else (_standard(task, self.parameters, settings, bf16, compiler), {})
+        )
+        self._peaks = {name: [_peak(group) for group in one.param_groups] for name, one in self.optimizers.items()}
+        self.rates: dict[str, float] = {}  # of each optimizer's first group, in the last step
         muon = self.optimizers.get("muon")
         self._batched = muon if isinstance(muon, BatchedMuon) else None
         in_muon = (
@@ -32,35 +38,89 @@ class Update:
         )
         self._others = [weight for weight in self.parameters if weight not in in_muon]
 
-    def __call__(self, lr_scale: float) -> Tensor:
-        """Return the gradient's norm before clipping."""
+    def __call__(self, lr_scale: float, unused: Sequence[nn.Parameter] = ()) -> Tensor:
+        """Return the gradient's norm before clipping. `unused` come with a gradient of zeros, and don't move."""
         for name, optimizer in self.optimizers.items():
-            for group, peak in zip(optimizer.param_groups, self.peaks[name], strict=True):
-                group["lr"] = lr_scale * peak
+            if not self._schedulers:
+                for group, peak in zip(optimizer.param_groups, self._peaks[name], strict=True):
+                    group["lr"] = lr_scale * peak
+            self.rates[name] = optimizer.param_groups[0]["lr"]
         if self._batched:
-            norm = self._batched.step([weight.grad for weight in self._others if weight.grad is not None])
+            norm = self._batched.step([weight.grad for weight in self._others if weight.grad is not None], unused)
         else:
-            norm = torch.nn.utils.clip_grad_norm_(self.parameters, self._clip_norm)
+            norm = torch.nn.utils.clip_grad_norm_(self.parameters, self._clip_norm or math.inf)
+        for weight in unused:
+            weight.grad = None
         for optimizer in self.optimizers.values():
             if optimizer is not self._batched:
                 optimizer.step()
+        for scheduler in self._schedulers.values():
+            scheduler.step()
         return norm
 
-    def restore(self, states: Mapping[str, Any]) -> None:
+    def __str__(self) -> str:
+        """Such as `Muon at 0.02 and AdamW at 0.003, clipped at 1`."""
+        rates = ("/".join(f"{peak:g}" for peak in dict.fromkeys(peaks)) for peaks in self._peaks.values())
+        names = (type(one).__name__.removeprefix("Batched") for one in self.optimizers.values())
+        text = " and ".join(f"{name} at {rate}" for name, rate in zip(names, rates, strict=True))
+        if self._schedulers:
+            text += " under " + " and ".join(type(one).__name__ for one in self._schedulers.values())
+        return text + (f", clipped at {self._clip_norm:g}" if self._clip_norm else ", not clipped")
+
+    def state(self) -> dict[str, dict[str, Any]]:
+        """Under a checkpoint's keys."""
+        parts: dict[str, Mapping[str, Any]] = {"optimizer": self.optimizers, "schedulers": self._schedulers}
+        return {key: {name: one.state_dict() for name, one in named.items()} for key, named in parts.items()}
+
+    def restore(self, optimizers: Mapping[str, Any], schedulers: Mapping[str, Any]) -> None:
+        if list(schedulers) != list(self._schedulers):
+            raise UserError("its schedulers aren't the task's, whose code must have changed")
         for name, optimizer in self.optimizers.items():
             try:
-                optimizer.load_state_dict(states[name])
+                optimizer.load_state_dict(optimizers[name])
             except (KeyError, ValueError) as error:
                 raise UserError(f"its optimizers don't fit the task's {name}, whose code must have changed") from error
+        for name, scheduler in self._schedulers.items():
+            scheduler.load_state_dict(schedulers[name])
 
 
-def _named(own: Any) -> dict[str, Optimizer]:
-    listed = own if isinstance(own, Sequence) else [own]
-    named = dict(own) if isinstance(own, Mapping) else {f"optimizer{number}": one for number, one in enumerate(listed)}
-    if not named or not all(isinstance(optimizer, Optimizer) for optimizer in named.values()):
-        raise UserError("The task's optimizers() must return a torch optimizer, or a list or dict of them.")
-    if any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in named.values()):
+def _peak(group: dict[str, Any]) -> float:
+    """A scheduler has already put the first step's rate in its place."""
+    return float(group.get("max_lr", group.get("initial_lr", group["lr"])))
+
+
+def _checked(own: Any) -> tuple[dict[str, Optimizer], dict[str, LRScheduler]]:
+    """What `Task.optimizers` has returned."""
+    paired = isinstance(own, Sequence) and len(own) == 2 and not isinstance(own[1], Optimizer)
+    first, second = own if paired else (own, ())
+    optimizers, schedulers = _named(first, "optimizer", Optimizer), _named(second or (), "scheduler", LRScheduler)
+    if not optimizers:
+        raise UserError("The task's optimizers() gave no optimizer. Return None for those of train.optimizer.")
+    if any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in optimizers.values()):
         raise UserError("LBFGS computes the loss several times in a step, which cm6 can't do. Choose another.")
+    if any(isinstance(scheduler, ReduceLROnPlateau) for scheduler in schedulers.values()):
+        raise UserError(
+            "ReduceLROnPlateau would make the weights depend on when the run validates. Choose a scheduler that goes "
+            "by the step."
+        )
+    scheduled = [scheduler.optimizer for scheduler in schedulers.values()]
+    if any(optimizer not in optimizers.values() for optimizer in scheduled):
+        raise UserError("The task's optimizers() gave a scheduler without its optimizer. Return both.")
+    if any("initial_lr" in one.param_groups[0] and one not in scheduled for one in optimizers.values()):
+        raise UserError(
+            "The task has a scheduler that cm6 wasn't given. Let optimizers() return (optimizer, scheduler)."
+        )
+    return optimizers, schedulers
+
+
+def _named(given: Any, what: str, kind: type[Part]) -> dict[str, Part]:
+    listed = given if isinstance(given, Sequence) else [given]
+    named = dict(given) if isinstance(given, Mapping) else {f"{what}{number}": one for number, one in enumerate(listed)}
+    if wrong := [type(one).__name__ for one in named.values() if not isinstance(one, kind)]:
+        raise UserError(
+            f"The task's optimizers() gave a {wrong[0]}, which is no torch {what}. Return optimizers, or "
+            "(optimizers, schedulers), each as one, a list or a dict."
+        )
     return named
 
 

@@ -1,10 +1,13 @@
-"""Gathers batches on a background thread, ahead of the device."""
+"""Gathers batches on a background thread, ahead of the device, and decides what stands in their empty places."""
 
+import itertools
+import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import Literal
 
 import numpy as np
 import torch
@@ -12,44 +15,90 @@ from torch import Tensor
 
 from cm6.data.content import lane_digests
 from cm6.data.curriculum import Curriculum
-from cm6.data.gather import gather
+from cm6.data.gather import gather, is_fed
 from cm6.data.manifest import RowFormat
 from cm6.data.plan import Plan
 from cm6.parallel import Workers
 from cm6.types import Array, Rows
 
-_STEPS_AHEAD = 4
+# What a task gets for a place that is empty or withheld: nothing, a copy of a row that the step feeds, or the
+# curriculum's blank row. That is for the built-in tasks, whose kinds of rows make one up.
+Padding = Literal["none", "copies", "blank"]
+
+_JOBS_AHEAD = 4
+_JOB_VALUES, _JOB_STEPS = 1 << 17, 32  # Small steps are gathered together: a job costs the trainer's thread time too.
+
+
+@dataclass(frozen=True)
+class Fed:
+    """What the record keeps of a batch. The arrays are by lane and place."""
+
+    ids: Array
+    ties: Array
+    given: Array  # Does the task get a row for it?
+    digests: list[str]  # of each lane's rows, with the curriculum's blank row in an empty place
 
 
 @dataclass(frozen=True)
 class Batch:
-    """One step's rows for one process. The first axis is the process's lanes, the second the micro-batch."""
+    """One step's rows for one process. A tensor's first axis is the process's lanes, and its second the micro-batch."""
 
     step: int
     step_rows: int  # over all lanes, with the withheld ones
-    ids: Array
-    ties: Array
+    fed_rows: int  # and without them
+    lanes_with_rows: list[int]  # of all processes
+    rows: list[int]  # The task gets the first so many of each lane.
     tensors: dict[str, Tensor]
-    real: Tensor  # 1, or 0 for a blank row
-    digests: list[str]  # of each lane's tensors
+    marks: Tensor  # 1, or 0 for padding
+    fed: Fed
 
 
-@contextmanager
-def prefetch(
-    curriculum: Curriculum, plan: Plan, lanes: range, first_step: int, device: torch.device
-) -> Iterator[Iterator[Batch]]:
-    """Yield the batches from `first_step` to the end of the plan."""
-    jobs = (partial(_batch, curriculum, plan, lanes, step, device) for step in range(first_step, plan.steps + 1))
-    with ThreadPoolExecutor(1, "gather") as thread, closing(Workers(thread, _STEPS_AHEAD).run(jobs)) as batches:
-        yield batches
+@dataclass(frozen=True)
+class Feeder:
+    curriculum: Curriculum
+    plan: Plan
+    lanes: range
+    padding: Padding
+    device: torch.device
 
+    @contextmanager
+    def batches(self, first_step: int) -> Iterator[Iterator[Batch]]:
+        """From `first_step` to the end of the plan."""
+        values = self.plan.step_size * sum(map(math.prod, self.curriculum.manifest.rows.shapes.values()))
+        steps, together = range(first_step, self.plan.steps + 1), max(1, min(_JOB_STEPS, _JOB_VALUES // (values or 1)))
+        jobs = (partial(self._gather, steps[start : start + together]) for start in range(0, len(steps), together))
+        with ThreadPoolExecutor(1, "gather") as thread, closing(Workers(thread, _JOBS_AHEAD).run(jobs)) as done:
+            yield itertools.chain.from_iterable(done)
 
-def _batch(curriculum: Curriculum, plan: Plan, lanes: range, step: int, device: torch.device) -> Batch:
-    found = gather(curriculum, plan.entries(step)[lanes.start : lanes.stop])
-    tensors = _host_tensors(found.rows, curriculum.manifest.rows, device)
-    real = _host_tensor(found.ids >= 0, "float32", device)
-    digests = lane_digests({name: tensor.numpy() for name, tensor in tensors.items()})
-    return Batch(step, plan.cursor(step) - plan.cursor(step - 1), found.ids, found.ties, tensors, real, digests)
+    def _gather(self, steps: range) -> list[Batch]:
+        entries = np.stack([self.plan.entries(step) for step in steps])
+        fed, found = is_fed(self.curriculum, entries), gather(self.curriculum, entries[:, self.lanes])
+        tensors = _host_tensors(found.rows, self.curriculum.manifest.rows, self.device)
+        marks = _host_tensor(found.ids >= 0, "float32", self.device)
+        batches, by_lane, given = [], fed.sum(2).tolist(), np.ones(found.ids.shape, bool)
+        for index, step in enumerate(steps):
+            own = {name: tensor[index] for name, tensor in tensors.items()}
+            arrays = {name: tensor.numpy() for name, tensor in own.items()}
+            record = Fed(found.ids[index], found.ties[index], given[index], lane_digests(arrays))
+            if sum(by_lane[index]) < self.plan.step_size:
+                given[index] = self._fill(arrays, marks[index].numpy(), entries[index][fed[index]][:1])
+            with_rows = [lane for lane, count in enumerate(by_lane[index]) if count]
+            step_rows, rows = self.plan.cursor(step) - self.plan.cursor(step - 1), given[index].sum(1).tolist()
+            batches.append(Batch(step, step_rows, sum(by_lane[index]), with_rows, rows, own, marks[index], record))
+        return batches
+
+    def _fill(self, arrays: Rows, marks: Array, first_fed: Array) -> Array:
+        """Replace the blank rows, and return the places that the task gets a row for."""
+        real = marks > 0
+        if self.padding == "none" or (self.padding == "copies" and not len(first_fed)):
+            for array in (*arrays.values(), marks):
+                for lane, places in enumerate(real):
+                    array[lane, : places.sum()] = array[lane, places]
+            return real
+        if self.padding == "copies":
+            for name, row in gather(self.curriculum, first_fed).rows.items():
+                arrays[name][~real] = row
+        return np.ones_like(real)
 
 
 def on_device(rows: Rows, form: RowFormat, device: torch.device) -> dict[str, Tensor]:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-RandomState = dict[str, Any]  # python, numpy, torch and cuda, in types that load with weights_only=True
+RandomState = dict[str, Any]  # python, numpy, torch and cuda
 
 CPU = torch.device("cpu")
 
@@ -25,7 +25,7 @@ def seeded_state(seed: int, key: int | tuple[Purpose, int], device: torch.device
     seeds = np.random.SeedSequence(seed, spawn_key=[key] if isinstance(key, int) else key).generate_state(4).tolist()
     return {
         "python": random.Random(seeds[0]).getstate(),
-        "numpy": _plain(np.random.RandomState(seeds[1]).get_state()),
+        "numpy": np.random.RandomState(seeds[1]).get_state(),
         "torch": torch.Generator().manual_seed(seeds[2]).get_state(),
         "cuda": torch.Generator(device).manual_seed(seeds[3]).get_state() if device.type == "cuda" else None,
     }
@@ -40,7 +40,7 @@ def drawing_from(state: RandomState, device: torch.device) -> Iterator[None]:
     if device.type == "cuda":
         torch.cuda.set_rng_state(state["cuda"], device)  # A seed and an offset on the host: no wait for the GPU.
     yield
-    state.update(python=random.getstate(), numpy=_plain(np.random.get_state()), torch=torch.get_rng_state())
+    state.update(python=random.getstate(), numpy=np.random.get_state(), torch=torch.get_rng_state())
     if device.type == "cuda":
         state["cuda"] = torch.cuda.get_rng_state(device)
 
@@ -57,6 +57,7 @@ def kept_randomness(gpus: bool = False) -> Iterator[None]:
         np.random.set_state(numpy)
 
 
-def _plain(numpy_state: Any) -> tuple[Any, ...]:
-    name, keys, *rest = numpy_state
-    return name, keys.tolist(), *rest
+def plain_state(state: RandomState) -> RandomState:
+    """In types that load with weights_only=True."""
+    name, keys, *rest = state["numpy"]
+    return state | {"numpy": (name, np.asarray(keys).tolist(), *rest)}

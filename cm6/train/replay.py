@@ -17,6 +17,7 @@ from cm6.store.resume import check_identity
 from cm6.train.setup import set_up
 from cm6.train.team import join_team
 from cm6.train.training import Training
+from cm6.upgrades import corrections_text
 
 
 def replay(
@@ -35,6 +36,7 @@ def replay(
         training.restore(start)
         training.run_to(last)
         again = training.setup.team.gather(training.checkpoint())[0]
+        corrections = training.corrections(start["environment"]["cm6"])
     assert again is not None
     step, tensor = first_differing_step(end, again), first_differing_value(end, again)
     return {
@@ -44,6 +46,7 @@ def replay(
         "step": step,
         "tensor": tensor,
         "environment_changes": differences(end["environment"], again["environment"]),
+        "corrections": corrections,
     }
 
 
@@ -84,6 +87,8 @@ def render_replay(report: dict[str, Any]) -> str:
         sentences.append(f"The loss or the gradient norm first differs at step {report['step']:,}.")
     if report["tensor"]:
         sentences.append(f"The first value that differs at the end is {report['tensor']}.")
+    if report["corrections"]:
+        sentences.append(f"Note that {corrections_text(report['corrections'])}.")
     if report["environment_changes"]:
         sentences.append(f"Note that {describe(report['environment_changes'], 'in the run', 'here')}.")
     return " ".join(sentences)

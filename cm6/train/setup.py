@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from cm6.config.settings import Config, Shape
+from cm6.config.settings import Config, PlannedSettings, Shape
 from cm6.data.curriculum import Curriculum
 from cm6.data.gate import Verified
 from cm6.data.plan import Plan
@@ -22,7 +22,7 @@ from cm6.train.flops import flops_per_row, peak_flops
 from cm6.train.scorer import Scorer
 from cm6.train.tasks import build_task
 from cm6.train.team import Team
-from cm6.train.trial import try_task
+from cm6.train.trial import Traits, Trial
 from cm6.types import Array
 
 
@@ -37,10 +37,14 @@ class Setup:
     curriculum: Curriculum  # the one that was verified, with train.without
     plan: Plan
     scorer: Scorer
-    measures: tuple[str, ...]  # the loss and the task's metrics
+    traits: Traits
     row_flops: float | None  # if anything will report it
     mixed: list[str]  # the parts of the environment that differ between the processes
     loaded: dict[str, Any]  # by the task, for the identity
+
+    @property
+    def settings(self) -> PlannedSettings:
+        return PlannedSettings(**dict(self.config.train), steps=self.plan.steps)
 
 
 def set_up(config: Config, team: Team, task: type[Task] | None = None, count_flops: bool = False) -> Setup:
@@ -71,9 +75,10 @@ def set_up(config: Config, team: Team, task: type[Task] | None = None, count_flo
     built = team.together(lambda: build_task(config.model, curriculum.manifest.rows, seed, task))
     loaded = _loaded_by(built)
     scorer = Scorer(built, device, hardware.bf16).to(device)
-    measures = team.together(lambda: try_task(scorer, curriculum, config.train.micro_batch, seed, device))
-    row_flops = flops_per_row(scorer, curriculum, device) if count_flops or peak_flops(hardware, team) else None
-    return Setup(config, team, hardware, verified, curriculum, plan, scorer, measures, row_flops, mixed, loaded)
+    trial = Trial(scorer, curriculum, plan, seed, device)
+    traits = team.gather(team.together(trial.traits))[0]
+    row_flops = flops_per_row(trial) if count_flops or peak_flops(hardware, team) else None
+    return Setup(config, team, hardware, verified, curriculum, plan, scorer, traits, row_flops, mixed, loaded)
 
 
 def _loaded_by(task: Task) -> dict[str, Any]:

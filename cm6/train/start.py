@@ -8,6 +8,7 @@ from pathlib import Path
 
 from torch import Tensor
 
+import cm6
 from cm6.config.times import deadline_time
 from cm6.data.withheld import ids_sha256
 from cm6.errors import UserError
@@ -22,6 +23,7 @@ from cm6.store.weights import Weights, load_parent, load_weights
 from cm6.train.arithmetic import known_differences
 from cm6.train.setup import Setup
 from cm6.train.training import Training
+from cm6.upgrades import comparable_means, had_other_kernels
 
 
 @dataclass(frozen=True)
@@ -117,21 +119,31 @@ def begin(setup: Setup, start: Start) -> Training:
 
 def _resume(training: Training, checkpoint: Checkpoint, at_first_weights: bool) -> None:
     team, settings, environment = training.setup.team, training.setup.config.run, training.setup.hardware.environment()
-    inexact = {*training.inexact, *team.together(lambda: check_resumable(checkpoint, settings, environment))}
-    if not at_first_weights:
+    changed = team.together(lambda: check_resumable(checkpoint, settings, environment))
+    training.inexact = sorted({*training.inexact, *changed})
+
+    def restore() -> None:
         team.together(lambda: training.restore(checkpoint))
+        if not checkpoint["step"]:
+            training.begun_by = cm6.__version__
+        team.together(training.admit_corrections)
+
+    if not at_first_weights:
+        restore()
         training.proof.lacks("arithmetic")
     else:
         steps = min(checkpoint["step"], FIRST_STEPS, training.setup.plan.steps)
+        team.together(lambda: training.take_traits(**checkpoint["traits"]))
         training.run_to(steps)
         again, history = training.state_hash(), training.history
-        team.together(lambda: training.restore(checkpoint))
+        restore()
         same = training.proof.first_steps in (None, again)
-        if "arithmetic" not in inexact:  # Otherwise the stored losses are of an arithmetic that it has left.
-            same &= all(row == training.history[name][:steps] for name, row in history.items())
+        if "arithmetic" not in training.inexact:  # Otherwise the stored losses are of an arithmetic that it has left.
+            rows = ((row, training.history[name][:steps]) for name, row in history.items())
+            same &= all(comparable_means(now) == comparable_means(then) for now, then in rows)
 
         def judge() -> None:
-            excused = settings.allow_inexact or ("cm6" in inexact and "proof" not in checkpoint)
+            excused = settings.allow_inexact or had_other_kernels(checkpoint)
             if not (same or excused):
                 raise UserError(
                     f"the run's first {steps} steps give other bytes now, so the result would not be exact. "
@@ -140,6 +152,6 @@ def _resume(training: Training, checkpoint: Checkpoint, at_first_weights: bool) 
                 )
 
         team.together(judge)
-        inexact |= set() if all(team.gather(same)) else {"arithmetic"}
+        if not all(team.gather(same)):
+            training.inexact = sorted({*training.inexact, "arithmetic"})
         training.proof.first_steps = again
-    training.inexact = sorted(inexact)

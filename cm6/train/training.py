@@ -3,13 +3,15 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from tqdm import tqdm
 
-from cm6.data.content import digest
+import cm6
+from cm6.data.gather import short_steps
 from cm6.data.plan import EMPTY, WITHHELD
 from cm6.errors import RunFailure, UserError
 from cm6.store import checkpoint as checkpoints
@@ -17,17 +19,18 @@ from cm6.store.checkpoint import Checkpoint
 from cm6.store.dashboard import Scores
 from cm6.store.identity import Identity
 from cm6.store.ledger import Ledger
-from cm6.store.losses import Exposures, mean_of
+from cm6.store.losses import Exposures, RowValues
 from cm6.store.proof import FIRST_STEPS, Proof
 from cm6.train.arithmetic import circumstances
-from cm6.train.hidden_state import complaint, fingerprints
+from cm6.train.hidden_state import Fingerprints, complaint, fingerprints
 from cm6.train.learner import Learner, Outcome
 from cm6.train.optimizer import lr_scale
-from cm6.train.prefetch import Batch, prefetch
+from cm6.train.prefetch import Batch, Feeder, Padding
 from cm6.train.setup import Setup
 from cm6.train.tasks import load_tensors
 from cm6.train.validation import Validator
 from cm6.types import Array
+from cm6.upgrades import corrected_since, corrections_text
 
 
 class Training:
@@ -37,19 +40,21 @@ class Training:
         self.setup, self.identity, settings = setup, identity, setup.config.train
         if weights is not None:
             load_tensors(setup.scorer.task, weights)
-        self.learner = Learner(setup.scorer, setup.measures, settings, setup.hardware, setup.team)
-        self.validator = Validator(
-            setup.scorer, setup.curriculum, settings.micro_batch, settings.seed, setup.hardware.device, setup.team
-        )
-        self._unchanging = fingerprints(setup.scorer.task)
+        self.learner = Learner(setup.scorer, setup.traits, setup.settings, setup.hardware, setup.team)
+        self.validator = Validator(setup, self.learner.buffers)
+        self.rows_interact = setup.traits.rows_interact  # until a checkpoint says how the run began
+        self._unchanging = self._fingerprints()
         self.ledger = Ledger(setup.curriculum)
-        self.history: dict[str, list[float]] = {name: [] for name in (*setup.measures, "gradient_norm")}  # by step
+        names = *setup.traits.measures, "gradient_norm"
+        self.history: dict[str, list[float]] = {name: [] for name in names}  # by step
         self.validations: dict[int, Scores] = {}  # by step
         self.probes: dict[int, Scores] = {}
         self.deadline: float | None = None
         self.inexact = setup.mixed
         self.proof = Proof.begun(0, settings.lanes)
         self.circumstances = circumstances(setup.scorer.task)
+        self.begun_by = cm6.__version__
+        self._left_unused = False  # Has a step of this launch left a parameter unused?
         self._uncommitted: list[Outcome] = []
 
     @property
@@ -65,10 +70,14 @@ class Training:
 
     def batches(self) -> AbstractContextManager[Iterator[Batch]]:
         setup = self.setup
-        return prefetch(setup.curriculum, setup.plan, self.learner.lanes, self.step + 1, setup.hardware.device)
+        padding: Padding = "none" if self.rows_interact else "blank" if setup.config.model.built_in else "copies"
+        feeder = Feeder(setup.curriculum, setup.plan, self.learner.lanes, padding, setup.hardware.device)
+        return feeder.batches(self.step + 1)
 
     def advance(self, batch: Batch, midway: Callable[[], None] = lambda: None) -> None:
         self._uncommitted.append(self.learner.step(batch, self.lr_scale(self.step + 1), midway))
+        if self.step == 1 and self.learner.has_own_update:  # which the trial could not try
+            self._require_no_hidden_state()
         if self.step == FIRST_STEPS:
             self.proof.first_steps = self.state_hash()
 
@@ -86,36 +95,50 @@ class Training:
         states = [optimizer.state_dict()["state"] for optimizer in self.learner.update.optimizers.values()]
         return checkpoints.content_hash([self.learner.task.state_dict(), states])
 
+    def corrections(self, version: str) -> list[str]:
+        """Of that cm6's faults, those that the run is known to meet."""
+        weights, unused = self.setup.traits.weighted, self._left_unused
+        return corrected_since(version, weights, lambda: self._needed_filler_rows, unused)
+
+    @cached_property
+    def _needed_filler_rows(self) -> bool:
+        setup = self.setup
+        steps = short_steps(setup.curriculum, setup.plan)
+        return any(self.rows_interact or not (rows.any() or setup.config.model.built_in) for _, rows in steps)
+
+    def admit_corrections(self) -> None:
+        """Refuse to go on otherwise than the cm6 that began the run would have, or note that it has."""
+        if new := [name for name in self.corrections(self.begun_by) if name not in self.inexact]:
+            if not self.setup.config.run.allow_inexact:
+                raise UserError(
+                    f"{corrections_text(new)}, so the result would not be exact. "
+                    "Start it again in another --run-dir, or set run.allow_inexact=true"
+                )
+            self.inexact = sorted({*self.inexact, *new})
+
     def commit(self) -> Exposures | None:
         """Enter the steps since the last commit in the ledger and the history. Only this waits for the device."""
         outcomes, self._uncommitted = self._uncommitted, []
         if not outcomes:
             return None
-        own = (
-            np.stack([outcome.ids for outcome in outcomes]),
-            np.stack([outcome.ties for outcome in outcomes]),
-            np.array([outcome.digests for outcome in outcomes]),
-            *torch.stack([outcome.values for outcome in outcomes]).cpu().numpy().transpose(2, 0, 1, 3),
-        )
+        self._left_unused |= any(outcome.left_unused for outcome in outcomes)
         norms = torch.stack([outcome.gradient_norm for outcome in outcomes]).tolist()
-        all_lanes = [np.concatenate(by_rank, axis=1) for by_rank in zip(*self.setup.team.gather(own), strict=True)]
-        digests = all_lanes.pop(2).tolist()
-        start, steps, measures = self.ledger.cursor, [], self.setup.measures
+        by_rank = zip(*self.setup.team.gather(_by_place(outcomes)), strict=True)
+        digests, *by_place = (np.concatenate(parts, axis=-2) for parts in by_rank)
+        plan, start = self.setup.plan, self.ledger.cursor
+        ids, ties, columns = (plan.in_schedule_order(part).reshape(*part.shape[:-3], -1) for part in by_place)
+        taken = ids != EMPTY
+        ids, ties = ids[taken], ties[taken]
+        rows = RowValues.of(self.setup.traits.measures, np.where(ids == WITHHELD, np.nan, columns[:, taken]))
+        _require_finite(self.committed_step + 1, plan.step_size, ids, rows, norms)
+        self.ledger.record(ids, ties)
         for index, norm in enumerate(norms):
-            ids, ties, *values = (self.setup.plan.in_schedule_order(column[index]) for column in all_lanes)
-            taken = ids != EMPTY
-            ids, fed = ids[taken], ids[taken] != WITHHELD
-            measured = {name: np.where(fed, row[taken], np.nan) for name, row in zip(measures, values, strict=True)}
-            _require_finite(self.committed_step + 1, ids[fed], {name: row[fed] for name, row in measured.items()}, norm)
-            self.ledger.record(ids, ties[taken])
-            self.proof.content = self.proof.content.extended(digests[index])
-            self.proof.losses = self.proof.losses.extended([digest([measured["loss"]])])
-            for name, row in measured.items():
-                self.history[name].append(mean_of(row))
-            self.history["gradient_norm"].append(norm)
-            steps.append((ids, *measured.values()))
-        ids, *values = map(np.concatenate, zip(*steps, strict=True))
-        return Exposures(start, ids, dict(zip(measures, values, strict=True)))
+            step_rows = rows[index * plan.step_size : (index + 1) * plan.step_size]
+            self.proof.content = self.proof.content.extended(digests[index, :, 0].tolist())
+            self.proof.losses = self.proof.losses.extended([step_rows.digest()])
+            for name, mean in (step_rows.known().means() | {"gradient_norm": norm}).items():
+                self.history[name].append(mean)
+        return Exposures(start, ids, rows)
 
     def validate(self) -> Scores:
         self.setup.data.note_validation()
@@ -134,11 +157,8 @@ class Training:
     def checkpoint(self, ended: str | None = None) -> Checkpoint | None:
         """A snapshot of this step, which must be committed, for the leader alone."""
         setup, learner = self.setup, self.learner
-        own = learner.random_states, complaint(self._unchanging, fingerprints(learner.task))
-        by_rank, complaints = zip(*setup.team.gather(own), strict=True)
-        if changed := next(filter(None, complaints), None):
-            raise RunFailure(changed)
-        random_states = [state for states in by_rank for state in states]
+        self._require_no_hidden_state()
+        random_states = [state for states in setup.team.gather(learner.own_random_states()) for state in states]
         if not setup.team.leader:
             return None
         if self.step < FIRST_STEPS:
@@ -155,8 +175,9 @@ class Training:
             "ended": ended,
             "deadline": self.deadline,
             "deadline_setting": setup.config.run.deadline,
-            "model": learner.task.state_dict(),
-            "optimizer": {name: optimizer.state_dict() for name, optimizer in learner.update.optimizers.items()},
+            "begun_by": self.begun_by,
+            "traits": {"weighted": setup.traits.weighted, "rows_interact": self.rows_interact},
+            **learner.state(),
             "rank_rng": random_states,
             "exposures": exposures | {"entries_not_trained": setup.plan.schedule_entries - self.ledger.cursor},
             "breakdown": self.ledger.breakdown(),
@@ -175,18 +196,62 @@ class Training:
         if checkpoint["step"] != self.step or self.step > self.setup.plan.steps:
             raise UserError(f"step is {checkpoint['step']}, but it has the metrics of {self.step} steps")
         self.ledger.restore(checkpoint["exposures"], checkpoint["breakdown"], self.setup.plan.cursor(self.step))
-        self.learner.restore(checkpoint["model"], checkpoints.snapshot(checkpoint["optimizer"]), checkpoint["rank_rng"])
-        self._unchanging = fingerprints(self.learner.task)
-        self.deadline, self.proof = checkpoint["deadline"], Proof.of(checkpoint)
+        self.learner.restore(checkpoint)
+        self.take_traits(**checkpoint["traits"])
+        self._unchanging = self._fingerprints()
+        self.deadline, self.proof, self.begun_by = checkpoint["deadline"], Proof.of(checkpoint), checkpoint["begun_by"]
+
+    def take_traits(self, weighted: bool | None, rows_interact: bool | None) -> None:
+        """None is what wasn't recorded. A trial on other hardware may find otherwise than the first did."""
+        if weighted not in (None, self.setup.traits.weighted):
+            raise UserError(f"the task gave {'' if weighted else 'no '}weights then, so its code must have changed")
+        if rows_interact is not None:
+            declared = self.learner.task.rows_interact
+            if declared not in (None, rows_interact):
+                raise UserError(f"it began with rows_interact = {rows_interact}, and the task now says {declared}")
+            self.rows_interact = rows_interact
+
+    def _fingerprints(self) -> Fingerprints:
+        learner = self.learner
+        weights = learner.task.parameters() if learner.has_own_update else learner.update.parameters
+        return fingerprints(learner.task, but=[*weights, *learner.buffers.named().values()])
+
+    def _require_no_hidden_state(self) -> None:
+        """The task's own update may change what else is frozen, if it does so alike on every process."""
+        learner, team = self.learner, self.setup.team
+        shared = checkpoints.content_hash(learner.task.state_dict()) if learner.has_own_update and team.size > 1 else ""
+        complaints, hashes = zip(*team.gather((complaint(self._unchanging, self._fingerprints()), shared)), strict=True)
+        if changed := next(filter(None, complaints), None):
+            raise RunFailure(changed)
+        if len(set(hashes)) > 1 and not self.setup.mixed:
+            raise RunFailure(
+                f"The processes hold different weights after step {self.step:,}. Let after_step and the optimizers "
+                "do the same on every rank, and let forward change no parameter."
+            )
 
 
-def _require_finite(step: int, ids: Array, measured: dict[str, Array], gradient_norm: float) -> None:
-    """The loss is the likeliest cause, so it comes first."""
-    for what, values in (measured | {"gradient": np.full(len(ids), gradient_norm)}).items():
-        if not len(states := ids[~np.isfinite(values)]):
-            continue
+def _by_place(outcomes: list[Outcome]) -> tuple[Array, ...]:
+    """The digests, ids, ties and values. The last three axes of each are the step, the lane and the place in it."""
+    given = np.stack([outcome.fed.given for outcome in outcomes])
+    values = torch.cat([outcome.values for outcome in outcomes], 1).cpu().numpy()
+    columns = np.zeros((len(values), *given.shape), values.dtype)
+    columns[:, given] = values
+    digests = np.array([outcome.fed.digests for outcome in outcomes])[..., None]
+    return digests, np.stack([one.fed.ids for one in outcomes]), np.stack([one.fed.ties for one in outcomes]), columns
+
+
+def _require_finite(first_step: int, step_size: int, ids: Array, rows: RowValues, norms: list[float]) -> None:
+    """The earliest step is named, and in it the likeliest cause first."""
+    fed, steps = ids != WITHHELD, np.arange(len(ids)) // step_size
+    wrong = {f"{name} is not finite": ~np.isfinite(column) & rows.counted for name, column in rows.values.items()}
+    if rows.weights is not None:
+        wrong = {"weight of a row is negative or not finite": ~np.isfinite(rows.weights) | (rows.weights < 0)} | wrong
+    wrong["gradient is not finite"] = ~np.isfinite(norms)[steps]
+    if firsts := {what: steps[at & fed][0] for what, at in wrong.items() if (at & fed).any()}:
+        what = min(firsts, key=firsts.__getitem__)
+        states = ids[wrong[what] & fed & (steps == firsts[what])]
         listed = ", ".join(map(str, states[:32])) + (f" and {len(states) - 32:,} more" if len(states) > 32 else "")
         raise RunFailure(
-            f"The {what} is not finite at step {step}, on states {listed}. No checkpoint holds that step. "
+            f"The {what} at step {first_step + firsts[what]}, on states {listed}. No checkpoint holds that step. "
             "Start a new run with a lower learning rate; train.init_from can take the last checkpoint's weights."
         )

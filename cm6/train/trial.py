@@ -1,69 +1,189 @@
-"""Tries a task on a few rows before anything is written, and refuses one that can't be trained exactly."""
+"""Tries a task on a few rows before anything is written: to learn its traits, and to refuse one that can't be exact.
 
-import sys
+The trial leaves no mark on the task, but that its lazy layers have learned their sizes.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from cm6.data.curriculum import Curriculum
-from cm6.data.gather import gather
+from cm6.data.gather import first_fed, gather, short_steps
+from cm6.data.plan import Plan
 from cm6.errors import UserError
 from cm6.store.checkpoint import content_hash
-from cm6.task import Task
-from cm6.train.hidden_state import complaint, fingerprints
+from cm6.task import Task, overrides
+from cm6.train.buffers import Buffers
+from cm6.train.collectives import refusing_collectives
+from cm6.train.hidden_state import complaint, fingerprints, settles_at_first_use
 from cm6.train.prefetch import on_device
 from cm6.train.randomness import Purpose, drawing_from, seeded_state
 from cm6.train.scorer import Scored, Scorer
 from cm6.train.tasks import in_users_code
+from cm6.types import Array
 
 _ROWS = 8
+_BATCHES = 16  # that may have no gradient before a task is refused
+_DRAWS, _AUGMENT_DRAWS = 6, 64  # A task may mix its rows only now and then. `augment` alone costs little.
 
 
-def sample_batch(curriculum: Curriculum, number: int, size: int, device: torch.device) -> dict[str, Tensor]:
-    entries = np.arange(number * size, (number + 1) * size) % len(curriculum.schedule)
-    return on_device(gather(curriculum, entries).rows, curriculum.manifest.rows, device)
+@dataclass(frozen=True)
+class Traits:
+    measures: tuple[str, ...]  # the loss and the task's metrics
+    weighted: bool
+    rows_interact: bool
+
+    @property
+    def columns(self) -> int:
+        """Of `Scored.values`."""
+        return len(self.measures) + self.weighted
 
 
-def try_task(
-    scorer: Scorer, curriculum: Curriculum, micro_batch: int, seed: int, device: torch.device
-) -> tuple[str, ...]:
-    """Return its measures: the loss and its metrics.
+@dataclass(frozen=True)
+class Trial:
+    scorer: Scorer
+    curriculum: Curriculum
+    plan: Plan
+    seed: int
+    device: torch.device
 
-    Two batches show what it changes, and the second once more what it draws from elsewhere. It learns from neither.
-    """
-    task, size = scorer.task, min(micro_batch, _ROWS)
-    _check_parts(task)
-    seen, values = [fingerprints(task, trained_too=True)], []
-    for number in (0, 1, 1):
-        with drawing_from(seeded_state(seed, (Purpose.TRIAL, number), device), device), in_users_code():
-            scored = Scored(scorer(task.augment(sample_batch(curriculum, number, size, device))), size)
-        values.append(content_hash(scored.values().cpu()))
-        seen.append(fingerprints(task, trained_too=True))
-        # A lazy layer learns its sizes from the first batch.
-        before = {name: value for name, value in seen[-2].items() if number or "(Lazy" not in name}
-        if changed := complaint(before, seen[-1]):
-            raise UserError(changed)
-    if values[1] != values[2]:
-        raise UserError(
-            "The task gave other losses for the same batch and random state, so the run could not be exact. "
-            "It may have a generator of its own: draw from torch's, NumPy's or Python's global one."
-        )
-    if not scored.objective(torch.ones(size, device=device), size)[0].requires_grad:
-        print("cm6: WARNING: the task's loss had no gradient in a trial. Is it detached?", file=sys.stderr)
-    _try_validating(scorer, curriculum, micro_batch, seed, device)
-    return scored.measures
+    def traits(self) -> Traits:
+        task = self.scorer.task
+        _check_parts(task)
+        if not len(self._entries):
+            raise UserError("train.without has every state of the schedule, which leaves nothing to train on.")
+        measures, weighted = self._try_training()
+        self._try_validating()
+        interact = self._rows_interact() if task.rows_interact is None else task.rows_interact
+        if interact:
+            self._try_one_row()
+        return Traits(measures, weighted, bool(interact))
 
+    @property
+    def _size(self) -> int:
+        return min(self.plan.settings.micro_batch, _ROWS)
 
-def _try_validating(scorer: Scorer, curriculum: Curriculum, micro_batch: int, seed: int, device: torch.device) -> None:
-    """On the last batch, which may be a single row. Otherwise a fault in eval mode would show only after hours."""
-    rows = curriculum.validation()
-    if count := min(map(len, rows.values())):
-        size = min(_ROWS, count % micro_batch or micro_batch)
-        batch = on_device({name: array[-size:] for name, array in rows.items()}, curriculum.manifest.rows, device)
-        state = seeded_state(seed, (Purpose.TRIAL, 0), device)
-        with scorer.evaluating(), drawing_from(state, device), in_users_code():
-            Scored(scorer(batch), size)
+    @cached_property
+    def _entries(self) -> Array:
+        return first_fed(self.curriculum, _BATCHES * _ROWS)
+
+    def _rows_at(self, places: Array) -> dict[str, Tensor]:
+        rows = gather(self.curriculum, self._entries.take(places, mode="wrap")).rows
+        return on_device(rows, self.curriculum.manifest.rows, self.device)
+
+    @contextmanager
+    def _occasion(self, number: int, buffers: Buffers | None = None) -> Iterator[None]:
+        state = seeded_state(self.seed, (Purpose.TRIAL, number), self.device)
+        kept = (buffers or Buffers(self.scorer.task)).kept()
+        with kept, drawing_from(state, self.device), refusing_collectives(), in_users_code():
+            yield
+
+    def learn_nothing(self, number: int, size: int, buffers: Buffers | None = None) -> tuple[Scored, bool]:
+        """A forward and a backward pass on the batch of that number. Did a parameter get a gradient?"""
+        batch = self._rows_at(number * size + np.arange(size))
+        with self._occasion(number, buffers):
+            scored = Scored(self.scorer(self.scorer.task.augment(batch)), size)
+            if scored.objective.requires_grad:
+                scored.objective.backward(scored.shares(torch.ones(size, device=self.device), size))
+        reached = any(weight.grad is not None for weight in self.scorer.parameters())
+        self.scorer.zero_grad()
+        return scored, reached
+
+    def _try_training(self) -> tuple[tuple[str, ...], bool]:
+        """Two batches show what the task changes, and the second once more what it draws from elsewhere."""
+        task, passes = self.scorer.task, []
+        seen, saved = fingerprints(task), set(task.state_dict())
+        lazy = [module for module in task.modules() if is_lazy(getattr(module, "running_mean", torch.empty(0)))]
+        buffers = Buffers(task)  # One that the task makes as it runs is no part of these, and so must not change.
+        for number in (0, 1, 1):
+            passes.append(self.learn_nothing(number, self._size, buffers))
+            for module in lazy:
+                module.reset_running_stats()  # type: ignore[operator]
+            before = {name: value for name, value in seen.items() if number or not settles_at_first_use(name)}
+            if changed := complaint(before, seen := fingerprints(task)):
+                raise UserError(changed)
+        if made := set(task.state_dict()) - saved:
+            raise UserError(f"The task makes its {min(made)} only as it runs. Make it in __init__, as it will be.")
+        answers, reached = zip(*passes, strict=True)
+        if content_hash(answers[1].values()) != content_hash(answers[2].values()):
+            raise UserError(
+                "The task gave other losses for the same batch and random state, so the run could not be exact. "
+                "It may have a generator of its own: draw from torch's, NumPy's or Python's global one."
+            )
+        if not (any(reached) or any(self.learn_nothing(number, self._size)[1] for number in range(2, _BATCHES))):
+            raise UserError(
+                f"The task's loss gave no parameter a gradient in {_BATCHES} batches, so it would learn nothing. "
+                "Look for detach, no_grad, item or argmax between the parameters and the loss."
+            )
+        return answers[0].measures, any(answer.row_weights is not None for answer in answers)
+
+    def _try_validating(self) -> None:
+        """On the last batch, which may be a single row. Otherwise a fault in eval mode would show only after hours."""
+        rows, micro_batch = self.curriculum.validation(), self.plan.settings.micro_batch
+        if count := min(map(len, rows.values())):
+            size = min(_ROWS, count % micro_batch or micro_batch)
+            last = {name: array[-size:] for name, array in rows.items()}
+            with self.scorer.evaluating(), self._occasion(0):
+                Scored(self.scorer(on_device(last, self.curriculum.manifest.rows, self.device)), size)
+
+    def _rows_interact(self) -> bool:
+        """Does replacing every second row change the others' results, or the buffers?"""
+        task, size = self.scorer.task, self._size
+
+        def augmented(batch: dict[str, Tensor]) -> Any:
+            outputs = task.augment(batch).values()
+            return [value[::2] for value in outputs if isinstance(value, Tensor) and value.shape[:1] == (size,)]
+
+        def scored(batch: dict[str, Tensor]) -> Any:
+            answer = Scored(self.scorer(task.augment(batch)), size)
+            return [value[::2] for value in (answer.objective, *answer.values())], Buffers(task).named()
+
+        if size == 1:
+            return False
+        if overrides(task, "augment") and self._feels_other_rows(augmented, _AUGMENT_DRAWS):
+            return True
+        with self._without_zeros():
+            return self._feels_other_rows(scored, _DRAWS)
+
+    def _feels_other_rows(self, function: Callable[[dict[str, Tensor]], Any], draws: int) -> bool:
+        def result(number: int, places: Array) -> str:
+            with self._occasion(number):
+                return content_hash(function(self._rows_at(places)))
+
+        rows = np.arange(self._size)
+        firsts = (number * self._size + rows for number in range(draws))
+        pairs = ((first, first + rows % 2 * (self._size + 1)) for first in firsts)
+        return any(result(number, first) != result(number, second) for number, (first, second) in enumerate(pairs))
+
+    @contextmanager
+    def _without_zeros(self) -> Iterator[None]:
+        """A layer that starts at zero would hide all that comes before it."""
+        zeros = [weight.detach() for weight in self.scorer.parameters() if weight.requires_grad and not weight.any()]
+        kept = [weight.clone() for weight in zeros]
+        with self._occasion(0):
+            for weight in zeros:
+                weight.normal_(std=0.1)
+        yield
+        for weight, value in zip(zeros, kept, strict=True):
+            weight.copy_(value)
+
+    def _try_one_row(self) -> None:
+        """BatchNorm may refuse it, and the run would find that out at its very end."""
+        if step := next((step for step, rows in short_steps(self.curriculum, self.plan) if 1 in rows), None):
+            try:
+                self.learn_nothing(0, 1)
+            except Exception as error:  # Whatever it is, the task has just run on more rows.
+                raise UserError(
+                    f"Step {step:,} leaves a lane with one row, on which the task fails: {str(error).rstrip('.')}. "
+                    "Set train.tail=drop if that is the last step, or choose another train.micro_batch."
+                ) from error
 
 
 def _check_parts(task: Task) -> None:
@@ -73,6 +193,11 @@ def _check_parts(task: Task) -> None:
         table = isinstance(module, nn.Embedding | nn.EmbeddingBag)
         if table and (module.sparse or module.max_norm is not None):
             raise UserError(f"The task's {name} has sparse or max_norm set, which can't be exact. Leave them out.")
+        if isinstance(module, nn.SyncBatchNorm) and module.training:
+            raise UserError(
+                f"The task's {name} is a SyncBatchNorm, whose result would depend on the number of processes. "
+                "Use BatchNorm, which sees the train.micro_batch rows of a lane."
+            )
     for name, value in task.state_dict().items():
         if not isinstance(value, Tensor) or value.layout != torch.strided:
             raise UserError(f"The task's {name} is no dense tensor, so it can't be stored. Make it a plain buffer.")

@@ -5,68 +5,70 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from cm6.data.curriculum import Curriculum
 from cm6.errors import RunFailure
 from cm6.store.dashboard import Scores
+from cm6.store.losses import RowValues
+from cm6.train.buffers import Buffers
+from cm6.train.collectives import refusing_collectives
 from cm6.train.prefetch import on_device
 from cm6.train.randomness import Purpose, drawing_from, seeded_state
-from cm6.train.scorer import Scored, Scorer
+from cm6.train.scorer import Scored
+from cm6.train.setup import Setup
 from cm6.train.tasks import in_users_code
-from cm6.train.team import Team
-from cm6.types import Array, Rows
+from cm6.types import Rows
 
 
 @dataclass(frozen=True)
 class Validator:
-    scorer: Scorer
-    curriculum: Curriculum
-    micro_batch: int
-    seed: int
-    device: torch.device
-    team: Team
+    setup: Setup
+    buffers: Buffers
 
     def validate(self) -> Scores:
-        values = self.score_rows(self.curriculum.validation())
-        parts = {"all": np.ones(len(values["loss"]), bool)} | self.curriculum.validation_parts() if values else {}
-        return {
-            name: _means({measure: row[part] for measure, row in values.items()})
-            for name, part in parts.items()
-            if part.any()
-        }
+        curriculum = self.setup.curriculum
+        if not (found := self.score_rows(curriculum.validation())):
+            return {}
+        parts = {"all": np.ones(len(found), bool)} | curriculum.validation_parts()
+        return {name: _scores(found[part]) for name, part in parts.items() if found.counted[part].any()}
 
     def probe(self) -> Scores:
         """Any tie is right, so the loss is that of all of a state's ties together, and a metric is their best."""
-        scores, targets = {}, self.curriculum.manifest.rows.targets
-        for name, probe in self.curriculum.probes().items():
-            values, starts = self.score_rows(probe.rows), np.cumsum(probe.ties) - probe.ties
-            together = -np.logaddexp.reduceat(-targets * values.pop("loss"), starts) / targets
-            best = {metric: np.maximum.reduceat(row, starts) for metric, row in values.items()}
-            scores[name] = _means({"loss": together} | best)
+        scores, targets = {}, self.setup.curriculum.manifest.rows.targets
+        for name, probe in self.setup.curriculum.probes().items():
+            found, starts = self.score_rows(probe.rows), np.cumsum(probe.ties) - probe.ties
+            values = {measure: np.maximum.reduceat(row, starts) for measure, row in found.values.items()}
+            values["loss"] = -np.logaddexp.reduceat(-targets * found.values["loss"], starts) / targets
+            weights = None if found.weights is None else np.minimum.reduceat(found.weights, starts)
+            if (states := RowValues(values, weights)).counted.any():
+                scores[name] = _scores(states)
         return scores
 
-    def score_rows(self, rows: Rows) -> dict[str, Array]:
+    def score_rows(self, rows: Rows) -> RowValues:
         """Each row's loss and metrics, with the same bytes on any number of processes.
 
         The batches are fixed and only dealt out, and their results are put back in order before any sum.
         """
-        team, size, results = self.team, self.micro_batch, []
+        team, size = self.setup.team, self.setup.config.train.micro_batch
         starts = range(0, min(map(len, rows.values())), size)
-        with self.scorer.evaluating():
-            for start in starts[team.rank :: team.size]:
-                part = {name: array[start : start + size] for name, array in rows.items()}
-                batch = on_device(part, self.curriculum.manifest.rows, self.device)
-                state = seeded_state(self.seed, (Purpose.VALIDATION, start), self.device)
-                with drawing_from(state, self.device), in_users_code():
-                    scored = Scored(self.scorer(batch), min(map(len, part.values())))
-                results.append((scored.measures, scored.values()))
-        by_rank = team.gather([(measures, values.cpu().numpy()) for measures, values in results])
+        with self.setup.scorer.evaluating():
+            own = [self._score_batch(rows, slice(start, start + size)) for start in starts[team.rank :: team.size]]
+        by_rank = team.gather([(measures, values.cpu().numpy()) for measures, values in own])
         in_order = [by_rank[index % team.size][index // team.size] for index in range(len(starts))]
-        if len(names := {measures for measures, _ in in_order}) > 1:
-            raise RunFailure(f"The task gave {' and '.join(map(str, names))} in validation. Give the same each time.")
+        if len(kinds := {(measures, len(values) > len(measures)) for measures, values in in_order}) > 1:
+            given = " and ".join(f"{measures}{' with weights' * weighted}" for measures, weighted in sorted(kinds))
+            raise RunFailure(f"The task gave {given} in validation. Give the same each time.")
         if not in_order:
-            return {}
-        return dict(zip(names.pop(), np.concatenate([values for _, values in in_order], 1, dtype=float), strict=True))
+            return RowValues({"loss": np.empty(0)}, None)
+        return RowValues.of(in_order[0][0], np.concatenate([values for _, values in in_order], 1, dtype=float))
+
+    def _score_batch(self, rows: Rows, part: slice) -> tuple[tuple[str, ...], torch.Tensor]:
+        setup, device = self.setup, self.setup.hardware.device
+        batch = on_device({name: array[part] for name, array in rows.items()}, setup.curriculum.manifest.rows, device)
+        size = min(map(len, batch.values()))
+        state = seeded_state(setup.config.train.seed, (Purpose.VALIDATION, part.start), device)
+        with self.buffers.kept(), drawing_from(state, device), refusing_collectives(), in_users_code():
+            scored = Scored(setup.scorer(batch), size, setup.traits.weighted)
+            return scored.measures, torch.stack(scored.values())
 
 
-def _means(values: dict[str, Array]) -> dict[str, float]:
-    return {"states": len(values["loss"])} | {name: float(row.mean()) for name, row in values.items()}
+def _scores(rows: RowValues) -> dict[str, float]:
+    return {"states": len(rows)} | rows.means()

@@ -9,6 +9,7 @@ from cm6.errors import RunFailure, UserError, explain
 from cm6.store.folder import EXPORT_CONFIG, EXPORT_WEIGHTS, RunFolder
 from cm6.store.proof import Proof
 from cm6.tables import printable, table
+from cm6.upgrades import why_inexact
 from cm6.verify import records
 from cm6.verify.evidence import Broken, CannotCheck, Evidence, Finding
 from cm6.verify.export import check_export
@@ -86,5 +87,5 @@ def render_verification(report: dict[str, Any]) -> str:
         verdict = "PASS: no link that was checked is broken."
         verdict += "" if report["full"] else " Only --full recomputes the whole run."
     if report["inexact"]:
-        verdict += f"\nThe run is not exact: it had more than one {' and '.join(report['inexact'])}."
+        verdict += f"\nThe run is not exact: {why_inexact(report['inexact'])}."
     return f"{table(rows, ('link', 'result', ''))}\n\n{verdict}"

@@ -1,12 +1,12 @@
 """The links that run the task: step 0, the replay, and the weights of a step that has no checkpoint."""
 
-from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cached_property
 
 import numpy as np
 import torch
 
+import cm6
 from cm6.errors import UserError
 from cm6.store.checkpoint import Checkpoint, snapshot
 from cm6.store.identity import describe, differences
@@ -19,6 +19,7 @@ from cm6.train.arithmetic import known_differences
 from cm6.train.replay import rebuilt
 from cm6.train.tasks import load_tensors
 from cm6.train.training import Training
+from cm6.upgrades import corrections_text
 from cm6.verify.evidence import Broken, CannotCheck, Evidence, Finding, Level
 
 
@@ -71,7 +72,7 @@ class Recomputation:
         if not kept:
             return "not checked", "its checkpoint is not kept"
         self._begin(kept)
-        return self._judged(kept, lambda: self._compare(kept), f"the {whose} weights" if sha256 else "from the seed")
+        return self._judged(kept, f"the {whose} weights" if sha256 else "from the seed")
 
     def _begin(self, kept: Checkpoint | None) -> None:
         """Give a fine-tune its first weights."""
@@ -97,14 +98,14 @@ class Recomputation:
         if end["step"] - start["step"] > (settings.checkpoint_every or end["step"]) and settings.keep_last == 1:
             return "not checked", "the checkpoint before the last is not kept, so use --full"
         self._training.restore(start)
-        return self._judged(end, lambda: self._compare(end), f"steps {start['step'] + 1:,} to {end['step']:,}")
+        return self._judged(end, f"steps {start['step'] + 1:,} to {end['step']:,}", start["environment"]["cm6"])
 
     def _replay_all(self) -> Finding:
         evidence, training = self._evidence, self._training
         if not self._at_first_weights:
             self._begin(None)
         for kept in filter(None, map(evidence.checkpoint, evidence.steps)):
-            self._judged(kept, lambda kept=kept: self._compare(kept), "")  # type: ignore[misc]
+            self._judged(kept, "", kept["begun_by"])
         if not evidence.terminal and (results := evidence.results):
             training.run_to(min(results["steps"], evidence.plan.steps), self._compare_losses)
             training.validate()
@@ -115,6 +116,7 @@ class Recomputation:
 
     def _compare(self, kept: Checkpoint) -> None:
         training, step = self._training, kept["step"]
+        training.take_traits(**kept["traits"])
         training.run_to(step, self._compare_losses)
         again = training.checkpoint()
         assert again is not None
@@ -126,23 +128,31 @@ class Recomputation:
             raise Broken(f"at step {step:,}, the validation gives other scores")
 
     def _compare_losses(self, exposures: Exposures) -> None:
-        path, again = self._evidence.folder.losses, exposures.values["loss"]
-        on_file = read_losses(path, exposures.start + np.arange(len(again)))
-        if (wrong := (on_file != again) & ~np.isnan(on_file)).any():
-            step = (exposures.start + wrong.argmax()) // self._evidence.plan.step_size + 1
-            raise Broken(f"step {step:,} gives other losses than those on file")
+        on_file = read_losses(self._evidence.folder, exposures.start + np.arange(len(exposures.ids)))
+        for stored, again in zip(on_file.recorded(), exposures.rows.recorded(), strict=False):
+            if (wrong := (stored != again) & ~np.isnan(stored)).any():
+                step = (exposures.start + wrong.argmax()) // self._evidence.plan.step_size + 1
+                raise Broken(f"step {step:,} gives other losses than those on file")
 
-    def _judged(self, kept: Checkpoint, compare: Callable[[], None], what: str) -> Finding:
-        """Other hardware may round differently, which breaks a link only where all of them are asked for."""
+    def _judged(self, kept: Checkpoint, what: str, since: str = cm6.__version__) -> Finding:
+        """Other hardware may round differently, which breaks a link only where all of them are asked for.
+
+        `since` is the earliest cm6 that may have taken these steps.
+        """
         try:
-            compare()
+            self._compare(kept)
         except Broken as broken:
+            if corrections := self._training.corrections(since):
+                if self._evidence.full:
+                    raise CannotCheck(f"--full can't be done: {corrections_text(corrections)}.") from broken
+                return "not checked", corrections_text(corrections)
             here, now = self._training.setup.hardware.environment(), self._training.circumstances
             changes = differences(kept["environment"] | {"cm6": ""}, here | {"cm6": ""})
             if changes and not self._evidence.full:
                 return "not checked", f"this machine gives other bytes: {describe(changes, 'in the run', 'here')}"
             raise Broken(f"{broken}. {known_differences(kept, here, now)}") from broken
-        return "recomputed", what
+        corrections = self._training.corrections(since)
+        return "recomputed", what + (f"; but {corrections_text(corrections)}" if corrections else "")
 
     def weights_at(self, step: int) -> tuple[Level, dict[str, torch.Tensor] | str]:
         """The run's weights, or why they aren't known."""

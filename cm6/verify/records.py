@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from cm6.audit.review import examine
-from cm6.data.content import Chains, digest, read_again
+from cm6.data.content import Chains, read_again
 from cm6.data.manifest import MANIFEST, read_manifest
 from cm6.data.withheld import ids_sha256
 from cm6.errors import UserError
@@ -16,12 +16,13 @@ from cm6.store.folder import EXPORT_WEIGHTS, RunFolder
 from cm6.store.identity import describe, differences, identified_rows, identified_settings
 from cm6.store.ledger import Ledger
 from cm6.store.lineage import Ancestor, lineage, pretrained_sha256
-from cm6.store.losses import mapped_losses, mean_of
+from cm6.store.losses import RowValues, files_of, mapped_values
 from cm6.store.parting import first_differing_step
 from cm6.store.proof import Proof
 from cm6.store.record import withheld_by
 from cm6.store.results import final_state_sha256, results_of
 from cm6.store.weights import load_weights
+from cm6.upgrades import comparable_means
 from cm6.verify.evidence import Broken, CannotCheck, Evidence, Finding
 
 _ENDED = ("finished", "deadline")
@@ -113,21 +114,25 @@ def losses(evidence: Evidence) -> Finding:
     """By their running hash, and where that doesn't reach, by each step's mean."""
     if not (newest := evidence.newest):
         return "not checked", "no checkpoint is kept"
-    path, plan, recorded = evidence.folder.losses, evidence.plan, Proof.of(newest).losses
-    known, cursor = path.stat().st_size / 4, plan.cursor(newest["step"])
-    if known < cursor or (newest["terminal"] and known > cursor):
-        raise Broken(f"{path.name} has {known:,.0f} losses for {cursor:,} exposures")
-    chain, unknown, on_file = Chains.begun(recorded.after_step, 1), 0, mapped_losses(path)
-    for step, mean in enumerate(newest["metrics"]["steps"]["loss"].tolist(), 1):
-        own = on_file[plan.cursor(step - 1) : plan.cursor(step)]
+    plan, recorded, cursor = evidence.plan, Proof.of(newest).losses, evidence.plan.cursor(newest["step"])
+    paths = files_of(evidence.folder, newest["traits"]["weighted"])
+    for path in paths:
+        if (known := path.stat().st_size / 4) < cursor or (newest["terminal"] and known > cursor):
+            raise Broken(f"{path.name} has {known:,.0f} values for {cursor:,} exposures")
+    on_file, *weights = map(mapped_values, paths)
+    rows, names = RowValues({"loss": on_file}, next(iter(weights), None)), " with ".join(path.name for path in paths)
+    chain, unknown = Chains.begun(recorded.after_step, 1), 0
+    for step, mean in enumerate(comparable_means(newest["metrics"]["steps"]["loss"].tolist()), 1):
+        own = rows[plan.cursor(step - 1) : plan.cursor(step)]
         if step > chain.after_step:
-            chain = chain.extended([digest([own])])
-        if step <= chain.after_step and np.isnan(own).any():
-            unknown += 1
-        elif mean_of(own) != mean:
-            raise Broken(f"{path.name} has other losses for step {step:,}")
+            chain = chain.extended([own.digest()])
+        if comparable_means(own.known().means().values()) == [mean]:
+            continue
+        if step > chain.after_step or not np.isnan(own.recorded()).any():
+            raise Broken(f"{names} has other losses for step {step:,}")
+        unknown += 1
     if chain != recorded:
-        raise Broken(f"{path.name} doesn't have the hash that the checkpoint holds")
+        raise Broken(f"{names} doesn't have the hash that the checkpoint holds")
     by_means = f"; up to step {chain.after_step:,} only by each step's mean" if chain.after_step else ""
     return "hashed", f"{cursor:,}{by_means}" + (f"; those of {unknown:,} steps were lost" if unknown else "")
 

@@ -109,8 +109,9 @@ class Broken(Plain):
         self.fault, self.calls, self.rng, self.generator = fault, 0, np.random.default_rng(0), torch.Generator()
         self.register_buffer("mean", torch.eye(2).to_sparse() if fault == "sparse buffer" else torch.zeros(()))
         self.helper = types.SimpleNamespace(calls=0)
-        self.norm = nn.BatchNorm2d(1) if fault == "batch norm" else nn.Identity()
+        self.norm = nn.SyncBatchNorm(1) if fault == "sync" else nn.Identity()
         self.table = nn.Embedding(9, 2, sparse=fault == "sparse", max_norm=9 if fault == "max_norm" else None)
+        self.constant_buffers = fault == "constant buffer"
         if fault == "frozen":
             self.requires_grad_(False)
         if fault == "missing file":
@@ -119,8 +120,14 @@ class Broken(Plain):
     def forward(self, batch):
         loss = super().forward(batch | {"image": self.norm(batch["image"])})
         match self.fault:
-            case "buffer":
-                self.mean += loss.detach().mean()
+            case "growing buffer":
+                self.mean = torch.cat([self.mean.flatten(), loss.detach()])
+            case "new buffer":
+                self.register_buffer("first", loss.detach().mean())
+            case "new running buffer":
+                self.register_buffer("last", loss.detach().mean(), persistent=False)
+            case "constant buffer":
+                self.mean += 1
             case "counter":
                 self.calls += 1
             case "helper":
@@ -129,6 +136,12 @@ class Broken(Plain):
                 return loss.mean()
             case "detached":
                 return loss.detach()
+            case "detached and asked for":
+                return loss.detach().requires_grad_()
+            case "late weights" if (batch["image"] > 99).any():
+                return cm6.Losses(loss, weights=torch.ones_like(loss))
+            case "negative weight":
+                return cm6.Losses(loss, weights=99 - batch["image"].flatten(1).amax(1))
             case "late counter":
                 self.calls += int((batch["image"] > 99).sum())
             case "weights":
@@ -147,8 +160,8 @@ class Broken(Plain):
                 return cm6.Losses(loss, metrics={"some": loss[1:]})
             case "metric name":
                 return cm6.Losses(loss, metrics={"loss": loss})
-            case "row weights":
-                return cm6.Losses(loss, weights=loss)
+            case "weights as a column":
+                return cm6.Losses(loss, weights=loss[:, None])
             case "nan":
                 return loss / (batch["image"].flatten(1).amax(1) < 99) * (batch["image"].flatten(1).amax(1) < 99)
             case "typo":
@@ -157,6 +170,23 @@ class Broken(Plain):
 
     def optimizers(self, settings):
         return torch.optim.LBFGS(self.parameters()) if self.fault == "LBFGS" else None
+
+
+class Afterwards(Plain):
+    def __init__(self, data, change):
+        super().__init__(data)
+        self.change, self.heat, self.frozen = change, 1.0, nn.Linear(1, 1).requires_grad_(False)
+
+    def after_step(self, step):
+        match self.change:
+            case "attribute":
+                self.heat /= 2
+            case "unfreezing":
+                self.frozen.requires_grad_()
+            case "mode":
+                self.net.eval()
+            case "rank":
+                self.frozen.bias += torch.distributed.get_rank()
 
 
 class NotATask(nn.Module):

@@ -84,8 +84,8 @@ def test_fit_leaves_the_caller_as_it_was_also_after_a_refusal_and_from_a_thread(
     with torch.no_grad():
         before = callers_state()
         fit(tasks.Awkward, arrays, tmp_path / "one", SETTINGS).model()
-        with pytest.raises(UserError, match="BatchNorm"):
-            fit(tasks.Broken, arrays, tmp_path / "two", SETTINGS | {"model.options.fault": "batch norm"})
+        with pytest.raises(UserError, match="SyncBatchNorm"):
+            fit(tasks.Broken, arrays, tmp_path / "two", SETTINGS | {"model.options.fault": "sync"})
         with ThreadPoolExecutor(1) as thread:
             assert thread.submit(fit, tasks.Plain, arrays, tmp_path / "three", SETTINGS).result().results["exact"]
         assert callers_state() == before

@@ -12,7 +12,6 @@ import cm6
 from benchmarks.job import CHECKOUT
 from cm6.errors import RunFailure, UserError
 from cm6.store.checkpoint import read_checkpoint
-from cm6.train.lane_sum import LaneSum
 from cm6.train.optimizer import Update
 from cm6.train.scorer import Scorer
 from cm6.train.tasks import TaskError
@@ -70,11 +69,6 @@ def test_torchs_own_transformer_validates_with_a_mask_in_bf16(run_of):
     assert run_of("Masked", "train.precision=bf16").train().report["metrics"]["validation"]["all"]["states"] == 10
 
 
-def test_a_detached_loss_gets_a_warning(run_of, capsys):
-    run_of("Broken", "model.options.fault=detached").train("train.max_steps=1")
-    assert "Is it detached?" in capsys.readouterr().err
-
-
 def test_fit_returns_an_ended_run_and_refuses_autocast_and_missing_files(arrays, tmp_path):
     first, again = (cm6.fit(tasks.Plain, arrays, tmp_path / "run") for _ in range(2))
     assert first.results == again.results
@@ -86,17 +80,23 @@ def test_fit_returns_an_ended_run_and_refuses_autocast_and_missing_files(arrays,
         cm6.prepare_arrays({"x": [1]}, tmp_path / "data", passes="2")
 
 
-def test_without_zeros_for_unused_weights_the_lanes_would_not_add_up(run_of, monkeypatch):
-    monkeypatch.setattr(LaneSum, "fill_unused", lambda self: None)
-    with pytest.raises((RuntimeError, ValueError, IndexError)):
-        run_of("Awkward").train()
+def test_a_lazy_norm_starts_from_fresh_statistics(arrays, tmp_path):
+    class Lazy(tasks.Plain):
+        def __init__(self, data):
+            super().__init__(data)
+            self.net.insert(0, torch.nn.LazyBatchNorm2d())
+
+    run = cm6.fit(Lazy, arrays, tmp_path / "run", {"train.micro_batch": 25})
+    first, last = (run.model(step=step).net[0] for step in (0, 3))
+    assert (first.running_mean.item(), first.running_var.item(), first.num_batches_tracked) == (0, 1, 0)
+    assert (last.running_mean.item() > 0.2, last.num_batches_tracked) == (True, 3)
 
 
 def test_muon_takes_the_hidden_linear_layers_that_are_trained():
     task = tasks.Awkward(None)
     task.lazy = torch.nn.Linear(8, 1)
     names = {weight: name for name, weight in task.named_parameters()}
-    update = Update(task, cm6.config.settings.TrainSettings(), bf16=False)
+    update = Update(task, cm6.config.settings.TrainSettings(optimizer="muon"), bf16=False)
     muon, adamw = (
         [[names[w] for w in group["params"]] for group in one.param_groups] for one in update.optimizers.values()
     )
@@ -120,8 +120,8 @@ def test_weights_an_objective_and_an_own_optimizer_give_the_step_of_plain_torch(
 
     plain, batch = run.model(step=0), {name: torch.tensor(array) for name, array in rows.items()}
     answer = plain(batch)
-    shares = answer.weights / answer.weights.sum(1, keepdim=True).clamp(min=1)
-    (answer.objective * shares).sum(1).mean().backward()
+    answer.objective[answer.weights].mean().backward()
+    shares = answer.weights / answer.weights.sum(1, keepdim=True)
     torch.optim.SGD(plain.parameters(), 0.5).step()
     torch.testing.assert_close(run.model().state_dict(), plain.state_dict())
     exposures = run.exposures()
@@ -130,7 +130,11 @@ def test_weights_an_objective_and_an_own_optimizer_give_the_step_of_plain_torch(
 
 def test_a_built_in_task_by_its_import_path_gives_the_same_weights(run, reference):
     options = {"width": 16, "layers": 1, "heads": 2, "dropout": 0.1}
-    run.train("model.kind=cm6.chess.model.board:BoardTask", *(f"model.options.{k}={v}" for k, v in options.items()))
+    run.train(
+        "model.kind=cm6.chess.model.board:BoardTask",
+        "train.optimizer=batched_muon",
+        *(f"model.options.{k}={v}" for k, v in options.items()),
+    )
     assert run.result[0] == reference.result[0]
 
 
@@ -151,8 +155,13 @@ def test_a_task_of_ones_own_trains_on_chess_rows_and_is_probed_and_inspected(dat
 
 
 FAULTS = {
-    "batch norm": r"changes its norm\.running_mean \(BatchNorm2d\) and 2 more as it runs.*GroupNorm",
-    "buffer": r"changes its mean \(Broken\)",
+    "sync": "norm is a SyncBatchNorm",
+    "growing buffer": "changes the shape or type of its buffer mean",
+    "new buffer": r"changes its first \(Broken\)",
+    "new running buffer": r"changes its last \(Broken\)",
+    "constant buffer": r"changes its mean \(Broken\)",
+    "detached": "gave no parameter a gradient",
+    "detached and asked for": "gave no parameter a gradient",
     "counter": r"changes its calls \(Broken\)",
     "helper": r"changes its helper \(Broken\)",
     "validation": r"loss has the shape \(\) for a batch of 2 rows",
@@ -169,7 +178,7 @@ FAULTS = {
     "tuple": "loss is of the type tuple",
     "short metric": r"metric some has the shape \(3,\)",
     "metric name": "can't be named 'loss'",
-    "row weights": "Both need a value for each row and target",
+    "weights as a column": r"weights have the shape \(4, 1\) and its loss \(4,\)",
 }
 MISTAKES = {
     **{("Broken", f"model.options.fault={fault}"): message for fault, message in FAULTS.items()},
@@ -197,10 +206,10 @@ def test_a_mistake_is_named_in_one_line_and_nothing_is_written(run_of, mistake):
 
 
 def test_under_torchrun_every_rank_refuses_and_one_says_why(run_of):
-    run = run_of("Broken", "model.options.fault=batch norm")
+    run = run_of("Broken", "model.options.fault=counter")
     with run.start() as job:
         assert job.wait() == 1
-        assert job.output.count("cm6: error: The task changes its norm.running_mean") == 1
+        assert job.output.count("cm6: error: The task changes its calls") == 1
         assert "tasks.py" not in job.output
     assert not run.path.exists()
 
@@ -216,7 +225,13 @@ def test_an_error_in_the_users_code_keeps_its_traceback(run_of, fault, error):
 
 
 @pytest.mark.parametrize(
-    ("fault", "message"), [("late counter", r"changes its calls \(Broken\)"), ("nan", "loss is not finite at step 3")]
+    ("fault", "message"),
+    [
+        ("late counter", r"changes its calls \(Broken\)"),
+        ("nan", "loss is not finite at step 3"),
+        ("late weights", "gave weights, after none"),
+        ("negative weight", "weight of a row is negative or not finite at step 3"),
+    ],
 )
 def test_what_shows_only_later_stops_the_run_before_a_checkpoint_holds_it(run_of, arrays, tmp_path, fault, message):
     rows = tasks.some_arrays(50)
@@ -226,6 +241,20 @@ def test_what_shows_only_later_stops_the_run_before_a_checkpoint_holds_it(run_of
     with pytest.raises(RunFailure, match=message):
         run.train()
     assert (run.state[0], run.checkpoint_steps()) == ("failed", [0])
+
+
+@pytest.mark.parametrize(
+    ("change", "named"), [("attribute", "heat"), ("unfreezing", "frozen.training or req"), ("mode", "net.training or")]
+)
+def test_what_after_step_changes_outside_the_state_stops_the_run_at_step_1(run_of, change, named):
+    with pytest.raises(RunFailure, match=f"changes its {named}"):
+        run_of("Afterwards", f"model.options.change={change}").train("run.checkpoint_every=")
+
+
+def test_an_after_step_that_depends_on_the_rank_is_found(run_of):
+    with run_of("Afterwards", "model.options.change=rank").start() as job:
+        assert job.wait() == 1
+        assert "The processes hold different weights after step 1" in job.output
 
 
 def test_a_run_folder_makes_cm6_import_no_code_unless_it_is_trusted(arrays, tmp_path, cm6):

@@ -17,57 +17,117 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
 PAUSE = 4
 
-CURRICULA = {
-    "chess": "chess --source0 in/games/games.pgn --book in/games/book.tsv --max-states 200 --validation-share 0.3 "
-    "--validation-states 20",
-    "rows": "rows in/rows.npz --theory-layout spread --shuffle full",
-    "composite": "rows in/rows.npz --composite-schedule in/order.bin",
-    "text": "tokens in/rhyme.txt --block-size 8 --stride 3",
-    "tokens": "tokens in/tokens --block-size 8",
-}
-
-SMALL = "model.width=8 model.heads=2 model.layers=1 train.micro_batch=4 train.max_steps=8 run.device=cpu"
-# Each run's shipped config, curriculum and settings. The precision is named, since `auto` depends on the CPU.
-RUNS = {
-    "tiny": ("tiny", "chess", "train.precision=fp32 train.lanes=4"),
-    "cpu": ("cpu", "chess", "train.precision=fp32 train.init_from=finished/tiny model.mlp_ratio=4"),
-    "looped": ("looped", "chess", "train.precision=bf16"),
-    "two-gpu": ("two-gpu", "chess", "train.precision=fp32 train.compile=false"),
-    "rows": ("causal", "rows", "train.precision=fp32 train.optimizer=adamw model.attention=sdpa"),
-    "composite": ("causal", "composite", "train.precision=fp32 train.split=strided train.tail=drop"),
-    "text": ("text", "text", "train.precision=fp32 train.decay=cosine"),
-    "tokens": ("text", "tokens", "train.precision=bf16"),
-}
-
-# Commands of the manual. Their answers are kept.
-QUESTIONS = [
-    *(f"inspect data/{name}" for name in CURRICULA),
-    *(f"audit data/{name}" for name in CURRICULA),
-    *(f"inspect finished/{name} --data data/{data}" for name, (_, data, _) in RUNS.items()),
-    *(f"trace paused/{name} --step 3 --data data/{data}" for name, (_, data, _) in RUNS.items()),
-    "inspect paused/tiny --data data/chess",
-    "trace finished/tiny --state 7 --data data/chess",
-    "trace finished/tiny --games in/games/games.pgn --data data/chess",
-    "compare finished/tiny finished/tiny",
-    "eval finished/tiny --data data/chess",
-    "eval finished/looped --loops 2 --data data/chess",
-    "eval paused/tiny/checkpoints/step-00000004.pt --data data/chess",
-    "eval export --data data/chess",
-    "sample finished/text --prompt one --tokens 20 --temperature 0",
-    "sample finished/tokens --prompt 3 --tokens 20 --temperature 0",
-]
+SMALL = "train.micro_batch=4 train.max_steps=8 run.device=cpu"
+SHAPE = "model.width=8 model.heads=2 model.layers=1"
 
 
-def training_arguments(name, folder):
-    config, data, settings = RUNS[name]
-    overrides = [f"--set={setting}" for setting in f"{SMALL} {settings}".split()]
-    return ["--config", config, "--data", f"data/{data}", "--run-dir", str(folder), *overrides]
+@dataclass(frozen=True)
+class Release:
+    commit: str
+    curricula: dict  # the command that writes each
+    runs: dict  # each one's shipped config, curriculum and settings. The precision is named: `auto` depends on the CPU
+    exports: dict  # the arguments of `cm6 export`, by folder
+    questions: tuple  # commands of the manual, whose answers are kept
+    branches: dict = field(default_factory=dict)  # runs that `cm6 branch` begins, with these arguments
+
+    def training_arguments(self, name, folder):
+        config, data, settings = self.runs[name]
+        shape = "" if config in (None, "hf") else SHAPE
+        overrides = [f"--set={setting}" for setting in f"{shape} {SMALL} {settings}".split()]
+        return [*(["--config", config] if config else []), f"--data=data/{data}", f"--run-dir={folder}", *overrides]
+
+    def all_questions(self):
+        return [
+            *(f"{command} data/{name}" for command in ("inspect", "audit") for name in self.curricula),
+            *(f"inspect finished/{name} --data data/{data}" for name, (_, data, _) in self.runs.items()),
+            *(f"trace paused/{name} --step 3 --data data/{data}" for name, (_, data, _) in self.runs.items()),
+            *self.questions,
+        ]
+
+
+_CHESS = "prepare chess --source0 in/games/games.pgn --book in/games/book.tsv --max-states 200 --validation-share 0.3"
+
+FIRST = Release(
+    "fb52beb",
+    curricula={
+        "chess": f"{_CHESS} --validation-states 20",
+        "rows": "prepare rows in/rows.npz --theory-layout spread --shuffle full",
+        "composite": "prepare rows in/rows.npz --composite-schedule in/order.bin",
+        "text": "prepare tokens in/rhyme.txt --block-size 8 --stride 3",
+        "tokens": "prepare tokens in/tokens --block-size 8",
+    },
+    runs={
+        "tiny": ("tiny", "chess", "train.precision=fp32 train.lanes=4"),
+        "cpu": ("cpu", "chess", "train.precision=fp32 train.init_from=finished/tiny model.mlp_ratio=4"),
+        "looped": ("looped", "chess", "train.precision=bf16"),
+        "two-gpu": ("two-gpu", "chess", "train.precision=fp32 train.compile=false"),
+        "rows": ("causal", "rows", "train.precision=fp32 train.optimizer=adamw model.attention=sdpa"),
+        "composite": ("causal", "composite", "train.precision=fp32 train.split=strided train.tail=drop"),
+        "text": ("text", "text", "train.precision=fp32 train.decay=cosine"),
+        "tokens": ("text", "tokens", "train.precision=bf16"),
+    },
+    exports={"export": "finished/tiny"},
+    questions=(
+        "inspect paused/tiny --data data/chess",
+        "trace finished/tiny --state 7 --data data/chess",
+        "trace finished/tiny --games in/games/games.pgn --data data/chess",
+        "compare finished/tiny finished/tiny",
+        "eval finished/tiny --data data/chess",
+        "eval finished/looped --loops 2 --data data/chess",
+        "eval paused/tiny/checkpoints/step-00000004.pt --data data/chess",
+        "eval export --data data/chess",
+        "sample finished/text --prompt one --tokens 20 --temperature 0",
+        "sample finished/tokens --prompt 3 --tokens 20 --temperature 0",
+    ),
+)
+
+_WHOLE = "train.precision=fp32 train.max_steps="  # with the short last step
+_USERS = f"{_WHOLE} model.kind=in/tasks.py"
+
+SECOND = Release(
+    "d60f8db",
+    curricula={
+        "chess": f"{_CHESS} --validation-states 20 --layout v2",
+        "arrays": "prepare arrays in/arrays.npz --validation in/held-out.npz --passes 2",
+        "once": "prepare arrays in/arrays.npz",
+        "text": "prepare text in/documents.jsonl --tokenizer in/gpt2 --block-size 8 --validation-share 0.2",
+        "twice": "prepare tokens in/rhyme.txt --block-size 16 --passes 2",
+        "mix": "mix in/mix.yaml",
+    },
+    runs={
+        "board": ("chess", "chess", f"{_WHOLE} train.compile=false train.micro_batch=13 model.dropout=0.1"),
+        "branch": (
+            "chess",
+            "chess",
+            f"{_WHOLE} train.compile=false train.micro_batch=13 model.dropout=0.1 train.without=in/without.txt",
+        ),
+        "mix": ("tiny", "mix", "train.precision=bf16 train.lanes=4"),
+        "causal": (None, "twice", f"{_WHOLE} {SHAPE} model.kind=causal"),
+        "hf": ("hf", "text", f"{_WHOLE} model.options.name=in/gpt2"),
+        "sound": (None, "arrays", f"{_USERS}:Sound model.options.hidden=4 train.lanes=4"),
+        **{name.lower(): (None, "arrays", f"{_USERS}:{name}") for name in ("Weighted", "Contrastive", "Spare")},
+        "late": (None, "once", f"{_USERS}:Late train.lanes=1 train.tail=drop"),
+    },
+    branches={"branch": "finished/board --without in/without.txt"},
+    exports={"export": "finished/board", "export-sound": "finished/sound", "export-hf": "finished/hf --format hf"},
+    questions=(
+        "trace finished/branch --step 6 --data data/chess",
+        "trace finished/hf --text buckle --data data/text",
+        "eval export --data data/chess",
+        "eval finished/hf --documents in/documents.jsonl --data data/text",
+        "sample finished/hf --prompt one --tokens 6 --temperature 0 --data data/text",
+        "effect finished/board finished/branch --data data/chess",
+    ),
+)
+
+RELEASES = {release.commit: release for release in (FIRST, SECOND)}
 
 
 def check_out(commit, folder):
@@ -78,11 +138,11 @@ def check_out(commit, folder):
     return folder
 
 
-def write_with(release, folder):
-    """Have the cm6 in the folder `release` fill `folder`."""
+def write_with(commit, source, folder):
+    """Have the cm6 in the folder `source` fill `folder`."""
     folder.mkdir()
-    environment = os.environ | {"PYTHONPATH": str(release)}
-    subprocess.run([sys.executable, __file__, "--here", release], cwd=folder, env=environment, check=True)
+    environment = os.environ | {"PYTHONPATH": str(source)}
+    subprocess.run([sys.executable, __file__, commit, source], cwd=folder, env=environment, check=True)
     return folder
 
 
@@ -105,7 +165,34 @@ def _write_inputs():
         rng.integers(0, 40, size).astype("<u2").tofile(f"in/tokens/{name}.bin")
 
 
-def _write_here(release):
+def _write_later_inputs():
+    import tokenizers
+    import torch
+    import transformers
+
+    x = np.random.default_rng(1).normal(size=(37, 3)).astype("float32")
+    np.savez("in/arrays.npz", x=x, late=np.zeros(37, bool))
+    np.savez("in/held-out.npz", x=-x[:5], late=np.zeros(5, bool))
+    shutil.copy(Path(__file__).with_name("tasks.py"), "in/tasks.py")
+    Path("in/mix.yaml").write_text("seed: 7\nstages:\n  - parts:\n      data/chess: {passes: 1.5}\n")
+    words = Path("in/rhyme.txt").read_text().split()
+    texts = [" ".join(words[start : start + 9 + start % 7]) for start in range(30)]
+    Path("in/documents.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    tokenizer = tokenizers.ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator(texts, 300, special_tokens=["<|endoftext|>"], show_progress=False)
+    torch.manual_seed(0)
+    sizes = {"n_embd": 8, "n_layer": 1, "n_head": 2, "n_positions": 8, "vocab_size": 300}
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
+    model.save_pretrained("in/gpt2")
+    tokenizer.save("in/gpt2/tokenizer.json")
+
+
+def _states_in(curriculum):
+    """In the order of its schedule."""
+    return [state for state, _, _ in struct.iter_unpack("<QBH", Path(curriculum, "schedule.bin").read_bytes())]
+
+
+def _write_here(release, source):
     import cm6.cli
     import cm6.train
 
@@ -114,27 +201,38 @@ def _write_here(release):
             assert main(arguments) == 0, arguments
         return output.getvalue()
 
-    assert Path(cm6.__file__).is_relative_to(release)
+    assert Path(cm6.__file__).is_relative_to(source)
     call(cm6.cli.main, "generate", "--games=16", "--out=in/games")
     _write_inputs()
-    for name, command in CURRICULA.items():
-        call(cm6.cli.main, "prepare", *command.split(), f"--out=data/{name}")
-    for name in RUNS:
-        call(cm6.train.main, *training_arguments(name, f"finished/{name}"))
-        call(cm6.train.main, *training_arguments(name, f"paused/{name}"), f"--set=run.stop_after_step={PAUSE}")
+    if release is not FIRST:
+        _write_later_inputs()
+        call(cm6.cli.main, "prepare", "arrays", "in/arrays.npz", "--out=in/order")
+        arrays = dict(np.load("in/arrays.npz"))
+        arrays["late"][_states_in("in/order")[21]] = True
+        np.savez("in/arrays.npz", **arrays)
+    for name, command in release.curricula.items():
+        call(cm6.cli.main, *command.split(), f"--out=data/{name}")
+    if release.branches:  # A few entries, and the whole of step 6.
+        np.savetxt("in/without.txt", np.take(_states_in("data/chess"), [60, 61, 110, *range(130, 156)]), "%d")
+    for name in release.runs:
+        for folder, more in ((f"finished/{name}", ()), (f"paused/{name}", (f"--set=run.stop_after_step={PAUSE}",))):
+            if name in release.branches:
+                call(cm6.cli.main, "branch", *release.branches[name].split(), f"--out={folder}")
+            call(cm6.train.main, *release.training_arguments(name, folder), *more)
         assert json.loads(Path("paused", name, "status.json").read_text())["state"] == "paused"
-    call(cm6.cli.main, "export", "finished/tiny", "--out=export")
-    answers = {question: json.loads(call(cm6.cli.main, *question.split(), "--json")) for question in QUESTIONS}
+    for folder, arguments in release.exports.items():
+        call(cm6.cli.main, "export", *arguments.split(), f"--out={folder}")
+    answers = {asked: json.loads(call(cm6.cli.main, *asked.split(), "--json")) for asked in release.all_questions()}
     Path("answers.json").write_text(json.dumps(answers))
-    shutil.copytree(Path(release, "configs"), "configs")
+    shutil.copytree(Path(source, "configs"), "configs")
 
 
 def _freeze(commit):
     with tempfile.TemporaryDirectory(prefix="cm6-") as scratch:
-        folder = write_with(check_out(commit, Path(scratch, "source")), Path(scratch, "files"))
+        folder = write_with(commit, check_out(commit, Path(scratch, "source")), Path(scratch, "files"))
         with tarfile.open(Path(__file__).with_name(f"{commit}.tar.xz"), "x:xz") as archive:
             archive.add(folder, ".")
 
 
 if __name__ == "__main__":
-    _write_here(sys.argv[2]) if sys.argv[1] == "--here" else _freeze(sys.argv[1])
+    _write_here(RELEASES[sys.argv[1]], sys.argv[2]) if sys.argv[2:] else _freeze(sys.argv[1])

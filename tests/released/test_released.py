@@ -1,6 +1,8 @@
-"""What a release stored opens, resumes and answers as it did, and its configs give the weights that they gave."""
+"""What a release stored opens, resumes and answers as it did."""
 
+import functools
 import json
+import re
 import shutil
 import subprocess
 import tarfile
@@ -9,40 +11,63 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from cm6.config.loading import SHIPPED, load_config, with_former_values
+import cm6 as package
+from cm6.config.loading import load_config
+from cm6.errors import RunFailure, UserError
 from cm6.store.checkpoint import read_checkpoint
 from cm6.store.folder import RunFolder
-from cm6.train.command import read_config
+from cm6.train.command import request_of
 from cm6.train.device import set_up_hardware
 from cm6.train.launch import launch
 from cm6.train.team import Team
 from tests.harness import contents
-from tests.released.freeze import CURRICULA, PAUSE, QUESTIONS, RUNS, check_out, training_arguments, write_with
+from tests.released import tasks
+from tests.released.freeze import FIRST, PAUSE, RELEASES, SECOND, check_out, write_with
 
-RELEASE = "fb52beb"
+CORRECTED = {"weighted": "weights", "contrastive": "filler rows", "spare": "unused parameters"}
+FAULTY = {*CORRECTED, "late"}
+
+
+def each(what, pick=lambda name: True):
+    cases = [(release, name) for release in RELEASES.values() for name in what(release) if pick(name)]
+    return pytest.mark.parametrize(("release", "name"), cases, ids=lambda value: getattr(value, "commit", value))
+
+
+each_sound_run = each(lambda release: release.runs, lambda name: name not in FAULTY)
 
 
 @pytest.fixture(scope="module")
 def stored(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("stored")
-    with tarfile.open(Path(__file__).with_name(f"{RELEASE}.tar.xz")) as archive:
-        archive.extractall(folder, filter="data")
-    return folder
+    @functools.cache
+    def unpacked(commit):
+        folder = tmp_path_factory.mktemp("stored")
+        with tarfile.open(Path(__file__).with_name(f"{commit}.tar.xz")) as archive:
+            archive.extractall(folder, filter="data")
+        for config in folder.glob("*/*/config.yaml"):  # They name the model and the task where they were.
+            config.write_text(config.read_text().replace(str(load_config(config).run.data.parents[1]), str(folder)))
+        return folder
+
+    return lambda release: unpacked(release.commit)
 
 
 @pytest.fixture(scope="module")
 def written_here(stored, tmp_path_factory):
-    """The release's files from this kind of CPU and this torch, on which alone the bytes can be the same."""
-    here = set_up_hardware("cpu", "fp32", 1, Team(0, 1, 0, 1, None, None)).environment()
-    there = read_checkpoint(RunFolder(stored / "paused/tiny").checkpoint(PAUSE))["environment"]
-    if here | {"cm6": ""} == there | {"cm6": ""}:
-        return stored
-    folder = tmp_path_factory.mktemp("release")
-    try:
-        release = check_out(RELEASE, folder / "source")
-    except (subprocess.CalledProcessError, FileNotFoundError):
-        pytest.skip(f"needs the CPU and torch of the stored files, or the commit {RELEASE} to write them again")
-    return write_with(release, folder / "files")
+    """A release's files from this kind of CPU and this torch, on which alone the bytes can be the same."""
+
+    @functools.cache
+    def written(commit):
+        here, files = set_up_hardware("cpu", "fp32", 1, Team(0, 1, 0, 1, None, None)), stored(RELEASES[commit])
+        there = read_checkpoint(next(files.glob("paused/*/checkpoints/*.pt")))["environment"]
+        if here.environment() | {"cm6": ""} == there | {"cm6": ""}:
+            return files
+        folder = tmp_path_factory.mktemp("release")
+        try:
+            source = check_out(commit, folder / "source")
+        except (subprocess.CalledProcessError, FileNotFoundError):
+            pytest.skip(f"needs the CPU and torch of the stored files, or the commit {commit} to write them again")
+        return write_with(commit, source, folder / "files")
+
+    return lambda release: written(release.commit)
 
 
 @pytest.fixture
@@ -50,8 +75,8 @@ def enter(tmp_path, monkeypatch):
     return lambda files: monkeypatch.chdir(shutil.copytree(files, tmp_path / "files"))
 
 
-def train(name, folder, *more, resume=None):
-    launch(read_config([*training_arguments(name, folder), *more]), resume)
+def train(release, name, folder, *more, resume=None):
+    launch(request_of([*release.training_arguments(name, folder), *more]), resume)
     return RunFolder(Path(folder))
 
 
@@ -59,9 +84,14 @@ def outcome(run):
     return run.final_state.read_bytes(), run.results.read_bytes(), run.losses.read_bytes()
 
 
-def assert_resumed_alike(run, straight):
-    assert run.final_state.read_bytes() == straight.final_state.read_bytes()
-    assert run.read_results() == straight.read_results() | {"not_measured": ["arithmetic", "content"]}
+def assert_resumed_alike(release, run, straight):
+    assert outcome(run)[0] == outcome(straight)[0]
+    expected = straight.read_results() | ({"not_measured": ["arithmetic", "content"]} if release is FIRST else {})
+    if run.without.exists():  # The release counted its step with no rows as a loss of 0.
+        steps = expected["steps"]
+        means = expected["metrics"]["train"].items()
+        expected["metrics"]["train"] = {name: pytest.approx(mean * steps / (steps - 1)) for name, mean in means}
+    assert run.read_results() == expected
 
 
 def assert_says_as_much(now, then, where=""):
@@ -86,94 +116,134 @@ def without_pretend_labels(answer):
     return answer | {"loss_by_showing": {}} if "loss_by_showing" in answer else answer
 
 
-@pytest.mark.parametrize("question", QUESTIONS)
-def test_a_command_answers_as_it_did(stored, cm6, monkeypatch, question):
-    monkeypatch.chdir(stored)
-    then = json.loads(Path("answers.json").read_text())[question]
-    if any(word.endswith(("/text", "/tokens")) for word in question.split()):
+@each(lambda release: release.all_questions())
+def test_a_command_answers_as_it_did(stored, cm6, monkeypatch, release, name):
+    monkeypatch.chdir(stored(release))
+    then = json.loads(Path("answers.json").read_text())[name]
+    if release is FIRST and any(word.endswith(("/text", "/tokens")) for word in name.split()):
         then = without_pretend_labels(then)
-    assert_says_as_much(cm6(*question.split(), "--json"), then)
+    assert_says_as_much(cm6(*name.split(), "--json"), then)
 
 
-@pytest.mark.parametrize("name", CURRICULA)
-def test_the_same_input_gives_the_same_curriculum(stored, enter, cm6, name):
-    enter(stored)
-    cm6("prepare", *CURRICULA[name].split(), "--out=again")
-    now, then = contents(Path("again")), contents(Path("data", name))
-    assert_says_as_much(*(json.loads(files.pop("manifest.json")) for files in (now, then)))
+@each(lambda release: release.curricula)
+def test_the_same_input_gives_the_same_curriculum(stored, enter, cm6, release, name):
+    enter(stored(release))
+    cm6(*release.curricula[name].split(), "--out=data/again")
+    now, then = contents(Path("data/again")), contents(Path("data", name))
+    for manifest in [file for file in then if file.endswith("manifest.json")]:
+        assert_says_as_much(*(json.loads(files.pop(manifest)) for files in (now, then)))
     assert now == then
 
 
-@pytest.mark.parametrize("name", RUNS)
-def test_a_stored_run_resumes_on_any_cpu_to_nearly_the_same_losses(stored, enter, name):
-    enter(stored)
-    run, straight = train(name, f"paused/{name}", "--set=run.allow_inexact=true"), RunFolder(Path("finished", name))
-    results = run.read_results()
-    assert "cm6" not in results["inexact"]
+@each_sound_run
+def test_a_stored_run_resumes_on_any_cpu_to_nearly_the_same_losses(stored, enter, release, name):
+    enter(stored(release))
+    run = train(release, name, f"paused/{name}", "--set=run.allow_inexact=true")
+    results, straight = run.read_results(), RunFolder(Path("finished", name))
+    assert set(results["inexact"]) <= {"device", "torch", "arithmetic"}
     assert results["exposures"] == straight.read_results()["exposures"]
     np.testing.assert_allclose(*(np.fromfile(one.losses, "<f4") for one in (run, straight)), atol=0.05)
 
 
-@pytest.mark.parametrize("name", RUNS)
-def test_the_command_that_started_a_run_carries_it_on_to_the_same_bytes(written_here, enter, cm6, capsys, name):
-    enter(written_here)
-    run = train(name, f"paused/{name}")
+@each_sound_run
+def test_the_command_that_started_a_run_carries_it_on_to_the_same_bytes(
+    written_here, enter, cm6, capsys, release, name
+):
+    enter(written_here(release))
+    run, straight = train(release, name, f"paused/{name}"), RunFolder(Path("finished", name))
     assert f"Resuming after step {PAUSE}" in capsys.readouterr().out
-    assert_resumed_alike(run, RunFolder(Path("finished", name)))
-    assert outcome(run)[2] == outcome(RunFolder(Path("finished", name)))[2]
-    assert cm6("compare", run.path, f"finished/{name}", "--json")["status"] == "PASS"
-    for folder, checked in ((run.path, f"up to step {PAUSE}"), (f"finished/{name}", "up to step 8")):
-        assert f"hashed no content, {checked}" in cm6("verify", folder, "--full", "--data", f"data/{RUNS[name][1]}")
-    assert cm6("replay", f"finished/{name}", "--data", f"data/{RUNS[name][1]}", "--json")["status"] == "PASS"
+    assert_resumed_alike(release, run, straight)
+    assert outcome(run)[2] == outcome(straight)[2]
+    assert name in release.branches or cm6("compare", run.path, straight.path, "--json")["status"] == "PASS"
+    more = "--data", f"data/{release.runs[name][1]}", "--trust-code"
+    for folder, unhashed in ((run.path, PAUSE), (straight.path, 8)):
+        report = cm6("verify", folder, "--full", *more)
+        assert (f"hashed no content, up to step {unhashed}" in report) == (release is FIRST)
+    assert cm6("replay", straight.path, *more, "--json")["status"] == "PASS"
 
 
-@pytest.mark.parametrize("name", RUNS)
-def test_a_released_config_gives_the_bytes_that_it_gave(written_here, enter, name):
-    enter(written_here)
-    now, then = train(name, "again", f"--config=configs/{RUNS[name][0]}.yaml"), RunFolder(Path("finished", name))
+@each(lambda release: release.runs, lambda name: name not in {*FAULTY, "branch"})
+def test_a_stored_runs_config_gives_the_bytes_that_it_gave(written_here, enter, release, name):
+    enter(written_here(release))
+    launch(request_of([f"--config=finished/{name}/config.yaml", "--run-dir=again"]))
+    now, then = RunFolder(Path("again")), RunFolder(Path("finished", name))
     assert outcome(now)[::2] == outcome(then)[::2]
-    if RUNS[name][0] == "text":
+    if release is FIRST and release.runs[name][0] == "text":
         results = then.read_results()
         assert now.read_results() == results | {"breakdown": {"all": results["breakdown"]["0/0/0"]}}
     else:
         assert outcome(now) == outcome(then)
 
 
-@pytest.mark.parametrize("name", ["causal", "cpu", "demo", "looped", "text", "tiny", "two-gpu"])
-def test_each_shipped_config_lists_all_that_it_has_changed(stored, name):
-    then = load_config(stored / f"configs/{name}.yaml")
-    now = with_former_values(load_config(SHIPPED / f"{name}.yaml"), then.model_dump(mode="json"))
-    assert (now.model, now.train) == (then.model, then.train)
-    assert (now.run.data, now.run.dir, now.run.deadline) == (then.run.data, then.run.dir, then.run.deadline)
+@pytest.mark.parametrize("name", CORRECTED)
+def test_a_run_that_met_a_corrected_fault_names_it_and_goes_on_only_as_inexact(written_here, enter, cm6, name):
+    enter(written_here(SECOND))
+    before, named = contents(Path("paused", name)), f"has since been corrected ({CORRECTED[name]}: "
+    with pytest.raises(UserError, match=re.escape(named)):
+        train(SECOND, name, f"paused/{name}")
+    assert contents(Path("paused", name)) == before
+    for folder in (f"paused/{name}", f"finished/{name}"):
+        assert named in cm6("verify", folder, "--trust-code")
+    assert named in cm6("verify", f"finished/{name}", "--trust-code", "--full", status=2)
+
+    train(SECOND, name, f"paused/{name}", "--set=run.allow_inexact=true", f"--set=run.stop_after_step={PAUSE + 2}")
+    results = train(SECOND, name, f"paused/{name}").read_results()
+    assert (results["exact"], CORRECTED[name] in results["inexact"]) == (False, True)
+    assert named in cm6("verify", f"paused/{name}", "--trust-code")
+    assert "corrected" in cm6("inspect", f"paused/{name}")
+    package.Run(f"finished/{name}").model(getattr(tasks, name.title()))
 
 
-def test_a_stored_checkpoint_resumes_in_a_new_folder(written_here, enter):
-    enter(written_here)
-    run = train("tiny", "again", resume=RunFolder(Path("paused/tiny")).checkpoint(PAUSE))
-    assert_resumed_alike(run, RunFolder(Path("finished/tiny")))
+def test_a_fault_that_a_stored_run_meets_only_later_stops_it_there(written_here, enter):
+    enter(written_here(SECOND))
+    with pytest.raises(RunFailure, match=r"corrected \(unused parameters: "):
+        train(SECOND, "late", "paused/late")
+    assert RunFolder(Path("paused/late")).checkpoint_steps() == [0, PAUSE]
+    results = train(SECOND, "late", "paused/late", "--set=run.allow_inexact=true").read_results()
+    assert results["inexact"] == ["unused parameters"]
 
 
-@pytest.mark.parametrize("name", RUNS)
-def test_launching_a_stored_run_that_has_ended_changes_no_file(stored, enter, capsys, name):
-    enter(stored)
+@pytest.mark.parametrize(("release", "name"), [(FIRST, "tiny"), (SECOND, "hf")])
+def test_a_stored_checkpoint_resumes_in_a_new_folder(written_here, enter, release, name):
+    enter(written_here(release))
+    run = train(release, name, "again", resume=RunFolder(Path("paused", name)).checkpoint(PAUSE))
+    assert_resumed_alike(release, run, RunFolder(Path("finished", name)))
+
+
+@each(lambda release: release.runs)
+def test_launching_a_stored_run_that_has_ended_changes_no_file(stored, enter, capsys, release, name):
+    enter(stored(release))
     before = contents(Path("finished", name))
-    assert contents(train(name, f"finished/{name}").path) == before
+    assert contents(train(release, name, f"finished/{name}").path) == before
     assert "has ended" in capsys.readouterr().out
 
 
-def test_a_stored_export_is_a_parent_and_is_written_again_alike(stored, enter, cm6):
-    enter(stored)
-    cm6("export", "finished/tiny", "--out=again")
-    assert contents(Path("again")) == contents(Path("export"))
-    child = train("tiny", "child", "--set=train.init_from=export").read_results()
-    assert (
-        child["identity"]["train"]["init_from"]
-        == json.loads(Path("export/config.json").read_text())["final_state_sha256"]
-    )
+@each(lambda release: release.exports)
+def test_a_stored_export_verifies_and_is_written_again_alike(stored, enter, cm6, release, name):
+    enter(stored(release))
+    run, *flags = release.exports[name].split()
+    cm6("verify", run, f"--export={name}")
+    cm6("export", run, *flags, "--out=again")
+    assert Path("again/model.safetensors").read_bytes() == Path(name, "model.safetensors").read_bytes()
+    assert flags or contents(Path("again")) == contents(Path(name))  # transformers writes its own version.
+
+
+@pytest.mark.parametrize(("release", "name"), [(FIRST, "tiny"), (SECOND, "board")])
+def test_a_stored_export_is_a_parent(stored, enter, release, name):
+    enter(stored(release))
+    child = train(release, name, "child", "--set=train.init_from=export").read_results()
+    sha256 = json.loads(Path("export/config.json").read_text())["final_state_sha256"]
+    assert child["identity"]["train"]["init_from"] == sha256
+
+
+def test_a_stored_run_is_branched_and_the_branch_has_the_releases_weights(written_here, enter, cm6):
+    enter(written_here(SECOND))
+    cm6("branch", *SECOND.branches["branch"].split(), "--out=again")
+    launch(request_of(["--config=again/config.yaml"]))
+    assert_resumed_alike(SECOND, RunFolder(Path("again")), RunFolder(Path("finished/branch")))
 
 
 def test_stored_runs_verify_on_any_cpu_and_a_stored_child_tells_of_its_parent(stored, cm6, monkeypatch):
-    monkeypatch.chdir(stored)
-    cm6("verify", "finished/tiny", "--data=data/chess", "--export=export")
+    monkeypatch.chdir(stored(FIRST))
     cm6("verify", "paused/text", "--data=data/text")
     assert "Before that, the model had" in cm6("trace", "finished/cpu", "--data=data/chess", "--state=7")

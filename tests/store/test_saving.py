@@ -190,7 +190,7 @@ def test_a_non_finite_loss_names_its_step_and_state_and_reaches_no_checkpoint(ru
 
     def poisoned(model, h, x):
         logits = predict(model, h, x)
-        if model.training and next(calls) == 3 + 4 * 7 + 1:  # after the task's trial: step 8, lane 1
+        if run.checkpoint_steps() and next(calls) == 4 * 7 + 1:  # after the task's trial: step 8, lane 1
             logits[2] = logits[2] * float("nan")
         return logits
 
@@ -202,15 +202,15 @@ def test_a_non_finite_loss_names_its_step_and_state_and_reaches_no_checkpoint(ru
 
 
 def test_a_non_finite_gradient_in_the_last_step_gives_no_result(run, monkeypatch):
-    add_gradients, calls = Learner._add_gradients, itertools.count(1)
+    agree, calls = Learner._agree, itertools.count(1)
 
-    def poisoned(learner, batch):
-        outcome = add_gradients(learner, batch)
+    def poisoned(learner, *arguments):
+        outcome = agree(learner, *arguments)
         if next(calls) == STEPS:
             learner.task.squares.grad[0, 0] = float("inf")
         return outcome
 
-    monkeypatch.setattr(Learner, "_add_gradients", poisoned)
+    monkeypatch.setattr(Learner, "_agree", poisoned)
     with pytest.raises(RunFailure, match=f"gradient is not finite at step {STEPS}"):
         run.train()
     assert (run.checkpoint_steps()[-1], run.final_state.exists()) == (20, False)

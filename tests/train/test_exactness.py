@@ -53,8 +53,8 @@ def test_without_the_random_state_a_resume_differs(new_run, device, monkeypatch)
     """The negative control of the test above. On a GPU, the CUDA state alone is left out."""
     restore, dropped = Learner.restore, {"cpu": "torch", "cuda": "cuda"}[device]
 
-    def forgetful(learner, model, optimizers, rank_rng):
-        restore(learner, model, optimizers, [state | {dropped: None} for state in rank_rng])
+    def forgetful(learner, checkpoint):
+        restore(learner, checkpoint | {"rank_rng": [state | {dropped: None} for state in checkpoint["rank_rng"]]})
 
     monkeypatch.setattr(Learner, "restore", forgetful)
     straight, paused = (new_run(f"run.device={device}") for _ in range(2))
@@ -73,6 +73,15 @@ def test_four_lanes_give_the_same_bytes_on_any_number_of_processes(run, referenc
     assert run.torchrun(processes=processes).result == reference.result
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("lanes", "counts"), [(6, (2, 3, 6)), (15, (3, 5))])
+def test_any_number_of_lanes_gives_the_same_bytes_on_all_that_divide_it(new_run, device, lanes, counts):
+    straight, moved = (new_run(f"train.lanes={lanes}", "train.micro_batch=2", f"run.device={device}") for _ in range(2))
+    for step, processes in enumerate(counts[:-1], 1):
+        moved.torchrun(f"run.stop_after_step={3 * step}", processes=processes)
+    assert moved.torchrun(processes=counts[-1]).result == straight.train().result
+
+
 @pytest.mark.cuda
 def test_four_processes_on_gpus_give_the_bytes_of_one(new_run):
     """From three processes up, each adds up a shard of the lanes' sums."""
@@ -81,7 +90,7 @@ def test_four_processes_on_gpus_give_the_bytes_of_one(new_run):
 
 def test_adding_lanes_from_left_to_right_gives_other_bytes(run, reference, monkeypatch):
     """The negative control of the test above: this is what plain gradient accumulation does."""
-    monkeypatch.setattr(lane_sum.LaneSum, "keep_lane", lambda self: None)
+    monkeypatch.setattr(lane_sum, "_are_halves", lambda *_: True)
     assert run.train().result[0] != reference.result[0]
 
 

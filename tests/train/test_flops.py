@@ -1,11 +1,13 @@
 import pytest
 
-from cm6.config.settings import ModelSettings
+from cm6.config.settings import BatchSettings, ModelSettings
 from cm6.data.folder import open_curriculum
+from cm6.data.plan import Plan
 from cm6.train.flops import flops_per_row
 from cm6.train.randomness import CPU
 from cm6.train.scorer import Scorer
 from cm6.train.tasks import build_task
+from cm6.train.trial import Trial
 
 
 @pytest.mark.parametrize("attention", ["matmul", "sdpa"])
@@ -15,4 +17,6 @@ def test_the_count_is_the_textbook_one_whatever_the_kernel(text_data, attention)
     settings = ModelSettings(kind="causal", width=width, layers=layers, heads=2, mlp_ratio=4, attention=attention)
     weights, tokens = 12 * layers * width**2 + width * rows.vocabulary, rows.block_size
     scorer = Scorer(build_task(settings, rows, seed=0), CPU, bf16=False)
-    assert flops_per_row(scorer, curriculum, CPU) == tokens * (6 * weights + 12 * layers * width * tokens)
+    assert flops_per_row(Trial(scorer, curriculum, Plan(1, BatchSettings()), 0, CPU)) == tokens * (
+        6 * weights + 12 * layers * width * tokens
+    )

@@ -75,7 +75,8 @@ def before_step(monkeypatch, actions):
         advance(training, *arguments, **options)
 
     monkeypatch.setattr(Training, "advance", planted)
-    monkeypatch.setattr(prefetch, "_STEPS_AHEAD", 0)
+    monkeypatch.setattr(prefetch, "_JOBS_AHEAD", 0)
+    monkeypatch.setattr(prefetch, "_JOB_STEPS", 1)
 
 
 @pytest.mark.parametrize("small", [True, False], ids=["small", "large"])

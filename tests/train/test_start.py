@@ -129,16 +129,16 @@ def test_check_reports_time_and_memory_and_makes_no_run_folder(run):
 def test_check_says_whether_the_host_or_the_gpu_bounds_the_step(run, monkeypatch, capsys, slow):
     step, delay = Learner.step, {"host": lambda: time.sleep(0.1), "GPU": lambda: torch.cuda._sleep(4 * 10**8)}[slow]
     monkeypatch.setattr(Learner, "step", lambda *arguments: (step(*arguments), delay())[0])
-    check(run.load("run.device=cuda"), None, as_json=False)
+    check(run.request("run.device=cuda"), None, as_json=False)
     assert f"the step is bound by the {slow}" in " ".join(capsys.readouterr().out.split())
 
 
 def test_check_leaves_a_paused_run_alone_and_finds_a_changed_setting(run, capsys):
     before = contents(run.train("run.stop_after_step=4").path)
-    check(run.load(), None, as_json=False)
+    check(run.request(), None, as_json=False)
     assert "tried 19 of the 19 steps to go" in capsys.readouterr().out
     with pytest.raises(UserError, match=r"train\.lr is 0.003 in the run and 0.1 now"):
-        check(run.load("train.lr=0.1"), None, as_json=False)
+        check(run.request("train.lr=0.1"), None, as_json=False)
     assert contents(run.path) == before
 
 

@@ -10,7 +10,8 @@ from torch.nn import functional
 
 from cm6.data.gather import gather
 from cm6.data.plan import EMPTY
-from cm6.train.prefetch import prefetch
+from cm6.store.proof import FIRST_STEPS
+from cm6.train.prefetch import Feeder
 from cm6.train.randomness import drawing_from, seeded_state
 from cm6.train.setup import set_up
 from cm6.train.tasks import build_task
@@ -34,7 +35,7 @@ def test_a_short_last_step_with_an_empty_lane_has_the_gradient_of_one_batch(run,
     with training_of(config) as training:
         setup, learner = training.setup, training.learner
         last = setup.plan.steps
-        with prefetch(setup.curriculum, setup.plan, learner.lanes, last, learner.device) as batches:
+        with Feeder(setup.curriculum, setup.plan, learner.lanes, "blank", learner.device).batches(last) as batches:
             learner.step(next(batches), lr_scale=0)
 
     rows = gather(setup.curriculum, np.arange(setup.plan.cursor(last - 1), ENTRIES)).rows
@@ -117,8 +118,12 @@ def test_a_workspace_for_cublas_in_the_environment_cannot_change_a_result(run, m
 
 @pytest.mark.cuda
 def test_a_step_never_waits_for_the_gpu(run):
-    with training_of(run.load("run.device=cuda")) as training, training.batches() as batches:
-        for _ in range(12):  # At first, DDP rearranges its buckets and times itself.
+    assert_never_waits(run.load("run.device=cuda"))
+
+
+def assert_never_waits(config):
+    with training_of(config) as training, training.batches() as batches:
+        for _ in range(FIRST_STEPS):  # whose state is hashed
             training.advance(next(batches))
         torch.cuda.set_sync_debug_mode("error")
         try:

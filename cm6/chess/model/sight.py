@@ -16,6 +16,7 @@ class Sight(nn.Module):
     lines_2TT: Tensor
     steps_NT: Tensor
     moves_TPN: Tensor
+    constant_buffers = True
 
     def __init__(self) -> None:
         super().__init__()

@@ -21,6 +21,7 @@ class Tactics(nn.Module):
 
     worth_P: Tensor
     attacks_PTT: Tensor
+    constant_buffers = True
 
     def __init__(self) -> None:
         super().__init__()

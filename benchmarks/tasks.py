@@ -1,0 +1,67 @@
+"""Tasks as users would bring them, with generated rows."""
+
+import copy
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from cm6 import Losses, Task, cross_entropy
+from cm6.data.manifest import RowFormat
+from cm6.types import Rows
+
+_CLASSES, _VOCABULARY, _LENGTH = 10, 256, 64
+
+
+class Images(Task):
+    """A small convolutional network with BatchNorm, on 32 by 32 images."""
+
+    def __init__(self, data: RowFormat, width: int = 32, ema: bool = False) -> None:
+        super().__init__()
+        layers: list[nn.Module] = []
+        for inputs, outputs in ((3, width), (width, 2 * width), (2 * width, 4 * width)):
+            layers += nn.Conv2d(inputs, outputs, 3, padding=1), nn.BatchNorm2d(outputs), nn.ReLU(), nn.AvgPool2d(2)
+        self.net = nn.Sequential(*layers, nn.Flatten(), nn.Linear(4 * width * 4 * 4, _CLASSES))
+        self.ema = copy.deepcopy(self.net).requires_grad_(False) if ema else nn.Identity()
+
+    def forward(self, batch: dict[str, Tensor]) -> Losses:
+        return Losses(functional.cross_entropy(self.net(batch["image"] / 255), batch["label"], reduction="none"))
+
+    def after_step(self, step: int) -> None:
+        for average, weight in zip(self.ema.parameters(), self.net.parameters(), strict=False):
+            average.lerp_(weight, 0.01)
+
+
+class Tagger(Task):
+    """A transformer that labels each token of padded rows. `spare` adds a head that no step uses."""
+
+    def __init__(self, data: RowFormat, width: int = 128, spare: bool = False) -> None:
+        super().__init__()
+        self.tokens, self.head = nn.Embedding(_VOCABULARY, width), nn.Linear(width, _CLASSES)
+        self.layers = nn.ModuleList(nn.TransformerEncoderLayer(width, 4, 4 * width, 0, batch_first=True) for _ in "12")
+        self.spare = nn.Linear(width, _CLASSES) if spare else None
+
+    def forward(self, batch: dict[str, Tensor]) -> Losses:
+        h = self.tokens(batch["tokens"])
+        for layer in self.layers:
+            h = layer(h, src_key_padding_mask=torch.lt(batch["labels"], 0))
+        return cross_entropy(self.head(h), batch["labels"])
+
+
+def random_images(count: int) -> Rows:
+    rng = np.random.default_rng(0)
+    return {"image": rng.integers(0, 256, (count, 3, 32, 32), np.uint8), "label": rng.integers(0, _CLASSES, count)}
+
+
+def random_tokens(count: int) -> Rows:
+    rng, shape = np.random.default_rng(0), (count, _LENGTH)
+    real = np.arange(_LENGTH) < rng.integers(3, _LENGTH, (count, 1))
+    labels = np.where(real, rng.integers(0, _CLASSES, shape), -100)
+    return {"tokens": rng.integers(0, _VOCABULARY, shape), "labels": labels}
+
+
+def digits() -> Rows:
+    from sklearn.datasets import load_digits
+
+    return dict(zip(("image", "label"), load_digits(return_X_y=True), strict=True))

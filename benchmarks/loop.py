@@ -1,8 +1,7 @@
 """cm6's whole training loop beside a bare step and a plain DDP loop. Start it with python or with torchrun.
 
-The three take turns in the same processes, by default with one lane each. A rival takes all of a process's rows in one
-batch, and runs with deterministic algorithms off.
-cm6 saves every 250 steps, and like its rivals it neither validates nor probes.
+They take turns in the same processes, by default with one lane each. With more, a rival adds up as many micro-batches.
+The rivals run with deterministic algorithms off. cm6 saves every 250 steps, and neither validates nor probes.
 """
 
 import argparse
@@ -36,9 +35,10 @@ from cm6.train.start import begin, find_start
 from cm6.train.team import join_team
 from cm6.train.training import Training
 from cm6.train.votes import Decision, Votes
+from cm6.types import Array
 
 _FIRST_TURN = 25  # After a warm-up. A turn never ends on a save, whose background work would slow a rival.
-_TASKS = {  # Each one's rows, passes and settings.
+_TASKS: dict[str, tuple[Callable[[], dict[str, Array]], int, list[str]]] = {  # Each one's rows, passes and settings.
     "images": (partial(random_images, 50_000), 20, ["model.kind=benchmarks.tasks:Images"]),
     "masked": (partial(random_tokens, 50_000), 20, ["model.kind=benchmarks.tasks:Tagger", "train.micro_batch=32"]),
     "digits": (
@@ -97,16 +97,21 @@ def _rivals(setup: Setup) -> dict[str, Callable[[], None]]:
     rows, device = Rows(setup.curriculum), setup.hardware.device
     cuda = device.type == "cuda"  # On a CPU, a loader's workers would only take the trainer's cores.
     sampler: DistributedSampler[int] = DistributedSampler(rows)
-    loader = DataLoader(
-        rows, setup.plan.step_size // setup.team.size, sampler=sampler, num_workers=4 * cuda, pin_memory=cuda
+    lanes, size, ddp = (
+        len(setup.team.own_lanes(setup.config.train.lanes)),
+        setup.config.train.micro_batch,
+        setup.team.size > 1,
     )
-    batches = iter(loader)
-    resident = {name: tensor.to(device) for name, tensor in next(batches).items()}
-    ddp = setup.team.size > 1
+
+    def batches(size: int) -> Iterator[dict[str, torch.Tensor]]:
+        return iter(DataLoader(rows, size, sampler=sampler, num_workers=4 * cuda, pin_memory=cuda))
+
+    loaded, name = batches(size), f"{'plain DDP' if ddp else 'a bare loop'} with a DataLoader"
+    resident = itertools.repeat({name: tensor.to(device) for name, tensor in next(loaded).items()})
     return {
-        "a bare step, on one resident batch": plain_step(setup, itertools.repeat(resident), ddp=False),
-        f"{'plain DDP' if ddp else 'a bare loop'} with a DataLoader": plain_step(setup, batches, ddp),
-    }
+        "a bare step, on one resident batch": plain_step(setup, resident, ddp=False, parts=lanes),
+        name: plain_step(setup, loaded, ddp, lanes),
+    } | ({f"{name}, in one batch": plain_step(setup, batches(lanes * size), ddp, 1)} if lanes > 1 else {})
 
 
 def _report(setup: Setup, steps: int, seconds: dict[str, list[float]]) -> str:

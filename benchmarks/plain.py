@@ -39,7 +39,7 @@ class Rows(Dataset[dict[str, Tensor]]):
         return {"x": torch.from_numpy(x), "y": torch.from_numpy(y)}
 
 
-def plain_step(setup: Setup, batches: Iterator[dict[str, Tensor]], ddp: bool) -> Callable[[], None]:
+def plain_step(setup: Setup, batches: Iterator[dict[str, Tensor]], ddp: bool, parts: int) -> Callable[[], None]:
     """With cm6's model and update, so that only what surrounds them differs. The compiler may time its kernels."""
     config, rows, device = setup.config, setup.curriculum.manifest.rows, setup.hardware.device
     scorer = Scorer(build_task(config.model, rows, config.train.seed), device, setup.hardware.bf16).to(device)
@@ -52,16 +52,17 @@ def plain_step(setup: Setup, batches: Iterator[dict[str, Tensor]], ddp: bool) ->
         trained = DistributedDataParallel(scorer, process_group=group)
         trained.broadcast_buffers = bool(Buffers(scorer).kinds)  # as by default, but not for constant tables
 
+    def backward(module: torch.nn.Module) -> None:
+        losses = module({name: tensor.to(device, non_blocking=True) for name, tensor in next(batches).items()})
+        loss, weights = losses.loss, losses.weights
+        mean = loss.mean() if weights is None else (loss * weights).sum() / weights.sum()
+        (mean / parts if parts > 1 else mean).backward()
+
     def step() -> None:
         scorer.zero_grad()
-        batch = {name: tensor.to(device, non_blocking=True) for name, tensor in next(batches).items()}
-        losses = trained(batch)
-        mean = (
-            losses.loss.mean()
-            if losses.weights is None
-            else (losses.loss * losses.weights).sum() / losses.weights.sum()
-        )
-        mean.backward()
+        for _ in range(parts - 1):
+            backward(scorer)
+        backward(trained)
         update(lr_scale=1)
 
     return step

@@ -21,7 +21,7 @@ from cm6.train.device import Hardware
 from cm6.train.lane_sum import LaneSum, begin_gathering
 from cm6.train.optimizer import Update
 from cm6.train.prefetch import Batch, Fed
-from cm6.train.randomness import Purpose, drawing_from, plain_state, seeded_state
+from cm6.train.randomness import Purpose, drawing_from, seeded_state
 from cm6.train.scorer import Scored, Scorer
 from cm6.train.tasks import in_users_code, load_tensors
 from cm6.train.team import Team
@@ -57,6 +57,7 @@ class Learner:
         self.task, self.device, self.lanes = scorer.task, hardware.device, team.own_lanes(settings.lanes)
         self.random_states = [seeded_state(settings.seed, lane, self.device) for lane in self.lanes]
         self.buffers = Buffers(self.task)
+        self._no_values = torch.empty(traits.columns, 0, dtype=torch.float32, device=self.device)
         self._traits, self._team, self._seed, self._cuda_graphs = traits, team, settings.seed, settings.cuda_graphs
 
         compiler = partial(compile_untimed, cuda_graphs=settings.cuda_graphs) if settings.compile else None
@@ -80,40 +81,41 @@ class Learner:
     def step(self, batch: Batch, lr_scale: float, midway: Callable[[], None] = lambda: None) -> Outcome:
         """Nothing here reads a value back, so the host never waits for the device.
 
-        `midway` is called between the gradient and the update.
+        `midway` is called once the gradient is exchanged.
         """
+        marks = None if batch.marks is None else batch.marks.to(self.device, non_blocking=True)
         buffers = StepBuffers(self.buffers, batch.lanes_with_rows, self.lanes, self._group)
         # Handing a backward pass over to a GPU's thread takes time.
         with refusing_collectives(but=self._group), torch.autograd.set_multithreading_enabled(False):
-            values, weights, used = self._run_lanes(batch, buffers)
-        unused = self._agree(batch, buffers, weights, used)
+            values, used = self._run_lanes(batch, marks, buffers)
+        if self._traits.weighted:
+            self._divide_by_weights(values, marks, batch.fed_rows)
+        unused = self._agree(buffers, used)
         midway()
-        return Outcome(batch.fed, values, self._update(batch.step, lr_scale, unused), bool(unused))
+        norm = self._update(batch.step, lr_scale, unused)
+        return Outcome(batch.fed, torch.cat(values, 1) if values[1:] else values[0], norm, bool(unused))
 
-    def _run_lanes(self, batch: Batch, buffers: StepBuffers) -> tuple[Tensor, list[Tensor], list[bool]]:
-        """Return the rows' values, each lane's Σ weight if the task has weights, and which parameters were used."""
-        tensors = {name: tensor.to(self.device, non_blocking=True) for name, tensor in batch.tensors.items()}
-        marks, used = batch.marks.to(self.device, non_blocking=True), [False] * len(self.update.parameters)
-        values, weights = [], []
+    def _run_lanes(self, batch: Batch, marks: Tensor | None, buffers: StepBuffers) -> tuple[list[Tensor], list[bool]]:
+        """Return each lane's values, and which parameters this process's lanes have used."""
+        tensors = {name: tensor.to(self.device, non_blocking=True).unbind() for name, tensor in batch.tensors.items()}
+        values, used = [], [False] * len(self.update.parameters)
         self._lane_sum.begin()
         for index, (lane, rows) in enumerate(zip(self.lanes, batch.rows, strict=True)):
             # Copies, because a lane's slice is aligned differently for each number of lanes in a process.
-            given, fed_B = {name: tensor[index, :rows].clone() for name, tensor in tensors.items()}, marks[index, :rows]
+            given = {name: by_lane[index].narrow_copy(0, 0, rows) for name, by_lane in tensors.items()}
             with drawing_from(self.random_states[index], self.device):
-                scored = self._run_lane(lane, given, fed_B, batch.step_rows)
+                if scored := self._forward(lane, given, rows):
+                    scored.backward(batch.step_rows, None if marks is None else marks[index])
+            values.append(scored.values() if scored else self._no_values)
             used_here = self._lane_sum.end_lane(lane)
             if lane in batch.lanes_with_rows or not batch.lanes_with_rows:  # What padding alone has used is unused.
                 used = [before or now for before, now in zip(used, used_here, strict=True)]
             buffers.end_lane(lane)
-            values.append(torch.stack(scored.values()) if scored else marks.new_empty(self._traits.columns, 0))
-            if self._traits.weighted:
-                weights.append((values[-1][-1] * fed_B).sum(dtype=torch.float64))
-        return torch.cat(values, 1) if values[1:] else values[0], weights, used
+        return values, used
 
-    def _run_lane(self, lane: int, given: dict[str, Tensor], fed_B: Tensor, step_rows: int) -> Scored | None:
+    def _forward(self, lane: int, given: dict[str, Tensor], rows: int) -> Scored | None:
         if self._cuda_graphs:  # Only then, because it imports all of Inductor.
             torch.compiler.cudagraph_mark_step_begin()
-        rows = len(fed_B)
         with in_users_code():
             answer = (self._last_lane if lane == self.lanes[-1] else self._lane.forward)(given, rows)
         if not rows:
@@ -123,24 +125,24 @@ class Learner:
             raise RunFailure(f"The task gave {scored.measures} after {traits.measures}. Give the same at every step.")
         if scored.row_weights is not None and not traits.weighted:
             raise RunFailure("The task gave weights, after none for its first rows. Give them always, if only ones.")
-        if scored.objective.requires_grad:
-            scored.objective.backward(scored.shares(fed_B, step_rows))
         return scored
 
-    def _agree(self, batch: Batch, buffers: StepBuffers, weights: list[Tensor], used: list[bool]) -> list[nn.Parameter]:
-        """Share with the other processes all but the gradient. Return the parameters that no lane has used."""
-        parameters, flags = self.update.parameters, self._team.begin_maximum([*used, *buffers.rebound])
-        all_weights = begin_gathering(torch.stack(weights), self._group) if weights else None
-        finish_buffers = buffers.begin_sharing()
-        if all_weights:
-            total = all_weights().sum()
-            factor = torch.where(total > 0, batch.fed_rows / total, 0).float()
-            scale_each([weight.grad for weight in parameters if weight.grad is not None], factor)
+    def _divide_by_weights(self, values: list[Tensor], marks: Tensor | None, fed_rows: int) -> None:
+        """By the mean weight of a fed row. The lanes have already divided by the step's rows."""
+        by_row = (lane[-1] if marks is None else lane[-1] * marks[index] for index, lane in enumerate(values))
+        by_lane = torch.stack([weights.sum(dtype=torch.float64) for weights in by_row])
+        total = begin_gathering(by_lane, self._group)().sum()
+        gradients = [weight.grad for weight in self.update.parameters if weight.grad is not None]
+        scale_each(gradients, torch.where(total > 0, fed_rows / total, 0).float())
+
+    def _agree(self, buffers: StepBuffers, used: list[bool]) -> list[nn.Parameter]:
+        """Give every process the step's buffers, and return the parameters that no lane has used."""
+        flags = self._team.begin_maximum([*used, *buffers.rebound])
         if all(used) and not buffers.rebound:  # No other process could add anything, so there is no need to wait.
             return []
-        agreed = flags()
+        finish_buffers, agreed = buffers.begin_sharing(), flags()
         finish_buffers(agreed[len(used) :])
-        return [weight for weight, flag in zip(parameters, agreed, strict=False) if not flag]
+        return [weight for weight, flag in zip(self.update.parameters, agreed, strict=False) if not flag]
 
     def _update(self, step: int, lr_scale: float, unused: list[nn.Parameter]) -> Tensor:
         if not self.has_own_update:
@@ -155,9 +157,6 @@ class Learner:
     def state(self) -> dict[str, Any]:
         """All that is the same on every process, under a checkpoint's keys."""
         return {"model": self.task.state_dict(), "buffers": self.buffers.beyond_state_dict(), **self.update.state()}
-
-    def own_random_states(self) -> list[dict[str, Any]]:
-        return [plain_state(state) for state in self.random_states]
 
     def restore(self, checkpoint: Checkpoint) -> None:
         load_tensors(self.task, checkpoint["model"])

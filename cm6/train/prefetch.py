@@ -49,7 +49,7 @@ class Batch:
     lanes_with_rows: list[int]  # of all processes
     rows: list[int]  # The task gets the first so many of each lane.
     tensors: dict[str, Tensor]
-    marks: Tensor  # 1, or 0 for padding
+    marks: Tensor | None  # 1, or 0 for padding, if there is any
     fed: Fed
 
 
@@ -74,24 +74,23 @@ class Feeder:
         entries = np.stack([self.plan.entries(step) for step in steps])
         fed, found = is_fed(self.curriculum, entries), gather(self.curriculum, entries[:, self.lanes])
         tensors = _host_tensors(found.rows, self.curriculum.manifest.rows, self.device)
-        marks = _host_tensor(found.ids >= 0, "float32", self.device)
         batches, by_lane, given = [], fed.sum(2).tolist(), np.ones(found.ids.shape, bool)
         for index, step in enumerate(steps):
-            own = {name: tensor[index] for name, tensor in tensors.items()}
-            arrays = {name: tensor.numpy() for name, tensor in own.items()}
-            record = Fed(found.ids[index], found.ties[index], given[index], lane_digests(arrays))
+            own, marks = {name: tensor[index] for name, tensor in tensors.items()}, None
+            arrays, ids = {name: tensor.numpy() for name, tensor in own.items()}, found.ids[index]
+            record = Fed(ids, found.ties[index], given[index], lane_digests(arrays))
             if sum(by_lane[index]) < self.plan.step_size:
-                given[index] = self._fill(arrays, marks[index].numpy(), entries[index][fed[index]][:1])
+                given[index] = self._fill(arrays, ids >= 0, entries[index][fed[index]][:1])
+                marks = _host_tensor(ids >= 0, "float32", self.device) if (given[index] & (ids < 0)).any() else None
             with_rows = [lane for lane, count in enumerate(by_lane[index]) if count]
             step_rows, rows = self.plan.cursor(step) - self.plan.cursor(step - 1), given[index].sum(1).tolist()
-            batches.append(Batch(step, step_rows, sum(by_lane[index]), with_rows, rows, own, marks[index], record))
+            batches.append(Batch(step, step_rows, sum(by_lane[index]), with_rows, rows, own, marks, record))
         return batches
 
-    def _fill(self, arrays: Rows, marks: Array, first_fed: Array) -> Array:
+    def _fill(self, arrays: Rows, real: Array, first_fed: Array) -> Array:
         """Replace the blank rows, and return the places that the task gets a row for."""
-        real = marks > 0
         if self.padding == "none" or (self.padding == "copies" and not len(first_fed)):
-            for array in (*arrays.values(), marks):
+            for array in arrays.values():
                 for lane, places in enumerate(real):
                     array[lane, : places.sum()] = array[lane, places]
             return real

@@ -1,5 +1,6 @@
 """Each lane's own random state, which follows the lane from process to process."""
 
+import ctypes
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-RandomState = dict[str, Any]  # python, numpy, torch and cuda
+RandomState = dict[str, Any]  # python, numpy, torch and cuda, in types that load with weights_only=True
 
 CPU = torch.device("cpu")
 
@@ -25,7 +26,7 @@ def seeded_state(seed: int, key: int | tuple[Purpose, int], device: torch.device
     seeds = np.random.SeedSequence(seed, spawn_key=[key] if isinstance(key, int) else key).generate_state(4).tolist()
     return {
         "python": random.Random(seeds[0]).getstate(),
-        "numpy": np.random.RandomState(seeds[1]).get_state(),
+        "numpy": _plain(np.random.RandomState(seeds[1]).get_state()),
         "torch": torch.Generator().manual_seed(seeds[2]).get_state(),
         "cuda": torch.Generator(device).manual_seed(seeds[3]).get_state() if device.type == "cuda" else None,
     }
@@ -39,8 +40,12 @@ def drawing_from(state: RandomState, device: torch.device) -> Iterator[None]:
     torch.set_rng_state(state["torch"])
     if device.type == "cuda":
         torch.cuda.set_rng_state(state["cuda"], device)  # A seed and an offset on the host: no wait for the GPU.
+    before = _numpys_memory()
     yield
-    state.update(python=random.getstate(), numpy=np.random.get_state(), torch=torch.get_rng_state())
+    state.update(python=random.getstate(), torch=torch.get_rng_state())
+    has_a_spare_normal = state["numpy"][3]
+    if has_a_spare_normal or _numpys_memory() != before:
+        state["numpy"] = _plain(np.random.get_state())
     if device.type == "cuda":
         state["cuda"] = torch.cuda.get_rng_state(device)
 
@@ -57,7 +62,11 @@ def kept_randomness(gpus: bool = False) -> Iterator[None]:
         np.random.set_state(numpy)
 
 
-def plain_state(state: RandomState) -> RandomState:
-    """In types that load with weights_only=True."""
-    name, keys, *rest = state["numpy"]
-    return state | {"numpy": (name, np.asarray(keys).tolist(), *rest)}
+def _numpys_memory() -> bytes:
+    """Its 624 words and its place among them. get_state takes seventy times as long, which a small step feels."""
+    return ctypes.string_at(np.random.get_bit_generator().ctypes.state_address, 4 * 625)
+
+
+def _plain(numpy_state: Any) -> tuple[Any, ...]:
+    name, keys, *rest = numpy_state
+    return name, keys.tolist(), *rest

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -42,7 +43,7 @@ class Scorer(nn.Module):
 class Scored:
     """A task's answer for so many rows, once its shapes are checked. Nothing here reads a value.
 
-    In a tensor's name, B is the rows and Y the values of one row.
+    Each tensor has one value for each row, or two dimensions. A small model feels every operation here.
     """
 
     def __init__(self, answer: Any, rows: int, weighted: bool = False) -> None:
@@ -51,41 +52,53 @@ class Scored:
         self._loss = _by_row("loss", losses.loss, rows)
         self.objective = self._loss if losses.objective is None else _by_row("objective", losses.objective, rows)
         self._metrics = {name: _by_row(f"metric {name}", value, rows) for name, value in losses.metrics.items()}
-        for name in self._metrics:
-            if name in _RESERVED or not re.fullmatch(r"\w+", str(name)):
-                raise UserError(f"A metric can't be named {name!r}. Use one word, other than {', '.join(_RESERVED)}.")
-        self._weights_BY = torch.ones_like(self._loss) if weighted and losses.weights is None else None
+        self.measures = _measures(*self._metrics)
+        self._weights = torch.ones_like(self._loss) if weighted and losses.weights is None else None
         if losses.weights is not None:
-            self._weights_BY = _by_row("weights", losses.weights, rows).detach()
+            self._weights = _by_row("weights", losses.weights, rows).detach()
             if losses.weights.shape != losses.loss.shape:
                 raise UserError(
                     f"The task's weights have the shape {tuple(losses.weights.shape)} and its loss "
                     f"{tuple(losses.loss.shape)}. Give each loss a weight, such as with expand_as."
                 )
-        self.row_weights = None if self._weights_BY is None else self._weights_BY.sum(1)
+        self.row_weights = self._weights if self._weights is None or self._weights.ndim == 1 else self._weights.sum(1)
 
-    @property
-    def measures(self) -> tuple[str, ...]:
-        return "loss", *self._metrics
-
-    def values(self) -> list[Tensor]:
-        """Each row's mean of each measure, and last, if there are weights, its Σ weight."""
+    def values(self) -> Tensor:
+        """Each measure's mean for each row, and last, if there are weights, each row's Σ weight."""
         means = [self._mean(value.detach()) for value in (self._loss, *self._metrics.values())]
-        return means if self.row_weights is None else [*means, self.row_weights]
+        return torch.stack(means if self.row_weights is None else [*means, self.row_weights])
 
-    def _mean(self, value_BY: Tensor) -> Tensor:
-        if value_BY.shape[1] == 1:
-            return value_BY[:, 0]
-        if self._weights_BY is None or self.row_weights is None or self._weights_BY.shape != value_BY.shape:
-            return value_BY.mean(1)
-        return torch.where(self._weights_BY == 0, 0, value_BY * self._weights_BY).sum(1) / self.row_weights
+    def _mean(self, value: Tensor) -> Tensor:
+        if value.ndim == 1:
+            return value
+        if self._weights is None or self.row_weights is None or self._weights.shape != value.shape:
+            return value.mean(1)
+        return torch.where(self._weights == 0, 0, value * self._weights).sum(1) / self.row_weights
 
-    def shares(self, fed_B: Tensor, step_rows: int) -> Tensor:
-        """What each value of the objective counts for. With weights, the step's sum is yet to be divided by theirs."""
-        if self._weights_BY is not None and self._weights_BY.shape == self.objective.shape:
-            return self._weights_BY * (fed_B[:, None] / step_rows)
-        row_B = fed_B if self.row_weights is None else fed_B * self.row_weights
-        return row_B[:, None].expand_as(self.objective) * (1 / (self.objective.shape[1] * step_rows))
+    def backward(self, step_rows: int, marks: Tensor | None = None) -> None:
+        """`marks` are 0 for padding. With weights, the gradient is yet to be divided by a row's mean Σ weight."""
+        objective = self.objective
+        if not objective.requires_grad:
+            return
+        if self._weights is not None and self._weights.shape == objective.shape:
+            shares = self._weights / step_rows
+        else:
+            shares = torch.full_like(objective, 1 / (objective.numel() // len(objective) * step_rows))
+            if self.row_weights is not None:
+                shares = _times_rows(shares, self.row_weights)
+        objective.backward(shares if marks is None else _times_rows(shares, marks))
+
+
+def _times_rows(values: Tensor, factors: Tensor) -> Tensor:
+    return values * (factors if values.ndim == 1 else factors[:, None])
+
+
+@cache
+def _measures(*metrics: str) -> tuple[str, ...]:
+    for name in metrics:
+        if name in _RESERVED or not re.fullmatch(r"\w+", str(name)):
+            raise UserError(f"A metric can't be named {name!r}. Use one word, other than {', '.join(_RESERVED)}.")
+    return "loss", *metrics
 
 
 def _by_row(what: str, value: Any, rows: int) -> Tensor:
@@ -96,4 +109,4 @@ def _by_row(what: str, value: Any, rows: int) -> Tensor:
             f"The task's {what} has the shape {tuple(value.shape)} for a batch of {rows} rows. "
             'It needs the rows first, as from reduction="none".'
         )
-    return value.reshape(rows, -1).float()
+    return (value if value.ndim == 1 else value.reshape(rows, -1).squeeze(1)).float()

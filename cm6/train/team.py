@@ -57,13 +57,15 @@ class Team:
 
     def begin_maximum(self, numbers: Sequence[int]) -> Callable[[], list[int]]:
         """Send the numbers off, and return a function that waits for each one's largest value on any process."""
-        tensor = torch.tensor(numbers, dtype=torch.int64)
-        work = dist.all_reduce(tensor, dist.ReduceOp.MAX, async_op=True) if self.size > 1 else None
+        if self.size == 1:
+            return lambda: list(numbers)
+        by_rank = torch.empty(self.size, len(numbers), dtype=torch.int64)
+        # For a few numbers, gloo's all-reduce costs six times as much.
+        work = dist.all_gather(list(by_rank), torch.tensor(numbers, dtype=torch.int64), async_op=True)
 
         def result() -> list[int]:
-            if work:
-                work.wait()
-            return tensor.tolist()
+            work.wait()
+            return by_rank.amax(0).tolist()
 
         return result
 

@@ -158,7 +158,7 @@ class Training:
         """A snapshot of this step, which must be committed, for the leader alone."""
         setup, learner = self.setup, self.learner
         self._require_no_hidden_state()
-        random_states = [state for states in setup.team.gather(learner.own_random_states()) for state in states]
+        random_states = [state for states in setup.team.gather(learner.random_states) for state in states]
         if not setup.team.leader:
             return None
         if self.step < FIRST_STEPS:

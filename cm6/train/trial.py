@@ -90,8 +90,7 @@ class Trial:
         batch = self._rows_at(number * size + np.arange(size))
         with self._occasion(number, buffers):
             scored = Scored(self.scorer(self.scorer.task.augment(batch)), size)
-            if scored.objective.requires_grad:
-                scored.objective.backward(scored.shares(torch.ones(size, device=self.device), size))
+            scored.backward(size)
         reached = any(weight.grad is not None for weight in self.scorer.parameters())
         self.scorer.zero_grad()
         return scored, reached
@@ -143,7 +142,7 @@ class Trial:
 
         def scored(batch: dict[str, Tensor]) -> Any:
             answer = Scored(self.scorer(task.augment(batch)), size)
-            return [value[::2] for value in (answer.objective, *answer.values())], Buffers(task).named()
+            return [value[::2] for value in (answer.objective, answer.values().T)], Buffers(task).named()
 
         if size == 1:
             return False

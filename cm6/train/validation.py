@@ -67,7 +67,7 @@ class Validator:
         state = seeded_state(setup.config.train.seed, (Purpose.VALIDATION, part.start), device)
         with self.buffers.kept(), drawing_from(state, device), refusing_collectives(), in_users_code():
             scored = Scored(setup.scorer(batch), size, setup.traits.weighted)
-            return scored.measures, torch.stack(scored.values())
+            return scored.measures, scored.values()
 
 
 def _scores(rows: RowValues) -> dict[str, float]:

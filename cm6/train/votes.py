@@ -1,5 +1,6 @@
 """Decides between steps, with the same answer on every process, whether to save and whether to stop."""
 
+import os
 import signal
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -35,7 +36,8 @@ class Votes:
     """
 
     def __init__(self, training: Training, folder: RunFolder, signals: Signals, clock: Callable[[], float]) -> None:
-        self._training, self._folder, self._signals, self._clock = training, folder, signals, clock
+        self._training, self._signals, self._clock = training, signals, clock
+        self._stop_file = str(folder.stop_file)
         self._first_step = training.step
         self._last_save = clock()
         self._cast: tuple[float, Callable[[], list[int]]] | None = None  # when, and how to count them
@@ -45,7 +47,7 @@ class Votes:
         team, minutes = training.setup.team, training.setup.config.run.checkpoint_minutes
         ballot = [
             self._signals.received,
-            team.leader and self._folder.stop_file.exists(),
+            team.leader and os.access(self._stop_file, os.F_OK),
             training.deadline is not None and now >= training.deadline,
             minutes is not None and now - self._last_save >= 60 * minutes,
         ]

@@ -64,7 +64,8 @@ def kept_randomness(gpus: bool = False) -> Iterator[None]:
 
 def _numpys_memory() -> bytes:
     """Its 624 words and its place among them. get_state takes seventy times as long, which a small step feels."""
-    return ctypes.string_at(np.random.get_bit_generator().ctypes.state_address, 4 * 625)
+    generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    return ctypes.string_at(generator.ctypes.state_address, 4 * 625)
 
 
 def _plain(numpy_state: Any) -> tuple[Any, ...]:

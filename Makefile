@@ -42,6 +42,7 @@ quick: $(INSTALLED)
 
 soak: $(INSTALLED)
 	$(BIN)/pytest -m soak
+	$(BIN)/python -m benchmarks.soak
 
 # docs/performance.md says what GAMES, TEXT and NANOGPT are. Without one, its benchmarks are left out.
 bench: $(INSTALLED)

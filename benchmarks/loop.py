@@ -152,9 +152,12 @@ def main() -> None:
         if setup.config.model.loops:
             parser.error("The rivals have no short trajectory, so they would do less work for a looped model.")
         with (folder := RunFolder(Path(scratch))).locked():
-            training = begin(setup, find_start(setup, folder, None, time.time()))
+            training, seam = begin(setup, start := find_start(setup, folder, None, time.time()))
             turns = _Turns(training, folder, arguments.steps)
-            with closing(Observer(training, folder)) as seen, closing(Recorder(training, folder, seen)) as recorder:
+            with (
+                closing(Observer(training, folder)) as seen,
+                closing(Recorder(training, folder, seen, start, seam)) as recorder,
+            ):
                 train(training, seen, recorder, turns)
         if team.leader:
             print(_report(setup, arguments.steps, turns.seconds))

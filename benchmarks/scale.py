@@ -8,8 +8,6 @@ from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-
 from benchmarks.inputs import FULL_SIZE, TENTH_SIZE, curriculum_of
 from benchmarks.measure import Cost, growth_table, logged, median_costs, python
 from cm6.chess.schedule import Order, paired_entries, stored_labels
@@ -19,7 +17,6 @@ from cm6.files import read_json
 from cm6.store.checkpoint import write_checkpoint
 from cm6.store.folder import RunFolder
 from cm6.store.losses import fit_losses
-from cm6.store.proof import FIRST_STEPS
 from cm6.train.setup import set_up
 from cm6.train.team import join_team
 from cm6.train.training import Training
@@ -50,13 +47,10 @@ def skip_to_the_end(data: Path, run: RunFolder) -> None:
     """Write the checkpoint that hours of training would leave, but for its weights."""
     with join_team(timedelta(minutes=1)) as team:
         training = Training(set_up(load_config(_CONFIG, [f"run.data={data}"]), team), read_json(run.identity))
-        training.run_to(FIRST_STEPS)  # which a resume recomputes
         plan = training.setup.plan
         step = plan.steps - _STEPS_LEFT
-        skipped = training.setup.curriculum.schedule[plan.cursor(FIRST_STEPS) : plan.cursor(step)]
-        for entries in np.array_split(skipped, 100):
-            training.ledger.record(entries["record"].astype(np.int64), entries["tie"])
-        training.history = {name: row + [1.0] * (step - FIRST_STEPS) for name, row in training.history.items()}
+        training.ledger.assume(plan.cursor(step))
+        training.history = {name: [1.0] * step for name in training.history}
         write_checkpoint(run.checkpoint(step), training.checkpoint() or {})
     fit_losses(run, plan.cursor(step), weighted=False)
 

@@ -24,13 +24,15 @@ from cm6.data.folder import open_curriculum
 from cm6.report.compare import compare
 from cm6.store.checkpoint import read_checkpoint
 from cm6.store.folder import RunFolder
+from cm6.store.notes import note_of
 from cm6.tables import table
 from cm6.text.prepare import prepare_tokens
 from cm6.verify.chain import render_verification, verify
 
-_SETTINGS = ("train.lanes=4", "train.micro_batch=4", "train.max_steps=", "run.device=cpu", "run.checkpoint_every=3")
-_STEP_ROWS = 16
-_MOMENTS = ("start-up", "training", "save", "save")
+_SETTINGS = ("train.lanes=6", "train.micro_batch=3", "train.max_steps=", "run.device=cpu", "run.checkpoint_every=3")
+_STEP_ROWS = 18
+_MOMENTS = ("start-up", "training", "save", "before a note")
+_TURNS = ("images", "chess", "images", "tokens")
 _VICTIMS = ("launcher", "rank 0", "another rank")
 
 
@@ -40,14 +42,13 @@ def _subjects(folder: Path, seed: int) -> dict[str, tuple[str, ...]]:
     generate(games, 40, seed)
     prepare_chess(Recipe([games / "games.pgn"], book=[games / "book.tsv"], max_states=2000), folder / "chess")
     prepare_tokens(games / "games.pgn", folder / "tokens", block_size=16, stride=3)
-    prepare_arrays(random_images(800), folder / "images", validation=random_images(10), passes=3)
+    prepare_arrays(random_images(900), folder / "images", validation=random_images(10, seed=1), passes=3)
     kinds = {
         "chess": ("model.kind=board",),
         "tokens": ("model.kind=causal", "train.max_steps=150"),
         "images": (
-            f"model.kind={CHECKOUT}/benchmarks/tasks.py:Images",
+            f"model.kind={CHECKOUT}/benchmarks/tasks.py:AveragedImages",
             "model.options.width=4",
-            "model.options.ema=true",
         ),
     }
     return {name: (f"run.data={folder / name}", *settings) for name, settings in kinds.items()}
@@ -63,14 +64,14 @@ def soak(folder: Path, kills: int, seed: int, cold: bool = False) -> Counter[str
 
     counts: Counter[str] = Counter()
     while counts["kills"] < kills:
-        kind = list(subjects)[counts["runs"] % len(subjects)]
+        kind = _TURNS[counts["runs"] % len(_TURNS)]
         if not (reference := RunFolder(folder / f"{kind}-reference")).results.exists():
             with launch(reference, 2) as job:
                 _require(job.wait() == 0, job.output)
         counts["runs"] += 1
         run, processes = RunFolder(folder / f"run-{counts['runs']}"), 0
         while True:
-            processes = rng.choice([count for count in (1, 2, 2, 4) if count != processes])
+            processes = rng.choice([count for count in (1, 2, 3) if count != processes])
             moment, victim = rng.choice(_MOMENTS), rng.choice(_VICTIMS if processes > 1 else _VICTIMS[:2])
             with launch(run, processes) as job:
                 if counts["kills"] == kills or not _kill(job, run, processes, moment, victim, rng):
@@ -81,6 +82,7 @@ def soak(folder: Path, kills: int, seed: int, cold: bool = False) -> Counter[str
                 ["kills", f"rows: {kind}", f"victim: {victim}", f"moment: {moment}", f"processes: {processes}"]
             )
             counts["left a half-written checkpoint"] += _saving(run)
+            counts["left a checkpoint without its note"] += _lacks_a_note(run)
         _require(compare(reference.path, run.path)["status"] == "PASS", f"{run.path} differs from the reference.")
         _check_exposures(run, folder / kind)
         report = verify(run.path, trust_code=True)
@@ -102,6 +104,8 @@ def _kill(job: Job, run: RunFolder, processes: int, moment: str, victim: str, rn
     time.sleep(delay)
     if moment == "save":
         wait_for(lambda: _saving(run) or not job.running, "a save", pause=0)
+    if moment == "before a note":
+        wait_for(lambda: _lacks_a_note(run) or not job.running, "a checkpoint without its note", pause=0)
     if not job.running or rank not in workers:
         return False
     with suppress(ProcessLookupError):
@@ -117,6 +121,10 @@ def _saved_step(run: RunFolder) -> int:
 
 def _saving(run: RunFolder) -> bool:
     return any(run.path.glob("checkpoints/.*.partial"))
+
+
+def _lacks_a_note(run: RunFolder) -> bool:
+    return run.checkpoint(step := _saved_step(run)).exists() and not note_of(run.checkpoint(step)).exists()
 
 
 def _check_exposures(run: RunFolder, data: Path) -> None:

@@ -6,8 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import OneCycleLR
 
 from cm6 import Losses, Task, cross_entropy
+from cm6.config.settings import PlannedSettings
 from cm6.data.manifest import RowFormat
 from cm6.types import Rows
 
@@ -17,20 +20,31 @@ _CLASSES, _VOCABULARY, _LENGTH = 10, 256, 64
 class Images(Task):
     """A small convolutional network with BatchNorm, on 32 by 32 images."""
 
-    def __init__(self, data: RowFormat, width: int = 32, ema: bool = False) -> None:
+    def __init__(self, data: RowFormat, width: int = 32) -> None:
         super().__init__()
         layers: list[nn.Module] = []
         for inputs, outputs in ((3, width), (width, 2 * width), (2 * width, 4 * width)):
             layers += nn.Conv2d(inputs, outputs, 3, padding=1), nn.BatchNorm2d(outputs), nn.ReLU(), nn.AvgPool2d(2)
         self.net = nn.Sequential(*layers, nn.Flatten(), nn.Linear(4 * width * 4 * 4, _CLASSES))
-        self.ema = copy.deepcopy(self.net).requires_grad_(False) if ema else nn.Identity()
 
     def forward(self, batch: dict[str, Tensor]) -> Losses:
         return Losses(functional.cross_entropy(self.net(batch["image"] / 255), batch["label"], reduction="none"))
 
+
+class AveragedImages(Images):
+    """With an EMA and a scheduler."""
+
+    def __init__(self, data: RowFormat, width: int = 32) -> None:
+        super().__init__(data, width)
+        self.ema = copy.deepcopy(self.net).requires_grad_(False)
+
     def after_step(self, step: int) -> None:
-        for average, weight in zip(self.ema.parameters(), self.net.parameters(), strict=False):
+        for average, weight in zip(self.ema.parameters(), self.net.parameters(), strict=True):
             average.lerp_(weight, 0.01)
+
+    def optimizers(self, settings: PlannedSettings) -> tuple[Optimizer, OneCycleLR]:
+        optimizer = torch.optim.AdamW(self.net.parameters())
+        return optimizer, OneCycleLR(optimizer, settings.lr, settings.steps)
 
 
 class Tagger(Task):
@@ -49,8 +63,8 @@ class Tagger(Task):
         return cross_entropy(self.head(h), batch["labels"])
 
 
-def random_images(count: int) -> Rows:
-    rng = np.random.default_rng(0)
+def random_images(count: int, seed: int = 0) -> Rows:
+    rng = np.random.default_rng(seed)
     return {"image": rng.integers(0, 256, (count, 3, 32, 32), np.uint8), "label": rng.integers(0, _CLASSES, count)}
 
 

@@ -19,6 +19,7 @@ from cm6.errors import UserError
 
 Guard = Callable[[], None]
 
+_PARTIAL = f".*.{'[0-9a-f]' * 8}.partial"
 _NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, 524)  # The last is the kernel's own ENOTSUPP.
 
 
@@ -51,7 +52,8 @@ def sync(path: Path) -> None:
     """Push a file's contents, or a folder's list of names, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        with naming(path):
+            os.fsync(descriptor)
     finally:
         os.close(descriptor)
 
@@ -65,6 +67,29 @@ def unguarded() -> None:
 
 
 @contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """The system's error for a failed write names no file, so put this round it."""
+    try:
+        yield
+    except OSError as error:
+        if error.strerror and not error.filename:
+            error.filename = str(path)
+        raise
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[BinaryIO]:
+    """For a new file inside an `atomic_folder`."""
+    with naming(path), path.open("xb") as file:
+        yield file
+
+
+def write_bytes(path: Path, content: bytes | memoryview) -> None:
+    with writing(path) as file:
+        file.write(content)
+
+
+@contextmanager
 def atomic_write(path: Path, guard: Guard = unguarded) -> Iterator[BinaryIO]:
     """Yield a file that replaces `path` once it is complete and durable.
 
@@ -73,10 +98,11 @@ def atomic_write(path: Path, guard: Guard = unguarded) -> Iterator[BinaryIO]:
     partial = _partial_name(path)
     guard()
     try:
-        with partial.open("xb") as file:
-            guard()
-            yield file
-        sync(partial)
+        with naming(path):
+            with partial.open("xb") as file:
+                guard()
+                yield file
+            sync(partial)
         partial.replace(path)
         sync(path.parent)
     finally:
@@ -85,7 +111,7 @@ def atomic_write(path: Path, guard: Guard = unguarded) -> Iterator[BinaryIO]:
 
 def remove_partial_files(folder: Path) -> None:
     """Remove what a killed `atomic_write` left. The caller must be the folder's only writer."""
-    for path in folder.glob(".*.partial"):
+    for path in folder.glob(_PARTIAL):
         if path.is_file():
             path.unlink()
 
@@ -135,6 +161,10 @@ def _partial_folder(path: Path) -> Iterator[Path]:
                 lock(marker)
             partial.mkdir()
             yield partial
+        except OSError as error:  # The message is for after the hidden folder has gone.
+            if isinstance(error.filename, str) and Path(error.filename).is_relative_to(partial):
+                error.filename = str(path / Path(error.filename).relative_to(partial))
+            raise
         finally:
             _remove(partial)
 
@@ -150,7 +180,7 @@ def _remove(partial: Path) -> None:
 
 def _remove_abandoned(path: Path) -> None:
     """Those of other folders are only named: where locks hold within one node, another node may be writing them."""
-    for partial in filter(Path.is_dir, path.parent.glob(f".*.{'[0-9a-f]' * 8}.partial")):
+    for partial in filter(Path.is_dir, path.parent.glob(_PARTIAL)):
         own = partial.name.rsplit(".", 2)[0] == f".{path.name}"
         try:
             with suppress(FileNotFoundError), _marker(partial).open("r+b") as marker:
@@ -180,6 +210,8 @@ def read_json(path: Path) -> dict[str, Any]:
         value = json.loads(path.read_bytes())
     except ValueError as error:
         raise UserError(f"{path} is not valid JSON ({error}). Restore it from a copy.") from error
+    except RecursionError as error:
+        raise UserError(f"{path} is nested too deeply. Restore it from a copy.") from error
     if not isinstance(value, dict):
         raise UserError(f"{path} does not hold a JSON object. Restore it from a copy.")
     return value

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 import torch._dynamo
 import torch._inductor.config
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -60,6 +60,11 @@ def mark_static(tensor: Tensor) -> Tensor:
 def stop_timing(ddp: DistributedDataParallel) -> None:
     """After its first ten steps, DDP would still wait for the GPU at every hundredth, to time itself."""
     ddp._set_ddp_runtime_logging_sample_rate(2**31 - 1)
+
+
+def hide_from_ddp(module: nn.Module, names: list[str]) -> None:
+    """DDP would begin by broadcasting these buffers."""
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, names)
 
 
 def add_each(totals: Sequence[Tensor], others: Sequence[Tensor]) -> None:

@@ -23,17 +23,18 @@ def _is_before(version: str, release: str) -> bool:
 def upgraded_checkpoint(stored: dict[str, Any]) -> dict[str, Any]:
     """None stands for what wasn't recorded. Up to cm6 0.2, no buffer could change."""
     step, lanes = stored["step"], stored["identity"]["train"]["lanes"]
-    return {
-        "proof": {  # cm6 0.1 had none, so the run's begins here.
-            "content": {"after_step": step, "hashes": ("",) * lanes},
-            "losses": {"after_step": step, "hashes": ("",)},
-            "not_measured": ("arithmetic", "content") if step else (),
-        },
+    proof = stored.get("proof") or {  # cm6 0.1 had none, so the run's begins here.
+        "content": {"after_step": step, "hashes": ("",) * lanes},
+        "losses": {"after_step": step, "hashes": ("",)},
+        "not_measured": ("arithmetic", "content") if step else (),
+    }
+    unrecorded = {
         "begun_by": stored["environment"]["cm6"],
         "traits": {"weighted": None, "rows_interact": None},
         "buffers": None,
         "schedulers": {},
-    } | stored
+    }
+    return unrecorded | stored | {"proof": {key: value for key, value in proof.items() if key != "first_steps"}}
 
 
 def results_tell_of_proof(checkpoint: dict[str, Any]) -> bool:

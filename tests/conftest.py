@@ -12,6 +12,7 @@ from cm6.chess.prepare.build import prepare_chess
 from cm6.chess.prepare.generated import generate
 from cm6.chess.prepare.recipe import Recipe
 from cm6.cli import main
+from cm6.data.manifest import read_manifest, write_manifest
 from cm6.text.prepare import prepare_tokens
 from tests.harness import STATES, Run
 
@@ -72,6 +73,9 @@ def trained(games):
 def text_data(games):
     (games.parent / "rhyme.txt").write_text("one two, buckle my shoe;\nthree four, knock at the door.\n" * 30)
     prepare_tokens(games.parent / "rhyme.txt", games.parent / "text", block_size=8, stride=3)
+    # Training has all of its validation windows, and the tests want them scored.
+    manifest = read_manifest(games.parent / "text")
+    write_manifest(games.parent / "text", manifest.model_copy(update={"validation_in_training": None}))
     return games.parent / "text"
 
 

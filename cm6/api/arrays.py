@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from cm6.audit.finishing import pass_audit
 from cm6.data.arrays import LAYOUT, TRAINING, VALIDATION
 from cm6.data.manifest import MANIFEST, ArrayFormat, RowFormat, read_manifest
+from cm6.data.overlap import note_overlap
 from cm6.data.passes import content_of, entry_count, repeated_entries, shuffled
 from cm6.data.schedule import ENTRY
 from cm6.data.sources import as_rows, checked_chunks, open_arrays
@@ -53,7 +54,7 @@ def prepare_arrays(
         name = "(arrays)" if not isinstance(source, str | os.PathLike) else Path(source).resolve().name
         seal(folder, rows, repeated_entries(own, count, seed, content), [name], report, summary)
         pass_audit(folder)
-    return report
+        return report | note_overlap(folder)
 
 
 def _read(source: Source, what: str) -> tuple[Rows, str]:

@@ -1,7 +1,6 @@
 """Prepares a run from another's checkpoint. It is the folder that its own config would have left, paused there."""
 
 import shlex
-import shutil
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,13 +18,14 @@ from cm6.data.gate import open_verified
 from cm6.data.plan import Plan
 from cm6.data.withheld import ids_sha256, ids_text, read_ids, withholding
 from cm6.errors import UserError
-from cm6.files import atomic_folder, read_json, write_json
+from cm6.files import atomic_folder, read_json, write_bytes, write_json
 from cm6.store.checkpoint import Checkpoint, read_checkpoint, snapshot, write_checkpoint
 from cm6.store.folder import RunFolder
 from cm6.store.identity import run_identity
 from cm6.store.ledger import Ledger
 from cm6.store.lineage import lineage, stored
 from cm6.store.losses import files_of, mapped_values
+from cm6.store.notes import read_note, write_note
 from cm6.store.record import find_curriculum, open_record
 from cm6.store.resume import check_identity
 from cm6.store.weights import load_parent
@@ -73,9 +73,10 @@ def branch(
     kept = source.checkpoint_steps()
     scheduled = bool(kept and not config.model.built_in and read_checkpoint(source.checkpoint(kept[0]))["schedulers"])
     step, cause = first_difference(parent, child, scheduled)
-    shared = [] if from_the_start(parent, child, scheduled) else _shared_steps(source, step or parent.plan.steps + 1)
+    parting = step or parent.plan.steps + 1
+    shared = [] if from_the_start(parent, child, scheduled) else _shared_steps(source, parting)
     with atomic_folder(out) as partial:
-        _write(source, RunFolder(partial), new.path, parent, child, config, shared)
+        _write(source, RunFolder(partial), new.path, parent, child, config, shared, parting)
     return {
         "first_difference": step,
         "cause": cause,
@@ -111,12 +112,19 @@ def _shared_steps(source: RunFolder, first_different: int) -> list[int]:
 
 
 def _write(
-    source: RunFolder, folder: RunFolder, home: Path, parent: Course, child: Course, config: Config, steps: list[int]
+    source: RunFolder,
+    folder: RunFolder,
+    home: Path,
+    parent: Course,
+    child: Course,
+    config: Config,
+    steps: list[int],
+    first_different: int,
 ) -> None:
     write_json(folder.identity, child.identity)
-    folder.config.write_text(config_text(config), encoding="utf-8")
+    write_bytes(folder.config, config_text(config).encode())
     if child.curriculum.withheld is not None:
-        folder.without.write_bytes(ids_text(child.curriculum.withheld))
+        write_bytes(folder.without, ids_text(child.curriculum.withheld))
     step = max(steps, default=0)
     folder.write_status("paused", step, child.plan.cursor(step), f"branched from {source.path.resolve()}")
     if not steps:
@@ -126,13 +134,16 @@ def _write(
         checkpoint = read_checkpoint(source.checkpoint(kept))
         check_identity(checkpoint["identity"], parent.identity, source)
         write_checkpoint(folder.checkpoint(kept), _as_the_childs(checkpoint, parent, child, config))
+        if kept + 1 < first_different and (note := read_note(source.checkpoint(kept))):
+            write_note(folder.checkpoint(kept), note)
     weighted = source.weights.exists()
     for theirs, ours in zip(files_of(source, weighted), files_of(folder, weighted), strict=True):
-        mapped_values(theirs)[: child.plan.cursor(step)].tofile(ours)
+        write_bytes(ours, mapped_values(theirs)[: child.plan.cursor(step)].data)
     if ancestors := lineage(source.path, parent.identity):
         write_json(folder.lineage, stored(ancestors, home))
-    if source.tensorboard.is_dir():  # The first launch cuts them back.
-        shutil.copytree(source.tensorboard, folder.tensorboard)
+    folder.tensorboard.mkdir()
+    for events in filter(Path.is_file, source.tensorboard.glob("*")):  # The first launch cuts them back.
+        write_bytes(folder.tensorboard / events.name, events.read_bytes())
 
 
 def _as_the_childs(checkpoint: Checkpoint, parent: Course, child: Course, config: Config) -> Checkpoint:

@@ -43,8 +43,9 @@ def effect(
         curriculum = training.setup.curriculum
         if len(ids) and ids[-1] >= curriculum.states:
             raise UserError(f"{branch} withholds states that the curriculum of {run} lacks.")
-        sets = {"withheld": curriculum.rows(ids, np.zeros(len(ids), np.uint16)), "validation": curriculum.validation()}
-        groups = {"withheld": curriculum.groups(ids), "validation": np.arange(curriculum.manifest.validation_states)}
+        held_out = curriculum.held_out()[0]
+        sets = {"withheld": curriculum.rows(ids, np.zeros(len(ids), np.uint16)), "validation": held_out}
+        groups = {"withheld": curriculum.groups(ids), "validation": np.arange(min(map(len, held_out.values())))}
         losses = []
         for one in weights:
             load_tensors(training.learner.task, one.tensors)

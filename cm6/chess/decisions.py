@@ -11,6 +11,7 @@ import numpy as np
 from cm6.chess import context
 from cm6.chess.rows import (
     BOOK,
+    CONTEXT_SLOTS,
     EXACT,
     INPUT_SLOTS,
     KINDS,
@@ -112,10 +113,14 @@ class Decisions(Curriculum):
         file, game = (self.origin[name][ids].astype(np.int64) for name in ("file", "game"))
         return np.where(game > 0, -(file << 32 | game), ids)
 
+    @property
+    def split_by_user(self) -> bool:
+        return not self.is_chess
+
     def fingerprints(self, rows: Rows) -> Array:
-        """The same game may be another source's elsewhere."""
-        x = np.delete(rows["x"], context.SOURCE.slot, 1) if self.is_chess else rows["x"]
-        return super().fingerprints({"x": x, "y": rows["y"]})
+        """Of the context, whatever its move. The same game may be another source's elsewhere."""
+        x = rows["x"][:, :CONTEXT_SLOTS]
+        return super().fingerprints({"x": np.delete(x, context.SOURCE.slot, 1) if self.is_chess else x})
 
     def cells(self) -> Array:
         return (self.source * len(PHASES) + self.phase) * len(KINDS) + self.kind

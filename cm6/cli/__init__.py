@@ -11,6 +11,7 @@ from cm6.cli import curricula, experiments, models, runs
 from cm6.errors import RunFailure, UserError, explain, is_out_of_memory
 from cm6.files import json_text
 
+_EXIT_STATUS = {"FAIL": 1, "UNPROVEN": 3}
 _TAKE_MEMORY = "max_states", "random_endgames", "validation_states", "workers", "block_size"
 
 
@@ -41,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # The reader, such as `head`, has all it wants.
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
         signal.raise_signal(signal.SIGPIPE)
-    return 1 if report.get("status") == "FAIL" else 0
+    return _EXIT_STATUS.get(str(report.get("status")), 0)
 
 
 def _less(arguments: argparse.Namespace) -> str:

@@ -15,6 +15,7 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
+from cm6.config.bounded import read_yaml
 from cm6.config.options import NOTHING, Dumper, option_from_text, option_value, plain_value
 from cm6.config.settings import Config
 from cm6.errors import UserError
@@ -55,6 +56,8 @@ def read_request(name: str | Path | None, overrides: Sequence[str] = (), values:
         if setting.key in in_file:
             raise UserError(f"{setting.where}: {setting.key} is repeated; {in_file[setting.key].where} sets it too.")
         in_file[setting.key] = setting
+    if path and path.name == "config.yaml" and path.with_name("identity.json").is_file():
+        in_file["run.dir"] = _Setting("run.dir", str(path.parent.absolute()), str(path))  # A run may have moved.
     given = {setting.key: setting for setting in (*map(_read_override, overrides), *_read_values(values))}
     return Request(in_file, given) if path and _is_shipped(path) else Request({}, in_file | given)
 
@@ -83,14 +86,6 @@ def _locate(name: str | Path) -> Path:
     raise UserError(f"There is no config file {name}. Give a YAML file, or a shipped config: {', '.join(shipped)}.")
 
 
-def read_yaml(path: Path) -> yaml.Node | None:
-    try:
-        with path.open("rb") as file:
-            return yaml.compose(file, Loader=yaml.BaseLoader)
-    except yaml.YAMLError as error:
-        raise UserError(f"{path} is not valid YAML. Indent with spaces and save it as UTF-8.\n{error}") from error
-
-
 def _read_file(path: Path) -> Iterator[_Setting]:
     root = read_yaml(path)
     if root is None:
@@ -109,7 +104,7 @@ def _read_mapping(node: yaml.Node, prefix: str, path: Path) -> Iterator[_Setting
         if key in sections:
             raise UserError(f"{where}: the section {key} is repeated. Merge the two.")
         if key.startswith(f"{_OPTIONS}."):
-            yield _Setting(_known(key, where), option_value(value_node, where), where)
+            yield _Setting(_known(key, where), option_value(value_node), where)
         elif key in (*_SECTIONS, _OPTIONS):
             sections.add(key)
             yield from _read_mapping(value_node, f"{key}.", path)

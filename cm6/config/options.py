@@ -2,11 +2,13 @@
 
 import json
 import re
+import reprlib
 from pathlib import PurePath
 from typing import Any
 
 import yaml
 
+from cm6.config.bounded import composed
 from cm6.errors import UserError
 
 NOTHING = ("", "~", "null", "none")
@@ -26,22 +28,20 @@ def _typed(text: str) -> Any:
     return words.get(text.lower(), text)
 
 
-def option_value(node: yaml.Node, where: str, depth: int = 0) -> Any:
+def option_value(node: yaml.Node | None) -> Any:
     """Text in quotes stays text."""
-    if depth > 8:
-        raise UserError(f"{where}: the option is nested too deeply, or holds itself.")
     if isinstance(node, yaml.SequenceNode):
-        return [option_value(item, where, depth + 1) for item in node.value]
+        return [option_value(item) for item in node.value]
     if isinstance(node, yaml.MappingNode):
-        return {str(key.value): option_value(item, where, depth + 1) for key, item in node.value}
-    return node.value if isinstance(node, yaml.ScalarNode) and node.style else _typed(node.value)
+        return {str(key.value): option_value(item) for key, item in node.value}
+    return node and (node.value if isinstance(node, yaml.ScalarNode) and node.style else _typed(node.value))
 
 
 def option_from_text(text: str, where: str) -> Any:
     if not text.startswith(("[", "{", '"', "'")):
         return _typed(text)
     try:
-        return option_value(next(yaml.compose_all(text, Loader=yaml.BaseLoader)), where)
+        return option_value(composed(text, f"{where:.80}"))
     except yaml.YAMLError as error:
         raise UserError(f"{where}: a bracket or a quote is not closed.") from error
 
@@ -54,9 +54,9 @@ def plain_value(value: Any, key: str) -> Any:
 
     try:
         return json.loads(json.dumps(value, default=simpler, allow_nan=False))
-    except (AttributeError, TypeError, ValueError) as error:
+    except (AttributeError, RecursionError, TypeError, ValueError) as error:
         raise UserError(
-            f"settings: {key} can't be {value!r:.80}. Give finite numbers, text, or lists of them."
+            f"settings: {key} can't be {reprlib.repr(value)}. Give finite numbers, text, or lists of them."
         ) from error
 
 

@@ -15,7 +15,7 @@ TRAINING, VALIDATION = "train.", "val."  # what an array's name follows in that 
 @dataclass(frozen=True)
 class Arrays(Curriculum):
     training: Rows
-    held_out: Rows
+    validation_rows: Rows
 
     @staticmethod
     def stored(manifest: Manifest) -> tuple[str, ...]:
@@ -34,7 +34,7 @@ class Arrays(Curriculum):
         return {name: array[state] for name, array in self.training.items()}
 
     def validation(self) -> Rows:
-        return self.held_out
+        return self.validation_rows
 
     def describe(self, state: int, tie: int) -> dict[str, Any]:
         """With the arrays that hold one number for each row, such as a label."""

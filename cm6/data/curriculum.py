@@ -1,5 +1,6 @@
 """An open curriculum: the questions that the engine asks of any kind of rows."""
 
+import base64
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -70,7 +71,7 @@ class Curriculum(ABC):
 
     @abstractmethod
     def validation(self) -> Rows:
-        """The validation set, which may have no rows."""
+        """The validation rows as they are stored, which may be none. `held_out` gives those that are scored."""
 
     @abstractmethod
     def describe(self, state: int, tie: int) -> dict[str, Any]:
@@ -83,6 +84,27 @@ class Curriculum(ABC):
     @property
     def most_showings(self) -> int:
         return int(np.ceil(self.manifest.passes or 1))
+
+    @property
+    def split_by_user(self) -> bool:
+        """Did the user give the validation rows? Otherwise cm6 chose them."""
+        return True
+
+    def in_training(self) -> tuple[Array, Array]:
+        """Flags for the validation rows that are states too, and for those of them that are left out."""
+        count, bits = self.manifest.validation_states, base64.b64decode(self.manifest.validation_in_training or "AA==")
+        seen = np.unpackbits(np.frombuffer(bits, np.uint8), count=count).astype(bool)  # It pads with zeros.
+        users = [np.full(leaf.manifest.validation_states, leaf.split_by_user) for _, leaf in self.leaves()]
+        return seen, seen & ~np.concatenate(users)
+
+    def held_out(self) -> tuple[Rows, dict[str, Array]]:
+        """The validation rows that are scored, and flags for the parts of them that are also scored apart."""
+        rows, parts, (seen, left_out) = self.validation(), self.validation_parts(), self.in_training()
+        if (seen & ~left_out).any():
+            parts = parts | {"unseen": ~seen}
+        if left_out.any():
+            rows, parts = ({name: array[~left_out] for name, array in some.items()} for some in (rows, parts))
+        return rows, parts
 
     def is_withheld(self, ids: Array) -> Array:
         if self.withheld is None or not len(self.withheld):

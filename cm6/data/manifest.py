@@ -115,6 +115,8 @@ class Manifest(_Part):
     schedule_bytes: int
     validation_states: int
 
+    validation_in_training: str | None = None  # a bit for each validation row that is a state too, in base64
+
     # Each of these is for some kinds of rows only.
     passes: float | None = None
     stride: int | None = None  # between token windows

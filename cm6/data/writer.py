@@ -9,7 +9,7 @@ import numpy as np
 
 from cm6.data.manifest import SCHEDULE, TOKENIZER, Manifest, RowFormat, write_manifest
 from cm6.data.schedule import ENTRY, write_schedule
-from cm6.files import sha256_file
+from cm6.files import naming, sha256_file, writing
 from cm6.types import Array
 
 
@@ -22,10 +22,12 @@ def write_arrays(folder: Path, chunks: Iterable[Mapping[str, Array]]) -> None:
             for name, strided in chunk.items():
                 array = np.ascontiguousarray(strided)
                 if name not in files:
-                    files[name] = stack.enter_context((folder / f"{name}.npy").open("xb"))
+                    files[name] = stack.enter_context(writing(folder / f"{name}.npy"))
                     headers[name] = np.lib.format.header_data_from_array_1_0(array[:0])
                     np.lib.format.write_array_header_1_0(files[name], headers[name])
-                files[name].write(array.reshape(-1).view(np.uint8).data)
+                with naming(folder / f"{name}.npy"):
+                    files[name].write(array.reshape(-1).view(np.uint8).data)
+                    files[name].flush()
                 headers[name]["shape"] = (headers[name]["shape"][0] + len(array), *array.shape[1:])
         for name, file in files.items():
             file.seek(0)  # NumPy pads a header so that its first dimension can grow in place.

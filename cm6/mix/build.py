@@ -14,11 +14,11 @@ from cm6.audit.finishing import pass_audit
 from cm6.data.curriculum import Curriculum, showing_counts
 from cm6.data.gate import open_verified
 from cm6.data.manifest import Part, read_manifest, write_manifest
+from cm6.data.overlap import among_states, note_overlap
 from cm6.data.passes import MOST_SHOWINGS, entry_count
 from cm6.data.writer import seal
 from cm6.errors import UserError
 from cm6.files import atomic_folder
-from cm6.hashing import among
 from cm6.mix.order import Stream, interleaved
 from cm6.mix.recipe import MOST_ENTRIES, MOST_PARTS, Recipe, Stage
 from cm6.report.curricula import STAGE_HEADER, stage_rows
@@ -26,13 +26,11 @@ from cm6.store.identity import describe, differences
 from cm6.tables import table
 from cm6.types import Array
 
-_CHUNK_VALUES = 1 << 22
-
 
 def mix(recipe: Recipe, out: Path | None) -> dict[str, Any]:
     """Without `out`, only report."""
     if out is None:
-        return _planned(recipe, _names(recipe.parts))[1]
+        return _planned(recipe, _names(recipe.parts))[2]
     with atomic_folder(out) as folder:
         return _write(recipe, folder, _names(recipe.parts))
 
@@ -52,7 +50,8 @@ def _names(paths: Sequence[Path]) -> list[str]:
     return [name if names.index(name) == index else f"{name}#{index}" for index, name in enumerate(names)]
 
 
-def _planned(recipe: Recipe, names: list[str]) -> tuple[dict[str, Curriculum], dict[str, Any]]:
+def _planned(recipe: Recipe, names: list[str]) -> tuple[dict[str, Curriculum], Array, dict[str, Any]]:
+    """The parts, flags for the validation rows that are states too, and the report."""
     if len(names) > MOST_PARTS:
         raise UserError(f"The recipe has {len(names):,} parts, and the limit is {MOST_PARTS}.")
     _check_alike(recipe.parts)
@@ -69,19 +68,25 @@ def _planned(recipe: Recipe, names: list[str]) -> tuple[dict[str, Curriculum], d
             )
     if (entries := sum(map(sum, stages))) > MOST_ENTRIES:
         raise UserError(f"The mix would have {entries:,} entries, and the limit is {MOST_ENTRIES:,}.")
-    return parts, {
-        "states": sum(part.states for part in parts.values()),
-        "validation_states": sum(part.manifest.validation_states for part in parts.values()),
-        "schedule_entries": entries,
-        "stages": [
-            {
-                name: {"entries": count, "passes": count / length, "share": count / sum(counts)}
-                for name, count, length in zip(names, counts, lengths, strict=True)
-            }
-            for counts in stages
-        ],
-        "validation_in_other_parts": _leaks(parts),
-    }
+    shared = _in_other_parts(parts)
+    seen = np.concatenate([shared[name] | part.in_training()[0] for name, part in parts.items()])
+    return (
+        parts,
+        seen,
+        {
+            "states": sum(part.states for part in parts.values()),
+            "validation_states": sum(part.manifest.validation_states for part in parts.values()),
+            "schedule_entries": entries,
+            "stages": [
+                {
+                    name: {"entries": count, "passes": count / length, "share": count / sum(counts)}
+                    for name, count, length in zip(names, counts, lengths, strict=True)
+                }
+                for counts in stages
+            ],
+            "validation_in_other_parts": {name: int(flags.sum()) for name, flags in shared.items()},
+        },
+    )
 
 
 def _check_alike(paths: Sequence[Path]) -> None:
@@ -108,24 +113,18 @@ def _counts(stage: Stage, lengths: Mapping[Path, int]) -> list[int]:
     return [int(count) + (index in favoured) for index, count in enumerate(exact)]
 
 
-def _leaks(parts: Mapping[str, Curriculum]) -> dict[str, int]:
-    """For each part, its validation rows that another has among its states."""
-    held_out = {name: part.fingerprints(part.validation()) for name, part in parts.items()}
-    wanted = np.concatenate(list(held_out.values()))
-    owners = np.arange(len(parts)).repeat(list(map(len, held_out.values())))
-    leaked = np.zeros(len(wanted), bool)
+def _in_other_parts(parts: Mapping[str, Curriculum]) -> dict[str, Array]:
+    """For each part, flags for its validation rows that another has among its states."""
+    held_out = [part.fingerprints(part.validation()) for part in parts.values()]
+    wanted, owners = np.concatenate(held_out), np.arange(len(parts)).repeat(list(map(len, held_out)))
+    found = np.zeros(len(wanted), bool)
     for index, part in enumerate(parts.values()):
-        size = max(1, _CHUNK_VALUES // sum(row.size for row in part.blank().values()))
-        others = np.flatnonzero(owners != index)
-        others = others[np.argsort(wanted[others])]  # A search for sorted values stays in the CPU's cache.
-        for start in range(0, part.states if len(others) else 0, size):
-            ids = np.arange(start, min(start + size, part.states))
-            leaked[others] |= among(wanted[others], part.fingerprints(part.rows(ids, np.zeros(len(ids), np.uint16))))
-    return {name: int(leaked[owners == index].sum()) for index, name in enumerate(parts)}
+        found[owners != index] |= among_states(wanted[owners != index], part)
+    return {name: found[owners == index] for index, name in enumerate(parts)}
 
 
 def _write(recipe: Recipe, folder: Path, names: list[str]) -> dict[str, Any]:
-    parts, report = _planned(recipe, names)
+    parts, seen, report = _planned(recipe, names)
     first_ids = np.cumsum([0, *(part.states for part in parts.values())]).tolist()
     streams = [Stream(*named, first, recipe.seed) for named, first in zip(parts.items(), first_ids, strict=False)]
     stages = [[part["entries"] for part in stage.values()] for stage in report["stages"]]
@@ -140,7 +139,7 @@ def _write(recipe: Recipe, folder: Path, names: list[str]) -> dict[str, Any]:
     manifest = seal(folder, rows, _schedule(streams, stages), [], report | baselines, summary | {"stages": stages})
     write_manifest(folder, manifest.model_copy(update={"most_showings": max(int(one.seen.max()) for one in streams)}))
     pass_audit(folder)
-    return report
+    return report | note_overlap(folder, seen)
 
 
 def _schedule(streams: Sequence[Stream], stages: Sequence[Sequence[int]]) -> Iterator[Array]:
@@ -152,10 +151,10 @@ def _schedule(streams: Sequence[Stream], stages: Sequence[Sequence[int]]) -> Ite
 
 
 def render_mix(report: dict[str, Any]) -> str:
-    leaks = [
-        f"WARNING: {count:,} validation rows of {name} are states of another part, which flatters its scores."
+    shared = [
+        f"{count:,} validation rows of {name} are states of another part."
         for name, count in report["validation_in_other_parts"].items()
         if count
     ]
     totals = f"{report['schedule_entries']:,} entries over {report['states']:,} states."
-    return "\n".join([table(stage_rows(report), STAGE_HEADER), "", totals, *leaks])
+    return "\n".join([table(stage_rows(report), STAGE_HEADER), "", totals, *shared])

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import yaml
 
-from cm6.config.loading import read_yaml
+from cm6.config.bounded import read_yaml
 from cm6.errors import UserError
 
 MOST_PARTS = 255

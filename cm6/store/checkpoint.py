@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor
 
 from cm6.errors import RunFailure, UserError
@@ -22,6 +23,9 @@ _KEYS = (
     *("format", "identity", "environment", "inexact", "step", "terminal", "ended", "deadline", "deadline_setting"),
     *("model", "optimizer", "rank_rng", "exposures", "breakdown", "metrics"),
 )
+_PLAIN = bool, int, float, complex, str, torch.dtype, torch.device
+# What it takes to load NumPy's numbers, which an optimizer's settings may be.
+_NUMPY: list[Any] = [np.float32().__reduce__()[0], np.dtype, *{type(np.dtype(code)) for code in "?bhilqBHILQefdFD"}]
 
 
 class DamagedCheckpoint(UserError):
@@ -32,8 +36,6 @@ def snapshot(value: Any) -> Any:
     """A copy in host memory that later steps can't change."""
     if isinstance(value, Tensor | np.ndarray):
         return torch.as_tensor(value).detach().to("cpu", copy=True)
-    if isinstance(value, np.float64):  # as from a scheduler's np.cos. It is a float, but would not load as one.
-        return float(value)
     if isinstance(value, dict):
         return {key: snapshot(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -52,7 +54,15 @@ def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
 
 def content_hash(value: Any) -> str:
     """A SHA-256 of names, types, shapes and values. Unlike one of the file, it doesn't depend on pickling."""
-    digest = hashlib.sha256()
+    return _hashed(value, hashlib.sha256())
+
+
+def quick_hash(value: Any) -> str:
+    """The same by XXH3, for where training waits."""
+    return _hashed(value, xxhash.xxh3_128())
+
+
+def _hashed(value: Any, digest: Any) -> str:
     for name, leaf in sorted(leaves(value), key=lambda pair: pair[0]):
         if isinstance(leaf, Tensor):
             digest.update(f"{name} {leaf.dtype} {tuple(leaf.shape)}\n".encode())
@@ -65,6 +75,16 @@ def content_hash(value: Any) -> str:
 def _bytes_of(tensor: Tensor) -> bytes:
     plain = tensor.detach().view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor.detach()  # NumPy has none.
     return plain.cpu().numpy().tobytes()
+
+
+def check_storable(state: Any) -> None:
+    """Refuse a value that would not load again, or not as what it was."""
+    for name, leaf in leaves(state):
+        if not (leaf is None or type(leaf) in _PLAIN or isinstance(leaf, Tensor | np.number | np.bool)):
+            raise UserError(
+                f"The task's {name} is a {type(leaf).__name__}, which no checkpoint can hold. "
+                "Keep tensors, numbers and text there, alone or in lists and dicts."
+            )
 
 
 def check_finite(checkpoint: Checkpoint, trained: Collection[str]) -> None:
@@ -88,7 +108,8 @@ def read_checkpoint(path: Path) -> Checkpoint:
     """Load and verify a checkpoint. torch.load alone accepts a flipped bit."""
     content = path.read_bytes()  # A file that can't be read just now is not a damaged one.
     try:
-        checkpoint = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+        with torch.serialization.safe_globals(_NUMPY):
+            checkpoint = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
         found = checkpoint if isinstance(checkpoint, dict) else {}
         hashes = {key: content_hash(value) for key, value in found.items() if key != "checksum"}
     except Exception as error:  # Damage can surface as nearly any type.

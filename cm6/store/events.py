@@ -15,6 +15,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 _HEAD = struct.Struct("<QI")  # a record's length and its CRC. The event follows, and then that one's CRC
 _CRC_BYTES = 4
+_OPENING_BYTES = 1 << 20
 
 
 class EventFile:
@@ -22,7 +23,8 @@ class EventFile:
 
     def __init__(self, folder: Path, first_step: int, opening: Sequence[Event]) -> None:
         for earlier in folder.glob("events.out.tfevents.*"):
-            cut_back(earlier, first_step)
+            if _is_ours(earlier):
+                cut_back(earlier, first_step)
         restart = Event(step=first_step, session_log=SessionLog(status=SessionLog.START))  # for a TensorBoard that runs
         self._opening = [Event(file_version="brain.Event:2"), restart, *opening]
         self._folder = folder
@@ -49,6 +51,12 @@ class EventFile:
 def _write(file: BinaryIO, event: Event) -> None:
     event.wall_time = time.time()
     RecordWriter(file).write(event.SerializeToString())
+
+
+def _is_ours(path: Path) -> bool:
+    """A user's own writer may log to the same folder. Each of cm6's files opens with the config and the charts."""
+    with path.open("rb") as file:
+        return b"config/text_summary" in (start := file.read(_OPENING_BYTES)) and b"custom_scalars__config__" in start
 
 
 def cut_back(path: Path, step: int) -> None:

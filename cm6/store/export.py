@@ -7,7 +7,7 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
-from cm6.files import atomic_folder, json_text, sha256_file
+from cm6.files import atomic_folder, sha256_file, write_bytes, write_json
 from cm6.store.folder import CONVERTED_RECORD, EXPORT_CONFIG, EXPORT_WEIGHTS
 from cm6.store.lineage import lineage, stored
 from cm6.store.weights import CONVERTED_FORMAT, EXPORT_FORMAT, Weights
@@ -21,7 +21,7 @@ def write_export(
         tensors = {name: tensor.contiguous() for name, tensor in (converted or weights.tensors).items()}
         saved = safetensors.torch.save(tensors, {"format": "pt"} if converted else None)
         for name, content in {EXPORT_WEIGHTS: saved, **more_files}.items():
-            (folder / name).write_bytes(content)
+            write_bytes(folder / name, content)
         config: dict[str, Any] = {
             "format": CONVERTED_FORMAT if converted else EXPORT_FORMAT,
             "identity": weights.identity,
@@ -33,5 +33,5 @@ def write_export(
             config["files_sha256"] = {name: sha256_file(folder / name) for name in more_files}
         if ancestors := lineage(weights.path, weights.identity):
             config["lineage"] = stored(ancestors, out)
-        (folder / (CONVERTED_RECORD if converted else EXPORT_CONFIG)).write_text(json_text(config))
+        write_json(folder / (CONVERTED_RECORD if converted else EXPORT_CONFIG), config)
     return {"step": weights.step, "files": sorted(file.name for file in out.iterdir())}

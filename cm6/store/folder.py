@@ -4,7 +4,7 @@ import fcntl
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -102,13 +102,36 @@ class RunFolder:
             return not lock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         return False
 
-    def write_status(self, state: State, step: int, cursor: int, reason: str) -> None:
-        write_json(self.status, {"state": state, "step": step, "cursor": cursor, "reason": reason}, self.guard)
+    def write_status(
+        self, state: State, step: int, cursor: int, reason: str, not_measured: Sequence[str] | None = None
+    ) -> None:
+        """`not_measured` stays what it was, unless it is given."""
+        if not_measured is None:
+            not_measured = _fields(self.status).get("not_measured", ())
+        status = {"state": state, "step": step, "cursor": cursor, "reason": reason}
+        write_json(self.status, status | ({"not_measured": not_measured} if not_measured else {}), self.guard)
 
     def write_failure(self, reason: str) -> None:
         """The step and the cursor stay those of the last status, which each save writes."""
-        last = read_json(self.status) if self.status.exists() else {}
+        last = _fields(self.status)
         self.write_status("failed", last.get("step", 0), last.get("cursor", 0), reason)
+
+    def is_run(self) -> bool:
+        return {"curriculum", "model", "train"} <= set(_fields(self.identity))
+
+    def require_own(self) -> None:
+        """Refuse a folder that isn't a run's, if a run would change a file in it."""
+        if self.is_run() or {"state", "step", "cursor", "reason"} <= set(_fields(self.status)):
+            return
+        records = self.config, self.status, self.identity, self.lineage, self.without, self.resumed_from, self.best
+        results = self.losses, self.weights, self.final_state, self.results
+        stop = [self.stop_file] if self.stop_file.exists() and self.stop_file.stat().st_size else []
+        for path in (*records, *results, *stop, *self.tensorboard.glob("*"), *self.path.glob("checkpoints/step-*")):
+            if os.path.lexists(path):
+                raise UserError(
+                    f"{self.path} is no run of cm6, and the run would overwrite or change {path}. "
+                    "Move that file, or choose another --run-dir."
+                )
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -158,6 +181,13 @@ class RunFolder:
             f"{self.path} is no longer the folder that this launch locked: it was removed, moved or replaced. "
             "Nothing more is written there."
         )
+
+
+def _fields(path: Path) -> dict[str, Any]:
+    """None of a file that is missing, or that is no JSON object."""
+    with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError, UserError):
+        return read_json(path)
+    return {}
 
 
 def export_record(path: Path) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from cm6.files import read_json, sha256_file, sync, write_json
 from cm6.store.checkpoint import Checkpoint, DamagedCheckpoint, read_checkpoint, write_checkpoint
 from cm6.store.folder import RunFolder
 from cm6.store.identity import Identity, describe, differences, identified_model, with_defaults
+from cm6.store.notes import note_of, read_note, write_note
 from cm6.upgrades import had_other_kernels
 
 _PATHS = "run.data", "run.dir", "run.stage_dir", "train.init_from", "train.without"
@@ -74,7 +75,11 @@ def _name_from(folder: RunFolder, path: Path) -> Path:
 def adopt(folder: RunFolder, named: Path, checkpoint: Checkpoint) -> None:
     """Make the checkpoint that --resume names the folder's newest. Later ones are set aside, and not deleted."""
     record = {"path": str(_name_from(folder, named)), "sha256": sha256_file(named)}
-    write_checkpoint(folder.checkpoint(checkpoint["step"]), checkpoint, folder.guard)
+    path, note = folder.checkpoint(checkpoint["step"]), read_note(named)
+    note_of(path).unlink(missing_ok=True)
+    write_checkpoint(path, checkpoint, folder.guard)
+    if note:
+        write_note(path, note, folder.guard)
     for step in folder.checkpoint_steps():
         if step > checkpoint["step"]:
             folder.checkpoint(step).replace(folder.checkpoint(step).with_suffix(".pt.superseded"))
@@ -85,10 +90,11 @@ def adopt(folder: RunFolder, named: Path, checkpoint: Checkpoint) -> None:
 def as_started(request: Request, named: Path | None) -> Config:
     """The config of a launch. A run that has begun keeps each of its settings that the user doesn't give."""
     asked = request.config()
-    folder = RunFolder(asked.run.dir) if asked.run.dir else None
+    if folder := RunFolder(asked.run.dir) if asked.run.dir else None:
+        folder.require_own()
     if named and not (folder and was_resumed_from(folder, named)):
         identity = read_checkpoint(named)["identity"]
-    elif folder and folder.identity.exists():
+    elif folder and folder.is_run():
         identity = read_json(folder.identity)
     else:
         return asked.with_absolute_paths()
@@ -103,10 +109,23 @@ def as_started(request: Request, named: Path | None) -> Config:
         del stored["model.kind"]
     left = {*_OF_ONE_LAUNCH, *(f"model.{name}" for name in Shape.model_fields if kind not in builtin.SHAPED)}
     config = request.config({key: value for key, value in stored.items() if key not in left})
-    if kept := differences(config.flat(), asked.flat()):
+    if kept := differences(config.flat(), request.config({"model.kind": config.model.kind}).flat()):
         note = describe(kept, "in the run", "by default")
         print(f"cm6: note: the run keeps the settings that it has: {note}.", file=sys.stderr)
-    return config.with_absolute_paths()
+    return _sparing_what_is_kept(config, folder).with_absolute_paths()
+
+
+def _sparing_what_is_kept(config: Config, folder: RunFolder | None) -> Config:
+    """What an earlier launch has kept for good joins `run.keep_steps`, whatever the new settings would keep."""
+    if not (folder and _latest_settings(config.run)):
+        return config
+    before, now = load_config(folder.config).run, config.run
+    best = folder.best.resolve() if before.keep_best and not now.keep_best else None
+    kept = [
+        one for one in folder.checkpoint_steps() if before.is_milestone(one) or folder.checkpoint(one).resolve() == best
+    ]
+    steps = sorted({*now.keep_steps, *(step for step in kept if step and not now.is_milestone(step))})
+    return config.model_copy(update={"run": now.model_copy(update={"keep_steps": tuple(steps)})})
 
 
 def patience(request: Request) -> timedelta:
@@ -120,9 +139,7 @@ def patience(request: Request) -> timedelta:
 def _latest_settings(asked: RunSettings) -> dict[str, Any]:
     """A config.yaml with no identity beside it is no run's."""
     folder = RunFolder(asked.dir or Path())
-    return (
-        load_config(folder.config).flat() if asked.dir and folder.identity.exists() and folder.config.exists() else {}
-    )
+    return load_config(folder.config).flat() if asked.dir and folder.is_run() and folder.config.exists() else {}
 
 
 def check_identity(saved: Identity, identity: Identity, folder: RunFolder) -> None:

@@ -11,6 +11,7 @@ from cm6.store.best import best_step, link_best
 from cm6.store.checkpoint import Checkpoint, write_checkpoint
 from cm6.store.folder import RunFolder
 from cm6.store.losses import files_of
+from cm6.store.notes import Note, note_of, write_note
 
 
 class Saver:
@@ -20,11 +21,20 @@ class Saver:
         """`approve` raises if a checkpoint must not be written. It too runs in the background."""
         self._folder, self._settings, self._approve = folder, settings, approve
         self._thread = ThreadPoolExecutor(1, "checkpoint")
-        self._writing: Future[float] | None = None
+        self._writing: Future[float | None] | None = None
 
     def save(self, checkpoint: Checkpoint) -> None:
         self.wait()
         self._writing = self._thread.submit(self._write, checkpoint)
+
+    def note(self, step: int, note: Note) -> None:
+        """It follows that step's checkpoint to the disk."""
+        self._writing = self._thread.submit(self._write_note, step, note, self._writing)
+
+    def _write_note(self, step: int, note: Note, before: Future[float | None] | None) -> float | None:
+        seconds = before.result() if before else None
+        write_note(self._folder.checkpoint(step), note, self._folder.guard)
+        return seconds
 
     def check(self) -> float | None:
         """If a write has ended since the last call, the seconds that it took."""
@@ -46,6 +56,7 @@ class Saver:
         try:
             for record in files_of(self._folder, checkpoint["traits"]["weighted"]):
                 sync(record)  # so that no checkpoint's cursor is ever ahead of them
+            note_of(path).unlink(missing_ok=True)  # of an earlier attempt at this step
             write_checkpoint(path, checkpoint, self._folder.guard)
         except OSError as error:
             self._folder.guard()
@@ -59,6 +70,7 @@ class Saver:
             link_best(self._folder, best)
         for old in set(unwanted_steps(kept, step, self._settings)) - {best}:
             self._folder.guard()
+            note_of(self._folder.checkpoint(old)).unlink(missing_ok=True)
             self._folder.checkpoint(old).unlink(missing_ok=True)
         return time.perf_counter() - started
 

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from cm6.audit.finishing import pass_audit
 from cm6.data.manifest import RowFormat
+from cm6.data.overlap import note_overlap
 from cm6.data.writer import seal
 from cm6.errors import UserError
 from cm6.text import limits, windows
@@ -52,4 +53,4 @@ class Cutting:
         summary |= {"theory_layout": "none", "theory_states": 0, "ordinary_positions_per_source": count}
         seal(folder, rows, windows.entries_for(ids), files, report | more, summary)
         pass_audit(folder)
-        return report
+        return report | note_overlap(folder)

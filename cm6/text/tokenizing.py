@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ import numpy as np
 from cm6.data.manifest import TOKENIZER, RowFormat, TokenizerFormat
 from cm6.data.writer import write_arrays
 from cm6.errors import UserError
-from cm6.files import atomic_folder, sha256_file
+from cm6.files import atomic_folder, sha256_file, write_bytes
 from cm6.parallel import Workers, worker_processes
 from cm6.text import corpus, limits, windows
 from cm6.text.cutting import Cutting
@@ -60,7 +59,7 @@ def prepare_text(
     reader = Reader([Path(source) for source in sources], field, id_field)
     with atomic_folder(Path(out)) as folder:
         path, end = find_tokenizer(str(tokenizer), end_token)
-        shutil.copyfile(path, stored := folder / TOKENIZER)
+        write_bytes(stored := folder / TOKENIZER, path.read_bytes())
         codec = Subwords(stored, end)
         vocabulary = limits.whole("The tokenizer's vocabulary", codec.size, 1, limits.MAX_VOCABULARY)
         sides = training, validation = [

@@ -87,6 +87,11 @@ class Windows(Curriculum):
         return {"x": self.val_x, "y": self.val_y}
 
     @property
+    def split_by_user(self) -> bool:
+        """Shards come with their own validation stream. Text is split by cm6."""
+        return not (self.manifest.rows.alphabet or self.manifest.rows.tokenizer)
+
+    @property
     def stride(self) -> int:
         return self.manifest.stride or 1
 

@@ -70,7 +70,7 @@ class Buffers:
         self._task, by_kind = task, defaultdict(list)
         for prefix, module in task.named_modules():
             for key, tensor in module.named_buffers(recurse=False, remove_duplicate=False):
-                if _can_change(tensor) and not getattr(module, "constant_buffers", False):
+                if can_be_written(tensor) and not getattr(module, "constant_buffers", False):
                     place = _Place(module, key, f"{prefix}.{key}".lstrip("."), tensor.shape, tensor.dtype)
                     by_kind[key in _STATISTICS and tensor.is_floating_point(), tensor.dtype, tensor.device].append(
                         place
@@ -103,8 +103,8 @@ class Buffers:
             kind.write(flat, tensors)
 
 
-def _can_change(tensor: Tensor) -> bool:
-    """A sparse or an expanded one can't be written to."""
+def can_be_written(tensor: Tensor) -> bool:
+    """A lazy, a sparse or an expanded one can't."""
     if is_lazy(tensor) or tensor.layout != torch.strided:
         return False
     return all(stride or size == 1 for stride, size in zip(tensor.stride(), tensor.shape, strict=True))

@@ -21,6 +21,7 @@ from cm6.tables import table
 from cm6.train.flops import peak_flops
 from cm6.train.launch import reporting_failure
 from cm6.train.prefetch import Batch
+from cm6.train.seams import Seam
 from cm6.train.setup import set_up
 from cm6.train.start import Start, begin, find_start
 from cm6.train.team import Team, join_team
@@ -32,12 +33,12 @@ _TIMED_STEPS = 20
 
 def check(request: Request, resume: Path | None, as_json: bool) -> None:
     with join_team(patience(request)) as team, reporting_failure(team, None):
-        report = _trial(_begin(request, team, resume))
+        report = _trial(*_begin(request, team, resume))
         if team.leader:
             print(json_text(report) if as_json else _render(report) + "\n", end="")
 
 
-def _begin(request: Request, team: Team, resume: Path | None) -> Training:
+def _begin(request: Request, team: Team, resume: Path | None) -> tuple[Training, Seam | None]:
     """Refuse now what the launch would refuse after its wait in the queue. A run that has ended is tried afresh."""
     with tempfile.TemporaryDirectory() as empty:
         setup = set_up(team.from_leader(lambda: as_started(request, resume)), team, count_flops=True)
@@ -74,13 +75,16 @@ def _time_steps(training: Training, batches: Iterator[Batch], steps: int) -> Tim
     return Timing((done - times[0]) / max(steps, 1), host_seconds, done - times[-1])
 
 
-def _trial(training: Training) -> dict[str, Any]:
+def _trial(training: Training, seam: Seam | None) -> dict[str, Any]:
     setup, first_step = training.setup, training.step
     config, team, plan = setup.config, setup.team, setup.plan
     left = plan.steps - first_step
     warm_up = min(_WARM_UP_STEPS[setup.hardware.device.type], left - 1)
     with training.batches() as batches:
-        _time_steps(training, batches, warm_up)
+        if seam and warm_up:
+            training.advance(next(batches))
+            seam.cross(training)
+        _time_steps(training, batches, first_step + warm_up - training.step)
         timing = _time_steps(training, batches, min(_TIMED_STEPS, left - warm_up))
     step_seconds = timing.step_seconds
     started = time.perf_counter()

@@ -1,31 +1,36 @@
 """Finds changing state that is no part of the step. Each process would have its own, and no checkpoint holds it."""
 
+import itertools
 import logging
 import random
+import site
 import sys
 from collections import deque
-from collections.abc import Container, Iterable, Iterator
-from types import ModuleType
+from collections.abc import Callable, Container, Iterable, Iterator
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
-from cm6.store.checkpoint import content_hash
+from cm6.store.checkpoint import quick_hash
 
 Fingerprints = dict[str, str]  # by what a message calls each thing
 
 _TORCHS_OWN = set(vars(nn.Module()))
-_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
-_NOT_THE_TASKS = (nn.Module, type, ModuleType, logging.Logger)
-_MODE, _BUFFERS = "training or requires_grad", "list of buffers"
+_SAVED = "state", "param_groups", "defaults", "_opt_called"  # of an optimizer. The last is for schedulers' warnings.
+_NOT_THE_TASKS = (nn.Module, Optimizer, LRScheduler, type, ModuleType, logging.Logger)
+_MODE, _BUFFERS, _GLOBAL, _CLASS = "training or requires_grad", "list of buffers", "global ", "class attribute "
 _DEEPEST = 3  # level of containers and objects that is looked into
+_LARGEST = 1024  # container or array outside the task. A larger one is taken for data.
 
 
-def fingerprints(task: nn.Module, but: Iterable[Tensor] = ()) -> Fingerprints:
-    """Of its tensors, modes and attributes, and the generators beside its class. `but` is those that may change."""
+def fingerprints(task: nn.Module, optimizers: Iterable[Optimizer] = (), but: Iterable[Tensor] = ()) -> Fingerprints:
+    """Of the plain values that they hold: in attributes, their classes and their own module. `but` may change."""
     things: dict[str, Any] = {}
     for prefix, module in task.named_modules():
         weights = dict(module.named_parameters(recurse=False))
@@ -35,27 +40,65 @@ def fingerprints(task: nn.Module, but: Iterable[Tensor] = ()) -> Fingerprints:
         own[_MODE] = [module.training, *(weight.requires_grad for weight in weights.values())]
         own[_BUFFERS] = " ".join(sorted(buffers))
         things |= {f"{prefix}.{name} ({type(module).__name__})".lstrip("."): value for name, value in own.items()}
-    beside = getattr(sys.modules.get(type(task).__module__), "__dict__", {})
-    things |= {f"global {name}": value for name, value in beside.items() if isinstance(value, _GENERATORS)}
+    for number, optimizer in enumerate(optimizers := list(optimizers)):
+        own = {name: value for name, value in vars(optimizer).items() if name not in _SAVED}
+        things |= {f"{name} {_owner(number, optimizer)}": value for name, value in own.items()}
+    things |= _outside([*task.modules(), *optimizers])
     free = {tensor.data_ptr() for tensor in but}
     states = {name: list(_states(value, _DEEPEST, free)) for name, value in things.items()}
-    return {name: content_hash(state) for name, state in states.items() if state}
+    return {name: quick_hash(state) for name, state in states.items() if state}
 
 
-def settles_at_first_use(name: str) -> bool:
-    """A lazy layer learns its sizes from the first batch, a table is made, or `forward` puts a part in eval mode."""
-    return any(sign in name for sign in ("(Lazy", f"{_MODE} (", f"{_BUFFERS} ("))
+def _owner(number: int, optimizer: Optimizer) -> str:
+    return f"(optimizer {number}, {type(optimizer).__name__})"
+
+
+def _outside(holders: list[Any]) -> dict[str, Any]:
+    """Of the task's own class, and of the others that are no library's."""
+    classes = {one for holder in holders for one in type(holder).__mro__ if _is_users(one)} | {type(holders[0])}
+    spaces = {f"{_CLASS}{one.__name__}.": vars(one) for one in classes}
+    homes = sorted({one.__module__ for one in classes if not one.__module__.startswith("cm6.")})
+    spaces[_GLOBAL] = {
+        name: one for home in homes for name, one in getattr(sys.modules.get(home), "__dict__", {}).items()
+    }
+    named = ((prefix + name, value) for prefix, space in spaces.items() for name, value in space.items())
+    return dict(part for name, value in named if not name.endswith("__") for part in _parts(name, value, _DEEPEST))
+
+
+def _is_users(kind: type) -> bool:
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    libraries = (*site.getsitepackages(), site.getusersitepackages(), f"{sys.base_prefix}/lib/python")
+    return not kind.__module__.startswith(("cm6.", "torch.")) and (
+        not file.startswith(libraries) if file else kind.__module__ == "__main__"
+    )
+
+
+def _parts(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
+    """Each item has a name of its own, so that a list which is only appended to, as a log is, doesn't change."""
+    if isinstance(value, dict | list | tuple):
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        for key, item in itertools.islice(items, _LARGEST if depth else 0):
+            yield from _parts(f"{name}[{key!r}]", item, depth - 1)
+    elif isinstance(value, Tensor | np.ndarray):
+        if not (isinstance(value, Tensor) and is_lazy(value)) and np.prod(value.shape) <= _LARGEST:
+            yield name, value
+    elif not hasattr(value, "__dict__") or isinstance(value, random.Random):
+        yield from [] if isinstance(value, deque) else [(name, value)]
+    elif not isinstance(value, _NOT_THE_TASKS) and (isinstance(value, SimpleNamespace) or _is_users(type(value))):
+        yield from _parts(name, vars(value), depth)
 
 
 def _states(value: Any, depth: int, free: Container[int] = ()) -> Iterator[Any]:
     if isinstance(value, Tensor):
         shared = value.layout == torch.strided and value.data_ptr() in free
         if not (shared or value.requires_grad):  # The second is a weight, or was just computed from one.
-            yield value.cpu().to_dense()
+            yield value.to("cpu", copy=True).to_dense()  # Once NumPy has seen a tensor, it can't be resized.
     elif isinstance(value, np.ndarray):
         yield value.tobytes()
     elif isinstance(value, bool | int | float | str | np.number):
         yield value
+    elif isinstance(value, itertools.count):
+        yield repr(value)
     elif isinstance(value, torch.Generator):
         yield value.get_state()
     elif isinstance(value, random.Random):
@@ -71,13 +114,39 @@ def _states(value: Any, depth: int, free: Container[int] = ()) -> Iterator[Any]:
         yield from _states(vars(value), depth, free)
 
 
-def complaint(before: Fingerprints, after: Fingerprints) -> str | None:
-    """What is new in `after`, such as a table made on first use, is no change."""
-    changed = [name for name in before if after.get(name) != before[name]]
-    if not changed:
-        return None
-    more = f" and {len(changed) - 1} more" if changed[1:] else ""
-    return (
-        f"The task changes its {changed[0]}{more} as it runs, so the run could not be exact. Keep state in buffers "
-        "that __init__ makes, change frozen weights in after_step, and draw from the global generators."
-    )
+class Watch:
+    """Follows a launch's fingerprints. A value may appear, as a table does at its first use, but not change."""
+
+    def __init__(self, first: Fingerprints, optimizers: Iterable[Optimizer] = ()) -> None:
+        self._first = self._last = first
+        saving = (pair for pair in enumerate(optimizers) if type(pair[1]).state_dict is not Optimizer.state_dict)
+        self._may_save_them = tuple(_owner(*pair) for pair in saving)
+
+    def restored(self, now: Fingerprints) -> None:
+        self._last = now
+
+    def complaint(self, now: Fingerprints, excused: Callable[[str], bool] = lambda _: False) -> str | None:
+        before, self._last = self._last, now
+        changed = [name for name in before if now.get(name) != before[name] and not name.endswith(self._may_save_them)]
+        if not (changed := [name for name in changed if not excused(name)]):
+            return None
+        more = f" and {len(changed) - 1} more" if changed[1:] else ""
+        return (
+            f"The task changes its {changed[0]}{more} as it runs, so the run could not be exact. Keep state in buffers "
+            "that __init__ makes or in an optimizer's state, change frozen weights in after_step, and draw from the "
+            "global generators."
+        )
+
+    def gained(self) -> Fingerprints:
+        """What a new launch wouldn't hold by itself, but for the later items of logs."""
+        new = {name: value for name, value in self._last.items() if self._first.get(name) != value}
+        return {name: value for name, value in new.items() if not (is_outside(name) and "[" in name)}
+
+
+def is_outside(name: str) -> bool:
+    return name.startswith((_GLOBAL, _CLASS))
+
+
+def settles_at_first_use(name: str) -> bool:
+    """A lazy layer learns its sizes, a table is made, a part is put in eval mode, or a message is printed once."""
+    return is_outside(name) or any(sign in name for sign in ("(Lazy", f"{_MODE} (", f"{_BUFFERS} ("))

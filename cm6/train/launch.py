@@ -13,7 +13,7 @@ from cm6.config.loading import Request
 from cm6.errors import RunFailure, UserError, explain, is_out_of_memory
 from cm6.store.folder import RunFolder
 from cm6.store.results import complete_results
-from cm6.store.resume import adopt, as_started, patience
+from cm6.store.resume import as_started, patience
 from cm6.task import Task
 from cm6.train.loop import train
 from cm6.train.observer import Observer
@@ -51,11 +51,9 @@ def launch(
                 print(f"The run in {folder.path} has ended, so there is nothing to train. Results: {folder.results}")
             return
         with reporting_failure(team, folder), explaining_truncation(setup.data, partial(_record_failure, team, folder)):
-            training = begin(setup, start)
-            if (named := start.named) and (checkpoint := start.checkpoint):
-                team.from_leader(lambda: adopt(folder, named, checkpoint))
+            training, seam = begin(setup, start)
             observer = held.enter_context(closing(Observer(training, folder)))
-            recorder = held.enter_context(closing(Recorder(training, folder, observer, start.lineage)))
+            recorder = held.enter_context(closing(Recorder(training, folder, observer, start, seam)))
             train(training, observer, recorder, Votes(training, folder, signals or Signals(), clock))
 
 

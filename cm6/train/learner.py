@@ -12,10 +12,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from cm6.config.settings import PlannedSettings
 from cm6.errors import RunFailure
-from cm6.store.checkpoint import Checkpoint, snapshot
+from cm6.store.checkpoint import Checkpoint
 from cm6.task import overrides
-from cm6.torch_private import compile_untimed, scale_each, stop_timing
-from cm6.train.buffers import Buffers, StepBuffers
+from cm6.torch_private import compile_untimed, hide_from_ddp, scale_each, stop_timing
+from cm6.train.buffers import Buffers, StepBuffers, can_be_written
 from cm6.train.collectives import refusing_collectives
 from cm6.train.device import Hardware
 from cm6.train.lane_sum import LaneSum, begin_gathering
@@ -72,6 +72,7 @@ class Learner:
         options = dict(_BATCHED_COPY)
         if compiled:
             options["bucket_cap_mb"] = 1024  # All gradients come at once, so smaller buckets would overlap nothing.
+        hide_from_ddp(self._lane, [name for name, one in self._lane.named_buffers() if not can_be_written(one)])
         ddp = DistributedDataParallel(self._lane, process_group=self._group, gradient_as_bucket_view=True, **options)
         ddp.broadcast_buffers = False
         stop_timing(ddp)
@@ -152,6 +153,7 @@ class Learner:
             norm = self.update(lr_scale, unused)
             with torch.no_grad():
                 self.task.after_step(step)
+        self.update.require_rates(lr_scale)
         return norm
 
     def state(self) -> dict[str, Any]:
@@ -161,7 +163,7 @@ class Learner:
     def restore(self, checkpoint: Checkpoint) -> None:
         load_tensors(self.task, checkpoint["model"])
         self.buffers.restore(checkpoint["model"] | (checkpoint["buffers"] or {}))
-        self.update.restore(snapshot(checkpoint["optimizer"]), snapshot(checkpoint["schedulers"]))
+        self.update.restore(checkpoint["optimizer"], checkpoint["schedulers"])
         for state, lane in zip(self.random_states, self.lanes, strict=True):
             # A run that moves from the CPU to a GPU has no CUDA state to bring, and keeps the seeded one.
             state.update({name: saved for name, saved in checkpoint["rank_rng"][lane].items() if saved is not None})

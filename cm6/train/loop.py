@@ -12,6 +12,7 @@ def train(training: Training, observer: Observer, recorder: Recorder, votes: Vot
     with training.batches() as batches:
         while decision.stop is None:
             training.advance(observer.pace.next_of(batches), midway=votes.cast)
+            recorder.after_step()
             observer.after_step()
             recorder.check_saves()
             decision = votes.decide()

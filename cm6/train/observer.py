@@ -34,17 +34,17 @@ class Observer:
         self._probe_steps = {0, *(step for steps in self._windows.values() for step in (steps[0] - 1, steps[-1]))}
 
     def start(self) -> None:
-        training, setup = self._training, self._training.setup
+        training, setup, step = self._training, self._training.setup, self._training.committed_step
         if setup.team.leader:
             if not fit_losses(self._folder, training.ledger.cursor, setup.traits.weighted):
-                training.proof.losses = Chains.begun(training.step, 1)
-            resumed = self._folder.checkpoint(training.step).exists()
+                training.proof.losses = Chains.begun(step, 1)
+            resumed = self._folder.checkpoint(step).exists()
             charts = layout(setup.curriculum, setup.traits.measures, mfu=bool(self.pace.peak_rows))
             texts = {"config": config_text(setup.config)}
             windows = (f"showing {n}: steps {steps[0]:,} to {steps[-1]:,}\n" for n, steps in self._windows.items())
             if self._theory is not None:
                 texts["theory_windows"] = "".join(windows) or "no theory"
-            self._dashboard = Dashboard(self._folder.tensorboard, training.step + 1 if resumed else 0, charts, texts)
+            self._dashboard = Dashboard(self._folder.tensorboard, step + 1 if resumed else 0, charts, texts)
             self.progress.say(_introduction(training))
         if training.step == 0:
             self._probe()
@@ -122,8 +122,8 @@ def _introduction(training: Training) -> str:
     if left_out := plan.schedule_entries - plan.cursor(plan.steps):
         cause = "train.max_steps" if plan.steps == plan.settings.max_steps else "train.tail: drop"
         lines.append(f"The last {left_out:,} of {plan.schedule_entries:,} entries are left out ({cause}).")
-    if training.step:
-        lines.append(f"Resuming after step {training.step:,}, at cursor {training.ledger.cursor:,}.")
+    if training.committed_step:
+        lines.append(f"Resuming after step {training.committed_step:,}, at cursor {training.ledger.cursor:,}.")
     if training.deadline is not None:
         lines.append(f"The deadline is {local_time(training.deadline)}.")
     if training.inexact:

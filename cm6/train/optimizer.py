@@ -1,7 +1,7 @@
 """From a gradient to new weights: clipping, the optimizers, and their rates."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -11,6 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from cm6.config.settings import PlannedSettings, UpdateSettings
 from cm6.errors import UserError
+from cm6.store.checkpoint import check_storable, leaves, quick_hash, snapshot
 from cm6.task import Task
 from cm6.train.muon import BatchedMuon, Compiler
 from cm6.train.tasks import in_users_code
@@ -29,6 +30,7 @@ class Update:
         self.optimizers, self._schedulers = (
             _checked(own) if self.own else (_standard(task, self.parameters, settings, bf16, compiler), {})
         )
+        _require_registered(self.optimizers, task)
         self._peaks = {name: [_peak(group) for group in one.param_groups] for name, one in self.optimizers.items()}
         self.rates: dict[str, float] = {}  # of each optimizer's first group, in the last step
         muon = self.optimizers.get("muon")
@@ -40,11 +42,9 @@ class Update:
 
     def __call__(self, lr_scale: float, unused: Sequence[nn.Parameter] = ()) -> Tensor:
         """Return the gradient's norm before clipping. `unused` come with a gradient of zeros, and don't move."""
-        for name, optimizer in self.optimizers.items():
-            if not self._schedulers:
-                for group, peak in zip(optimizer.param_groups, self._peaks[name], strict=True):
-                    group["lr"] = lr_scale * peak
-            self.rates[name] = optimizer.param_groups[0]["lr"]
+        for group, peak in self._unscheduled_groups():
+            group["lr"] = lr_scale * peak
+        self.rates = {name: optimizer.param_groups[0]["lr"] for name, optimizer in self.optimizers.items()}
         if self._batched:
             norm = self._batched.step([weight.grad for weight in self._others if weight.grad is not None], unused)
         else:
@@ -57,6 +57,19 @@ class Update:
         for scheduler in self._schedulers.values():
             scheduler.step()
         return norm
+
+    def _unscheduled_groups(self) -> Iterator[tuple[dict[str, Any], float]]:
+        """Each with its peak, if it is cm6 that sets the rates."""
+        for name, optimizer in self.optimizers.items() if not self._schedulers else ():
+            yield from zip(optimizer.param_groups, self._peaks[name], strict=True)
+
+    def require_rates(self, lr_scale: float) -> None:
+        """After the task's own code has run."""
+        if any(group["lr"] != lr_scale * peak for group, peak in self._unscheduled_groups()):
+            raise UserError(
+                "The task changes an optimizer's lr, which the next step's would replace. "
+                "Let optimizers() return (optimizer, scheduler)."
+            )
 
     def __str__(self) -> str:
         """Such as `Muon at 0.02 and AdamW at 0.003, clipped at 1`."""
@@ -77,11 +90,65 @@ class Update:
             raise UserError("its schedulers aren't the task's, whose code must have changed")
         for name, optimizer in self.optimizers.items():
             try:
-                optimizer.load_state_dict(optimizers[name])
+                _load_exactly(optimizer, optimizers[name])
             except (KeyError, ValueError) as error:
                 raise UserError(f"its optimizers don't fit the task's {name}, whose code must have changed") from error
         for name, scheduler in self._schedulers.items():
-            scheduler.load_state_dict(schedulers[name])
+            scheduler.load_state_dict(snapshot(schedulers[name]))
+
+    def rehearse(self) -> None:
+        """Refuse now what could never be resumed. It restores into copies, and so leaves no mark."""
+        check_storable(state := self.state())
+        for name, optimizer in self.optimizers.items() if self.own else ():
+            try:
+                _load_exactly(twin := _copied(optimizer), state["optimizer"][name])
+            except Exception as error:
+                raise UserError(f"{type(optimizer).__name__} can't load its own state_dict: {error!r}.") from error
+            loaded = dict(leaves(twin.state_dict()))
+            if any(quick_hash(loaded.get(key)) != quick_hash(leaf) for key, leaf in leaves(state["optimizer"][name])):
+                raise UserError(f"{type(optimizer).__name__} gives another state_dict than it has loaded. Mend that.")
+
+
+def _copied(optimizer: Optimizer) -> Optimizer:
+    """With the optimizers that it wraps. Loading binds new containers, and copy.copy would drop its attributes."""
+    twin = object.__new__(type(optimizer))
+    vars(twin).update(
+        {name: _copied(one) if isinstance(one, Optimizer) else one for name, one in vars(optimizer).items()}
+    )
+    return twin
+
+
+def _load_exactly(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    """load_state_dict casts each tensor to its parameter's type, which spoils fp32 master weights, and mangles text."""
+    optimizer.load_state_dict(snapshot(saved))
+    if type(optimizer).state_dict is Optimizer.state_dict:  # Otherwise what is saved may not be what it holds.
+        numbers = (number for group in saved["param_groups"] for number in group["params"])
+        weights = (weight for group in optimizer.param_groups for weight in group["params"])
+        for number, weight in zip(numbers, weights, strict=True):
+            if number in saved["state"]:
+                optimizer.state[weight] = _placed_like(optimizer.state[weight], saved["state"][number], weight.device)
+
+
+def _placed_like(loaded: Any, saved: Any, device: torch.device) -> Any:
+    """The saved values, on the devices that torch chose for them."""
+    if isinstance(saved, Tensor):
+        return saved.to(loaded.device if isinstance(loaded, Tensor) else device, copy=True)
+    if isinstance(saved, dict):
+        return {key: _placed_like(loaded.get(key), item, device) for key, item in saved.items()}
+    if isinstance(saved, list | tuple):
+        return type(saved)(_placed_like(*pair, device) for pair in zip(loaded, saved, strict=True))
+    return saved
+
+
+def _require_registered(optimizers: Mapping[str, Optimizer], task: Task) -> None:
+    """The trial has left a gradient on any tensor that the loss reaches and that the task doesn't list."""
+    registered = set(task.parameters())
+    held = (weight for one in optimizers.values() for group in one.param_groups for weight in group["params"])
+    if strays := [weight for weight in held if weight not in registered and weight.grad is not None]:
+        raise UserError(
+            f"The task optimizes a tensor of the shape {tuple(strays[0].shape)} that is none of its parameters(), so "
+            "it would be neither exchanged nor saved. Put it in an attribute, a ParameterList or a ModuleList."
+        )
 
 
 def _peak(group: dict[str, Any]) -> float:

@@ -55,12 +55,14 @@ class Scored:
         self.measures = _measures(*self._metrics)
         self._weights = torch.ones_like(self._loss) if weighted and losses.weights is None else None
         if losses.weights is not None:
-            self._weights = _by_row("weights", losses.weights, rows).detach()
+            self._weights = _by_row("weights", losses.weights, rows)
             if losses.weights.shape != losses.loss.shape:
                 raise UserError(
                     f"The task's weights have the shape {tuple(losses.weights.shape)} and its loss "
                     f"{tuple(losses.loss.shape)}. Give each loss a weight, such as with expand_as."
                 )
+            if self._weights.requires_grad:
+                raise UserError("The task's weights have a gradient, which cm6 can't follow. Detach them.")
         self.row_weights = self._weights if self._weights is None or self._weights.ndim == 1 else self._weights.sum(1)
 
     def values(self) -> Tensor:

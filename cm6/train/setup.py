@@ -67,7 +67,7 @@ def set_up(config: Config, team: Team, task: type[Task] | None = None, count_flo
             f"The schedule's {plan.schedule_entries:,} entries don't fill one step of {plan.step_size:,}, "
             "and train.tail is drop. Lower train.micro_batch, or keep the tail."
         )
-    if config.run.keep_best and not curriculum.manifest.validation_states:
+    if config.run.keep_best and curriculum.in_training()[1].all():
         raise UserError(f"run.keep_best goes by the validation loss, and {data} has no validation set.")
     if team.leader and not config.model.shaped:
         _note_unused_shape(config)
@@ -76,7 +76,14 @@ def set_up(config: Config, team: Team, task: type[Task] | None = None, count_flo
     loaded = _loaded_by(built)
     scorer = Scorer(built, device, hardware.bf16).to(device)
     trial = Trial(scorer, curriculum, plan, seed, device)
-    traits = team.gather(team.together(trial.traits))[0]
+    traits, *others = team.gather(team.together(trial.traits))
+    if rank := next((rank for rank, theirs in enumerate(others, 1) if theirs != traits), None):
+        if not config.run.allow_inexact:
+            raise UserError(
+                f"The task gives other losses on rank {rank} than on rank 0 for the same rows, so the result would not "
+                "be exact. Let nothing in it depend on the rank or on a generator of its own, or set run.allow_inexact."
+            )
+        mixed = sorted({*mixed, "arithmetic"})
     row_flops = flops_per_row(trial) if count_flops or peak_flops(hardware, team) else None
     return Setup(config, team, hardware, verified, curriculum, plan, scorer, traits, row_flops, mixed, loaded)
 

@@ -2,10 +2,10 @@
 
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
 from torch import Tensor
 
 import cm6
@@ -17,13 +17,14 @@ from cm6.store.checkpoint import Checkpoint, read_checkpoint
 from cm6.store.folder import RunFolder
 from cm6.store.identity import Identity, run_identity
 from cm6.store.lineage import Ancestor, lineage_from
-from cm6.store.proof import FIRST_STEPS
+from cm6.store.losses import read_losses
+from cm6.store.notes import Note, read_note
 from cm6.store.resume import check_identity, check_resumable, newest_sound, was_resumed_from
-from cm6.store.weights import Weights, load_parent, load_weights
-from cm6.train.arithmetic import known_differences
+from cm6.store.weights import Weights, load_parent
+from cm6.train.seams import Seam
 from cm6.train.setup import Setup
 from cm6.train.training import Training
-from cm6.upgrades import comparable_means, had_other_kernels
+from cm6.types import Array
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,9 @@ class Start:
     ended: bool = False
     checkpoint: Checkpoint | None = None
     named: Path | None = None  # the checkpoint's file, if --resume chose it
-    first_weights: dict[str, Tensor] | None = None  # of a fine-tune, if they are still at hand
+    note: Note | None = None
+    next_losses: Array = field(default_factory=lambda: np.empty(0))  # of the step after it, as far as they are on file
+    first_weights: dict[str, Tensor] | None = None  # of a fine-tune that begins
     lineage: Sequence[Ancestor] = ()
     deadline: float | None = None
 
@@ -54,30 +57,21 @@ def find_start(setup: Setup, folder: RunFolder, resume: Path | None, now: float,
     if resume and folder.identity.exists():
         earlier.append(read_json(folder.identity))
     identity, parent = _identify(setup, folder, earlier)
-    if not folder.identity.exists() and folder.config.exists():
-        raise UserError(f"The run would overwrite {folder.config}. Move that file, or choose another --run-dir.")
-    first_weights, ancestors = (
-        (parent.tensors, lineage_from(parent)) if parent else (_kept_at_step_0(folder, identity), [])
-    )
+    ancestors = lineage_from(parent) if parent else []
     if checkpoint:
-        return Start(identity, checkpoint["terminal"], checkpoint, resume, first_weights, ancestors)
+        step, plan = checkpoint["step"], setup.plan
+        entries = np.arange(plan.cursor(step), plan.cursor(step + 1))
+        # The folder's record may be of other steps than those that followed a checkpoint from elsewhere.
+        losses = np.full(len(entries), np.nan) if resume else read_losses(folder, entries).values["loss"]
+        note = read_note(resume or folder.checkpoint(step))
+        return Start(identity, checkpoint["terminal"], checkpoint, resume, note, losses, lineage=ancestors)
     if folder.status.exists() and folder.read_status().get("step"):
         raise UserError(
             f"{folder.path} has trained before, but its checkpoints are gone. "
             "Restore one from a copy, or start again in another --run-dir."
         )
-    deadline = setup.config.run.deadline
-    return Start(
-        identity, False, None, None, first_weights, ancestors, deadline_time(deadline, now) if deadline else None
-    )
-
-
-def _kept_at_step_0(folder: RunFolder, identity: Identity) -> dict[str, Tensor] | None:
-    with suppress(FileNotFoundError, UserError):
-        if parent := identity["train"]["init_from"]:
-            weights = load_weights(folder.checkpoint(0))
-            return weights.tensors if weights.sha256 == parent else None
-    return None
+    deadline = deadline_time(setting, now) if (setting := setup.config.run.deadline) else None
+    return Start(identity, first_weights=parent.tensors if parent else None, lineage=ancestors, deadline=deadline)
 
 
 def _read_resumable(path: Path) -> Checkpoint:
@@ -105,53 +99,28 @@ def _identify(setup: Setup, folder: RunFolder, earlier: list[Identity]) -> tuple
     return identity, parent
 
 
-def begin(setup: Setup, start: Start) -> Training:
-    training = Training(setup, start.identity, start.first_weights)
+def begin(setup: Setup, start: Start) -> tuple[Training, Seam | None]:
+    training, checkpoint = Training(setup, start.identity, start.first_weights), start.checkpoint
     training.deadline = start.deadline
-    if checkpoint := start.checkpoint:
-        try:
-            _resume(training, checkpoint, start.first_weights is not None or not start.identity["train"]["init_from"])
-        except UserError as error:
-            source = start.named or f"the checkpoint of step {checkpoint['step']:,}"
-            raise type(error)(f"Can't resume from {source}: {error}.") from error
-    return training
+    if not checkpoint:
+        return training, None
+    source = str(start.named or f"the checkpoint of step {checkpoint['step']:,}")
+    try:
+        setup.team.together(lambda: _resume(training, checkpoint))
+    except UserError as error:
+        raise type(error)(f"Can't resume from {source}: {error}.") from error
+    proof, held = training.proof, training.fingerprints()
+    missing = {name: value for name, value in proof.gained.items() if held.get(name) != value}
+    environment = checkpoint["environment"]
+    return training, Seam(
+        training.step, source, start.note, start.next_losses, missing, environment, proof.circumstances
+    )
 
 
-def _resume(training: Training, checkpoint: Checkpoint, at_first_weights: bool) -> None:
-    team, settings, environment = training.setup.team, training.setup.config.run, training.setup.hardware.environment()
-    changed = team.together(lambda: check_resumable(checkpoint, settings, environment))
+def _resume(training: Training, checkpoint: Checkpoint) -> None:
+    changed = check_resumable(checkpoint, training.setup.config.run, training.setup.hardware.environment())
+    training.restore(checkpoint)
     training.inexact = sorted({*training.inexact, *changed})
-
-    def restore() -> None:
-        team.together(lambda: training.restore(checkpoint))
-        if not checkpoint["step"]:
-            training.begun_by = cm6.__version__
-        team.together(training.admit_corrections)
-
-    if not at_first_weights:
-        restore()
-        training.proof.lacks("arithmetic")
-    else:
-        steps = min(checkpoint["step"], FIRST_STEPS, training.setup.plan.steps)
-        team.together(lambda: training.take_traits(**checkpoint["traits"]))
-        training.run_to(steps)
-        again, history = training.state_hash(), training.history
-        restore()
-        same = training.proof.first_steps in (None, again)
-        if "arithmetic" not in training.inexact:  # Otherwise the stored losses are of an arithmetic that it has left.
-            rows = ((row, training.history[name][:steps]) for name, row in history.items())
-            same &= all(comparable_means(now) == comparable_means(then) for now, then in rows)
-
-        def judge() -> None:
-            excused = settings.allow_inexact or had_other_kernels(checkpoint)
-            if not (same or excused):
-                raise UserError(
-                    f"the run's first {steps} steps give other bytes now, so the result would not be exact. "
-                    f"{known_differences(checkpoint, environment, training.circumstances)}. "
-                    "Go back to how the run began, or set run.allow_inexact=true"
-                )
-
-        team.together(judge)
-        if not all(team.gather(same)):
-            training.inexact = sorted({*training.inexact, "arithmetic"})
-        training.proof.first_steps = again
+    if not checkpoint["step"]:
+        training.begun_by = cm6.__version__
+    training.admit_corrections()

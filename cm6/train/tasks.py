@@ -70,7 +70,8 @@ def _import_file(path: Path) -> ModuleType:
 
 
 def _import_module(name: str) -> ModuleType:
-    _search(Path.cwd())
+    if importlib.util.find_spec(name.partition(".")[0]) is None:
+        _search(Path.cwd())  # Only then: it may be a stranger's, and torch imports optional packages wherever they are.
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:

@@ -20,9 +20,9 @@ from cm6.store.dashboard import Scores
 from cm6.store.identity import Identity
 from cm6.store.ledger import Ledger
 from cm6.store.losses import Exposures, RowValues
-from cm6.store.proof import FIRST_STEPS, Proof
-from cm6.train.arithmetic import circumstances
-from cm6.train.hidden_state import Fingerprints, complaint, fingerprints
+from cm6.store.proof import Proof
+from cm6.train.circumstances import circumstances
+from cm6.train.hidden_state import Fingerprints, Watch, fingerprints, is_outside
 from cm6.train.learner import Learner, Outcome
 from cm6.train.optimizer import lr_scale
 from cm6.train.prefetch import Batch, Feeder, Padding
@@ -32,9 +32,13 @@ from cm6.train.validation import Validator
 from cm6.types import Array
 from cm6.upgrades import corrected_since, corrections_text
 
+_EARLY_LOOKS = 2  # A value may appear in the first step, and the second shows whether it stays.
+
 
 class Training:
     """Every process holds one and calls its methods in the same order: most of them are collectives."""
+
+    last_outcome: Outcome
 
     def __init__(self, setup: Setup, identity: Identity, weights: dict[str, torch.Tensor] | None = None) -> None:
         self.setup, self.identity, settings = setup, identity, setup.config.train
@@ -43,7 +47,8 @@ class Training:
         self.learner = Learner(setup.scorer, setup.traits, setup.settings, setup.hardware, setup.team)
         self.validator = Validator(setup, self.learner.buffers)
         self.rows_interact = setup.traits.rows_interact  # until a checkpoint says how the run began
-        self._unchanging = self._fingerprints()
+        self.learner.update.rehearse()
+        self._watch = Watch(self.fingerprints(), self.learner.update.optimizers.values())
         self.ledger = Ledger(setup.curriculum)
         names = *setup.traits.measures, "gradient_norm"
         self.history: dict[str, list[float]] = {name: [] for name in names}  # by step
@@ -75,11 +80,11 @@ class Training:
         return feeder.batches(self.step + 1)
 
     def advance(self, batch: Batch, midway: Callable[[], None] = lambda: None) -> None:
-        self._uncommitted.append(self.learner.step(batch, self.lr_scale(self.step + 1), midway))
-        if self.step == 1 and self.learner.has_own_update:  # which the trial could not try
+        self.last_outcome = self.learner.step(batch, self.lr_scale(self.step + 1), midway)
+        self._uncommitted.append(self.last_outcome)
+        self._left_unused |= self.last_outcome.left_unused
+        if self.step <= _EARLY_LOOKS and self.learner.has_own_update:  # which the trial could not try
             self._require_no_hidden_state()
-        if self.step == FIRST_STEPS:
-            self.proof.first_steps = self.state_hash()
 
     def run_to(self, step: int, see: Callable[[Exposures], object] = lambda _: None) -> None:
         """Train with nothing recorded, as a recomputation does. `see` is given each stretch of steps."""
@@ -89,11 +94,6 @@ class Training:
                 self.advance(next(batches))
                 if (number % self.setup.config.run.log_every == 0 or number == step) and (exposures := self.commit()):
                     see(exposures)
-
-    def state_hash(self) -> str:
-        """Of the weights, and of the optimizers' tensors, in which the least change of a gradient shows."""
-        states = [optimizer.state_dict()["state"] for optimizer in self.learner.update.optimizers.values()]
-        return checkpoints.content_hash([self.learner.task.state_dict(), states])
 
     def corrections(self, version: str) -> list[str]:
         """Of that cm6's faults, those that the run is known to meet."""
@@ -121,24 +121,31 @@ class Training:
         outcomes, self._uncommitted = self._uncommitted, []
         if not outcomes:
             return None
-        self._left_unused |= any(outcome.left_unused for outcome in outcomes)
         norms = torch.stack([outcome.gradient_norm for outcome in outcomes]).tolist()
-        by_rank = zip(*self.setup.team.gather(_by_place(outcomes)), strict=True)
-        digests, *by_place = (np.concatenate(parts, axis=-2) for parts in by_rank)
+        digests, ids, ties, rows = self._in_schedule_order(outcomes)
         plan, start = self.setup.plan, self.ledger.cursor
-        ids, ties, columns = (plan.in_schedule_order(part).reshape(*part.shape[:-3], -1) for part in by_place)
-        taken = ids != EMPTY
-        ids, ties = ids[taken], ties[taken]
-        rows = RowValues.of(self.setup.traits.measures, np.where(ids == WITHHELD, np.nan, columns[:, taken]))
         _require_finite(self.committed_step + 1, plan.step_size, ids, rows, norms)
         self.ledger.record(ids, ties)
         for index, norm in enumerate(norms):
             step_rows = rows[index * plan.step_size : (index + 1) * plan.step_size]
-            self.proof.content = self.proof.content.extended(digests[index, :, 0].tolist())
+            self.proof.content = self.proof.content.extended(digests[index].tolist())
             self.proof.losses = self.proof.losses.extended([step_rows.digest()])
             for name, mean in (step_rows.known().means() | {"gradient_norm": norm}).items():
                 self.history[name].append(mean)
         return Exposures(start, ids, rows)
+
+    def last_losses(self) -> Array:
+        """As the record will have them."""
+        return self._in_schedule_order([self.last_outcome])[-1].values["loss"]
+
+    def _in_schedule_order(self, outcomes: list[Outcome]) -> tuple[Array, Array, Array, RowValues]:
+        """All processes' digests by step and lane, and the id, tie and values of each entry."""
+        by_rank, plan = zip(*self.setup.team.gather(_by_place(outcomes)), strict=True), self.setup.plan
+        digests, *by_place = (np.concatenate(parts, axis=-2) for parts in by_rank)
+        ids, ties, columns = (plan.in_schedule_order(part).reshape(*part.shape[:-3], -1) for part in by_place)
+        taken = ids != EMPTY
+        rows = RowValues.of(self.setup.traits.measures, np.where(ids == WITHHELD, np.nan, columns)[:, taken])
+        return digests[..., 0], ids[taken], ties[taken], rows
 
     def validate(self) -> Scores:
         self.setup.data.note_validation()
@@ -161,8 +168,6 @@ class Training:
         random_states = [state for states in setup.team.gather(learner.random_states) for state in states]
         if not setup.team.leader:
             return None
-        if self.step < FIRST_STEPS:
-            self.proof.first_steps = self.state_hash()
         exposures = self.ledger.reconciled(setup.plan.cursor(self.step))
         history = {name: np.array(row) for name, row in self.history.items()}
         contents: dict[str, Any] = {
@@ -182,7 +187,7 @@ class Training:
             "exposures": exposures | {"entries_not_trained": setup.plan.schedule_entries - self.ledger.cursor},
             "breakdown": self.ledger.breakdown(),
             "metrics": {"steps": history, "validations": self.validations, "probes": self.probes},
-            "proof": replace(self.proof, circumstances=self.circumstances).stored(),
+            "proof": replace(self.proof, circumstances=self.circumstances, gained=self._watch.gained()).stored(),
         }
         return checkpoints.snapshot(contents)
 
@@ -198,7 +203,7 @@ class Training:
         self.ledger.restore(checkpoint["exposures"], checkpoint["breakdown"], self.setup.plan.cursor(self.step))
         self.learner.restore(checkpoint)
         self.take_traits(**checkpoint["traits"])
-        self._unchanging = self._fingerprints()
+        self._watch.restored(self.fingerprints())
         self.deadline, self.proof, self.begun_by = checkpoint["deadline"], Proof.of(checkpoint), checkpoint["begun_by"]
 
     def take_traits(self, weighted: bool | None, rows_interact: bool | None) -> None:
@@ -211,18 +216,21 @@ class Training:
                 raise UserError(f"it began with rows_interact = {rows_interact}, and the task now says {declared}")
             self.rows_interact = rows_interact
 
-    def _fingerprints(self) -> Fingerprints:
+    def fingerprints(self) -> Fingerprints:
         learner = self.learner
         weights = learner.task.parameters() if learner.has_own_update else learner.update.parameters
-        return fingerprints(learner.task, but=[*weights, *learner.buffers.named().values()])
+        optimizers = learner.update.optimizers.values() if learner.update.own else ()
+        return fingerprints(learner.task, optimizers, but=[*weights, *learner.buffers.named().values()])
 
     def _require_no_hidden_state(self) -> None:
         """The task's own update may change what else is frozen, if it does so alike on every process."""
         learner, team = self.learner, self.setup.team
-        shared = checkpoints.content_hash(learner.task.state_dict()) if learner.has_own_update and team.size > 1 else ""
-        complaints, hashes = zip(*team.gather((complaint(self._unchanging, self._fingerprints()), shared)), strict=True)
+        shared = checkpoints.quick_hash(learner.task.state_dict()) if team.size > 1 else ""
+        complaint = self._watch.complaint(self.fingerprints(), lambda name: self.step == 1 and is_outside(name))
+        complaints, hashes = zip(*team.gather((complaint, shared)), strict=True)
         if changed := next(filter(None, complaints), None):
             raise RunFailure(changed)
+        checkpoints.check_storable(learner.update.state())
         if len(set(hashes)) > 1 and not self.setup.mixed:
             raise RunFailure(
                 f"The processes hold different weights after step {self.step:,}. Let after_step and the optimizers "

@@ -4,9 +4,9 @@ The trial leaves no mark on the task, but that its lazy layers have learned thei
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ from cm6.store.checkpoint import content_hash
 from cm6.task import Task, overrides
 from cm6.train.buffers import Buffers
 from cm6.train.collectives import refusing_collectives
-from cm6.train.hidden_state import complaint, fingerprints, settles_at_first_use
+from cm6.train.hidden_state import Watch, fingerprints, settles_at_first_use
 from cm6.train.prefetch import on_device
 from cm6.train.randomness import Purpose, drawing_from, seeded_state
 from cm6.train.scorer import Scored, Scorer
@@ -39,6 +39,7 @@ class Traits:
     measures: tuple[str, ...]  # the loss and the task's metrics
     weighted: bool
     rows_interact: bool
+    answer: str  # a hash of what one batch gave, which is the same on processes that compute alike
 
     @property
     def columns(self) -> int:
@@ -59,12 +60,12 @@ class Trial:
         _check_parts(task)
         if not len(self._entries):
             raise UserError("train.without has every state of the schedule, which leaves nothing to train on.")
-        measures, weighted = self._try_training()
+        measures, weighted, answer = self._try_training()
         self._try_validating()
         interact = self._rows_interact() if task.rows_interact is None else task.rows_interact
         if interact:
             self._try_one_row()
-        return Traits(measures, weighted, bool(interact))
+        return Traits(measures, weighted, bool(interact), answer)
 
     @property
     def _size(self) -> int:
@@ -87,31 +88,42 @@ class Trial:
 
     def learn_nothing(self, number: int, size: int, buffers: Buffers | None = None) -> tuple[Scored, bool]:
         """A forward and a backward pass on the batch of that number. Did a parameter get a gradient?"""
-        batch = self._rows_at(number * size + np.arange(size))
-        with self._occasion(number, buffers):
-            scored = Scored(self.scorer(self.scorer.task.augment(batch)), size)
-            scored.backward(size)
-        reached = any(weight.grad is not None for weight in self.scorer.parameters())
-        self.scorer.zero_grad()
-        return scored, reached
+        batch, reached = self._rows_at(number * size + np.arange(size)), set[str]()
 
-    def _try_training(self) -> tuple[tuple[str, ...], bool]:
+        def reach(name: str, _: Tensor) -> None:
+            if name in reached:
+                raise UserError(
+                    f"The task's {name} gets its gradient in several backward passes, which DDP can't exchange. "
+                    "Give torch's checkpoint use_reentrant=False."
+                )
+            reached.add(name)
+
+        with self._occasion(number, buffers), ExitStack() as hooks:
+            scored = Scored(self.scorer(self.scorer.task.augment(batch)), size)
+            for name, weight in self.scorer.task.named_parameters():
+                if weight.requires_grad and not is_lazy(weight):
+                    hooks.enter_context(weight.register_post_accumulate_grad_hook(partial(reach, name)))
+            scored.backward(size)
+        self.scorer.zero_grad()
+        return scored, bool(reached)
+
+    def _try_training(self) -> tuple[tuple[str, ...], bool, str]:
         """Two batches show what the task changes, and the second once more what it draws from elsewhere."""
         task, passes = self.scorer.task, []
-        seen, saved = fingerprints(task), set(task.state_dict())
+        watch, saved = Watch(fingerprints(task)), set(task.state_dict())
         lazy = [module for module in task.modules() if is_lazy(getattr(module, "running_mean", torch.empty(0)))]
         buffers = Buffers(task)  # One that the task makes as it runs is no part of these, and so must not change.
         for number in (0, 1, 1):
             passes.append(self.learn_nothing(number, self._size, buffers))
             for module in lazy:
                 module.reset_running_stats()  # type: ignore[operator]
-            before = {name: value for name, value in seen.items() if number or not settles_at_first_use(name)}
-            if changed := complaint(before, seen := fingerprints(task)):
+            now = fingerprints(task)
+            if changed := watch.complaint(now) if number else watch.complaint(now, settles_at_first_use):
                 raise UserError(changed)
         if made := set(task.state_dict()) - saved:
             raise UserError(f"The task makes its {min(made)} only as it runs. Make it in __init__, as it will be.")
         answers, reached = zip(*passes, strict=True)
-        if content_hash(answers[1].values()) != content_hash(answers[2].values()):
+        if (first := content_hash(answers[1].values())) != content_hash(answers[2].values()):
             raise UserError(
                 "The task gave other losses for the same batch and random state, so the run could not be exact. "
                 "It may have a generator of its own: draw from torch's, NumPy's or Python's global one."
@@ -121,11 +133,11 @@ class Trial:
                 f"The task's loss gave no parameter a gradient in {_BATCHES} batches, so it would learn nothing. "
                 "Look for detach, no_grad, item or argmax between the parameters and the loss."
             )
-        return answers[0].measures, any(answer.row_weights is not None for answer in answers)
+        return answers[0].measures, any(answer.row_weights is not None for answer in answers), first
 
     def _try_validating(self) -> None:
         """On the last batch, which may be a single row. Otherwise a fault in eval mode would show only after hours."""
-        rows, micro_batch = self.curriculum.validation(), self.plan.settings.micro_batch
+        rows, micro_batch = self.curriculum.held_out()[0], self.plan.settings.micro_batch
         if count := min(map(len, rows.values())):
             size = min(_ROWS, count % micro_batch or micro_batch)
             last = {name: array[-size:] for name, array in rows.items()}

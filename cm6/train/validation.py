@@ -6,7 +6,9 @@ import numpy as np
 import torch
 
 from cm6.errors import RunFailure
+from cm6.store.checkpoint import quick_hash
 from cm6.store.dashboard import Scores
+from cm6.store.identity import differences
 from cm6.store.losses import RowValues
 from cm6.train.buffers import Buffers
 from cm6.train.collectives import refusing_collectives
@@ -24,10 +26,10 @@ class Validator:
     buffers: Buffers
 
     def validate(self) -> Scores:
-        curriculum = self.setup.curriculum
-        if not (found := self.score_rows(curriculum.validation())):
+        rows, parts = self.setup.curriculum.held_out()
+        if not (found := self.score_rows(rows)):
             return {}
-        parts = {"all": np.ones(len(found), bool)} | curriculum.validation_parts()
+        parts = {"all": np.ones(len(found), bool)} | parts
         return {name: _scores(found[part]) for name, part in parts.items() if found.counted[part].any()}
 
     def probe(self) -> Scores:
@@ -49,8 +51,11 @@ class Validator:
         """
         team, size = self.setup.team, self.setup.config.train.micro_batch
         starts = range(0, min(map(len, rows.values())), size)
+        before = self._parameters()
         with self.setup.scorer.evaluating():
             own = [self._score_batch(rows, slice(start, start + size)) for start in starts[team.rank :: team.size]]
+        if changed := next(filter(None, team.gather(list(differences(before, self._parameters())))), None):
+            raise RunFailure(f"The task's forward changes its {changed[0]}. Do that in after_step.")
         by_rank = team.gather([(measures, values.cpu().numpy()) for measures, values in own])
         in_order = [by_rank[index % team.size][index // team.size] for index in range(len(starts))]
         if len(kinds := {(measures, len(values) > len(measures)) for measures, values in in_order}) > 1:
@@ -59,6 +64,9 @@ class Validator:
         if not in_order:
             return RowValues({"loss": np.empty(0)}, None)
         return RowValues.of(in_order[0][0], np.concatenate([values for _, values in in_order], 1, dtype=float))
+
+    def _parameters(self) -> dict[str, str]:
+        return {name: quick_hash(weight) for name, weight in self.setup.scorer.task.named_parameters()}
 
     def _score_batch(self, rows: Rows, part: slice) -> tuple[tuple[str, ...], torch.Tensor]:
         setup, device = self.setup, self.setup.hardware.device

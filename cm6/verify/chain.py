@@ -48,11 +48,18 @@ def verify(
                 broken = name
             else:
                 links.append({"link": name, "result": level, "detail": detail})
-    report = {"status": "FAIL" if broken else "PASS", "first_broken": broken, "full": full, "links": links}
     last = evidence.terminal or evidence.newest
-    return report | {
+    steps = last["step"] if last else evidence.results["steps"] if not broken and evidence.results else None
+    untrained = steps == 0 and any((link["link"], link["result"]) == ("step 0", "recomputed") for link in links)
+    return {
+        "status": "FAIL" if broken else "PASS" if evidence.recomputed_steps or untrained else "UNPROVEN",
+        "first_broken": broken,
+        "full": full,
+        "links": links,
+        "steps": steps,
+        "recomputed_steps": evidence.recomputed_steps,
         "inexact": last["inexact"] if last else None,
-        "not_measured": list(Proof.of(last).not_measured) if last else None,
+        "not_measured": [*Proof.of(last).not_measured, *Proof.of(last).unmeasured_seams()] if last else None,
     }
 
 
@@ -80,12 +87,16 @@ def _reason(error: Exception) -> str:
 def render_verification(report: dict[str, Any]) -> str:
     links, broken = report["links"], report["first_broken"]
     rows = [(link["link"], link["result"], "" if link["link"] == broken else link["detail"]) for link in links]
+    details = {link["link"]: link["detail"] for link in links}
+    lines = [f"The run is not exact: {why_inexact(report['inexact'])}."] if report["inexact"] else []
+    if report["not_measured"]:
+        lines.append(f"Not measured while it trained: {', '.join(report['not_measured'])}.")
+    count = f"{report['recomputed_steps']:,}" + ("" if report["steps"] is None else f" of {report['steps']:,}")
     if broken:
-        reason = next(link["detail"] for link in links if link["link"] == broken)
-        verdict = printable(f"FAIL: the first broken link is {broken}: {reason}.")
+        verdict = f"FAIL: the first broken link is {broken}: {details[broken]}. {count} steps were recomputed."
+    elif report["status"] == "PASS":
+        verdict = f"PASS: no link that was checked is broken, and {count} steps were recomputed."
+        verdict += " --full recomputes them all." * (report["recomputed_steps"] < report["steps"])
     else:
-        verdict = "PASS: no link that was checked is broken."
-        verdict += "" if report["full"] else " Only --full recomputes the whole run."
-    if report["inexact"]:
-        verdict += f"\nThe run is not exact: {why_inexact(report['inexact'])}."
-    return f"{table(rows, ('link', 'result', ''))}\n\n{verdict}"
+        verdict = f"UNPROVEN: the records agree, but {count} steps were recomputed: {details['replay']}."
+    return "\n".join([table(rows, ("link", "result", "")), "", *lines, printable(verdict)])

@@ -38,6 +38,7 @@ class Evidence:
     steps: list[int] = field(default_factory=list)  # whose checkpoints are kept. A live run may drop one at any time
     newest: Checkpoint | None = None  # once the checkpoints have passed
     terminal: Checkpoint | None = None  # kept, or else recomputed
+    recomputed_steps: int = 0
 
     @cached_property
     def identity(self) -> Identity:

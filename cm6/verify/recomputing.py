@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -13,14 +14,17 @@ from cm6.store.identity import describe, differences
 from cm6.store.lineage import lineage, pretrained_sha256
 from cm6.store.losses import Exposures, read_losses
 from cm6.store.parting import first_differing_step, first_differing_value
+from cm6.store.proof import Proof
 from cm6.store.results import final_state_sha256
 from cm6.store.weights import load_weights
-from cm6.train.arithmetic import known_differences
+from cm6.train.circumstances import known_differences
 from cm6.train.replay import rebuilt
 from cm6.train.tasks import load_tensors
 from cm6.train.training import Training
 from cm6.upgrades import corrections_text
 from cm6.verify.evidence import Broken, CannotCheck, Evidence, Finding, Level
+
+_PRUNED = "the run has deleted a checkpoint meanwhile"
 
 
 class Recomputation:
@@ -72,7 +76,8 @@ class Recomputation:
         if not kept:
             return "not checked", "its checkpoint is not kept"
         self._begin(kept)
-        return self._judged(kept, f"the {whose} weights" if sha256 else "from the seed")
+        level, remark = self._judged(kept)
+        return level, remark or (f"the {whose} weights" if sha256 else "from the seed")
 
     def _begin(self, kept: Checkpoint | None) -> None:
         """Give a fine-tune its first weights."""
@@ -88,30 +93,45 @@ class Recomputation:
     def replay(self) -> Finding:
         if self._obstacle:
             return "not checked", self._obstacle
-        return self._replay_all() if self._evidence.full else self._replay_last()
+        return self._replay_all() if self._evidence.full else self._replay_some()
 
-    def _replay_last(self) -> Finding:
-        evidence, settings = self._evidence, self._evidence.config.run
-        start, end = evidence.checkpoint(evidence.steps[-2]) if evidence.steps[1:] else None, evidence.newest
-        if not (start and end):
+    def _replay_some(self) -> Finding:
+        """The last interval, and across each seam from the kept checkpoint before it to the one after."""
+        evidence, kept = self._evidence, self._evidence.steps
+        if not (evidence.newest and kept[1:]):
             return "not checked", "it needs two kept checkpoints, or --full"
-        if end["step"] - start["step"] > (settings.checkpoint_every or end["step"]) and settings.keep_last == 1:
-            return "not checked", "the checkpoint before the last is not kept, so use --full"
-        self._training.restore(start)
-        return self._judged(end, f"steps {start['step'] + 1:,} to {end['step']:,}", start["environment"]["cm6"])
+        seams = [step for step, _ in Proof.of(evidence.newest).seams]
+        wanted = [(a, b) for a, b in pairwise(kept) if b == kept[-1] or any(a <= seam <= b for seam in seams)]
+        stretches: list[list[int]] = []
+        for first, last in wanted:
+            if not (stretches and stretches[-1][1] == first):
+                if not (start := evidence.checkpoint(first)):
+                    return "not checked", _PRUNED
+                self._training.restore(start)
+                stretches.append([first, first])
+                since = start["environment"]["cm6"]
+            if not (end := evidence.checkpoint(last)):
+                return "not checked", _PRUNED
+            level, remark = self._judged(end, since)
+            if level != "recomputed":
+                return level, remark
+            stretches[-1][1], evidence.recomputed_steps = last, evidence.recomputed_steps + last - first
+        listed = ", ".join(f"{first + 1:,} to {last:,}" for first, last in stretches)
+        return "recomputed", f"steps {listed}" + f", across {len(seams):,} seam(s)" * bool(seams) + remark
 
     def _replay_all(self) -> Finding:
         evidence, training = self._evidence, self._training
         if not self._at_first_weights:
             self._begin(None)
         for kept in filter(None, map(evidence.checkpoint, evidence.steps)):
-            self._judged(kept, "", kept["begun_by"])
+            self._judged(kept, kept["begun_by"])
         if not evidence.terminal and (results := evidence.results):
             training.run_to(min(results["steps"], evidence.plan.steps), self._compare_losses)
             training.validate()
             training.inexact = results["inexact"]
-            training.proof.lacks(*results.get("not_measured", ()))
+            training.proof.not_measured = tuple(results.get("not_measured", ()))
             evidence.terminal = training.checkpoint("finished" if training.step == evidence.plan.steps else "deadline")
+        evidence.recomputed_steps = training.step
         return "recomputed", f"all {training.step:,} steps"
 
     def _compare(self, kept: Checkpoint) -> None:
@@ -134,7 +154,7 @@ class Recomputation:
                 step = (exposures.start + wrong.argmax()) // self._evidence.plan.step_size + 1
                 raise Broken(f"step {step:,} gives other losses than those on file")
 
-    def _judged(self, kept: Checkpoint, what: str, since: str = cm6.__version__) -> Finding:
+    def _judged(self, kept: Checkpoint, since: str = cm6.__version__) -> Finding:
         """Other hardware may round differently, which breaks a link only where all of them are asked for.
 
         `since` is the earliest cm6 that may have taken these steps.
@@ -150,9 +170,11 @@ class Recomputation:
             changes = differences(kept["environment"] | {"cm6": ""}, here | {"cm6": ""})
             if changes and not self._evidence.full:
                 return "not checked", f"this machine gives other bytes: {describe(changes, 'in the run', 'here')}"
-            raise Broken(f"{broken}. {known_differences(kept, here, now)}") from broken
+            raise Broken(
+                f"{broken}. {known_differences(kept['environment'], Proof.of(kept).circumstances, here, now)}"
+            ) from broken
         corrections = self._training.corrections(since)
-        return "recomputed", what + (f"; but {corrections_text(corrections)}" if corrections else "")
+        return "recomputed", f"; but {corrections_text(corrections)}" if corrections else ""
 
     def weights_at(self, step: int) -> tuple[Level, dict[str, torch.Tensor] | str]:
         """The run's weights, or why they aren't known."""

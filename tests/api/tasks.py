@@ -6,7 +6,9 @@ import types
 import numpy as np
 import torch
 from torch import nn
+from torch.ao.quantization import PerChannelMinMaxObserver
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 import cm6
 
@@ -59,6 +61,8 @@ class Strided(cm6.Task):
         super().__init__()
         self.norm = nn.BatchNorm2d(1).eval().requires_grad_(False)
         self.convolutions = nn.Sequential(nn.Conv2d(1, 2, 3), nn.Conv2d(2, 8, 4)).to(memory_format=torch.channels_last)
+        self.register_buffer("sparse", torch.eye(4).to_sparse(), persistent=False)
+        self.register_buffer("expanded", torch.ones(1).expand(4))
         self.turned, self.sliced = nn.Parameter(torch.randn(4, 8).T), nn.Parameter(torch.randn(4, 16).T[::2])
         self.complex = nn.Parameter(torch.randn(4, 8, dtype=torch.cfloat).T)
 
@@ -108,6 +112,7 @@ class Broken(Plain):
         super().__init__(data)
         self.fault, self.calls, self.rng, self.generator = fault, 0, np.random.default_rng(0), torch.Generator()
         self.register_buffer("mean", torch.eye(2).to_sparse() if fault == "sparse buffer" else torch.zeros(()))
+        self.observer = PerChannelMinMaxObserver(1) if fault == "observer" else nn.Identity()
         self.helper = types.SimpleNamespace(calls=0)
         self.norm = nn.SyncBatchNorm(1) if fault == "sync" else nn.Identity()
         self.table = nn.Embedding(9, 2, sparse=fault == "sparse", max_norm=9 if fault == "max_norm" else None)
@@ -118,7 +123,7 @@ class Broken(Plain):
             open("/no/such/weights")  # noqa: PTH123, SIM115
 
     def forward(self, batch):
-        loss = super().forward(batch | {"image": self.norm(batch["image"])})
+        loss = super().forward(batch | {"image": self.observer(self.norm(batch["image"]))})
         match self.fault:
             case "growing buffer":
                 self.mean = torch.cat([self.mean.flatten(), loss.detach()])
@@ -134,6 +139,13 @@ class Broken(Plain):
                 self.helper.calls += 1
             case "validation" if not self.training:
                 return loss.mean()
+            case "rank":
+                return loss * (1 + torch.distributed.get_rank())
+            case "learned weights":
+                return cm6.Losses(loss, weights=loss)
+            case "reentrant":
+                image = batch["image"].requires_grad_()
+                return loss + checkpoint(self.net, image, use_reentrant=True).sum(1)
             case "detached":
                 return loss.detach()
             case "detached and asked for":

@@ -160,6 +160,9 @@ FAULTS = {
     "new buffer": r"changes its first \(Broken\)",
     "new running buffer": r"changes its last \(Broken\)",
     "constant buffer": r"changes its mean \(Broken\)",
+    "learned weights": "weights have a gradient",
+    "reentrant": "in several backward passes.*use_reentrant=False",
+    "observer": "changes the shape or type of its buffer observer.min_val",
     "detached": "gave no parameter a gradient",
     "detached and asked for": "gave no parameter a gradient",
     "counter": r"changes its calls \(Broken\)",
@@ -205,11 +208,14 @@ def test_a_mistake_is_named_in_one_line_and_nothing_is_written(run_of, mistake):
     assert not run.path.exists()
 
 
-def test_under_torchrun_every_rank_refuses_and_one_says_why(run_of):
-    run = run_of("Broken", "model.options.fault=counter")
+@pytest.mark.parametrize(
+    ("fault", "message"), [("counter", "changes its calls"), ("rank", "gives other losses on rank 1")]
+)
+def test_under_torchrun_every_rank_refuses_and_one_says_why(run_of, fault, message):
+    run = run_of("Broken", f"model.options.fault={fault}")
     with run.start() as job:
         assert job.wait() == 1
-        assert job.output.count("cm6: error: The task changes its calls") == 1
+        assert job.output.count(f"cm6: error: The task {message}") == 1
         assert "tasks.py" not in job.output
     assert not run.path.exists()
 

@@ -164,7 +164,7 @@ def test_verify_recomputes_each_mean_from_the_rows_weights_and_a_branch_takes_th
     assert cm6("branch", run.path, "--without", tmp_path / "late.txt", "--out", tmp_path / "new", "--json")["from_step"]
     branch = Run(tmp_path / "new", run.data, twin("Tokens", without=late).settings).train()
     assert branch.result == twin("Tokens", without=late).train().result
-    assert cm6("verify", branch.path, "--json")["status"] == "PASS"
+    assert cm6("verify", branch.path, "--trust-code", "--json")["status"] == "PASS"
 
     change = cm6("effect", run.path, branch.path, "--trust-code", "--json")["withheld"]["mean_change"]
     before, after = (plain_loop(one)[0].plain(batch_of(late)).item() for one in (run, branch))

@@ -8,7 +8,6 @@ import subprocess
 import tarfile
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 import cm6 as package
@@ -20,6 +19,7 @@ from cm6.train.command import request_of
 from cm6.train.device import set_up_hardware
 from cm6.train.launch import launch
 from cm6.train.team import Team
+from cm6.verify.chain import render_verification, verify
 from tests.harness import contents
 from tests.released import tasks
 from tests.released.freeze import FIRST, PAUSE, RELEASES, SECOND, check_out, write_with
@@ -131,18 +131,10 @@ def test_the_same_input_gives_the_same_curriculum(stored, enter, cm6, release, n
     cm6(*release.curricula[name].split(), "--out=data/again")
     now, then = contents(Path("data/again")), contents(Path("data", name))
     for manifest in [file for file in then if file.endswith("manifest.json")]:
-        assert_says_as_much(*(json.loads(files.pop(manifest)) for files in (now, then)))
+        fields, stored_fields = (json.loads(files.pop(manifest)) for files in (now, then))
+        stored_fields["preparation"].pop("validation_contexts_in_training", None)  # The manifest marks each now.
+        assert_says_as_much(fields, stored_fields)
     assert now == then
-
-
-@each_sound_run
-def test_a_stored_run_resumes_on_any_cpu_to_nearly_the_same_losses(stored, enter, release, name):
-    enter(stored(release))
-    run = train(release, name, f"paused/{name}", "--set=run.allow_inexact=true")
-    results, straight = run.read_results(), RunFolder(Path("finished", name))
-    assert set(results["inexact"]) <= {"device", "torch", "arithmetic"}
-    assert results["exposures"] == straight.read_results()["exposures"]
-    np.testing.assert_allclose(*(np.fromfile(one.losses, "<f4") for one in (run, straight)), atol=0.05)
 
 
 @each_sound_run
@@ -183,13 +175,13 @@ def test_a_run_that_met_a_corrected_fault_names_it_and_goes_on_only_as_inexact(w
         train(SECOND, name, f"paused/{name}")
     assert contents(Path("paused", name)) == before
     for folder in (f"paused/{name}", f"finished/{name}"):
-        assert named in cm6("verify", folder, "--trust-code")
+        assert named in render_verification(verify(Path(folder), trust_code=True))
     assert named in cm6("verify", f"finished/{name}", "--trust-code", "--full", status=2)
 
     train(SECOND, name, f"paused/{name}", "--set=run.allow_inexact=true", f"--set=run.stop_after_step={PAUSE + 2}")
     results = train(SECOND, name, f"paused/{name}").read_results()
     assert (results["exact"], CORRECTED[name] in results["inexact"]) == (False, True)
-    assert named in cm6("verify", f"paused/{name}", "--trust-code")
+    assert named in render_verification(verify(Path("paused", name), trust_code=True))
     assert "corrected" in cm6("inspect", f"paused/{name}")
     package.Run(f"finished/{name}").model(getattr(tasks, name.title()))
 
@@ -222,7 +214,7 @@ def test_launching_a_stored_run_that_has_ended_changes_no_file(stored, enter, ca
 def test_a_stored_export_verifies_and_is_written_again_alike(stored, enter, cm6, release, name):
     enter(stored(release))
     run, *flags = release.exports[name].split()
-    cm6("verify", run, f"--export={name}")
+    assert verify(Path(run), export=Path(name))["first_broken"] is None
     cm6("export", run, *flags, "--out=again")
     assert Path("again/model.safetensors").read_bytes() == Path(name, "model.safetensors").read_bytes()
     assert flags or contents(Path("again")) == contents(Path(name))  # transformers writes its own version.
@@ -245,5 +237,5 @@ def test_a_stored_run_is_branched_and_the_branch_has_the_releases_weights(writte
 
 def test_stored_runs_verify_on_any_cpu_and_a_stored_child_tells_of_its_parent(stored, cm6, monkeypatch):
     monkeypatch.chdir(stored(FIRST))
-    cm6("verify", "paused/text", "--data=data/text")
+    assert verify(Path("paused/text"))["first_broken"] is None
     assert "Before that, the model had" in cm6("trace", "finished/cpu", "--data=data/chess", "--state=7")

@@ -77,9 +77,11 @@ def test_a_lineage_that_is_cut_short_breaks_its_link(family, cm6, tmp_path):
     assert cm6("verify", path.parent, "--json", status=1)["first_broken"] == "earlier training"
 
 
-def test_a_child_is_measured_at_a_resume_while_its_first_weights_are_at_hand(reference, new_run, tmp_path):
+def test_a_child_is_measured_at_a_resume_with_neither_its_parent_nor_its_step_0(reference, new_run, tmp_path):
     parent = shutil.copy(reference.checkpoint(5), tmp_path / "parent.pt")
-    runs = [new_run(*SHORT, f"train.init_from={parent}").train("run.stop_after_step=3") for _ in range(2)]
+    straight, run = (new_run(*SHORT, f"train.init_from={parent}") for _ in range(2))
+    straight.train(), run.train("run.stop_after_step=3")
     parent.unlink()
-    runs[1].checkpoint(0).unlink()
-    assert [run.train().report.get("not_measured") for run in runs] == [None, ["arithmetic"]]
+    run.checkpoint(0).unlink()
+    assert run.train().result == straight.result
+    assert run.newest()["proof"]["seams"] == ((3, True),)

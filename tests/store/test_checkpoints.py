@@ -203,7 +203,7 @@ def test_resume_stays_applied_in_a_moved_run_and_applies_again_if_nothing_else_i
 def test_another_programs_results_are_refused(run):
     run.path.mkdir()
     run.results.write_text('{"accuracy": 1}')
-    with pytest.raises(UserError, match=r"training_results\.json: format is not"):
+    with pytest.raises(UserError, match=r"is no run of cm6.*training_results\.json"):
         run.train()
 
 

@@ -153,7 +153,7 @@ def test_a_failed_fsync_deletes_no_older_checkpoint(new_run, reference, monkeypa
         patch.setattr(files, "sync", failing)
         with pytest.raises(RunFailure, match="Input/output error"):
             run.train()
-    assert sorted(run.path.glob("checkpoints/*")) == [run.checkpoint(0), run.checkpoint(5)]
+    assert sorted(run.path.glob("checkpoints/*.pt*")) == [run.checkpoint(0), run.checkpoint(5)]
     assert run.train().result == reference.result
 
 

@@ -26,4 +26,5 @@ def test_a_pause_and_a_change_of_process_count_change_nothing(data, text_data, t
     assert moved.train().result == straight.train().result
     assert moved.losses.read_bytes() == straight.losses.read_bytes()
     reseeded.train("run.stop_after_step=2").rewrite_newest(lambda checkpoint: checkpoint["rank_rng"].reverse())
-    assert reseeded.train().result[0] != straight.result[0]
+    assert reseeded.train("run.allow_inexact=true").result[0] != straight.result[0]
+    assert reseeded.report["inexact"] == ["arithmetic"]

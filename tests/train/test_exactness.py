@@ -57,8 +57,9 @@ def test_without_the_random_state_a_resume_differs(new_run, device, monkeypatch)
         restore(learner, checkpoint | {"rank_rng": [state | {dropped: None} for state in checkpoint["rank_rng"]]})
 
     monkeypatch.setattr(Learner, "restore", forgetful)
-    straight, paused = (new_run(f"run.device={device}") for _ in range(2))
+    straight, paused = (new_run(f"run.device={device}", "run.allow_inexact=true") for _ in range(2))
     assert paused_three_times(paused).result[0] != straight.train().result[0]
+    assert (paused.report["exact"], straight.report["exact"]) == (False, True)
 
 
 def test_a_resume_at_every_step_changes_nothing(run, reference):

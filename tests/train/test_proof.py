@@ -40,7 +40,7 @@ def test_an_edit_that_changes_the_arithmetic_is_refused_or_marked(own, cm6):
     run = own("run").train("run.stop_after_step=5")
     before = contents(run.path)
     edit(run, "nn.GELU()", "nn.GELU('tanh')")
-    with pytest.raises(UserError, match=r"first 3 steps give other bytes.*the sha256 of mine\.py is"):
+    with pytest.raises(UserError, match=r"step 6 gives other losses.*the sha256 of mine\.py is"):
         run.train()
     assert contents(run.path) == before
     run.train("run.allow_inexact=true", "run.stop_after_step=7").train()

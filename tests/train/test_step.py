@@ -10,7 +10,6 @@ from torch.nn import functional
 
 from cm6.data.gather import gather
 from cm6.data.plan import EMPTY
-from cm6.store.proof import FIRST_STEPS
 from cm6.train.prefetch import Feeder
 from cm6.train.randomness import drawing_from, seeded_state
 from cm6.train.setup import set_up
@@ -123,7 +122,7 @@ def test_a_step_never_waits_for_the_gpu(run):
 
 def assert_never_waits(config):
     with training_of(config) as training, training.batches() as batches:
-        for _ in range(FIRST_STEPS):  # whose state is hashed
+        for _ in range(3):  # At first, cm6 looks for hidden state.
             training.advance(next(batches))
         torch.cuda.set_sync_debug_mode("error")
         try:

@@ -61,6 +61,9 @@ def test_a_moved_run_passes_and_nothing_is_written(copy, cm6):
 def test_without_trust_the_task_is_not_run(copy, cm6):
     found = results_of(check(copy, trust_code=False))
     assert {name for name in found if found[name] == "not checked"} == {"step 0", "replay"}
+    report = cm6("verify", copy.path, status=3)
+    assert report.splitlines()[-1].startswith("UNPROVEN: the records agree, but 0 of 10 steps were recomputed")
+    assert "PASS" not in report
     assert "add --trust-code" in cm6("verify", copy.path, "--full", status=2)
     assert "Say where with --data" in cm6("verify", copy.path, "--data", copy.path, status=2)
     assert "is not a run" in cm6("verify", copy.data, status=2)

@@ -1,11 +1,13 @@
 """What `cm6 eval` is asked to score, and the doing of it."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from cm6.chess.context import DEFAULT_RATING
 from cm6.chess.decisions import Decisions
@@ -71,9 +73,11 @@ def evaluate(request: Request) -> dict[str, Any]:
         if request.held_out or request.test:
             split = _split(leaves, request.test)
         if by_default:
-            report["validation"] = _by_part(leaves, partial(evaluate_validation, policy))
+            ends = np.cumsum([leaf.manifest.validation_states for leaf in leaves])
+            left_out = np.split(curriculum.in_training()[1], ends[:-1])
+            report["validation"] = _by_part(leaves, map(partial(evaluate_validation, policy), leaves, left_out))
         if by_default or request.theory:
-            report["theory"] = _by_part(leaves, partial(evaluate_theory, policy))
+            report["theory"] = _by_part(leaves, map(partial(evaluate_theory, policy), leaves))
         if (by_default or request.theory) and not (report["theory"] or report.get("validation")):
             lacks = "no theory and no validation set" if by_default else "no theory"
             raise UserError(f"The curriculum has {lacks} to score. Give --games or --puzzles instead.")
@@ -101,6 +105,6 @@ def _split(leaves: list[Decisions], test: bool) -> tuple[int, float]:
     return split
 
 
-def _by_part(leaves: list[Decisions], score: Callable[[Decisions], dict[str, Any]]) -> dict[str, Any]:
+def _by_part(leaves: list[Decisions], scores: Iterable[dict[str, Any]]) -> dict[str, Any]:
     names = [f"{number} {leaf.folder.name} " if leaves[1:] else "" for number, leaf in enumerate(leaves)]
-    return {name + key: one for name, leaf in zip(names, leaves, strict=True) for key, one in score(leaf).items()}
+    return {name + key: one for name, score in zip(names, scores, strict=True) for key, one in score.items()}

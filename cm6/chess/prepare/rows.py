@@ -17,11 +17,11 @@ from cm6.chess.prepare.recipe import Recipe
 from cm6.chess.rows import NO_PROMOTION, ORIGIN, SERIALIZED_SLOTS
 from cm6.chess.schedule import DEFAULT_SEED, Labels, Order, paired_entries, summary
 from cm6.data.manifest import RowFormat
+from cm6.data.overlap import note_overlap
 from cm6.data.sources import open_arrays
 from cm6.data.writer import seal, write_arrays
 from cm6.errors import UserError
 from cm6.files import atomic_folder
-from cm6.hashing import among
 from cm6.types import Array
 
 LAYOUT = "rows"
@@ -61,14 +61,13 @@ def prepare_rows(
 
     # A tie can put any square into x.
     vocabulary = max(NO_PROMOTION, *(1 + int(given[key].max(initial=0)) for key in ("x", "val_x")))
-    contexts, val_contexts = _context_hashes(given["x"]), _context_hashes(given["val_x"])
+    contexts = _context_hashes(given["x"])
     report = {
         "states": len(contexts),
         "theory_states": len(theory),
-        "validation_states": len(val_contexts),
+        "validation_states": len(given["val_x"]),
         "vocabulary": vocabulary,
         "repeated_contexts": int(np.count_nonzero(np.diff(np.sort(contexts)) == 0)),
-        "validation_contexts_in_training": int(among(val_contexts, contexts).sum()),
     }
     with atomic_folder(Path(out)) as folder:
         write_arrays(folder, _chunks(given, contexts))
@@ -76,6 +75,7 @@ def prepare_rows(
         rows = RowFormat(layout=LAYOUT, vocabulary=vocabulary)
         manifest = seal(folder, rows, entries, [name], report, summary(labels, order))
         pass_audit(folder, users_own=True)
+        report |= note_overlap(folder)
     return report | {"schedule_entries": manifest.schedule_entries}
 
 

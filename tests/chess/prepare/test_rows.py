@@ -55,7 +55,7 @@ def test_repeated_contexts_are_reported_and_kept_and_the_vocabulary_is_the_datas
     arrays |= {"val_x": arrays["x"][:4].copy(), "val_y": arrays["y"][:4]}
     arrays["val_x"][0, 9] = 7000
     report = prepare(arrays)
-    assert (report["states"], report["repeated_contexts"], report["validation_contexts_in_training"]) == (100, 2, 3)
+    assert (report["states"], report["repeated_contexts"], report["validation_in_training"]) == (100, 2, 3)
     assert report["vocabulary"] == 7001
 
 

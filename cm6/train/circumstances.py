@@ -1,4 +1,4 @@
-"""The test at a resume: do the run's first steps still give the same bytes? And if not, what is known to differ?"""
+"""What is known to differ, for the message when a step gives other bytes than it did."""
 
 import os
 import re
@@ -10,16 +10,14 @@ import numpy as np
 import torch
 
 from cm6.files import sha256_file
-from cm6.store.checkpoint import Checkpoint
 from cm6.store.identity import describe, differences
-from cm6.store.proof import Proof
 from cm6.task import Task
 
 _VARIABLES = re.compile(r"(MKL|OMP|GOMP|KMP|OPENBLAS|ONEDNN|DNNL|ATEN|CUBLAS|CUDNN|NVIDIA_TF32|TORCH_ALLOW)\w*")
 
 
 def circumstances(task: Task) -> dict[str, str]:
-    """The usual suspects. No list could be complete, which is why the steps themselves are recomputed."""
+    """The usual suspects. No list could be complete, which is why the step itself is measured."""
     found = {name: value for name, value in os.environ.items() if _VARIABLES.fullmatch(name)}
     found |= {"NumPy": np.__version__, "the precision of fp32 products": torch.get_float32_matmul_precision()}
     classes = {one for module in task.modules() for one in type(module).__mro__}
@@ -30,10 +28,11 @@ def circumstances(task: Task) -> dict[str, str]:
     return found
 
 
-def known_differences(checkpoint: Checkpoint, environment: dict[str, str], now: dict[str, str]) -> str:
-    """A sentence, without its full stop."""
-    then = Proof.of(checkpoint).circumstances
-    changes = differences(checkpoint["environment"], environment) | differences(then or now, now)
+def known_differences(
+    there: dict[str, str], then: dict[str, str] | None, here: dict[str, str], now: dict[str, str]
+) -> str:
+    """Between two environments, each with its circumstances. It is a sentence without its full stop."""
+    changes = differences(there, here) | differences(then or now, now)
     if not changes:
-        return "Nothing that cm6 notes differs, so look at the code that the task calls and at the libraries"
+        return "Nothing that cm6 notes differs, so look for hidden state, and at the code that the task calls"
     return f"What is known to differ: {describe(changes, 'in the run', 'now', most=8)}"

@@ -1,0 +1,205 @@
+"""A resumed run has the bytes of an unbroken one, or is refused with the cause."""
+
+import itertools
+import shutil
+import sys
+
+import pytest
+import torch
+
+from benchmarks.job import CHECKOUT
+from cm6 import Run as Opened
+from cm6 import prepare_arrays
+from cm6.errors import RunFailure, UserError
+from cm6.store.notes import note_of
+from cm6.train.optimizer import Update
+from cm6.train.seams import Seam
+from cm6.verify.chain import verify
+from tests.api.tasks import some_arrays
+from tests.harness import DEVICES, STEPS, Run, contents, flip_bit
+
+
+@pytest.fixture(scope="module")
+def arrays(tmp_path_factory):
+    prepare_arrays(
+        some_arrays(50), folder := tmp_path_factory.mktemp("seams") / "data", validation=some_arrays(9, 1), passes=3
+    )
+    return folder
+
+
+@pytest.fixture
+def hidden(arrays, tmp_path):
+    """Runs of ten steps. Each launch imports the task's file anew, as a new process would."""
+    numbers = itertools.count(1)
+
+    def run_of(name, *settings, **options):
+        chosen = (f"model.options.{key}={value}" for key, value in options.items())
+        kind = f"model.kind={CHECKOUT}/tests/train/hidden.py:{name}"
+        return Run(tmp_path / f"run {next(numbers)}", arrays, (kind, *chosen, *settings))
+
+    return run_of
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("kind", "dtype"),
+    [("master weights", "bfloat16"), ("NAdam", "float64"), ("NumPy", "float32"), ("saving", "float32")],
+)
+def test_an_optimizer_comes_back_with_its_types_and_bytes(hidden, kind, dtype, device):
+    straight, paused = (hidden("Optimized", f"run.device={device}", kind=kind, dtype=dtype) for _ in range(2))
+    assert paused.train("run.stop_after_step=4").train().result == straight.train().result
+    for run in (straight, paused):
+        assert verify(run.path, trust_code=True)["status"] == "PASS"
+
+
+@pytest.mark.parametrize("where", ["log", "late table"])
+def test_a_log_and_a_table_that_is_made_late_are_no_state(hidden, where):
+    straight, paused = (hidden("Keeping", where=where) for _ in range(2))
+    assert paused.train("run.stop_after_step=6").train().result == straight.train().result
+
+
+BEFORE_STEP_1 = {
+    ("Optimized", "kind=unloadable"): "Unloadable can't load its own state_dict",
+    ("Optimized", "kind=lossy"): "Lossy gives another state_dict",
+    ("Optimized", "kind=function"): r"param_groups\.0\.rule is a builtin_function",
+    ("Optimized", "kind=hook"): "a scheduler that cm6 wasn't given",
+    ("Keeping", "where=class"): r"changes its class attribute Keeping\.calls",
+    ("Keeping", "where=global"): "changes its global CALLS",
+    ("Keeping", "where=list"): r"changes its global TALLY\[0\]",
+    ("Keeping", "where=namespace"): r"changes its global SETTINGS\['calls'\]",
+    ("Keeping", "where=count"): r"changes its count \(Keeping\)",
+    ("Keeping", "where=global count"): "changes its global COUNT",
+    ("Stray",): r"a tensor of the shape \(\) that is none of its parameters",
+}
+
+
+@pytest.mark.parametrize("task", BEFORE_STEP_1, ids=" ".join)
+def test_what_could_never_be_resumed_is_refused_before_anything_is_written(hidden, task):
+    run = hidden(task[0], *(f"model.options.{option}" for option in task[1:]))
+    with pytest.raises(UserError, match=BEFORE_STEP_1[task]):
+        run.train()
+    assert not run.path.exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message", "kept"),
+    [
+        ("Optimized", {"kind": "counting"}, r"changes its steps \(optimizer 0, Counting\)", [0]),
+        ("Optimized", {"kind": "rate hook"}, "changes an optimizer's lr", [0]),
+        ("Keeping", {"where": "late mean"}, r"changes its mean \(Keeping\)", [0, 5]),
+        ("Keeping", {"where": "clamp"}, r"forward changes its net\.3\.bias", [0, 5]),
+    ],
+)
+def test_what_shows_only_in_training_stops_the_run_at_the_first_look(hidden, name, options, message, kept):
+    run = hidden(name, **options)
+    with pytest.raises((UserError, RunFailure), match=message):
+        run.train()
+    assert run.checkpoint_steps() == kept
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("Optimized", {"kind": "forgetting"}, r"had come to hold its steps \(optimizer 0, Forgetting\)"),
+        ("Keeping", {"where": "late mean"}, r"had come to hold its mean \(Keeping\)"),
+        ("Keeping", {"where": "first mean"}, r"had come to hold its mean \(Keeping\)"),
+        ("Keeping", {"where": "closure"}, "step 5 gives other weights|step 5 gives other losses"),
+    ],
+)
+def test_what_no_checkpoint_holds_is_refused_at_the_seam_and_changes_no_file(hidden, name, options, message):
+    run = hidden(name, **options).train("run.stop_after_step=4")
+    before = contents(run.path)
+    with pytest.raises(UserError, match=f"Can't resume from the checkpoint of step 4: .*({message})"):
+        run.train()
+    assert contents(run.path) == before
+
+
+def test_an_edit_to_a_helper_that_only_trained_weights_feel_is_refused(arrays, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    helper = tmp_path / "seams_helper.py"
+    helper.write_text("def limited(logits):\n    return logits.clamp(-99, 99)\n")
+    (tmp_path / "mine.py").write_text(
+        "import seams_helper, torch\nfrom tests.api.tasks import Plain\n"
+        "class Mine(Plain):\n"
+        "    def __init__(self, data):\n"
+        "        super().__init__(data)\n"
+        "        self.net[3].weight.data *= 0\n"
+        "        self.net.register_forward_hook(lambda module, inputs, logits: seams_helper.limited(logits))\n"
+    )
+    settings = (
+        f"model.kind={tmp_path / 'mine.py'}:Mine",
+        "train.lr=0.1",
+        "train.warmup_steps=8",
+        "train.decay_fraction=0",
+    )
+    run = Run(tmp_path / "run", arrays, settings).train("run.stop_after_step=8")
+    helper.write_text("def limited(logits):\n    return logits.clamp(-2, 2)\n")
+    del sys.modules["seams_helper"]
+    early = Run(tmp_path / "early", arrays, settings).train("run.stop_after_step=3")
+    assert early.losses.read_bytes() == run.losses.read_bytes()[: 3 * 16 * 4]
+    with pytest.raises(UserError, match="step 9 gives other losses"):
+        run.train()
+    del sys.modules["seams_helper"]
+
+
+@pytest.mark.parametrize("fault", [None, ["die_after_flushing", 8]])
+def test_a_restore_that_is_broken_on_purpose_is_noticed_after_a_pause_and_after_a_kill(run, monkeypatch, fault):
+    with run.start("run.stop_after_step=" + "5" * (not fault), fault=fault) as job:
+        job.wait()
+    monkeypatch.setattr(Update, "restore", lambda *_: None)
+    with pytest.raises(UserError, match="step 6 gives other weights or buffers than it did"):
+        run.train()
+    assert run.train("run.allow_inexact=true").report["inexact"] == ["arithmetic"]
+
+
+def test_verify_replays_across_each_seam_and_finds_one_that_was_let_through(new_run, cm6, monkeypatch):
+    sound, broken = (new_run().train("run.stop_after_step=7") for _ in range(2))
+    sound.train("run.stop_after_step=12").train()
+    report = cm6("verify", sound.path)
+    assert "steps 6 to 15, 21 to 23, across 2 seam(s)" in report
+    assert f"13 of {STEPS} steps were recomputed" in report.splitlines()[-1]
+    with monkeypatch.context() as patch:
+        patch.setattr(Update, "restore", lambda *_: None)
+        patch.setattr(Seam, "_difference", lambda *_: None)
+        assert broken.train().report["exact"]
+    assert cm6("verify", broken.path, "--json", status=1)["first_broken"] == "replay"
+
+
+@pytest.mark.parametrize("harm", [lambda path: path.unlink(), flip_bit])
+def test_without_its_note_a_seam_is_not_measured_which_the_results_do_not_show(run, reference, cm6, harm):
+    harm(note_of(run.train("run.stop_after_step=7").checkpoint(7)))
+    assert run.train("run.stop_after_step=9").train().result == reference.result
+    assert run.read_status()["not_measured"] == ["the seam after step 7"]
+    assert "Not measured while it trained: the seam after step 7." in cm6("verify", run.path)
+
+
+def test_without_its_note_a_resume_compares_the_losses_on_file(run):
+    run.train("run.stop_after_step=7").checkpoint(7).unlink()
+    note_of(run.checkpoint(5)).unlink()
+    run.rewrite_newest(lambda checkpoint: checkpoint["model"]["squares"].add_(torch.randn(64, 16)))
+    with pytest.raises(UserError, match="step 6 gives other losses"):
+        run.train()
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_the_step_ahead_is_never_recorded_and_cannot_fail_a_pause(hidden, processes):
+    sound, fussy = hidden("Fussy").train("run.stop_after_step=4"), hidden("Fussy")
+    assert (sound.losses.stat().st_size, note_of(sound.checkpoint(4)).exists()) == (4 * 16 * 4, True)
+    assert fussy.torchrun("run.stop_after_step=5", processes=processes).state == ("paused", 5)
+    assert not note_of(fussy.checkpoint(5)).exists()
+
+
+def test_a_note_goes_with_its_checkpoint_to_a_branch_and_to_a_new_folder_and_is_deleted_with_it(
+    reference, new_run, cm6, tmp_path
+):
+    states = Opened(reference.path).exposures()["state"].tolist()
+    (tmp_path / "late.txt").write_text(str(next(state for state in states[12 * 16 :] if states.count(state) == 1)))
+    first = cm6("branch", reference.path, "--without", tmp_path / "late.txt", "--out", tmp_path / "branch", "--json")
+    assert (first["from_step"], first["first_difference"]) == (10, 13)
+    branch = Run(tmp_path / "branch", reference.data).train(f"train.without={tmp_path / 'late.txt'}")
+    resumed = new_run().train("run.keep_last=1", resume=reference.checkpoint(10))
+    assert (branch.newest()["proof"]["seams"], resumed.newest()["proof"]["seams"]) == (((10, True),),) * 2
+    assert list(resumed.path.glob("checkpoints/*")) == [resumed.checkpoint(STEPS)]
+    shutil.copy(reference.checkpoint(10), tmp_path / "alone.pt")
+    assert new_run().train(resume=tmp_path / "alone.pt").read_status()["not_measured"]

@@ -99,7 +99,7 @@ def _kill(job: Job, run: RunFolder, processes: int, moment: str, victim: str, rn
     wait_for(lambda: len(job.workers()) == processes or not job.running, "the workers to start")
     workers = job.workers()
     if moment != "start-up":
-        wait_for(lambda: "Training a" in job.output or not job.running, "training to start")
+        wait_for(lambda: "Training " in job.output or not job.running, "training to start")
         wait_for(lambda: _saved_step(run) >= step or not job.running, f"step {step}")
     time.sleep(delay)
     if moment == "save":

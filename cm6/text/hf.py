@@ -4,7 +4,9 @@ import inspect
 import json
 import os
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
+from unittest import mock
 
 import torch
 from pydantic import Json, JsonValue
@@ -24,6 +26,7 @@ os.environ["USE_HUB_KERNELS"] = "NO"
 
 with needing_extra("hf"):
     import transformers
+    from transformers import masking_utils
 
     from cm6.text.subwords import pieces_sha256, published_file, read_tokenizer
 
@@ -56,7 +59,9 @@ class HuggingFace(Task):
         self.train()
 
     def forward(self, batch: dict[str, Tensor]) -> Losses:
-        return Losses(cross_entropy(self.model(batch["x"], use_cache=False).logits.float(), batch["y"]))
+        with nullcontext() if torch.compiler.is_compiling() else _one_sequence_a_row():
+            logits = self.model(batch["x"], use_cache=False).logits
+        return Losses(cross_entropy(logits.float(), batch["y"]))
 
     def reader(self) -> Callable[[Tensor], Tensor]:
         """From a row of tokens to the logits of the next. While the row only grows, the work on it is kept."""
@@ -77,6 +82,11 @@ class HuggingFace(Task):
         """GPT-2's linear layers are of a class of their own."""
         head = self.model.get_output_embeddings()
         return [weight for weight in self.decayed() if weight.ndim == 2 and weight is not getattr(head, "weight", None)]
+
+
+def _one_sequence_a_row() -> AbstractContextManager[object]:
+    """With no mask and no cache, transformers would wait for the GPU to learn whether a row packs several."""
+    return mock.patch.object(masking_utils, "find_packed_sequence_indices", lambda position_ids: None)
 
 
 def _published(options: _Options) -> dict[str, Any]:

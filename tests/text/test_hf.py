@@ -21,6 +21,7 @@ from cm6.train.tasks import load_tensors
 from tests.harness import DEVICES, Run, flip_bit
 from tests.test_project import without
 from tests.text.corpora import PLANTED, jsonl, saved_tokenizer
+from tests.train.test_step import assert_never_waits
 
 GPT2 = {"n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 16}
 LLAMA = "{model_type: llama, hidden_size: 16, intermediate_size: 24, num_hidden_layers: 2, num_attention_heads: 2, "
@@ -63,6 +64,11 @@ def test_a_fine_tune_starts_from_the_published_weights_and_has_the_librarys_loss
         assert "a past that cm6 can't see" in cm6(command[0], tuned.path, *command[1:])
     cm6("export", tuned.path, "--out", tmp_path / "export")
     assert "a past that cm6 can't see" in cm6("eval", tmp_path / "export", "--documents", tmp_path / "a.jsonl")
+
+
+@pytest.mark.cuda
+def test_a_step_never_waits_for_the_gpu(tuned, tmp_path):
+    assert_never_waits(Run(tmp_path, tuned.data, tuned.settings).load("run.device=cuda"))
 
 
 def test_killed_on_two_processes_it_ends_the_same_on_one(tuned, tmp_path):

@@ -14,6 +14,7 @@ class Proof:
     not_measured: tuple[str, ...] = ()  # by the cm6 that began the run
     seams: tuple[tuple[int, bool], ...] = ()  # each checkpoint that a launch took over from, and whether it had a note
     gained: dict[str, str] = field(default_factory=dict)  # fingerprints of what the task has come to hold
+    constants: dict[str, str] = field(default_factory=dict)  # and of those that it was built with
 
     @classmethod
     def begun(cls, step: int, lanes: int) -> Self:

@@ -86,7 +86,7 @@ class HuggingFace(Task):
 
 def _one_sequence_a_row() -> AbstractContextManager[object]:
     """With no mask and no cache, transformers would wait for the GPU to learn whether a row packs several."""
-    return mock.patch.object(masking_utils, "find_packed_sequence_indices", lambda position_ids: None)
+    return mock.patch.object(masking_utils, "find_packed_sequence_indices", lambda position_ids: None)  # noqa: PT008
 
 
 def _published(options: _Options) -> dict[str, Any]:

@@ -2,9 +2,11 @@
 
 import itertools
 import logging
+import operator
 import random
 import site
 import sys
+from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator
 from types import ModuleType, SimpleNamespace
@@ -24,6 +26,7 @@ Fingerprints = dict[str, str]  # by what a message calls each thing
 _TORCHS_OWN = set(vars(nn.Module()))
 _SAVED = "state", "param_groups", "defaults", "_opt_called"  # of an optimizer. The last is for schedulers' warnings.
 _NOT_THE_TASKS = (nn.Module, Optimizer, LRScheduler, type, ModuleType, logging.Logger)
+_NAMESPACES = SimpleNamespace, Namespace
 _MODE, _BUFFERS, _GLOBAL, _CLASS = "training or requires_grad", "list of buffers", "global ", "class attribute "
 _DEEPEST = 3  # level of containers and objects that is looked into
 _LARGEST = 1024  # container or array outside the task. A larger one is taken for data.
@@ -42,6 +45,9 @@ def fingerprints(task: nn.Module, optimizers: Iterable[Optimizer] = (), but: Ite
         things |= {f"{prefix}.{name} ({type(module).__name__})".lstrip("."): value for name, value in own.items()}
     for number, optimizer in enumerate(optimizers := list(optimizers)):
         own = {name: value for name, value in vars(optimizer).items() if name not in _SAVED}
+        if _saves_otherwise(optimizer):
+            weights_in_order = (weight for group in optimizer.param_groups for weight in group["params"])
+            own["state"] = [optimizer.state.get(weight) for weight in weights_in_order]
         things |= {f"{name} {_owner(number, optimizer)}": value for name, value in own.items()}
     things |= _outside([*task.modules(), *optimizers])
     free = {tensor.data_ptr() for tensor in but}
@@ -53,19 +59,23 @@ def _owner(number: int, optimizer: Optimizer) -> str:
     return f"(optimizer {number}, {type(optimizer).__name__})"
 
 
+def _saves_otherwise(optimizer: Optimizer) -> bool:
+    return type(optimizer).state_dict is not Optimizer.state_dict
+
+
 def _outside(holders: list[Any]) -> dict[str, Any]:
     """Of the task's own class, and of the others that are no library's."""
-    classes = {one for holder in holders for one in type(holder).__mro__ if _is_users(one)} | {type(holders[0])}
+    classes = {one for holder in holders for one in type(holder).__mro__ if is_users(one)} | {type(holders[0])}
     spaces = {f"{_CLASS}{one.__name__}.": vars(one) for one in classes}
     homes = sorted({one.__module__ for one in classes if not one.__module__.startswith("cm6.")})
     spaces[_GLOBAL] = {
         name: one for home in homes for name, one in getattr(sys.modules.get(home), "__dict__", {}).items()
     }
     named = ((prefix + name, value) for prefix, space in spaces.items() for name, value in space.items())
-    return dict(part for name, value in named if not name.endswith("__") for part in _parts(name, value, _DEEPEST))
+    return dict(part for name, value in named if not name.endswith("__") for part in parts_of(name, value))
 
 
-def _is_users(kind: type) -> bool:
+def is_users(kind: type) -> bool:
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
     libraries = (*site.getsitepackages(), site.getusersitepackages(), f"{sys.base_prefix}/lib/python")
     return not kind.__module__.startswith(("cm6.", "torch.")) and (
@@ -73,19 +83,19 @@ def _is_users(kind: type) -> bool:
     )
 
 
-def _parts(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
+def parts_of(name: str, value: Any, depth: int = _DEEPEST) -> Iterator[tuple[str, Any]]:
     """Each item has a name of its own, so that a list which is only appended to, as a log is, doesn't change."""
     if isinstance(value, dict | list | tuple):
         items = value.items() if isinstance(value, dict) else enumerate(value)
         for key, item in itertools.islice(items, _LARGEST if depth else 0):
-            yield from _parts(f"{name}[{key!r}]", item, depth - 1)
+            yield from parts_of(f"{name}[{key!r}]", item, depth - 1)
     elif isinstance(value, Tensor | np.ndarray):
         if not (isinstance(value, Tensor) and is_lazy(value)) and np.prod(value.shape) <= _LARGEST:
             yield name, value
     elif not hasattr(value, "__dict__") or isinstance(value, random.Random):
         yield from [] if isinstance(value, deque) else [(name, value)]
-    elif not isinstance(value, _NOT_THE_TASKS) and (isinstance(value, SimpleNamespace) or _is_users(type(value))):
-        yield from _parts(name, vars(value), depth)
+    elif isinstance(value, _NAMESPACES) or (is_users(type(value)) and not isinstance(value, _NOT_THE_TASKS)):
+        yield from parts_of(name, vars(value), depth)
 
 
 def _states(value: Any, depth: int, free: Container[int] = ()) -> Iterator[Any]:
@@ -99,6 +109,8 @@ def _states(value: Any, depth: int, free: Container[int] = ()) -> Iterator[Any]:
         yield value
     elif isinstance(value, itertools.count):
         yield repr(value)
+    elif isinstance(value, Iterator) and hasattr(value, "__length_hint__"):
+        yield operator.length_hint(value)
     elif isinstance(value, torch.Generator):
         yield value.get_state()
     elif isinstance(value, random.Random):
@@ -119,7 +131,7 @@ class Watch:
 
     def __init__(self, first: Fingerprints, optimizers: Iterable[Optimizer] = ()) -> None:
         self._first = self._last = first
-        saving = (pair for pair in enumerate(optimizers) if type(pair[1]).state_dict is not Optimizer.state_dict)
+        saving = (pair for pair in enumerate(optimizers) if _saves_otherwise(pair[1]))
         self._may_save_them = tuple(_owner(*pair) for pair in saving)
 
     def restored(self, now: Fingerprints) -> None:
@@ -134,7 +146,7 @@ class Watch:
         return (
             f"The task changes its {changed[0]}{more} as it runs, so the run could not be exact. Keep state in buffers "
             "that __init__ makes or in an optimizer's state, change frozen weights in after_step, and draw from the "
-            "global generators."
+            "global generators. To log, append to a global list."
         )
 
     def gained(self) -> Fingerprints:

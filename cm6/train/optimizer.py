@@ -153,7 +153,9 @@ def _require_registered(optimizers: Mapping[str, Optimizer], task: Task) -> None
 
 def _peak(group: dict[str, Any]) -> float:
     """A scheduler has already put the first step's rate in its place."""
-    return float(group.get("max_lr", group.get("initial_lr", group["lr"])))
+    if (peak := group.get("max_lr", group.get("initial_lr", group.get("lr")))) is None:
+        raise UserError("The task's optimizer has no lr. Give it one, or return it with a scheduler.")
+    return float(peak)
 
 
 def _checked(own: Any) -> tuple[dict[str, Optimizer], dict[str, LRScheduler]]:

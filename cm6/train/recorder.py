@@ -84,17 +84,15 @@ class Recorder:
         training, team = self._training, self._training.setup.team
         self._open()
         self._observer.report()
+        terminal = None
         if stop.ends_the_run:
             self._observer.after_last_step()
-        # A pause before a launch's first step has its checkpoint already.
-        checkpoint = (
-            self._begin_saving(stop.state if stop.ends_the_run else None)
-            if stop.ends_the_run or not self._seam
-            else None
-        )
+            terminal = self._begin_saving(stop.state)
+        elif not self._seam:  # Otherwise this launch has taken no step, and its checkpoint is there.
+            self._begin_saving()
         self._saver.wait()
-        if checkpoint and stop.ends_the_run:
-            write_results(self._folder, checkpoint)
+        if terminal:
+            write_results(self._folder, terminal)
         self._status(stop.state, stop.reason)
         if team.leader:
             self._folder.stop_file.unlink(missing_ok=True)

@@ -12,6 +12,7 @@ from cm6.errors import UserError
 from cm6.store.checkpoint import quick_hash
 from cm6.store.notes import Note
 from cm6.train.circumstances import known_differences
+from cm6.train.constants import changed_constants
 from cm6.train.hidden_state import Fingerprints
 from cm6.train.training import Training
 from cm6.types import Array
@@ -78,6 +79,8 @@ class Seam:
         now, known = training.fingerprints(), ~np.isnan(self.recorded_losses)
         if lost := [name for name, value in self.missing.items() if now.get(name) != value]:
             return f"the task had come to hold its {lost[0]}, which no checkpoint has"
+        if changed := changed_constants(training.proof.constants, training.constants):
+            return f"{changed[0]} is not what it was"
         parts = [name for name in note if self.note and note[name] != self.note.get(name)]
         if not self.note and not np.array_equal(losses[known], self.recorded_losses[known]):
             parts = ["losses"]

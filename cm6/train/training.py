@@ -22,6 +22,7 @@ from cm6.store.ledger import Ledger
 from cm6.store.losses import Exposures, RowValues
 from cm6.store.proof import Proof
 from cm6.train.circumstances import circumstances
+from cm6.train.constants import constants
 from cm6.train.hidden_state import Fingerprints, Watch, fingerprints, is_outside
 from cm6.train.learner import Learner, Outcome
 from cm6.train.optimizer import lr_scale
@@ -42,6 +43,8 @@ class Training:
 
     def __init__(self, setup: Setup, identity: Identity, weights: dict[str, torch.Tensor] | None = None) -> None:
         self.setup, self.identity, settings = setup, identity, setup.config.train
+        # Only a fine-tune's first launch has its parent's weights here, of which a tensor may be a view or a copy.
+        self.constants = constants(list(setup.scorer.task.modules()))
         if weights is not None:
             load_tensors(setup.scorer.task, weights)
         self.learner = Learner(setup.scorer, setup.traits, setup.settings, setup.hardware, setup.team)
@@ -49,6 +52,7 @@ class Training:
         self.rows_interact = setup.traits.rows_interact  # until a checkpoint says how the run began
         self.learner.update.rehearse()
         self._watch = Watch(self.fingerprints(), self.learner.update.optimizers.values())
+        self.constants |= constants(list(self.learner.update.optimizers.values()), tensors=False)
         self.ledger = Ledger(setup.curriculum)
         names = *setup.traits.measures, "gradient_norm"
         self.history: dict[str, list[float]] = {name: [] for name in names}  # by step
@@ -187,7 +191,9 @@ class Training:
             "exposures": exposures | {"entries_not_trained": setup.plan.schedule_entries - self.ledger.cursor},
             "breakdown": self.ledger.breakdown(),
             "metrics": {"steps": history, "validations": self.validations, "probes": self.probes},
-            "proof": replace(self.proof, circumstances=self.circumstances, gained=self._watch.gained()).stored(),
+            "proof": replace(
+                self.proof, circumstances=self.circumstances, gained=self._watch.gained(), constants=self.constants
+            ).stored(),
         }
         return checkpoints.snapshot(contents)
 

@@ -50,9 +50,8 @@ def verify(
                 links.append({"link": name, "result": level, "detail": detail})
     last = evidence.terminal or evidence.newest
     steps = last["step"] if last else evidence.results["steps"] if not broken and evidence.results else None
-    untrained = steps == 0 and any((link["link"], link["result"]) == ("step 0", "recomputed") for link in links)
     return {
-        "status": "FAIL" if broken else "PASS" if evidence.recomputed_steps or untrained else "UNPROVEN",
+        "status": "FAIL" if broken else "PASS" if evidence.recomputed_steps else "UNPROVEN",
         "first_broken": broken,
         "full": full,
         "links": links,

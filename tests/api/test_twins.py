@@ -210,6 +210,14 @@ def test_the_trial_finds_rows_that_interact_rarely_or_behind_a_layer_of_zeros(tw
     assert twin(*task.split()).train("run.stop_after_step=1").newest()["traits"]["rows_interact"] is True
 
 
+def test_a_fine_tune_with_an_ema_resumes(twin):
+    parent = f"train.init_from={twin('Averaged').train().path}"
+    assert (
+        twin("Averaged", parent).train("run.stop_after_step=3").train().result
+        == twin("Averaged", parent).train().result
+    )
+
+
 def test_a_run_keeps_what_its_first_trial_found(twin, monkeypatch):
     run = twin("Dropping", without=[5, 6, 7]).train("run.stop_after_step=4")
     straight = twin("Dropping", without=[5, 6, 7]).train()

@@ -66,6 +66,16 @@ def test_a_fine_tune_starts_from_the_published_weights_and_has_the_librarys_loss
     assert "a past that cm6 can't see" in cm6("eval", tmp_path / "export", "--documents", tmp_path / "a.jsonl")
 
 
+def test_long_rope_changes_a_buffer_and_trains_exactly(corpus, tmp_path):
+    rope = "{rope_type: longrope, short_factor: [1, 1], long_factor: [4, 4], rope_theta: 100.0}"
+    config = "{model_type: phi3, hidden_size: 8, intermediate_size: 8, num_hidden_layers: 1, num_attention_heads: 2, "
+    config += f"max_position_embeddings: 64, original_max_position_embeddings: 4, rope_parameters: {rope}}}"
+    straight, paused = (Run(tmp_path / name, corpus, (*HF, f"model.options.config={config}")) for name in "ab")
+    assert paused.train("run.stop_after_step=4").train().result == straight.train().result
+    first, last = (read_checkpoint(straight.checkpoint(step))["buffers"] for step in (0, 8))
+    torch.testing.assert_close(4 * last["model.model.rotary_emb.inv_freq"], first["model.model.rotary_emb.inv_freq"])
+
+
 @pytest.mark.cuda
 def test_a_step_never_waits_for_the_gpu(tuned, tmp_path):
     assert_never_waits(Run(tmp_path, tuned.data, tuned.settings).load("run.device=cuda"))

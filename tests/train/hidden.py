@@ -63,6 +63,18 @@ class Lossy(torch.optim.SGD):
         self.param_groups[0]["momentum"] = 0
 
 
+class Slow(torch.optim.SGD):
+    """Like a Lookahead that saves only its inner optimizer."""
+
+    def step(self):
+        super().step()
+        for weight in self.param_groups[0]["params"]:
+            self.state[weight].setdefault("slow", weight.detach().clone())
+
+    def state_dict(self):
+        return super().state_dict() | {"state": {}}
+
+
 def with_hook(optimizer):
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 7)
     optimizer.register_step_post_hook(lambda *_: scheduler.step())
@@ -81,6 +93,8 @@ OPTIMIZERS = {
     "saving": lambda weights: Saving(weights, 0.1),
     "counting": lambda weights: Counting(weights, 0.1),
     "forgetting": lambda weights: Forgetting(weights, 0.1),
+    "slow": lambda weights: Slow(weights, 0.1),
+    "no rate": lambda weights: torch.optim.Optimizer(weights, {"lr": None}),
     "unloadable": lambda weights: Unloadable(weights, 0.1),
     "lossy": lambda weights: Lossy(weights, 0.1, 0.9),
     "function": lambda weights: torch.optim.SGD([{"params": weights, "rule": abs}], 0.1),

@@ -3,6 +3,7 @@
 import itertools
 import shutil
 import sys
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -62,6 +63,7 @@ BEFORE_STEP_1 = {
     ("Optimized", "kind=unloadable"): "Unloadable can't load its own state_dict",
     ("Optimized", "kind=lossy"): "Lossy gives another state_dict",
     ("Optimized", "kind=function"): r"param_groups\.0\.rule is a builtin_function",
+    ("Optimized", "kind=no rate"): "optimizer has no lr",
     ("Optimized", "kind=hook"): "a scheduler that cm6 wasn't given",
     ("Keeping", "where=class"): r"changes its class attribute Keeping\.calls",
     ("Keeping", "where=global"): "changes its global CALLS",
@@ -102,6 +104,7 @@ def test_what_shows_only_in_training_stops_the_run_at_the_first_look(hidden, nam
     [
         ("Optimized", {"kind": "forgetting"}, r"had come to hold its steps \(optimizer 0, Forgetting\)"),
         ("Keeping", {"where": "late mean"}, r"had come to hold its mean \(Keeping\)"),
+        ("Optimized", {"kind": "slow"}, r"had come to hold its state \(optimizer 0, Slow\)"),
         ("Keeping", {"where": "first mean"}, r"had come to hold its mean \(Keeping\)"),
         ("Keeping", {"where": "closure"}, "step 5 gives other weights|step 5 gives other losses"),
     ],
@@ -112,6 +115,40 @@ def test_what_no_checkpoint_holds_is_refused_at_the_seam_and_changes_no_file(hid
     with pytest.raises(UserError, match=f"Can't resume from the checkpoint of step 4: .*({message})"):
         run.train()
     assert contents(run.path) == before
+
+
+LATE = """
+import argparse, time
+from tests.api.tasks import Plain
+START, LATE, ARGS = time.time(), 2.5, argparse.Namespace(scale=3.5, pause=4.5)
+class Mine(Plain):
+    def __init__(self, data):
+        super().__init__(data)
+        self.factor, self.begun, self.place = 1.5, time.perf_counter(), "here"
+    def after_step(self, step):
+        print(time.time() - START)
+        if step == 9:
+            self.net[1].bias *= self.factor * LATE * ARGS.scale * 5.5
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "named"),
+    [
+        ("1.5", "Mine.factor"),
+        ("2.5", "global LATE"),
+        ("3.5", "ARGS..scale"),
+        ("5.5", "5.5 in Mine"),
+        ("4.5", None),
+        ("here", None),
+    ],
+)
+def test_a_number_that_acts_later_may_not_change_and_what_the_task_never_reads_may(arrays, tmp_path, old, named):
+    (code := tmp_path / "late.py").write_text(LATE)
+    run = Run(tmp_path / "run", arrays, (f"model.kind={code}:Mine",)).train("run.stop_after_step=4")
+    code.write_text(LATE.replace(old, "0.125"))
+    with pytest.raises(UserError, match=f"{named}.* is not what it was") if named else nullcontext():
+        assert run.train().report["exact"]
 
 
 def test_an_edit_to_a_helper_that_only_trained_weights_feel_is_refused(arrays, tmp_path, monkeypatch):

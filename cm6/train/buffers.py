@@ -18,7 +18,6 @@ from torch.nn.parameter import is_lazy
 from cm6.errors import UserError
 from cm6.store.checkpoint import content_hash
 from cm6.torch_private import copy_into
-from cm6.train.lane_sum import begin_gathering
 
 _STATISTICS = "running_mean", "running_var"
 
@@ -136,7 +135,7 @@ class StepBuffers:
         if not self._with_rows:
             return lambda _: None
         group, first_rank = self._group, self._with_rows[0] // len(self._own)
-        gathered = {kind: begin_gathering(torch.stack(own), group) for kind, own in self._statistics.items()}
+        gathered = {kind: _begin_gathering(torch.stack(own), group) for kind, own in self._statistics.items()}
         as_bytes = (flat.view(torch.uint8) for flat in self._firsts.values() if group)
         broadcasts = [dist.broadcast(flat, first_rank, group, async_op=True) for flat in as_bytes]
 
@@ -153,3 +152,17 @@ class StepBuffers:
         """Around the first lane's, so that statistics which no lane has changed keep their bytes."""
         values = torch.stack([by_lane[lane] for lane in self._with_rows]).double()
         return (values[0] + (values - values[0]).mean(0)).to(by_lane.dtype)
+
+
+def _begin_gathering(own: Tensor, group: dist.ProcessGroup | None) -> Callable[[], Tensor]:
+    """Send off a value for each of this process's lanes. The function that is returned gives those of all lanes."""
+    if not group:
+        return lambda: own
+    whole = own.new_empty(group.size(), *own.shape)
+    work = dist.all_gather(list(whole), own, group=group, async_op=True)
+
+    def result() -> Tensor:
+        work.wait()  # On a GPU, it is the stream that waits.
+        return whole.flatten(0, 1)
+
+    return result

@@ -146,17 +146,3 @@ def tree_sum(flats: Sequence[Tensor], by_rank: Sequence[Sequence[range]], group:
         return buffer.copy_(whole.flatten()[: len(buffer)])
 
     return gathering.get_future().then(unpad)
-
-
-def begin_gathering(own: Tensor, group: dist.ProcessGroup | None) -> Callable[[], Tensor]:
-    """Send off a value for each of this process's lanes. The function that is returned gives those of all lanes."""
-    if not group:
-        return lambda: own
-    whole = own.new_empty(group.size(), *own.shape)
-    work = dist.all_gather(list(whole), own, group=group, async_op=True)
-
-    def result() -> Tensor:
-        work.wait()  # On a GPU, it is the stream that waits.
-        return whole.flatten(0, 1)
-
-    return result

@@ -18,7 +18,7 @@ from cm6.torch_private import compile_untimed, hide_from_ddp, scale_each, stop_t
 from cm6.train.buffers import Buffers, StepBuffers, can_be_written
 from cm6.train.collectives import refusing_collectives
 from cm6.train.device import Hardware
-from cm6.train.lane_sum import LaneSum, begin_gathering
+from cm6.train.lane_sum import LaneSum
 from cm6.train.optimizer import Update
 from cm6.train.prefetch import Batch, Fed
 from cm6.train.randomness import Purpose, drawing_from, seeded_state
@@ -44,8 +44,10 @@ class Outcome:
 class _Lane(nn.Module):
     """What DDP wraps. It must hear of a lane that has no rows too."""
 
-    def __init__(self, scorer: Scorer, compiled: Callable[..., Any], micro_batch: int) -> None:
+    def __init__(self, scorer: Scorer, compiled: Callable[..., Any], micro_batch: int, tally: Tensor) -> None:
         super().__init__()
+        # A lane gives it its Σ weight for a gradient, which is then added by the tree with no message of its own.
+        self.tally = nn.Parameter(tally, tally.requires_grad)
         self.scorer, self._by_rows = scorer, {micro_batch: compiled}  # Each other size would be compiled anew.
 
     def forward(self, batch: dict[str, Tensor], rows: int) -> Any:
@@ -64,8 +66,10 @@ class Learner:
         self.update = Update(self.task, settings, hardware.bf16, compiler)
         self.has_own_update = self.update.own or overrides(self.task, "after_step")
         self._group = dist.new_group(backend=hardware.gradient_backend, timeout=team.timeout) if team.size > 1 else None
-        self._lane_sum = LaneSum(self.update.parameters, settings.lanes, self._group, copy_lanes=settings.cuda_graphs)
-        self._lane = _Lane(scorer, compiler(scorer) if compiler else scorer, settings.micro_batch)
+        tally = torch.zeros((), dtype=torch.float32, device=self.device, requires_grad=traits.weighted)
+        self._lane = _Lane(scorer, compiler(scorer) if compiler else scorer, settings.micro_batch, tally)
+        summed = [*self.update.parameters, *([self._lane.tally] if traits.weighted else [])]
+        self._lane_sum = LaneSum(summed, settings.lanes, self._group, copy_lanes=settings.cuda_graphs)
         self._last_lane = self._under_ddp(settings.compile) if self._group else self._lane.forward
 
     def _under_ddp(self, compiled: bool) -> Callable[..., Any]:
@@ -89,8 +93,8 @@ class Learner:
         # Handing a backward pass over to a GPU's thread takes time.
         with refusing_collectives(but=self._group), torch.autograd.set_multithreading_enabled(False):
             values, used = self._run_lanes(batch, marks, buffers)
-        if self._traits.weighted:
-            self._divide_by_weights(values, marks, batch.fed_rows)
+        if (total := self._lane.tally.grad) is not None:
+            self._divide_by_weights(total, batch.fed_rows)
         unused = self._agree(buffers, used)
         midway()
         norm = self._update(batch.step, lr_scale, unused)
@@ -106,11 +110,11 @@ class Learner:
             given = {name: by_lane[index].narrow_copy(0, 0, rows) for name, by_lane in tensors.items()}
             with drawing_from(self.random_states[index], self.device):
                 if scored := self._forward(lane, given, rows):
-                    scored.backward(batch.step_rows, None if marks is None else marks[index])
+                    self._backward(scored, None if marks is None else marks[index], batch.step_rows)
             values.append(scored.values() if scored else self._no_values)
             used_here = self._lane_sum.end_lane(lane)
             if lane in batch.lanes_with_rows or not batch.lanes_with_rows:  # What padding alone has used is unused.
-                used = [before or now for before, now in zip(used, used_here, strict=True)]
+                used = [before or now for before, now in zip(used, used_here, strict=False)]
             buffers.end_lane(lane)
         return values, used
 
@@ -128,13 +132,15 @@ class Learner:
             raise RunFailure("The task gave weights, after none for its first rows. Give them always, if only ones.")
         return scored
 
-    def _divide_by_weights(self, values: list[Tensor], marks: Tensor | None, fed_rows: int) -> None:
+    def _backward(self, scored: Scored, marks: Tensor | None, step_rows: int) -> None:
+        if (weights := scored.row_weights) is not None:
+            torch.autograd.backward(self._lane.tally, (weights if marks is None else weights * marks).sum())
+        scored.backward(step_rows, marks)
+
+    def _divide_by_weights(self, total: Tensor, fed_rows: int) -> None:
         """By the mean weight of a fed row. The lanes have already divided by the step's rows."""
-        by_row = (lane[-1] if marks is None else lane[-1] * marks[index] for index, lane in enumerate(values))
-        by_lane = torch.stack([weights.sum(dtype=torch.float64) for weights in by_row])
-        total = begin_gathering(by_lane, self._group)().sum()
         gradients = [weight.grad for weight in self.update.parameters if weight.grad is not None]
-        scale_each(gradients, torch.where(total > 0, fed_rows / total, 0).float())
+        scale_each(gradients, torch.where(total > 0, fed_rows / total.double(), 0).float())
 
     def _agree(self, buffers: StepBuffers, used: list[bool]) -> list[nn.Parameter]:
         """Give every process the step's buffers, and return the parameters that no lane has used."""

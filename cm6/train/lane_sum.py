@@ -78,7 +78,11 @@ class LaneSum:
             # alignment of its input. Left there, the gradient's norm would depend on when the run resumed.
             self._sums = [(range(self._lanes), copy_each(gradients))]
         else:
-            own = copy_each(gradients) if self._copy_lanes else gradients
+            own = (
+                copy_each(gradients)
+                if self._copy_lanes or (self._lanes == 1 and _share_memory(gradients))
+                else gradients
+            )
             self._sums = joined([*self._sums, (range(lane, lane + 1), own)], self._lanes, sum_each)
         if last:
             for parameter, total in zip(self._parameters, self._sums.pop()[1], strict=True):
@@ -102,6 +106,11 @@ class LaneSum:
         for parameter in self._parameters:
             parameter.grad = None
         return gradients
+
+
+def _share_memory(gradients: Sequence[Tensor]) -> bool:
+    """As those of a.view(...) + b.view(...) do. Scaling or clipping would then act on each twice."""
+    return len({gradient.untyped_storage().data_ptr() for gradient in gradients}) < len(gradients)
 
 
 def _add_to_second(first: list[Tensor], second: list[Tensor]) -> list[Tensor]:

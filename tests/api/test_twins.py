@@ -134,6 +134,11 @@ def test_lanes_average_a_norms_statistics_and_other_buffers_are_the_first_lanes(
         assert_twins(run, task)
 
 
+def test_gradients_that_share_their_memory_are_divided_once(twin):
+    run = twin("Aliased", lanes=1).train()
+    assert_twins(run, *plain_loop(run))
+
+
 def test_an_objective_and_a_metric_with_one_value_a_row_take_the_rows_weight(twin):
     run = twin("Penalized").train()
     task, _ = plain_loop(run)

@@ -97,6 +97,23 @@ class ClassWeights(Twin):
         return functional.cross_entropy(self.net(batch["x"]), batch["label"], CLASS_WEIGHTS)
 
 
+class Aliased(ClassWeights):
+    """autograd gives its two shifts one tensor for a gradient."""
+
+    def __init__(self, data):
+        super().__init__(data)
+        self.one, self.other = nn.Parameter(torch.zeros(6)), nn.Parameter(torch.zeros(6))
+
+    def shifted(self, batch):
+        return batch | {"x": batch["x"] + (self.one.view(1, 6) + self.other.view(1, 6))}
+
+    def forward(self, batch):
+        return super().forward(self.shifted(batch))
+
+    def plain(self, batch):
+        return super().plain(self.shifted(batch))
+
+
 class Negatives(Twin):
     def __init__(self, data):
         super().__init__(data, outputs=6)

@@ -123,7 +123,7 @@ def test_slurms_own_warning_during_start_up_requeues_up_to_the_cap(run):
 def test_a_launch_that_fails_is_not_requeued_even_if_warned(run):
     run.train("run.stop_after_step=2", "train.seed=1")
     run.stop_file.touch()
-    job = BatchJob(run)
+    job = BatchJob(Run(run.path, run.data, (*run.settings, "train.seed=0")))
     wait_for(lambda: not run.stop_file.exists(), "the script to clear the stale stop file")
     wait_for(lambda: job.warn() or run.stop_file.exists(), "the warning", pause=0.2)
     assert job.wait() == ("FAILED", 0)

@@ -9,14 +9,14 @@ import chess.pgn
 import zstandard
 
 from benchmarks.job import CHECKOUT
-from cm6.api.arrays import prepare_arrays
-from cm6.audit.finishing import pass_audit
+from cm6.api.preparing import prepare_arrays
+from cm6.audit.review import pass_audit
 from cm6.chess.decisions import Wide
 from cm6.chess.prepare.build import prepare_chess
 from cm6.chess.prepare.generated import generate
 from cm6.chess.prepare.recipe import Recipe
 from cm6.chess.schedule import Order, paired_entries, stored_labels, summary
-from cm6.data.folder import open_curriculum
+from cm6.data.opening import open_curriculum
 from cm6.data.writer import seal, write_arrays
 from cm6.files import atomic_folder
 from cm6.types import Array, Rows
@@ -91,7 +91,8 @@ def curriculum_of(states: int) -> Path:
         with atomic_folder(out) as folder:
             write_arrays(folder, chunks())
             labels, manifest = stored_labels(folder), small.manifest
-            entries, preparation = paired_entries(labels, Order()), {"validation_states": len(small.val_y)}
-            seal(folder, manifest.rows, entries, manifest.origin_files, preparation, summary(labels, Order()))
+            counts = {"states": len(labels.kind), "validation_states": len(small.val_y)}
+            fields = summary(labels, Order()) | {"origin_files": manifest.origin_files}
+            seal(folder, manifest.rows, paired_entries(labels, Order()), counts, 1, **fields)
             pass_audit(folder)
     return out

@@ -22,13 +22,14 @@ from benchmarks.inputs import TENTH_SIZE, curriculum_of, kept_arrays
 from benchmarks.job import CHECKOUT
 from benchmarks.plain import Rows, plain_step
 from benchmarks.tasks import digits, random_images, random_tokens
-from cm6.config.loading import load_config
+from cm6.config.loading import config_text, load_config
+from cm6.config.settings import Config
 from cm6.store.folder import RunFolder
 from cm6.tables import table
-from cm6.train.flops import peak_flops
+from cm6.train.keeper import Keeper
 from cm6.train.loop import train
 from cm6.train.observer import Observer
-from cm6.train.recorder import Recorder
+from cm6.train.pace import peak_flops
 from cm6.train.setup import Setup, set_up
 from cm6.train.signals import Signals
 from cm6.train.start import begin, find_start
@@ -53,9 +54,9 @@ _OURS = "cm6's whole loop"
 class _Turns(Votes):
     """Lets the rivals run between two of cm6's steps, and keeps everyone's time."""
 
-    def __init__(self, training: Training, folder: RunFolder, steps: int) -> None:
-        super().__init__(training, folder, Signals(), time.time)
-        self._rivals, self._steps, self._since = _rivals(training.setup), steps, 0.0
+    def __init__(self, training: Training, folder: RunFolder, config: Config, steps: int) -> None:
+        super().__init__(training, folder, config.run, Signals(), time.time)
+        self._rivals, self._steps, self._since = _rivals(config, training.setup), steps, 0.0
         self.seconds: dict[str, list[float]] = defaultdict(list)
         self.vote_seconds = 0.0
 
@@ -87,21 +88,17 @@ class _Turns(Votes):
     def _end_turn(self, name: str) -> None:
         if self._training.setup.hardware.device.type == "cuda":
             torch.cuda.synchronize()
-        self._training.setup.team.maximum([0])  # A turn ends with its slowest process.
+        self._training.setup.team.begin_maximum([0])()  # A turn ends with its slowest process.
         since, self._since = self._since, time.perf_counter()
         if self._training.step > _FIRST_TURN:
             self.seconds[name].append(self._since - since)
 
 
-def _rivals(setup: Setup) -> dict[str, Callable[[], None]]:
+def _rivals(config: Config, setup: Setup) -> dict[str, Callable[[], None]]:
     rows, device = Rows(setup.curriculum), setup.hardware.device
     cuda = device.type == "cuda"  # On a CPU, a loader's workers would only take the trainer's cores.
     sampler: DistributedSampler[int] = DistributedSampler(rows)
-    lanes, size, ddp = (
-        len(setup.team.own_lanes(setup.config.train.lanes)),
-        setup.config.train.micro_batch,
-        setup.team.size > 1,
-    )
+    lanes, size, ddp = len(setup.team.own_lanes(config.train.lanes)), config.train.micro_batch, setup.team.size > 1
 
     def batches(size: int) -> Iterator[dict[str, torch.Tensor]]:
         return iter(DataLoader(rows, size, sampler=sampler, num_workers=4 * cuda, pin_memory=cuda))
@@ -109,9 +106,9 @@ def _rivals(setup: Setup) -> dict[str, Callable[[], None]]:
     loaded, name = batches(size), f"{'plain DDP' if ddp else 'a bare loop'} with a DataLoader"
     resident = itertools.repeat({name: tensor.to(device) for name, tensor in next(loaded).items()})
     return {
-        "a bare step, on one resident batch": plain_step(setup, resident, ddp=False, parts=lanes),
-        name: plain_step(setup, loaded, ddp, lanes),
-    } | ({f"{name}, in one batch": plain_step(setup, batches(lanes * size), ddp, 1)} if lanes > 1 else {})
+        "a bare step, on one resident batch": plain_step(config, setup, resident, ddp=False, parts=lanes),
+        name: plain_step(config, setup, loaded, ddp, lanes),
+    } | ({f"{name}, in one batch": plain_step(config, setup, batches(lanes * size), ddp, 1)} if lanes > 1 else {})
 
 
 def _report(setup: Setup, steps: int, seconds: dict[str, list[float]]) -> str:
@@ -147,18 +144,19 @@ def main() -> None:
             f"run.stop_after_step={_FIRST_TURN + arguments.steps * arguments.turns}",
             *("run.checkpoint_every=250", "run.validate_every=", "run.probe_every="),
         ]
-        config, task = (None, _TASKS[arguments.task][2]) if arguments.task else (arguments.config, ())
-        setup = set_up(load_config(config, [f"train.lanes={team.size}", *task, *arguments.set, *settings]), team)
-        if setup.config.model.loops:
+        name, task = (None, _TASKS[arguments.task][2]) if arguments.task else (arguments.config, ())
+        config = load_config(name, [f"train.lanes={team.size}", *task, *arguments.set, *settings])
+        if getattr(config.model, "loops", None):
             parser.error("The rivals have no short trajectory, so they would do less work for a looped model.")
+        setup = set_up(config, team)
         with (folder := RunFolder(Path(scratch))).locked():
-            training, seam = begin(setup, start := find_start(setup, folder, None, time.time()))
-            turns = _Turns(training, folder, arguments.steps)
+            training, seam = begin(setup, start := find_start(setup, folder, None), None, time.time())
+            turns = _Turns(training, folder, config, arguments.steps)
             with (
-                closing(Observer(training, folder)) as seen,
-                closing(Recorder(training, folder, seen, start, seam)) as recorder,
+                closing(Observer(training, folder, config.run)) as seen,
+                closing(Keeper(training, folder, seen, start, seam, config.run, config_text(config))) as keeper,
             ):
-                train(training, seen, recorder, turns)
+                train(training, seen, keeper, turns)
         if team.leader:
             print(_report(setup, arguments.steps, turns.seconds))
             print(

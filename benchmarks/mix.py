@@ -16,7 +16,7 @@ import yaml
 from benchmarks.inputs import FULL_SIZE, curriculum_of
 from benchmarks.measure import CORES, Cost, alternating, python
 from cm6.config.loading import load_config
-from cm6.data.folder import open_curriculum
+from cm6.data.opening import open_curriculum
 from cm6.data.plan import Plan
 from cm6.tables import table
 from cm6.train.prefetch import Feeder

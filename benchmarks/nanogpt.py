@@ -13,7 +13,7 @@ from pathlib import Path
 from benchmarks.measure import logged, python
 from cm6.store.folder import RunFolder
 from cm6.tables import table
-from cm6.text.prepare import prepare_tokens
+from cm6.text.tokens import prepare_tokens
 
 _BLOCK, _BATCH, _STEPS = 64, 12, 2000
 _SHORT_STEPS = 80  # for speed, so that the rivals can take turns faster than the machine drifts

@@ -8,6 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import Dataset
 
 from cm6.chess.decisions import Wide
+from cm6.config.settings import Config
 from cm6.data.arrays import Arrays
 from cm6.data.curriculum import Curriculum
 from cm6.torch_private import compile_untimed
@@ -39,9 +40,11 @@ class Rows(Dataset[dict[str, Tensor]]):
         return {"x": torch.from_numpy(x), "y": torch.from_numpy(y)}
 
 
-def plain_step(setup: Setup, batches: Iterator[dict[str, Tensor]], ddp: bool, parts: int) -> Callable[[], None]:
+def plain_step(
+    config: Config, setup: Setup, batches: Iterator[dict[str, Tensor]], ddp: bool, parts: int
+) -> Callable[[], None]:
     """With cm6's model and update, so that only what surrounds them differs. The compiler may time its kernels."""
-    config, rows, device = setup.config, setup.curriculum.manifest.rows, setup.hardware.device
+    rows, device = setup.curriculum.manifest.rows, setup.hardware.device
     scorer = Scorer(build_task(config.model, rows, config.train.seed), device, setup.hardware.bf16).to(device)
     update = Update(scorer.task, setup.settings, setup.hardware.bf16, compile_untimed if config.train.compile else None)
     if config.train.compile:

@@ -4,16 +4,21 @@ import argparse
 import io
 import json
 import os
+import random
 import tempfile
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import chess.pgn
+import chess.syzygy
 import numpy as np
 
 from benchmarks.measure import CORES, alternating, python
 from cm6.chess.readers.batches import find_games, game_batches
+from cm6.chess.readers.bitboards import words_of
+from cm6.chess.readers.tablebases import Tablebases, random_position
 from cm6.tables import table
 
 
@@ -68,6 +73,37 @@ def with_theory(data: Path, other: Path | None) -> None:
         print(f"A million states with books and tablebases, by {checkout or 'this cm6'}: {seconds:.0f} s")
 
 
+def tables(folder: Path, rounds: int) -> None:
+    """cm6's reader of Syzygy tables beside python-chess's, for the probes that finding the best moves takes."""
+    ours, rng = Tablebases(folder), random.Random(0)
+    boards = [random_position(rng.choice(ours.endings), rng) for _ in range(1024)]
+
+    def with_cm6() -> float:
+        started = time.perf_counter()
+        ours.best(np.array(list(map(words_of, boards)), np.uint64).T)
+        return time.perf_counter() - started
+
+    def with_python_chess() -> float:
+        started = time.perf_counter()
+        for board in boards:
+            outcomes = {move: -_after(board, move, theirs.probe_wdl) for move in list(board.legal_moves)}
+            best = [move for move in outcomes if outcomes[move] == max(outcomes.values()) != 0]
+            for move in (move for move in best if len(best) > 1 and not board.is_zeroing(move)):
+                _after(board, move, theirs.probe_dtz)
+        return time.perf_counter() - started
+
+    with chess.syzygy.open_tablebase(str(folder)) as theirs:
+        fast, slow = (1000 * seconds / len(boards) for seconds in alternating(rounds, with_cm6, with_python_chess))
+    print(f"The best moves of an endgame take {fast:.2f} ms, and {slow:.2f} ms by python-chess: {slow / fast:.0f}x.")
+
+
+def _after(board: chess.Board, move: chess.Move, probe: Callable[[chess.Board], int]) -> int:
+    board.push(move)
+    found = probe(board)
+    board.pop()
+    return found
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("games", type=Path, nargs="*", metavar="PGN")
@@ -77,6 +113,7 @@ def main() -> None:
     parser.add_argument("--beside", type=Path, metavar="CHECKOUT", help="another version of cm6, for --theory")
     arguments = parser.parse_args()
     if arguments.theory:
+        tables(arguments.theory / "syzygy", arguments.rounds)
         with_theory(arguments.theory, arguments.beside)
     if arguments.games:
         beside_the_loop(arguments.games, arguments.rounds, arguments.every)

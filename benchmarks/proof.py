@@ -16,13 +16,12 @@ from benchmarks.job import CHECKOUT, wait_for
 from benchmarks.measure import CORES, alternating
 from cm6.config.loading import load_config, read_request
 from cm6.config.settings import Config
-from cm6.data.content import Chains, lane_digests
+from cm6.data.gather import Chains, lane_digests
 from cm6.store.folder import RunFolder
 from cm6.tables import table
 from cm6.train.launch import launch
-from cm6.train.seams import noted
 from cm6.train.setup import set_up
-from cm6.train.start import begin, find_start
+from cm6.train.start import begin, find_start, noted
 from cm6.train.team import join_team
 from cm6.verify.chain import verify
 
@@ -40,7 +39,7 @@ def _seconds(work: Callable[[], object], times: int = 1) -> float:
 def _step_costs(config: Config, empty: RunFolder) -> list[tuple[str, str]]:
     with join_team(timedelta(minutes=10)) as team:
         setup = set_up(config, team)
-        training, _ = begin(setup, find_start(setup, empty, None, time.time()))
+        training, _ = begin(setup, find_start(setup, empty, None), None, time.time())
         with training.batches() as batches:
             batch = next(batches)
         fed, chains = {name: tensor.numpy() for name, tensor in batch.tensors.items()}, Chains.begun(0, len(batch.rows))

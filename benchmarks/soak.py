@@ -16,17 +16,16 @@ import numpy as np
 from benchmarks.job import CHECKOUT, Job, is_alive, wait_for
 from benchmarks.tasks import random_images
 from benchmarks.warm import WarmJob
-from cm6.api.arrays import prepare_arrays
+from cm6.api.preparing import prepare_arrays
 from cm6.chess.prepare.build import prepare_chess
 from cm6.chess.prepare.generated import generate
 from cm6.chess.prepare.recipe import Recipe
-from cm6.data.folder import open_curriculum
+from cm6.data.opening import open_curriculum
 from cm6.report.compare import compare
-from cm6.store.checkpoint import read_checkpoint
+from cm6.store.checkpoint import note_of, read_checkpoint
 from cm6.store.folder import RunFolder
-from cm6.store.notes import note_of
 from cm6.tables import table
-from cm6.text.prepare import prepare_tokens
+from cm6.text.tokens import prepare_tokens
 from cm6.verify.chain import render_verification, verify
 
 _SETTINGS = ("train.lanes=6", "train.micro_batch=3", "train.max_steps=", "run.device=cpu", "run.checkpoint_every=3")

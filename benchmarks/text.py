@@ -70,7 +70,7 @@ def _repeated(small: Path, out: Path, tokens: int) -> int:
     out.mkdir()
     write_arrays(out, chunks())
     shutil.copy(small / TOKENIZER, out)
-    cutting, total = Cutting.checked(_BLOCK, None, "permuted", 0), copies * len(stored["tokens"])
+    cutting, total = Cutting.checked(_BLOCK, None, "permuted", 0, 1), copies * len(stored["tokens"])
     lengths = {"tokens": total, "validation_tokens": 0}
     cutting.finish(out, manifest.rows, cutting.ordered(total), manifest.origin_files, lengths, {})
     return total

@@ -10,10 +10,10 @@ import numpy as np
 
 from benchmarks.inputs import FULL_SIZE, curriculum_of, small_curriculum
 from benchmarks.measure import alternating, python
-from cm6.chess.readers.decoder import decode_position
-from cm6.chess.rows import EXACT
-from cm6.chess.trace import require_chess
-from cm6.data.folder import open_curriculum
+from cm6.chess.context import EXACT
+from cm6.chess.decisions import chess_leaves
+from cm6.chess.readers.encoder import decode_position
+from cm6.data.opening import open_curriculum
 from cm6.tables import table
 
 
@@ -23,7 +23,7 @@ def _seconds(*arguments: object) -> float:
 
 def main() -> None:
     curricula = [
-        require_chess(open_curriculum(folder), "This") for folder in (small_curriculum(), curriculum_of(FULL_SIZE))
+        chess_leaves(open_curriculum(folder), "This")[0][1] for folder in (small_curriculum(), curriculum_of(FULL_SIZE))
     ]
     states = np.flatnonzero(curricula[0].kind == EXACT)[:1]
     queries = {

@@ -15,7 +15,7 @@ import transformers
 
 from benchmarks.measure import CORES, alternating, logged, python
 from cm6.config.loading import load_config
-from cm6.data.folder import open_curriculum
+from cm6.data.opening import open_curriculum
 from cm6.store.folder import RunFolder
 from cm6.tables import table
 from cm6.text.tokenizing import prepare_text

@@ -6,27 +6,21 @@ Each is imported when it is first used, so that `import cm6` loads neither torch
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from cm6 import moved
-
 if TYPE_CHECKING:
-    from cm6.api.arrays import prepare_arrays
     from cm6.api.fit import fit
+    from cm6.api.preparing import prepare_arrays
     from cm6.api.run import Run
-    from cm6.entropy import cross_entropy
     from cm6.errors import RunFailure, UserError
-    from cm6.task import Losses, Task
+    from cm6.task import Losses, Task, cross_entropy
 
 __version__ = "0.3.0"
 __all__ = ["Losses", "Run", "RunFailure", "Task", "UserError", "cross_entropy", "fit", "prepare_arrays"]
 
 _HOMES = {
-    **dict.fromkeys(("Losses", "Task"), "cm6.task"),
+    **dict.fromkeys(("Losses", "Task", "cross_entropy"), "cm6.task"),
     **dict.fromkeys(("RunFailure", "UserError"), "cm6.errors"),
-    **{"Run": "cm6.api.run", "fit": "cm6.api.fit", "prepare_arrays": "cm6.api.arrays"},
-    "cross_entropy": "cm6.entropy",
+    **{"Run": "cm6.api.run", "fit": "cm6.api.fit", "prepare_arrays": "cm6.api.preparing"},
 }
-
-moved.install()
 
 
 def __getattr__(name: str) -> Any:

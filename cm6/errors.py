@@ -3,6 +3,7 @@
 import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
+from numbers import Real
 
 
 class UserError(Exception):
@@ -18,6 +19,13 @@ def explain(error: BaseException) -> str:
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
     return str(error) if isinstance(error, UserError | RunFailure) else f"{type(error).__name__}: {error}"
+
+
+def whole(flag: str, value: object, most: int = 2**63 - 1, least: int = 0) -> int:
+    """A command's number, which from Python may be anything. 5e5 will do."""
+    if not isinstance(value, Real) or not least <= value <= most or value % 1:  # type: ignore[operator]
+        raise UserError(f"{flag} must be a whole number from {least} to {most:,}.")
+    return int(value)  # type: ignore[call-overload]
 
 
 @contextmanager

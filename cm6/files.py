@@ -191,9 +191,7 @@ def _remove_abandoned(path: Path) -> None:
         if own:
             _remove(partial)
         elif partial.exists():
-            print(
-                f"cm6: note: {partial} is unfinished. Unless a command is still writing it, remove it.", file=sys.stderr
-            )
+            print(f"cm6: note: {partial} is unfinished. Unless a command still writes it, remove it.", file=sys.stderr)
 
 
 def json_text(value: Any) -> str:

@@ -57,6 +57,7 @@ def core_count() -> int:
 def worker_processes(count: int | None = None) -> Iterator[Workers]:
     """Yield `count` processes, by default one for each core. A single one is a thread, which needs no pickling."""
     count = count or core_count()
-    gc.collect()  # A fork that collects its parent's garbage, such as a process group, waits for threads that it lacks.
+    if count > 1:
+        gc.collect()  # A fork that collects a process group of its parent's waits for threads that it lacks.
     with ProcessPoolExecutor(count, initializer=_start_worker) if count > 1 else ThreadPoolExecutor(1) as executor:
         yield Workers(executor, ahead=2 * count)

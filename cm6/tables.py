@@ -1,8 +1,21 @@
 """Reports as aligned text."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 Cell = str | int
+
+SHARES = "accuracy", "top1", "top3", "legal", "solved"  # the measures that are shown in percent
+
+
+@dataclass(frozen=True)
+class Table:
+    header: Sequence[str]
+    rows: Sequence[Sequence[Cell]]
+    extras: Sequence[str] = ()  # on a page, markup for one more cell in each of the first rows
+
+    def __str__(self) -> str:
+        return table(self.rows, self.header) if self.rows else ""
 
 
 def table(rows: Iterable[Sequence[Cell]], header: Sequence[str] = ()) -> str:
@@ -31,4 +44,4 @@ def printable(text: str, keep: str = "") -> str:
 
 def measure_text(name: str, value: float) -> str:
     """The mean of the loss or of a task's metric."""
-    return f"{value:.1%}" if name == "accuracy" else f"{value:.4f}"
+    return f"{value:.1%}" if name in SHARES else f"{value:.4f}"

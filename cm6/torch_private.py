@@ -67,21 +67,11 @@ def hide_from_ddp(module: nn.Module, names: list[str]) -> None:
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, names)
 
 
-def add_each(totals: Sequence[Tensor], others: Sequence[Tensor]) -> None:
-    """In place. Like those below, it takes a GPU a few launches, however many tensors there are."""
-    torch._foreach_add_(list(totals), list(others))
-
-
-def sum_each(firsts: Sequence[Tensor], seconds: Sequence[Tensor]) -> Sequence[Tensor]:
-    return torch._foreach_add(list(firsts), list(seconds))
-
-
-def copy_into(tensors: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    torch._foreach_copy_(list(tensors), list(sources))
-
-
-def scale_each(tensors: Sequence[Tensor], factor: Tensor) -> None:
-    torch._foreach_mul_(list(tensors), factor)
+# For lists of tensors. Each takes a GPU a few launches, however many there are. All but the sum work in place.
+add_each: Callable[..., Any] = torch._foreach_add_
+sum_each: Callable[..., Any] = torch._foreach_add
+copy_into: Callable[..., Any] = torch._foreach_copy_
+scale_each: Callable[..., Any] = torch._foreach_mul_
 
 
 def copy_each(tensors: Sequence[Tensor]) -> Sequence[Tensor]:

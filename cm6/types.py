@@ -5,4 +5,5 @@ from typing import Any
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+Report = dict[str, Any]  # what a command prints with --json
 Rows = dict[str, Array]  # arrays of one length, by name

@@ -7,6 +7,7 @@ from typing import Any
 from packaging.version import Version
 
 RETIRED_SETTINGS = ("run.former_values",)
+FIRST_CURRICULA = "cm6-curriculum-v1"
 
 # Faults of the step up to cm6 0.2, by the name that a run's `inexact` gives them.
 _CORRECTIONS = {
@@ -18,6 +19,32 @@ _CORRECTIONS = {
 
 def _is_before(version: str, release: str) -> bool:
     return Version(version) < Version(release)
+
+
+def upgraded_manifest(stored: dict[str, Any]) -> dict[str, Any]:
+    """Only arrays had passes of their own, and token windows had the totals of chess."""
+    if stored.get("format") != FIRST_CURRICULA:
+        return stored
+    if isinstance(passes := stored.get("passes"), int | float):
+        return {"pass_entries": stored.get("unique_states"), "most_showings": math.ceil(passes)} | stored
+    made_up = "theory_layout", "theory_states", "ordinary_positions_per_source"
+    return {name: value for name, value in stored.items() if name not in made_up or stored.get(made_up[0]) != "none"}
+
+
+def order_salt(curriculum_format: str, content: str) -> str:
+    """What the order of later passes depends on, beside the length and the seed."""
+    return content if curriculum_format == FIRST_CURRICULA else ""
+
+
+def upgraded_model(stored: dict[str, Any]) -> dict[str, Any]:
+    """An identity's `model`. Up to cm6 0.2, that of `causal` had a setting of `board`."""
+    return {name: value for name, value in stored.items() if (stored["kind"], name) != ("causal", "geometry_bias")}
+
+
+def comparable_results(stored: dict[str, Any]) -> dict[str, Any]:
+    """Without what depends on the cm6 that began a run. One of cm6 0.1 gains a note when it is resumed."""
+    identity = stored["identity"] | {"model": upgraded_model(stored["identity"]["model"])}
+    return stored | {"identity": identity, "not_measured": ()}
 
 
 def upgraded_checkpoint(stored: dict[str, Any]) -> dict[str, Any]:

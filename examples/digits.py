@@ -20,5 +20,5 @@ if __name__ == "__main__":
     images, labels = load_digits(return_X_y=True)
     held_out = np.arange(len(labels)) % 5 == 0
     training, validation = ({"image": images[rows], "label": labels[rows]} for rows in (~held_out, held_out))
-    cm6.prepare_arrays(training, "data/digits", validation=validation, passes=40)
+    cm6.prepare_arrays(training, "data/digits", validation=validation, passes=20)
     cm6.fit(Digits, "data/digits", "runs/digits", {"train.lanes": 4, "train.micro_batch": 16})

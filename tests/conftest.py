@@ -1,22 +1,27 @@
-import functools
+import fcntl
 import gc
 import itertools
 import json
 import os
 import shutil
+from functools import partial
 
 import pytest
 import torch
 
+from cm6 import parallel
 from cm6.chess.prepare.build import prepare_chess
 from cm6.chess.prepare.generated import generate
 from cm6.chess.prepare.recipe import Recipe
 from cm6.cli import main
 from cm6.data.manifest import read_manifest, write_manifest
-from cm6.text.prepare import prepare_tokens
+from cm6.text.tokens import prepare_tokens
 from tests.harness import STATES, Run
 
 os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # A pool of them would each import torch.
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"  # Otherwise it compiles and loads a trial for each set of instructions.
+parallel.core_count = lambda: 1  # Each worker would load numba's code again. Tests of workers ask for them.
 
 # They wait longest for each of their tests, so the workers start with them.
 FIRST = "test_slurm.py", "test_project.py", "test_exactness.py", "test_stopping.py", "test_saving.py"
@@ -33,18 +38,31 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session")
-def games(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("generated") / "games"
-    generate(folder, 30, seed=0)
+def shared(tmp_path_factory):
+    """A folder that the first worker to ask for makes for all. No test changes it."""
+    own = tmp_path_factory.getbasetemp()
+    (root := (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "shared").mkdir(exist_ok=True)
+
+    def folder(name, make):
+        with (root / f"{name}.lock").open("ab") as lock:
+            fcntl.lockf(lock, fcntl.LOCK_EX)
+            if not (made := root / f"{name}.made").exists():
+                make(root / name)
+                made.touch()
+        return root / name
+
     return folder
 
 
 @pytest.fixture(scope="session")
-def data(games):
-    """A small curriculum. No test changes it."""
+def games(shared):
+    return shared("games", lambda out: generate(out, 30, seed=0))
+
+
+@pytest.fixture(scope="session")
+def data(shared, games):
     limits = {"max_states": STATES, "validation_share": 0.2, "validation_states": 30}
-    prepare_chess(Recipe([games / "games.pgn"], book=[games / "book.tsv"], **limits), games.parent / "data")
-    return games.parent / "data"
+    return shared("data", partial(prepare_chess, Recipe([games / "games.pgn"], book=[games / "book.tsv"], **limits)))
 
 
 @pytest.fixture
@@ -53,30 +71,34 @@ def own_data(data, tmp_path):
 
 
 @pytest.fixture(scope="session")
-def reference(data):
-    """A run that nothing disturbed. No test changes it."""
-    return Run(data.parent / "reference", data, ("run.probe_every=500",)).train()
+def shared_run(shared):
+    return lambda name, *fields: Run(shared(name, lambda path: Run(path, *fields).train()), *fields)
 
 
 @pytest.fixture(scope="session")
-def trained(games):
+def reference(shared_run, data):
+    """A run that nothing disturbed."""
+    return shared_run("reference", data, ("run.probe_every=500",))
+
+
+@pytest.fixture(scope="session")
+def trained(shared, shared_run, games):
     """A run of each kind of model that has learned enough to prefer some moves, on a curriculum with more theory."""
-    data = games.parent / "larger"
-    prepare_chess(Recipe([games / "games.pgn"], book=[games / "book.tsv"], validation_share=0.2), data)
+    recipe = Recipe([games / "games.pgn"], book=[games / "book.tsv"], validation_share=0.2)
+    data = shared("larger", partial(prepare_chess, recipe))
     settings = "train.micro_batch=16", "train.lanes=1", "train.lr=0.02", "run.checkpoint_every=50", "run.probe_every=25"
-    return functools.cache(
-        lambda kind="board": Run(games.parent / kind, data, (*settings, f"model.kind={kind}", "model.layers=2")).train()
-    )
+    return lambda kind="board": shared_run(kind, data, (*settings, f"model.kind={kind}", "model.layers=2"))
 
 
 @pytest.fixture(scope="session")
-def text_data(games):
-    (games.parent / "rhyme.txt").write_text("one two, buckle my shoe;\nthree four, knock at the door.\n" * 30)
-    prepare_tokens(games.parent / "rhyme.txt", games.parent / "text", block_size=8, stride=3)
-    # Training has all of its validation windows, and the tests want them scored.
-    manifest = read_manifest(games.parent / "text")
-    write_manifest(games.parent / "text", manifest.model_copy(update={"validation_in_training": None}))
-    return games.parent / "text"
+def text_data(shared):
+    def make(out):
+        out.with_name("rhyme.txt").write_text("one two, buckle my shoe;\nthree four, knock at the door.\n" * 30)
+        prepare_tokens(out.with_name("rhyme.txt"), out, block_size=8, stride=3)
+        # Training has all of its validation windows, and the tests want them scored.
+        write_manifest(out, read_manifest(out).model_copy(update={"validation_in_training": None}))
+
+    return shared("text", make)
 
 
 @pytest.fixture

@@ -40,17 +40,17 @@ def die_once(step, rank, marker):
 
 def die_after_flushing(step):
     """The worst case for a resume: all that was done since the last checkpoint has reached the disk."""
-    from cm6.train.recorder import Recorder
+    from cm6.train.keeper import Keeper
 
-    check_saves = Recorder.check_saves
+    check_saves = Keeper.check_saves
 
-    def planted(recorder):
-        check_saves(recorder)
-        if recorder._training.step == step - 1 and recorder._training.setup.team.leader:
-            recorder._saver.wait()
+    def planted(keeper):
+        check_saves(keeper)
+        if keeper._training.step == step - 1 and keeper._training.setup.team.leader:
+            keeper._saver.wait()
             os.kill(os.getpid(), signal.SIGKILL)
 
-    Recorder.check_saves = planted
+    Keeper.check_saves = planted
 
 
 def other_version(rank):
@@ -63,7 +63,18 @@ def crash(step, rank):
 
 
 def hold(step, gate):
-    """Wait before a step until the file `gate` exists."""
+    """Wait before a step until the file `gate` exists. Beside it, `held` says that the leader writes nothing more."""
+    from cm6.train.keeper import Keeper
+
+    check_saves = Keeper.check_saves
+
+    def planted(keeper):
+        check_saves(keeper)
+        if keeper._training.step == step - 1 and keeper._training.setup.team.leader:
+            keeper._saver.wait()
+            Path(gate).with_name("held").touch()
+
+    Keeper.check_saves = planted
 
     def wait():
         while not Path(gate).exists():

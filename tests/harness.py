@@ -13,19 +13,20 @@ import torch
 from benchmarks.job import CHECKOUT, Job, wait_for
 from benchmarks.warm import WarmJob
 from cm6.config.loading import read_request
-from cm6.data.schedule import ENTRY
+from cm6.data.manifest import ENTRY
 from cm6.files import sha256_file
 from cm6.store.checkpoint import read_checkpoint, write_checkpoint
 from cm6.store.folder import RunFolder
 from cm6.train.launch import launch
 
-# 360 entries in steps of 16. The last step has 8, which leaves two of the four lanes empty.
+# 360 entries in steps of 16. The last step has 8, which leaves half of the lanes empty.
 STATES, ENTRIES, STEPS = 300, 360, 23
 SETTINGS = (
-    *("model.width=16", "model.heads=2", "model.dropout=0.1", "train.lanes=4", "train.micro_batch=4"),
+    *("model.width=16", "model.heads=2", "model.dropout=0.1", "train.lanes=2", "train.micro_batch=8"),
     *("train.precision=fp32", "run.device=cpu", "run.checkpoint_every=5", "run.keep_last=100"),
     "run.probe_every=",  # Probes are a third of the work. Only the reference has them, and must give the same bytes.
 )
+FOUR_LANES = "train.lanes=4", "train.micro_batch=4"  # A lane costs the same however few its rows.
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
@@ -121,6 +122,11 @@ def run_example(page):
     (code,) = re.findall(r"```python\n(.*?)```", (CHECKOUT / "docs" / page).read_text(), re.DOTALL)
     exec(code, names := {"__name__": "__main__"})
     return names
+
+
+def logits(model, x):
+    """Of a built-in model, for whole rows."""
+    return model.predict(model.trunk(model.embed(x)), x)
 
 
 def spied(folder, rank):

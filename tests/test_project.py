@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import venv
 from pathlib import Path
 
 from benchmarks.job import CHECKOUT, wait_for
+from benchmarks.warm import WarmJob
 from cm6.report.compare import compare
 from cm6.store.folder import RunFolder
 
@@ -29,9 +31,16 @@ def test_the_audit_shares_no_logic_with_the_builder():
         for path in CHECKOUT.glob(f"cm6/{pattern}")
     ]
     names = {name for path in sources for name in imports(path)}
-    allowed = "audit", "chess.audit", "builtin", "data.manifest", "errors", "files", "parallel", "types"
+    allowed = "audit", "chess.audit", "builtin", "data.manifest", "errors", "files", "parallel", "tables", "types"
     allowed = tuple(f"cm6.{name}" for name in allowed)
     assert {name for name in names if not name.startswith(allowed)} == set()
+
+
+def test_the_engine_knows_no_chess():
+    apart = "chess", "text", "builtin.py", "upgrades.py"
+    files = [path for path in CHECKOUT.glob("cm6/**/*.py") if path.relative_to(CHECKOUT).parts[1] not in apart]
+    assert len(files) > 50
+    assert [path.name for path in files if re.search("(?i)chess|theory", path.read_text())] == []
 
 
 def without(libraries, module, *arguments):
@@ -52,7 +61,7 @@ def test_preparing_and_inspecting_need_no_torch(games, reference, tmp_path):
 
 
 def test_training_needs_no_chess_library(run):
-    done = without(["chess", "numba", "zstandard"], "cm6.train", *run.arguments())
+    done = without(["chess", "numba"], "cm6.train", *run.arguments())
     assert done.returncode == 0, done.stderr
 
 
@@ -87,27 +96,26 @@ def install(form, folder):
     return prefix / "bin"
 
 
-def test_installed_from_git_it_prepares_and_trains_chess_outside_the_checkout(tmp_path):
+def test_installed_from_git_it_trains_a_shipped_config_outside_the_checkout(data, tmp_path):
     programs = install("git", tmp_path)
-    call(programs / "cm6", "generate", "--games", "10", "--out", "games", cwd=tmp_path)
-    call(programs / "cm6", "prepare", "chess", "--source0", "games", "--out", "data/chess", cwd=tmp_path)
-    call(programs / "python", "-m", "cm6.train", "--config=tiny", cwd=tmp_path)
+    call(programs / "python", "-m", "cm6.train", "--config=tiny", "--data", data, cwd=tmp_path)
     assert "finished" in call(programs / "cm6", "inspect", "runs/tiny", "--html", cwd=tmp_path)
 
 
-def test_from_a_wheel_the_digits_example_learns_and_is_exact_through_a_kill_and_on_1_2_and_4_processes(tmp_path):
+def test_from_a_wheel_the_digits_example_learns_and_is_exact_through_a_kill_on_other_processes(tmp_path, monkeypatch):
     python, script = install("wheel", tmp_path) / "python", shutil.copy(CHECKOUT / "examples/digits.py", tmp_path)
-    torchrun, run = (python, "-m", "torch.distributed.run", "--standalone"), RunFolder(tmp_path / "runs/digits")
     call(python, script, cwd=tmp_path)
+    run = RunFolder(tmp_path / "runs/digits")
     straight = RunFolder(run.path.rename(tmp_path / "straight"))
     assert straight.read_results()["metrics"]["validation"]["all"]["accuracy"] >= 0.95
 
     # Killed on two processes as train.py, and finished on four as the script.
-    often = "--run-dir=runs/digits", "--set=run.checkpoint_every=800"
-    command = [*torchrun, "--nproc_per_node=2", "-m", "cm6.train", "--config", straight.config, *often]
-    with subprocess.Popen(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": ""}) as launcher:
-        wait_for(lambda: len(run.checkpoint_steps()) > 1 or launcher.poll() is not None, "a checkpoint")
-        launcher.kill()
-    wait_for(lambda: not run.is_live(), "the workers to die")
-    assert "Resuming after step 800" in call(*torchrun, "--nproc_per_node=4", script, cwd=tmp_path)
+    monkeypatch.chdir(tmp_path)
+    with WarmJob(["--config", straight.config, "--run-dir=runs/digits", "--set=run.checkpoint_every=400"]) as job:
+        wait_for(lambda: len(run.checkpoint_steps()) > 1 or job.launcher.poll() is not None, "a checkpoint")
+        job.launcher.kill()
+        wait_for(lambda: not run.is_live(), "the workers to die")
+    with WarmJob([], script=Path(script), processes=4) as job:
+        assert job.wait() == 0, job.output
+        assert "Resuming after step 400" in job.output
     assert compare(straight.path, run.path)["status"] == "PASS"

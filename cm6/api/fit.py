@@ -48,6 +48,4 @@ def fit(
         launch(request, Path(resume).expanduser() if resume else None, signals, task=chosen)
     gc.collect()  # Frees the process group, on which a later fork of the caller's, as for a DataLoader, could hang.
     assert loaded.run.dir is not None
-    return Run(
-        loaded.run.dir, task=chosen or (None if loaded.model.built_in else loaded.with_absolute_paths().model.kind)
-    )
+    return Run(loaded.run.dir, task=chosen or loaded.with_absolute_paths().model.kind)

@@ -10,12 +10,10 @@ from cm6.config.loading import load_config
 from cm6.config.settings import Config
 from cm6.errors import UserError
 from cm6.files import read_json
-from cm6.report.earlier import described
-from cm6.report.exposures import exposure_columns
+from cm6.report.showings import exposure_columns
 from cm6.store.folder import EXPORT_WEIGHTS, RunFolder, export_record
-from cm6.store.identity import understood
-from cm6.store.lineage import lineage
-from cm6.store.record import open_record
+from cm6.store.identity import Identity, stored_config
+from cm6.store.record import open_record, past_of
 from cm6.types import Rows
 
 if TYPE_CHECKING:
@@ -43,12 +41,7 @@ class Run:
     @property
     def config(self) -> Config:
         """The settings of the latest launch. An export knows only `model` and `train`."""
-        if not self._exported:
-            return load_config(self._folder.config)
-        identity = export_record(self.path)["identity"]
-        return understood(
-            Config, {"model": identity["model"], "train": identity["train"] | {"init_from": None, "without": None}}
-        )
+        return stored_config(self._identity) if self._exported else load_config(self._folder.config)
 
     @property
     def status(self) -> dict[str, Any] | None:
@@ -68,8 +61,11 @@ class Run:
     @property
     def earlier_training(self) -> list[dict[str, Any]]:
         """The parent of a fine-tune, its parent and so on. `exposures` has none of theirs."""
-        identity = export_record(self.path)["identity"] if self._exported else read_json(self._folder.identity)
-        return described(lineage(self.path, identity))
+        return past_of(self.path, self._identity)["earlier_training"]
+
+    @property
+    def _identity(self) -> Identity:
+        return export_record(self.path)["identity"] if self._exported else read_json(self._folder.identity)
 
     def exposures(self) -> Rows:
         """Step, lane, state, showing and loss of every committed entry, in the order of the schedule."""
@@ -88,21 +84,9 @@ class Run:
 
         A task that isn't built in must be given, unless `trust_code` lets the run's own config name the code to import.
         """
-        from cm6.store.weights import load_weights
-        from cm6.train.tasks import find_task, require_task, trained_task
+        from cm6.train.tasks import Trained
 
         if step not in (None, "best", *self.steps):
             raise UserError(f"{self.path} has no checkpoint of step {step}. It keeps {self.steps}: see run.keep_every.")
         path = self.path if step is None else self._folder.best if step == "best" else self._folder.checkpoint(step)
-        weights = load_weights(path)
-        task = self._task if task is None else task
-        if task is None and not weights.model_settings.built_in:
-            task = self.config.model.kind
-            if not trust_code:
-                raise UserError(
-                    f"The run's task is {task!r}, and cm6 imports no code that only a run names. "
-                    "Give the class, as in model(task=Mine), or pass trust_code=True."
-                )
-        if task is None:
-            return trained_task(weights)
-        return trained_task(weights, find_task(task) if isinstance(task, str) else require_task(task, f"{task!r:.60}"))
+        return Trained(path, task or self._task, trust_code).built()

@@ -8,34 +8,36 @@ from typing import Any
 
 import numpy as np
 
-from cm6.branch.parting import Course, first_difference, from_the_start
 from cm6.branch.placebo import placebo
 from cm6.config.loading import config_text, load_config
 from cm6.config.settings import Config
-from cm6.config.times import deadline_time
+from cm6.config.values import deadline_time
 from cm6.data.curriculum import Curriculum
 from cm6.data.gate import open_verified
+from cm6.data.gather import Chains, fed_entries, read_again
 from cm6.data.plan import Plan
 from cm6.data.withheld import ids_sha256, ids_text, read_ids, withholding
 from cm6.errors import UserError
 from cm6.files import atomic_folder, read_json, write_bytes, write_json
-from cm6.store.checkpoint import Checkpoint, read_checkpoint, snapshot, write_checkpoint
+from cm6.store.checkpoint import Checkpoint, read_checkpoint, read_note, snapshot, write_checkpoint, write_note
 from cm6.store.folder import RunFolder
-from cm6.store.identity import run_identity
+from cm6.store.identity import differences, run_identity, with_defaults, with_parent
 from cm6.store.ledger import Ledger
-from cm6.store.lineage import lineage, stored
 from cm6.store.losses import files_of, mapped_values
-from cm6.store.notes import read_note, write_note
-from cm6.store.record import find_curriculum, open_record
+from cm6.store.record import Course, Record, find_curriculum, lineage, open_record, stored
 from cm6.store.resume import check_identity
 from cm6.store.weights import load_parent
+from cm6.train.optimizer import lr_scale
 from cm6.types import Array
 
 _OF_ONE_RUN = "run.deadline=", "run.stop_after_step="
 
+# These decide only which entries and which share of the learning rate each step has.
+_BY_STEP = ("max_steps", "tail", "without", "warmup_steps", "decay", "decay_fraction", "final_lr_fraction")
+
 
 def branch(
-    path: Path,
+    run: Path,
     out: Path,
     without: Path | None = None,
     placebo_seed: int | None = None,
@@ -43,7 +45,7 @@ def branch(
     overrides: Sequence[str] = (),
 ) -> dict[str, Any]:
     """`data` is the branch's curriculum: another, or the parent's own if that has moved."""
-    source, new = RunFolder(path), RunFolder(out.resolve())
+    source, new = RunFolder(run), RunFolder(out.resolve())
     source.read_status()
     before = load_config(source.config)
     config = load_config(source.config, [*_OF_ONE_RUN, *overrides], {"run.data": data} if data else {})
@@ -54,10 +56,10 @@ def branch(
     curriculum = open_verified(config.run.data)
     identity = read_json(source.identity)
     is_the_parents = curriculum.manifest.hashes() == identity["curriculum"]["sha256"]
-    record = open_record(path, config.run.data if is_the_parents else None)
+    parent = open_record(run, config.run.data if is_the_parents else None)
     if not is_the_parents:
-        open_verified(find_curriculum(path, identity, None).folder)
-    inherited = record.curriculum.withheld if config.train.without == before.train.without else None
+        open_verified(find_curriculum(run, identity, None).folder)
+    inherited = parent.curriculum.withheld if config.train.without == before.train.without else None
     ids = _withheld(withholding(curriculum, inherited), config, without, placebo_seed)
 
     values = {"run.data": config.run.data, "run.dir": new.path, "train.without": None if ids is None else new.without}
@@ -65,18 +67,16 @@ def branch(
     parent_sha256 = identity["train"]["init_from"]
     if config.train.init_from != before.train.init_from:
         parent_sha256 = config.train.init_from and load_parent(config.train.init_from).sha256
-    parent = Course(identity, record.curriculum)
     loaded = identity.get("loaded") if config.model == before.model else None  # Otherwise only a launch can tell.
-    child = Course(
-        run_identity(config, curriculum.manifest, parent_sha256, ids_sha256(ids), loaded), withholding(curriculum, ids)
-    )
+    own = run_identity(config, curriculum.manifest, ids_sha256(ids), loaded)
+    child = Course(with_parent(own, parent_sha256), withholding(curriculum, ids))
     kept = source.checkpoint_steps()
     scheduled = bool(kept and not config.model.built_in and read_checkpoint(source.checkpoint(kept[0]))["schedulers"])
     step, cause = first_difference(parent, child, scheduled)
     parting = step or parent.plan.steps + 1
     shared = [] if from_the_start(parent, child, scheduled) else _shared_steps(source, parting)
     with atomic_folder(out) as partial:
-        _write(source, RunFolder(partial), new.path, parent, child, config, shared, parting)
+        _write(RunFolder(partial), new.path, parent, child, config, shared, parting)
     return {
         "first_difference": step,
         "cause": cause,
@@ -112,15 +112,9 @@ def _shared_steps(source: RunFolder, first_different: int) -> list[int]:
 
 
 def _write(
-    source: RunFolder,
-    folder: RunFolder,
-    home: Path,
-    parent: Course,
-    child: Course,
-    config: Config,
-    steps: list[int],
-    first_different: int,
+    folder: RunFolder, home: Path, parent: Record, child: Course, config: Config, steps: list[int], first_different: int
 ) -> None:
+    source = parent.folder
     write_json(folder.identity, child.identity)
     write_bytes(folder.config, config_text(config).encode())
     if child.curriculum.withheld is not None:
@@ -133,7 +127,7 @@ def _write(
     for kept in steps:
         checkpoint = read_checkpoint(source.checkpoint(kept))
         check_identity(checkpoint["identity"], parent.identity, source)
-        write_checkpoint(folder.checkpoint(kept), _as_the_childs(checkpoint, parent, child, config))
+        write_checkpoint(folder.checkpoint(kept), _as_the_childs(checkpoint, parent, child, config.run.deadline))
         if kept + 1 < first_different and (note := read_note(source.checkpoint(kept))):
             write_note(folder.checkpoint(kept), note)
     weighted = source.weights.exists()
@@ -146,8 +140,8 @@ def _write(
         write_bytes(folder.tensorboard / events.name, events.read_bytes())
 
 
-def _as_the_childs(checkpoint: Checkpoint, parent: Course, child: Course, config: Config) -> Checkpoint:
-    cursor, ledger, deadline = child.plan.cursor(checkpoint["step"]), Ledger(child.curriculum), config.run.deadline
+def _as_the_childs(checkpoint: Checkpoint, parent: Course, child: Course, deadline: str | None) -> Checkpoint:
+    cursor, ledger = child.plan.cursor(checkpoint["step"]), Ledger(child.curriculum)
     ledger.assume(cursor)
     metrics = checkpoint["metrics"]
     if parent.identity["curriculum"] != child.identity["curriculum"]:
@@ -174,3 +168,30 @@ def render_branch(report: dict[str, Any]) -> str:
         "To train it:\n\n"
         f"    torchrun --nproc_per_node=2 -m cm6.train --config {shlex.quote(report['config'])}"
     )
+
+
+def from_the_start(first: Course, second: Course, scheduled: bool = False) -> list[str]:
+    """The settings by which the two don't even share a step 0. A task's own schedulers may go by any of them."""
+    changes = differences(with_defaults(first.identity), with_defaults(second.identity))
+    by_step = tuple(f"train.{name}" for name in (("without",) if scheduled else _BY_STEP))
+    settings = [name for name in changes if name not in by_step and not name.startswith("curriculum.sha256")]
+    return settings or (["the number of steps"] if scheduled and first.plan.steps != second.plan.steps else [])
+
+
+def first_difference(first: Course, second: Course, scheduled: bool = False) -> tuple[int | None, str]:
+    """The step, and what differs at it. None if the two are one run."""
+    if settings := from_the_start(first, second, scheduled):
+        return 1, ", ".join("what model.options load" if name == "loaded" else name for name in settings)
+    sides = [(course.curriculum, course.plan, course.settings) for course in (first, second)]
+    same_rows = first.curriculum.manifest.hashes() == second.curriculum.manifest.hashes()
+    begun, steps = Chains.begun(0, first.settings.lanes), [plan.steps for _, plan, _ in sides]
+    for step in range(1, min(steps) + 1):
+        ours, theirs = (fed_entries(curriculum, plan.entries(step)) for curriculum, plan, _ in sides)
+        if not np.array_equal(ours, theirs):
+            return step, "an entry"
+        if len({lr_scale(step, plan.steps, settings) for _, plan, settings in sides}) > 1:
+            return step, "the learning rate"
+        in_doubt = not same_rows or (ours[0] < 0).any()  # A blank row may be another's.
+        if in_doubt and len({read_again(curriculum, plan, begun, step - 1, step) for curriculum, plan, _ in sides}) > 1:
+            return step, "the content of a row"
+    return (min(steps) + 1, "the number of steps") if steps[0] != steps[1] else (None, "nothing")

@@ -6,18 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from cm6.config.loading import load_config
 from cm6.errors import UserError
-from cm6.files import read_json
-from cm6.report.intervals import interval
+from cm6.report.intervals import means
+from cm6.report.page import Page, Part, interval_plot
 from cm6.store.folder import RunFolder
 from cm6.store.identity import describe, differences
 from cm6.store.losses import RowValues
 from cm6.store.record import withheld_by
 from cm6.store.weights import Weights, load_weights
-from cm6.train.replay import rebuilt
+from cm6.tables import Table
+from cm6.train.recomputation import recomputation
 from cm6.train.tasks import load_tensors
 from cm6.types import Array
+
+_SETS = {"withheld": "the withheld states", "validation": "validation"}
 
 
 def effect(
@@ -33,14 +35,10 @@ def effect(
     for other in weights[1:]:
         if changes := differences({"model": weights[0].identity["model"]}, {"model": other.identity["model"]}):
             raise UserError(f"{other.path} is no branch of {run}: {describe(changes, 'in the run', 'there')}.")
-    folder = RunFolder(run)
-    if not ((model := load_config(folder.config).model).built_in or task or trust_code):
-        raise UserError(f"This runs the code that the run names, {model.kind!r}. If you trust it, add --trust-code.")
     own, listed = (withheld_by(RunFolder(one.path), one.identity) for one in weights[:2])
     ids = np.empty(0, np.int64) if listed is None else np.setdiff1d(listed, () if own is None else own)
-    values = {"run.device": "auto"} | ({"model.kind": task} if task else {})
-    with rebuilt(folder, data, read_json(folder.identity), values) as training:
-        curriculum = training.setup.curriculum
+    with recomputation(RunFolder(run), data, task, trust_code, device="auto") as again:
+        training, curriculum = again.training, again.training.setup.curriculum
         if len(ids) and ids[-1] >= curriculum.states:
             raise UserError(f"{branch} withholds states that the curriculum of {run} lacks.")
         held_out = curriculum.held_out()[0]
@@ -68,16 +66,13 @@ def _change(before: RowValues, after: RowValues, groups: Array) -> dict[str, Any
     if not (counted := before.counted & after.counted).any():
         return None
     before, groups = before[counted], groups[counted]
-    changes = after.values["loss"][counted] - before.values["loss"]
-    mean = float(np.average(changes, weights=before.weights))
-    if before.weights is not None:  # Their plain mean is then the weighted one, and varies as that does.
-        changes = mean + (changes - mean) * before.weights / before.weights.mean()
+    change = means({"loss": after.values["loss"][counted] - before.values["loss"]}, groups, before.weights, fewest=2)
     return {
         "states": len(before),
         "groups": len(np.unique(groups)),
         "loss_before": before.means()["loss"],
-        "mean_change": mean,
-        "interval": interval(changes, groups, fewest=2),
+        "mean_change": change["loss"],
+        "interval": change["loss_interval"],
     }
 
 
@@ -96,3 +91,30 @@ def _verdict(branch: dict[str, Any], *placebos: dict[str, Any]) -> str:
         f"The branch's {'interval' if branch[name]['interval'] else 'change'} "
         + ("lies beyond all of them." if apart else "doesn't lie beyond them and 0, so it may be drift.")
     )
+
+
+def render_effect(report: dict[str, Any]) -> Page:
+    runs, sets = (report, *report["placebos"]), {name: title for name, title in _SETS.items() if report[name]}
+    header = [
+        f"{title} ({report[name]['states']:,}, loss {report[name]['loss_before']:.4f})" for name, title in sets.items()
+    ]
+    rows = [
+        (f"{'branch' if run is report else 'placebo'} {run['run']}", *(_change_text(run[name]) for name in sets))
+        for run in runs
+    ]
+    plots = [
+        interval_plot(
+            f"Change in loss on {title}",
+            [(Path(run["run"]).name, run[name]["mean_change"], run[name]["interval"]) for run in runs],
+        )
+        for name, title in sets.items()
+    ]
+    groups = f"The withheld states are from {report['withheld']['groups']:,} group(s). " if report["withheld"] else ""
+    parts: list[Part] = [*plots, Table(("Change in loss, with its 95% interval, on", *header), rows)]
+    title = f"cm6 effect: {Path(report['run']).name} beside {Path(report['parent']).name}"
+    return Page(title, [*parts, groups + report["verdict"]])
+
+
+def _change_text(change: dict[str, Any]) -> str:
+    ends = " to ".join(f"{end:+.4f}" for end in change["interval"] or ()) or "one group, so no interval"
+    return f"{change['mean_change']:+.4f} ({ends})"

@@ -1,7 +1,7 @@
 """The kind of rows that chess makes: a context with ties for its target, labelled by source, phase and kind."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields
 from itertools import product
 from typing import Any, ClassVar
@@ -9,27 +9,14 @@ from typing import Any, ClassVar
 import numpy as np
 
 from cm6.chess import context
-from cm6.chess.rows import (
-    BOOK,
-    CONTEXT_SLOTS,
-    EXACT,
-    INPUT_SLOTS,
-    KINDS,
-    NO_PROMOTION,
-    ORDINARY,
-    PHASES,
-    SHOWINGS,
-    SOURCES,
-    TARGET_CLASSES,
-    set_targets,
-)
+from cm6.chess.context import BOOK, EXACT, KINDS, NO_PROMOTION, ORDINARY, PHASES, SHOWINGS, SOURCES, set_targets
 from cm6.data.curriculum import Charts, Curriculum, OutOfRange, Probe, take
 from cm6.data.manifest import Manifest
+from cm6.errors import UserError
 from cm6.hashing import among, mix
 from cm6.types import Array, Rows
 
-_LOWEST_TARGET, _PAST_TARGET = np.array([(0, 0, NO_PROMOTION), (64, 64, TARGET_CLASSES)], np.uint16)
-_PROBED_STATES = 512  # of each kind
+_LOWEST_TARGET, _PAST_TARGET = np.array([(0, 0, NO_PROMOTION), (64, 64, context.TARGET_CLASSES)], np.uint16)
 _MOST_TIES = 64
 
 
@@ -49,6 +36,8 @@ class Decisions(Curriculum):
     val_phase: Array
     val_unseen: Array
 
+    focus: ClassVar[str] = "theory"
+    showings_in_a_pass: ClassVar[int] = SHOWINGS
     cell_axes: ClassVar[str] = "source/phase/kind"
     cell_names: ClassVar[dict[str, str]] = {
         f"{source}/{phase}/{kind}": f"{PHASES[phase]}, {KINDS[kind]}"
@@ -84,7 +73,7 @@ class Decisions(Curriculum):
         return {"x": x, "y": y}
 
     def blank(self, state: int = 0) -> Rows:
-        return {"x": np.zeros(INPUT_SLOTS, np.uint16), "y": _LOWEST_TARGET.astype(np.int64)}
+        return {"x": np.zeros(context.INPUT_SLOTS, np.uint16), "y": _LOWEST_TARGET.astype(np.int64)}
 
     def describe(self, state: int, tie: int) -> dict[str, Any]:
         from cm6.chess.notation import fen_text, move_text  # Training needs no python-chess.
@@ -101,9 +90,16 @@ class Decisions(Curriculum):
             "origin": {"file": self.manifest.origin_files[file]} | ({"game": game, "ply": ply} if own else {}),
         }
 
-    @property
-    def most_showings(self) -> int:
-        return SHOWINGS
+    @staticmethod
+    def columns(showing: dict[str, Any]) -> dict[str, str]:
+        tie = {"kind": showing["kind"], "tie": str(showing["tie"]), "ties": str(len(showing["ties"]))}
+        return tie | {"target": showing["target"]} | ({"FEN": showing["fen"]} if showing["fen"] else {})
+
+    @staticmethod
+    def picture(showing: dict[str, Any]) -> tuple[str, str] | None:
+        from cm6.chess.notation import board_picture
+
+        return board_picture(showing["fen"], showing["target"]) if showing["fen"] else None
 
     def tie_counts(self, ids: Array) -> Array:
         return (self.offsets[ids + 1] - self.offsets[ids]).astype(np.int64)
@@ -119,11 +115,11 @@ class Decisions(Curriculum):
 
     def fingerprints(self, rows: Rows) -> Array:
         """Of the context, whatever its move. The same game may be another source's elsewhere."""
-        x = rows["x"][:, :CONTEXT_SLOTS]
+        x = rows["x"][:, : context.CONTEXT_SLOTS]
         return super().fingerprints({"x": np.delete(x, context.SOURCE.slot, 1) if self.is_chess else x})
 
-    def cells(self) -> Array:
-        return (self.source * len(PHASES) + self.phase) * len(KINDS) + self.kind
+    def divisions(self) -> list[tuple[Iterable[str], Array]]:
+        return [(self.cell_names, (self.source * len(PHASES) + self.phase) * len(KINDS) + self.kind)]
 
     def validation_parts(self) -> dict[str, Array]:
         """Ready-made rows have no sources here."""
@@ -131,30 +127,31 @@ class Decisions(Curriculum):
         return {"unseen_boards": self.val_unseen} | {f"source{source}": self.val_source == source for source in sources}
 
     def slices(self, ids: Array, showings: Array) -> dict[str, Array]:
-        """Showings are those of theory."""
+        """Showings are those of theory, within its pass."""
         source, phase, kind = self.source[ids], self.phase[ids], self.kind[ids]
         slices = {f"source_{value}": source == value for value in range(SOURCES)}
         slices |= {f"phase_{name}": phase == value for value, name in enumerate(PHASES)}
         slices |= {f"kind_{name}": kind == value for value, name in enumerate(KINDS)}
-        return slices | {f"showing_{value}": (showings == value) & (kind != ORDINARY) for value in range(SHOWINGS)}
+        showing = np.where(kind == ORDINARY, SHOWINGS, showings % SHOWINGS)
+        return slices | {f"showing_{value}": showing == value for value in range(SHOWINGS)}
 
     def repeated(self) -> Iterator[tuple[str, Array]]:
         return ((KINDS[kind], self.kind == kind) for kind in (BOOK, EXACT))
 
-    def theory(self) -> Array:
+    def in_focus(self) -> Array:
         return self.kind != ORDINARY
 
     def theory_sample(self, kind: int, size: int) -> Array:
         """The same states for every run on this curriculum. Scoring costs a row for each tie, hence their limit."""
         ids = np.flatnonzero(self.kind == kind)
-        ids = ids[self.offsets[ids + 1] - self.offsets[ids] <= _MOST_TIES]
+        ids = ids[self.tie_counts(ids) <= _MOST_TIES]
         return np.sort(ids[np.argsort(mix(ids, self.manifest.seed))[:size]])
 
-    def probes(self) -> dict[str, Probe]:
+    def probes(self, most: int) -> dict[str, Probe]:
         probes = {}
         for kind in (BOOK, EXACT):
-            if len(ids := self.theory_sample(kind, _PROBED_STATES)):
-                counts = (self.offsets[ids + 1] - self.offsets[ids]).astype(np.int64)
+            if len(ids := self.theory_sample(kind, most)):
+                counts = self.tie_counts(ids)
                 ties = np.concatenate([np.arange(count, dtype=np.uint16) for count in counts])
                 probes[KINDS[kind]] = Probe(self.rows(ids.repeat(counts), ties), counts)
         return probes
@@ -190,3 +187,10 @@ class Wide(Decisions):
 
     def validation(self) -> Rows:
         return {"x": self.val_x, "y": self.val_y}
+
+
+def chess_leaves(curriculum: Curriculum, flag: str) -> list[tuple[int, Decisions]]:
+    """The curriculum itself, or a mix's parts, each with the id of its first state."""
+    if leaves := [(first, one) for first, one in curriculum.leaves() if isinstance(one, Decisions) and one.is_chess]:
+        return leaves
+    raise UserError(f"{flag} needs a curriculum from `cm6 prepare chess`. On this one, use --step or --state.")

@@ -8,7 +8,7 @@ import chess.svg
 import numpy as np
 
 from cm6.chess import context
-from cm6.chess.readers.decoder import decode_position
+from cm6.chess.readers.encoder import decode_position
 from cm6.chess.readers.lines import move_of
 from cm6.types import Array
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from cm6.chess import context
+from cm6.chess.context import INPUT_SLOTS, NO_EVAL, NO_RESULT, OUTCOME, set_targets
 from cm6.chess.decisions import Decisions
-from cm6.chess.rows import INPUT_SLOTS, NO_EVAL, NO_RESULT, OUTCOME, set_targets
 from cm6.data.curriculum import take
 from cm6.data.manifest import ArrayFormat, RowFormat
 from cm6.types import Array, Rows
@@ -19,7 +19,7 @@ ROWS = RowFormat(
 
 # Bytes: two squares in each, then a field in each as its value plus one or 0 for unknown, then two for each move.
 FIELDS_AT, HISTORY_AT, BYTES = 32, 41, 57
-PLAYERS = slice(37, HISTORY_AT)  # as in context.PLAYER_SLOTS
+PLAYERS = slice(37, HISTORY_AT)  # who is playing: the ratings, the clock and the source
 
 _SQUARES, _FIELDS, _HISTORY = slice(FIELDS_AT), slice(FIELDS_AT, HISTORY_AT), slice(HISTORY_AT, BYTES)
 _FIELD_SLOTS = slice(context.TURN.slot, context.SOURCE.slot + 1)
@@ -36,9 +36,8 @@ def unpack(packed: Array) -> Array:
     x, fields = np.full((len(packed), INPUT_SLOTS), context.UNKNOWN, np.uint16), packed[:, _FIELDS]
     x[:, :64].view("<u4")[:] = _PAIRS.take(packed[:, _SQUARES])
     x[:, _FIELD_SLOTS] = np.where(fields, fields + _BEFORE_FIRST, context.UNKNOWN)
-    x[:, context.HISTORY_SLOTS] = _MOVES.take(packed[:, _HISTORY].view("<u2"), axis=0).reshape(
-        -1, 3 * context.HISTORY_MOVES
-    )
+    moves = _MOVES.take(packed[:, _HISTORY].view("<u2"), axis=0)
+    x[:, context.HISTORY_SLOTS] = moves.reshape(-1, 3 * context.HISTORY_MOVES)
     return x
 
 

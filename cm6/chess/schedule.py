@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from cm6.chess.rows import ORDINARY, SHOWINGS, SOURCES
-from cm6.data.schedule import ENTRY
+from cm6.chess.context import ORDINARY, SHOWINGS, SOURCES
+from cm6.data.manifest import ENTRY
+from cm6.data.passes import shuffled
 from cm6.errors import UserError
-from cm6.hashing import key_of, mix
+from cm6.hashing import key_of
 from cm6.types import Array
 
 DEFAULT_SEED = 20261029
@@ -32,8 +33,6 @@ class Order:
 
     def check(self) -> None:
         """Refuse one that `paired_entries` can't make."""
-        if not 0 <= self.seed < 2**63:
-            raise UserError("--seed must be at least 0 and less than 2**63.")
         if self.theory_layout not in THEORY_LAYOUTS or self.shuffle not in SHUFFLES:
             raise UserError(f"--theory-layout must be one of {THEORY_LAYOUTS}, and --shuffle one of {SHUFFLES}.")
 
@@ -49,9 +48,7 @@ class Labels:
         """By source."""
         ids = [np.flatnonzero((self.kind == ORDINARY) & (self.source == source)) for source in self.sources]
         if len(ids[0]) != len(ids[-1]):
-            raise UserError(
-                f"The sources have {len(ids[0]):,} and {len(ids[1]):,} ordinary states. Cut them to one size."
-            )
+            raise UserError(f"The sources have {len(ids[0]):,} and {len(ids[1]):,} ordinary states. Make them equal.")
         return ids
 
     def tie_counts(self, ids: Array) -> Array:
@@ -66,7 +63,6 @@ def stored_labels(folder: Path, sources: Sequence[int] = range(SOURCES)) -> Labe
 def summary(labels: Labels, order: Order) -> dict[str, Any]:
     """What the manifest says of the states and their order."""
     return asdict(order) | {
-        "unique_states": len(labels.kind),
         "ordinary_positions_per_source": int(np.count_nonzero(labels.kind == ORDINARY)) // len(labels.sources),
         "theory_states": int(np.count_nonzero(labels.kind != ORDINARY)),
     }
@@ -110,7 +106,7 @@ def _permutation(items: Array, key: int, shuffle: str) -> Callable[[Array], Arra
     """A function from places to the items that lie there."""
     size = len(items)
     if shuffle == "full" or size == 0:
-        return items[np.argsort(mix(np.arange(size), key_of(f"{key}:full")))].take
+        return lambda places: items[shuffled(places, size, f"{key}:full")]
     shift = key_of(f"{key}:b") % size
     stride = 1 + key_of(f"{key}:a") % size
     while math.gcd(stride, size) != 1:

@@ -1,8 +1,4 @@
-"""Reads a YAML file and KEY=VALUE overrides into a Config.
-
-YAML only supplies the structure. Every value reaches pydantic as text, so the setting's type decides what it means:
-YAML 1.1 alone would take 1e-3 for a string and 1:30:00 for the number 5400.
-"""
+"""Reads a YAML file and KEY=VALUE overrides into a Config."""
 
 import difflib
 import re
@@ -15,24 +11,25 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from cm6.config.bounded import read_yaml
-from cm6.config.options import NOTHING, Dumper, option_from_text, option_value, plain_value
-from cm6.config.settings import Config
+from cm6 import builtin
+from cm6.config.settings import Config, model_class
+from cm6.config.values import Dumper, entries, first_mistake, plain_value, read_yaml, value_from_text, value_of
 from cm6.errors import UserError
 from cm6.upgrades import RETIRED_SETTINGS
 
 SHIPPED = Path(__file__).parent.parent / "configs"
+PATHS = "run.data", "run.dir", "run.stage_dir", "train.init_from", "train.without"
 
+_NAMES = *PATHS, "run.deadline"  # These keep their spelling: a folder may be named 007.
 _DEFAULTS = Config().flat()
 _OPTIONS = "model.options"
-_KEYS = tuple(_DEFAULTS)
-_SECTIONS = tuple(Config.model_fields)
+_SECTIONS = *Config.model_fields, _OPTIONS
 
 
 @dataclass(frozen=True)
 class _Setting:
     key: str
-    value: Any  # text, except for a task's option and a value from Python
+    value: Any
     where: str
 
 
@@ -47,12 +44,17 @@ class Request:
         inherited = {key: _Setting(key, value, "the run's settings") for key, value in stored.items() if _is_known(key)}
         return _validate({**self.shipped, **inherited, **self.given})
 
+    def unused(self, config: Config) -> list[str]:
+        """Those that are not at their defaults, and are for another kind of model."""
+        asked = {**self.shipped, **self.given}
+        return [key for key, one in asked.items() if key not in config.flat() and one.value != _DEFAULTS[key]]
+
 
 def read_request(name: str | Path | None, overrides: Sequence[str] = (), values: Mapping[str, Any] = {}) -> Request:
     """Read a file, or the shipped config of that name, then apply KEY=VALUE overrides in order, and `values`."""
     path = None if name is None else _locate(name)
     in_file: dict[str, _Setting] = {}
-    for setting in _read_file(path) if path else ():
+    for setting in _read_mapping(read_yaml(path), "", path) if path else ():
         if setting.key in in_file:
             raise UserError(f"{setting.where}: {setting.key} is repeated; {in_file[setting.key].where} sets it too.")
         in_file[setting.key] = setting
@@ -86,55 +88,42 @@ def _locate(name: str | Path) -> Path:
     raise UserError(f"There is no config file {name}. Give a YAML file, or a shipped config: {', '.join(shipped)}.")
 
 
-def _read_file(path: Path) -> Iterator[_Setting]:
-    root = read_yaml(path)
-    if root is None:
-        raise UserError(f"{path} is empty. Add settings under {', '.join(_SECTIONS)}, or leave out --config.")
-    yield from _read_mapping(root, "", path)
-
-
 def _read_mapping(node: yaml.Node, prefix: str, path: Path) -> Iterator[_Setting]:
-    if prefix and node.value == "":
-        return
-    if not isinstance(node, yaml.MappingNode):
-        raise UserError(f"{path}, line {node.start_mark.line + 1}: expected indented `key: value` lines.")
-    sections = set()
-    for key_node, value_node in node.value:
-        key, where = f"{prefix}{key_node.value}", f"{path}, line {key_node.start_mark.line + 1}"
-        if key in sections:
-            raise UserError(f"{where}: the section {key} is repeated. Merge the two.")
-        if key.startswith(f"{_OPTIONS}."):
-            yield _Setting(_known(key, where), option_value(value_node), where)
-        elif key in (*_SECTIONS, _OPTIONS):
-            sections.add(key)
-            yield from _read_mapping(value_node, f"{key}.", path)
+    for name, inner, where in entries(node, path) if node.value else ():
+        if (key := prefix + name) in _SECTIONS:
+            yield from _read_mapping(inner, f"{key}.", path)
         elif key not in RETIRED_SETTINGS:
-            yield _Setting(_known(key, where), _value(value_node, key, where), where)
+            yield _spelled(_known(key, where), value_of(inner, path), inner.value, where)
 
 
-def _read_override(text: str) -> _Setting:
-    key, equals, value = (part.strip() for part in text.partition("="))
-    where = f"--set {text}"
+def _read_override(override: str) -> _Setting:
+    key, equals, text = (part.strip() for part in override.partition("="))
+    where = f"--set {override}"
     if not equals:
         raise UserError(f"{where}: expected KEY=VALUE, such as train.lr=1e-3.")
-    if _known(key, where).startswith(_OPTIONS):
-        return _Setting(key, option_from_text(value, where), where)
-    if isinstance(_DEFAULTS[key], list):
-        return _Setting(key, value.strip("[]").replace(",", " ").split(), where)
-    return _Setting(key, None if value.lower() in NOTHING else value, where)
+    if isinstance(_DEFAULTS.get(_known(key, where)), list):
+        text = f"[{', '.join(text.strip('[]').replace(',', ' ').split())}]"
+    return _spelled(key, value_from_text(text, where), text, where)
+
+
+def _spelled(key: str, value: Any, text: Any, where: str) -> _Setting:
+    if isinstance(value, dict) and not key.startswith(_OPTIONS):
+        raise UserError(f"{where}: {key} takes a value, not further keys. Check the indentation.")
+    as_text = key in _NAMES or (isinstance(value, bool) and not isinstance(_DEFAULTS.get(key, True), bool))
+    return _Setting(key, text if as_text and value is not None and isinstance(text, str) else value, where)
 
 
 def _read_values(values: Mapping[str, Any], prefix: str = "") -> Iterator[_Setting]:
     for name, value in values.items():
         key = f"{prefix}{name}"
-        if key in (*_SECTIONS, _OPTIONS) and isinstance(value, Mapping):
+        if key in _SECTIONS and isinstance(value, Mapping):
             yield from _read_values(value, f"{key}.")
         else:
             yield _Setting(_known(key, "settings"), plain_value(value, key), "settings")
 
 
 def _is_known(key: str) -> bool:
-    return key in _KEYS or bool(re.fullmatch(rf"{_OPTIONS}\.\w+", key))
+    return key in _DEFAULTS or bool(re.fullmatch(rf"{_OPTIONS}\.\w+", key))
 
 
 def _known(key: str, where: str) -> str:
@@ -143,31 +132,25 @@ def _known(key: str, where: str) -> str:
     if key.startswith(_OPTIONS):
         raise UserError(f"{where}: {key} names no option. Write {_OPTIONS}.NAME, with one word for the name.")
     # The right name in the wrong section is a likelier slip than a similar name in the same one.
-    moved = [known for known in _KEYS if known.endswith("." + key.rpartition(".")[2])]
-    nearest = moved or difflib.get_close_matches(key, _KEYS + _SECTIONS, n=1, cutoff=0)
+    moved = [known for known in _DEFAULTS if known.endswith("." + key.rpartition(".")[2])]
+    nearest = moved or difflib.get_close_matches(key, [*_DEFAULTS, *_SECTIONS], n=1, cutoff=0)
     raise UserError(f"{where}: unknown key {key}. Did you mean {nearest[0]}?")
 
 
-def _value(node: yaml.Node, key: str, where: str) -> str | list[str] | None:
-    if isinstance(node, yaml.ScalarNode):
-        return None if not node.style and node.value.lower() in NOTHING else node.value
-    if isinstance(node, yaml.SequenceNode) and all(isinstance(item, yaml.ScalarNode) for item in node.value):
-        return [item.value for item in node.value]
-    raise UserError(f"{where}: {key} takes a value, not further keys. Check the indentation.")
-
-
 def _validate(settings: dict[str, _Setting]) -> Config:
+    kind = str(settings["model.kind"].value) if "model.kind" in settings else _DEFAULTS["model.kind"]
     sections: dict[str, Any] = {}
     for key, setting in settings.items():
         *path, name = key.split(".")
-        reduce(lambda part, step: part.setdefault(step, {}), path, sections)[name] = setting.value
+        if path != ["model"] or name in model_class(kind).model_fields:
+            reduce(lambda part, step: part.setdefault(step, {}), path, sections)[name] = setting.value
+        elif kind in builtin.SHAPES and setting.value and not _DEFAULTS[key]:
+            raise UserError(f"{setting.where}: model.kind: {kind} has no {key} to turn on. Leave it out.")
     try:
         return Config.model_validate(sections)
     except ValidationError as error:
-        first = error.errors()[0]
-        reason = first["msg"].removeprefix("Value error, ")
-        culprit = settings.get(".".join(map(str, first["loc"][: 3 if "options" in first["loc"][:2] else 2])))
-        if culprit is None:
+        place, reason = first_mistake(error)
+        if not (culprit := settings.get(".".join(place[: 3 if "options" in place[:2] else 2]))):
             raise UserError(f"{reason}.") from error
         shown = "empty" if culprit.value is None else repr(culprit.value)
         raise UserError(f"{culprit.where}: {culprit.key} can't be {shown}: {reason}.") from error

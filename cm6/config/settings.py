@@ -6,34 +6,18 @@ These defaults are for a user's task, and `builtin.DEFAULTS` has those that diff
 
 import re
 from collections.abc import Mapping
-from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    JsonValue,
-    ValidationError,
-    model_validator,
-)
+import pydantic
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue, ValidationError, model_validator
 
 from cm6 import builtin
-from cm6.config.times import deadline_time
+from cm6.config.values import deadline_time, first_mistake
 from cm6.errors import UserError
 
 _MOST_WEIGHTS = 20 * 10**9  # Every process holds them all, with their gradients and the optimizer's state.
 _MOST_STEP_ROWS = 2**24
-
-
-def _expand_exponent(value: Any) -> Any:
-    """Let 1e4 stand for a whole number."""
-    if isinstance(value, str) and re.fullmatch(r"\d+(\.\d+)?[eE]\+?\d\d?", value):
-        return format(Decimal(value), "f")
-    return value
 
 
 def _check_deadline(text: str) -> str:
@@ -48,8 +32,8 @@ def _check_kind(text: str) -> str:
     return text
 
 
-Natural = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_expand_exponent)]
-Count = Annotated[int, Field(ge=1, lt=2**63), BeforeValidator(_expand_exponent)]
+Natural = Annotated[int, Field(ge=0, lt=2**63)]
+Count = Annotated[int, Field(ge=1, lt=2**63)]
 Positive = Annotated[float, Field(gt=0)]
 Rate = Annotated[float, Field(gt=0, le=1e6)]
 Minutes = Annotated[float, Field(gt=0, le=1e6)]
@@ -64,22 +48,40 @@ def is_due(step: int, every: int | None) -> bool:
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-
-class Options(Section):
-    """Of a built-in task."""
+    # A run's identity lists these only when they aren't at their defaults, which must stay what cm6 did without them.
+    # So a new setting that is named here changes no run's identity, and no byte of its results.
+    listed_if_set: ClassVar[set[str]] = set()
 
     @classmethod
     def of(cls, options: dict[str, Any]) -> Self:
+        """From the keywords of a built-in task."""
         try:
             return cls.model_validate(options)
         except ValidationError as error:
-            first = error.errors()[0]
-            raise UserError(f"{'.'.join(('model.options', *map(str, first['loc'])))}: {first['msg']}.") from error
+            place, reason = first_mistake(error)
+            raise UserError(f"{'.'.join(['model.options', *place])}: {reason}.") from error
+
+    def listed(self) -> dict[str, Any]:
+        unset = self.listed_if_set - set(self.model_dump(exclude_defaults=True))
+        return self.model_dump(mode="json", exclude=unset)
 
 
-class Shape(Options):
-    """The options of `board` and `causal`."""
+class ModelSettings(Section):
+    kind: Annotated[str, AfterValidator(_check_kind)] = "board"
+    options: dict[str, JsonValue] = {}
+
+    @property
+    def built_in(self) -> bool:
+        return self.kind in builtin.TASKS
+
+    def task_options(self) -> dict[str, Any]:
+        return self.model_dump()["options"]
+
+
+class Shape(ModelSettings):
+    """Of the built-in transformers."""
+
+    listed_if_set = {"options"}
 
     width: Annotated[Count, Field(le=32_768)] = 64
     layers: Annotated[Count, Field(le=1024)] = 4
@@ -88,9 +90,6 @@ class Shape(Options):
     mlp_ratio: Annotated[Count, Field(le=256)] = 4
     dropout: BelowOne = 0.0
     attention: Literal["matmul", "sdpa", "auto"] = "auto"
-    geometry_bias: Annotated[float, Field(ge=-1e4, le=1e4)] = 4.0
-    tactics: bool = False
-    value_weight: Annotated[float, Field(ge=0, le=1e4)] = 0.0
 
     @model_validator(mode="after")
     def _heads_share_the_width(self) -> Self:
@@ -107,30 +106,25 @@ class Shape(Options):
             )
         return self
 
-
-class ModelSettings(Shape):
-    kind: Annotated[str, AfterValidator(_check_kind)] = "board"
-    options: dict[str, JsonValue] = {}
-
     @model_validator(mode="after")
     def _options_are_for_other_tasks(self) -> Self:
-        if self.shaped and self.options:
+        if self.options:
             raise ValueError(
                 f"model.options.{next(iter(self.options))} is unknown to model.kind: {self.kind}, "
-                f"which takes model.{', model.'.join(Shape.model_fields)}"
+                f"which takes model.{', model.'.join(self.task_options())}"
             )
         return self
 
-    @property
-    def built_in(self) -> bool:
-        return self.kind in builtin.TASKS
-
-    @property
-    def shaped(self) -> bool:
-        return self.kind in builtin.SHAPED
-
     def task_options(self) -> dict[str, Any]:
-        return self.model_dump(include=set(Shape.model_fields)) if self.shaped else self.model_dump()["options"]
+        return self.model_dump(exclude={"kind", "options"})
+
+    def anatomy(self) -> dict[str, Any]:
+        """What a fine-tune must share with its parent."""
+        return self.model_dump(exclude={"dropout", "attention"})
+
+
+def model_class(kind: str) -> type[ModelSettings]:
+    return builtin.load(builtin.SHAPES[kind]) if kind in builtin.SHAPES else ModelSettings
 
 
 class BatchSettings(Section):
@@ -170,6 +164,8 @@ class UpdateSettings(Section):
 
 
 class TrainSettings(UpdateSettings, BatchSettings):
+    listed_if_set = {"cuda_graphs", "without"}
+
     seed: Natural = 0
     precision: Literal["auto", "bf16", "fp32"] = "fp32"
     compile: bool = False
@@ -216,15 +212,21 @@ class RunSettings(Section):
 
 
 class Config(Section):
-    model: ModelSettings = ModelSettings()
+    model: pydantic.SerializeAsAny[ModelSettings] = ModelSettings()
     train: TrainSettings = TrainSettings()
     run: RunSettings = RunSettings()
 
     @model_validator(mode="before")
     @classmethod
     def _with_the_defaults_of_its_kind(cls, sections: dict[str, Any]) -> dict[str, Any]:
-        kind = dict(sections.get("model", {})).get("kind", ModelSettings().kind)
-        return sections | {"train": builtin.DEFAULTS.get(str(kind), {}) | dict(sections.get("train", {}))}
+        model = {"kind": ModelSettings().kind} | dict(sections.get("model", {}))
+        train = builtin.DEFAULTS.get(str(model["kind"]), {}) | dict(sections.get("train", {}))
+        return sections | {"model": model, "train": train}
+
+    @pydantic.field_validator("model", mode="before")
+    @classmethod
+    def _as_its_kinds(cls, fields: dict[str, Any]) -> ModelSettings:
+        return model_class(str(fields["kind"])).model_validate(fields)
 
     def with_absolute_paths(self) -> Self:
         """The same settings in a form that means the same from any working folder."""

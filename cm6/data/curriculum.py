@@ -3,7 +3,7 @@
 import base64
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -51,6 +51,8 @@ class Curriculum(ABC):
 
     cell_axes: ClassVar[str] = ""  # what a cell's name is made of
     cell_names: ClassVar[dict[str, str]] = {"all": ""}  # each with its meaning
+    focus: ClassVar[str] = ""  # what it calls the states that its probes follow
+    showings_in_a_pass: ClassVar[int] = 1  # of one state, at most
 
     @staticmethod
     @abstractmethod
@@ -77,13 +79,27 @@ class Curriculum(ABC):
     def describe(self, state: int, tie: int) -> dict[str, Any]:
         """Plain values for `cm6 trace`. They include `origin`, a dict that starts with `file`."""
 
+    @staticmethod
+    def columns(showing: dict[str, Any]) -> dict[str, str]:
+        """What a table shows of those values."""
+        return {}
+
+    @staticmethod
+    def picture(showing: dict[str, Any]) -> tuple[str, str] | None:
+        """An SVG of them, and its caption."""
+        return None
+
     @property
     def states(self) -> int:
         return self.manifest.unique_states
 
     @property
     def most_showings(self) -> int:
-        return int(np.ceil(self.manifest.passes or 1))
+        return self.manifest.most_showings or self.showings_in_a_pass
+
+    @property
+    def pass_count(self) -> int:
+        return math.ceil(self.manifest.passes or 1)
 
     @property
     def split_by_user(self) -> bool:
@@ -135,12 +151,18 @@ class Curriculum(ABC):
         return hash_words([hash_slots(array.view(np.uint8 if array.itemsize == 1 else "<u2")) for array in wide])
 
     def passes_of(self, ids: Array, showings: Array) -> Array | None:
-        """Only a mix has passes that are not just its showings."""
-        return None
+        """None where they would be just the showings, or all 0."""
+        if not (self.manifest.parts or (self.pass_count > 1 and self.showings_in_a_pass > 1)):
+            return None
+        return showings // self._in_a_pass[ids]
 
-    def cells(self) -> Array:
-        """For each state, an index into `cell_names`. The ledger counts by cell."""
-        return np.broadcast_to(np.uint8(0), self.states)
+    @cached_property
+    def _in_a_pass(self) -> Array:
+        return showing_counts(self, self.manifest.pass_entries)
+
+    def divisions(self) -> list[tuple[Iterable[str], Array]]:
+        """Each way to count the states: the cells' names, and each state's cell. A checkpoint holds the first."""
+        return [(self.cell_names, np.broadcast_to(np.uint8(0), self.states))]
 
     def validation_parts(self) -> dict[str, Array]:
         """Flags for the parts of the validation set that are also scored apart."""
@@ -155,11 +177,12 @@ class Curriculum(ABC):
         if self.most_showings > 1:
             yield "all", np.ones(self.states, bool)
 
-    def theory(self) -> Array | None:
-        """Flags for the states that come in windows of their own, at whose edges the probes are scored."""
+    def in_focus(self) -> Array | None:
+        """Flags for the states of its `focus`. They may come in windows, at whose edges the probes are scored."""
         return None
 
-    def probes(self) -> dict[str, Probe]:
+    def probes(self, most: int) -> dict[str, Probe]:
+        """Each of at most so many states."""
         return {}
 
     def charts(self, measures: tuple[str, ...]) -> Charts:
@@ -172,11 +195,12 @@ def take(array: Array, indexes: Array) -> Array:
     return array.take(indexes, axis=0) if array.flags.c_contiguous and array.flags.aligned else array[indexes]
 
 
-def showing_counts(curriculum: Curriculum) -> Array:
-    """How often the schedule shows each state."""
-    counts, ids = np.zeros(curriculum.states, np.uint8), curriculum.schedule["record"]
+def showing_counts(curriculum: Curriculum, entries: int | None = None) -> Array:
+    """How often the schedule shows each state, or its first so many entries do."""
+    ids = curriculum.schedule["record"][:entries]
+    counts = np.zeros(curriculum.states, curriculum.schedule.dtype["ordinal"])
     for start in range(0, len(ids), _CHUNK):
-        np.add.at(counts, ids[start : start + _CHUNK].astype(np.int64), np.uint8(1))
+        np.add.at(counts, ids[start : start + _CHUNK].astype(np.int64), counts.dtype.type(1))
     return counts
 
 
@@ -187,12 +211,12 @@ def entries_of(curriculum: Curriculum, wanted: Array) -> Iterator[Array]:
         yield start + np.flatnonzero(wanted[ids[start : start + _CHUNK].astype(np.int64)])
 
 
-def theory_windows(curriculum: Curriculum) -> dict[int, range]:
-    """For each showing, the entries from its first theory state to its last. Without theory there are none."""
-    theory = curriculum.theory()
+def focus_windows(curriculum: Curriculum) -> dict[int, range]:
+    """For each showing in the first pass, the entries from its first state in focus to its last."""
+    focused, most = curriculum.in_focus(), curriculum.leaves()[0][1].showings_in_a_pass
     edges: dict[int, list[int]] = {}
-    for entries in entries_of(curriculum, theory) if theory is not None else ():
+    for entries in entries_of(curriculum, focused) if focused is not None else ():
         showings = curriculum.schedule["ordinal"][entries]
-        for showing in np.unique(showings).tolist():
+        for showing in np.unique(showings[showings < most]).tolist():
             edges.setdefault(showing, []).extend(entries[showings == showing][[0, -1]].tolist())
     return {showing: range(found[0], found[-1] + 1) for showing, found in sorted(edges.items())}

@@ -1,17 +1,23 @@
-"""The gate that the trainer's data must pass, at the launch and again before each checkpoint."""
+"""The gate that the trainer's data must pass, at the launch and before each checkpoint, also as a node's own copy."""
 
+import ctypes
+import fcntl
+import hashlib
 import os
+import shutil
+import signal
+import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 from cm6.data.curriculum import Curriculum
-from cm6.data.folder import REMEDY, kind_of, open_curriculum, ready_manifest
-from cm6.data.manifest import SCHEDULE, Manifest, files_of, parts_of
-from cm6.data.schedule import ENTRY
+from cm6.data.manifest import SCHEDULE, Manifest, files_of, parts_of, write_manifest
+from cm6.data.opening import REMEDY, kind_of, open_curriculum, ready_manifest
 from cm6.errors import RunFailure, UserError
-from cm6.files import allow_open_files, sha256_file
+from cm6.files import allow_open_files, atomic_folder, json_text, lock, sha256_file
 
 _SMALL = 64 << 20  # bytes. Reading this much again is cheaper than trusting the file system's times.
 
@@ -73,9 +79,8 @@ class Verified:
     def _first_altered(self) -> str | None:
         with ThreadPoolExecutor(4) as threads:
             found = threads.map(sha256_file, [Path(f"/proc/self/fd/{file}") for file in self._files.values()])
-        return next(
-            (name for name, sha256 in zip(self._files, found, strict=True) if sha256 != self._hashes[name]), None
-        )
+        pairs = zip(self._files, found, strict=True)
+        return next((name for name, sha256 in pairs if sha256 != self._hashes[name]), None)
 
 
 def _check_files(folder: Path, manifest: Manifest) -> None:
@@ -85,10 +90,65 @@ def _check_files(folder: Path, manifest: Manifest) -> None:
     for name in (SCHEDULE, *(f"{array}.npy" for array in arrays), *(file.path for file in manifest.dependencies)):
         if name not in hashes or not (folder / name).is_file():
             raise UserError(f"{folder / name} is missing from the folder or from its manifest. {REMEDY}")
-    size, expected = (folder / SCHEDULE).stat().st_size, manifest.schedule_entries * ENTRY.itemsize
+    size, expected = (folder / SCHEDULE).stat().st_size, manifest.schedule_entries * manifest.entry_type.itemsize
     if size != expected:
         raise UserError(f"{folder / SCHEDULE} has {size:,} bytes, but schedule_entries means {expected:,}. {REMEDY}")
 
 
 def open_verified(folder: Path) -> Curriculum:
     return Verified(folder).curriculum
+
+
+@contextmanager
+def explaining_truncation(verified: Verified, record: Callable[[str], object]) -> Iterator[None]:
+    """Reading a mapped file that has been cut short raises SIGBUS, which would end the process without a word.
+
+    A handler set through `signal` would run only after the read, which never ends. This one runs within it.
+    """
+    set_handler = ctypes.CDLL(None).signal
+    set_handler.argtypes, set_handler.restype = (ctypes.c_int, ctypes.c_void_p), ctypes.c_void_p
+
+    def explain(number: int) -> None:
+        if name := verified.touched():
+            print(f"cm6: error: {verified.failure(name)}", file=sys.stderr, flush=True)
+            record(str(verified.failure(name)))
+            os._exit(1)
+        set_handler(number, previous)  # It has another cause, and will come again.
+
+    handler = ctypes.CFUNCTYPE(None, ctypes.c_int)(explain)
+    previous = set_handler(signal.SIGBUS, handler)
+    try:
+        yield
+    finally:
+        set_handler(signal.SIGBUS, previous)
+
+
+def open_staged(source: Path, stage_dir: Path) -> Verified:
+    """Open a verified copy. Whichever process on the node comes first makes it, and later launches reuse it."""
+    manifest = ready_manifest(source)
+    copy = stage_dir / f"cm6-{hashlib.sha256(json_text(manifest.model_dump()).encode()).hexdigest()[:16]}"
+    stage_dir.mkdir(parents=True, exist_ok=True)
+    with copy.with_suffix(".lock").open("ab") as file:
+        lock(file, fcntl.LOCK_EX)
+        try:
+            return Verified(copy)
+        except UserError:
+            shutil.rmtree(copy, ignore_errors=True)  # There is none yet, or a cleaner has taken part of it.
+        with atomic_folder(copy) as partial:
+            _copy(source, manifest, partial)
+        try:
+            return Verified(copy)
+        except UserError:
+            Verified(source)  # If the original is at fault, name that.
+            raise
+
+
+def _copy(source: Path, manifest: Manifest, copy: Path) -> None:
+    """A mix's parts go inside it."""
+    for name in (SCHEDULE, *(file.path for file in manifest.dependencies)):
+        shutil.copyfile(source / name, copy / name)
+    for index, part in enumerate(parts_of(source, manifest).values()):
+        (copy / str(index)).mkdir()
+        _copy(*part, copy / str(index))
+    inside = [part.model_copy(update={"path": str(index)}) for index, part in enumerate(manifest.parts or ())]
+    write_manifest(copy, manifest.model_copy(update={"parts": inside or None}))

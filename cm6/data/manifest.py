@@ -3,13 +3,16 @@
 from pathlib import Path
 from typing import Annotated, Any
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, SerializerFunctionWrapHandler, ValidationError, model_serializer
 
 from cm6.builtin import LAYOUTS
+from cm6.config.values import first_mistake
 from cm6.errors import UserError
 from cm6.files import read_json, write_json
+from cm6.upgrades import FIRST_CURRICULA, upgraded_manifest
 
-FORMAT = "cm6-curriculum-v1"
+FORMAT = "cm6-curriculum-v2"
 MANIFEST = "manifest.json"
 SCHEDULE = "schedule.bin"
 TOKENIZER = "tokenizer.json"
@@ -17,7 +20,6 @@ READY = "independently_reviewed_ready"
 UNREVIEWED = "unreviewed"
 
 _ALWAYS_WRITTEN = ("block_size", "alphabet", "stride", "reviewer")
-_DECISION_INPUTS, _DECISION_TARGETS, _DECISION_CLASSES = 122, 3, 69  # of rows with no block size and no named arrays
 
 
 class _Part(BaseModel):
@@ -54,7 +56,7 @@ class TokenizerFormat(_Part):
 
 
 class RowFormat(_Part):
-    """What a task is told of its data: named arrays, windows of tokens, or decisions."""
+    """What a task is told of its data: named arrays, or tokens `x` with their targets `y`."""
 
     layout: str
     vocabulary: int | None = None
@@ -79,24 +81,27 @@ class RowFormat(_Part):
         return self.arrays or {"x": x, "y": y} | (self.extras or {})
 
     @property
+    def _slots(self) -> tuple[int, int, int]:
+        return LAYOUTS[self.layout].slots or (self.block_size or 0, self.block_size or 1, self.vocabulary or 0)
+
+    @property
     def inputs(self) -> int:
-        return self.block_size or _DECISION_INPUTS
+        return self._slots[0]
 
     @property
     def targets(self) -> int:
         """What the ledger counts for a row."""
-        return 1 if self.arrays else self.block_size or _DECISION_TARGETS
+        return self._slots[1]
 
     @property
     def classes(self) -> int:
         """That a target in `y` can be."""
-        return self.vocabulary or 0 if self.block_size else _DECISION_CLASSES
-
-    def text_of(self, tokens: list[int]) -> str:
-        return "".join(self.alphabet[token] for token in tokens) if self.alphabet else " ".join(map(str, tokens))
+        return self._slots[2]
 
 
 class Manifest(_Part):
+    model_config = ConfigDict(extra="allow")  # for the fields that its layout lists
+
     format: str = FORMAT
     rows: RowFormat
     schedule_entries: int
@@ -108,7 +113,7 @@ class Manifest(_Part):
     reviewer: str | None = None
 
     seed: int
-    shuffle: str = "affine"
+    shuffle: str
     unique_states: int
     decision_exposures: int
     prediction_targets: int
@@ -117,17 +122,19 @@ class Manifest(_Part):
 
     validation_in_training: str | None = None  # a bit for each validation row that is a state too, in base64
 
-    # Each of these is for some kinds of rows only.
-    passes: float | None = None
+    # Each of these is for some curricula only.
+    passes: float | None = None  # if not 1
+    pass_entries: int | None = None  # of one whole pass, with `passes`
+    most_showings: int | None = None  # of one state, with `passes` or `parts`
     stride: int | None = None  # between token windows
     parts: list[Part] | None = None
     stages: list[list[int]] | None = None  # a mix's entries, by stage and part
-    most_showings: int | None = None
-    theory_layout: str | None = None
-    theory_states: int | None = None
-    ordinary_positions_per_source: int | None = None
     input_slots: int | None = None
     unique_serialized_slots: int | None = None
+
+    @property
+    def entry_type(self) -> np.dtype[np.void]:
+        return entry_type(wide=self.schedule_bytes == entry_type(wide=True).itemsize * self.schedule_entries)
 
     def hashes(self) -> dict[str, str]:
         """The SHA-256 of every file but the manifest, by name. A part's files follow its number, as in `0/x.npy`."""
@@ -140,19 +147,18 @@ def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     if not path.is_file():
         raise UserError(f"{folder} is not a curriculum: it has no {MANIFEST}. Make one with `cm6 prepare`.")
-    fields = read_json(path)
-    if fields.get("format") != FORMAT:
+    fields = upgraded_manifest(read_json(path))
+    if fields.get("format") not in (FORMAT, FIRST_CURRICULA):
         raise UserError(f"{path}: format is {fields.get('format')!r}, and this cm6 reads {FORMAT!r}. Prepare it again.")
     try:
         manifest = Manifest.model_validate(fields)
     except ValidationError as error:
-        first = error.errors()[0]
-        field = ".".join(map(str, first["loc"]))
-        raise UserError(f"{path}: {field}: {first['msg']}. Restore the file, or prepare it again.") from error
+        place, reason = first_mistake(error)
+        raise UserError(f"{path}: {'.'.join(place)}: {reason}. Restore the file, or prepare it again.") from error
     if manifest.rows.layout not in LAYOUTS:
-        raise UserError(
-            f"{path}: this cm6 doesn't know the layout {manifest.rows.layout!r}. Use the one that wrote it."
-        )
+        raise UserError(f"{path}: this cm6 doesn't know the layout {manifest.rows.layout!r}. Use its writer.")
+    if unknown := set(manifest.model_extra or ()) - set(LAYOUTS[manifest.rows.layout].fields):
+        raise UserError(f"{path}: {min(unknown)}: unknown key. Restore the file, or prepare it again.")
     for file in manifest.dependencies:
         if Path(file.path).name != file.path:
             raise UserError(f"{path}: dependencies: {file.path} is not a file of this folder. Prepare it again.")
@@ -177,6 +183,14 @@ def files_of(folder: Path, manifest: Manifest) -> dict[str, Path]:
     parts = enumerate(parts_of(folder, manifest).values())
     theirs = {f"{index}/{name}": path for index, part in parts for name, path in files_of(*part).items()}
     return {name: theirs.get(name, folder / name) for name in manifest.hashes()}
+
+
+def entry_type(wide: bool) -> np.dtype[np.void]:
+    """Of schedule.bin, the only source of sample order. The counts of showings have the type of `ordinal`."""
+    return np.dtype([("record", "<u8"), ("ordinal", "<i4" if wide else "u1"), ("tie", "<u2")])
+
+
+ENTRY = entry_type(wide=False)
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:

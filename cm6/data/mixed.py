@@ -1,6 +1,7 @@
-"""A mix as a kind of rows: its states are its parts', one part after another."""
+"""A mix as a kind of rows. Its states are its parts', one part after another, and it passes on what they know."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -8,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from cm6.data.curriculum import Charts, Curriculum, OutOfRange, showing_counts
+from cm6.data.curriculum import Charts, Curriculum, OutOfRange, Probe, showing_counts
 from cm6.data.manifest import Manifest
 from cm6.hashing import mix
 from cm6.types import Array, Rows
@@ -28,6 +29,11 @@ class Mixed(Curriculum):
     def _starts(self) -> Array:
         """Each part's first id, and the one past the last."""
         return np.cumsum([0, *(part.states for part in self.parts.values())])
+
+    @cached_property
+    def _first_leaf(self) -> Curriculum:
+        """All are of its kind."""
+        return self.leaves()[0][1]
 
     def _part_of(self, ids: Array) -> Array:
         return self._starts[1:].searchsorted(ids, "right").astype(np.uint8)
@@ -57,7 +63,7 @@ class Mixed(Curriculum):
                 raise OutOfRange(error.what, int(places[error.index])) from None
         back = np.empty(len(ids), np.int64)  # Taking rows is several times faster than assigning them to their places.
         back[np.concatenate([places for _, places, _ in asked])] = np.arange(len(ids))
-        return {name: np.concatenate([rows[name] for rows in found]).take(back, axis=0) for name in found[0]}
+        return {name: array.take(back, axis=0) for name, array in _joined_rows(found).items()}
 
     def _locate(self, state: int) -> tuple[str, Curriculum, int]:
         index = int(self._starts.searchsorted(state, "right")) - 1
@@ -68,8 +74,7 @@ class Mixed(Curriculum):
         return part.blank(own)
 
     def validation(self) -> Rows:
-        sets = [part.validation() for part in self.parts.values()]
-        return {name: np.concatenate([rows[name] for rows in sets]) for name in sets[0]} if sets[1:] else sets[0]
+        return _joined_rows([part.validation() for part in self.parts.values()])
 
     def validation_parts(self) -> dict[str, Array]:
         """A part on its own keeps its own division."""
@@ -93,37 +98,59 @@ class Mixed(Curriculum):
         return mix(mix(self._joined(ids, "groups")), self._part_of(ids)).view(np.int64)
 
     def fingerprints(self, rows: Rows) -> Array:
-        return next(iter(self.parts.values())).fingerprints(rows)
+        return self._first_leaf.fingerprints(rows)
+
+    def divisions(self) -> list[tuple[Iterable[str], Array]]:
+        by_part = (
+            [CELL + name for name in self.parts],
+            np.arange(len(self.parts), dtype=np.uint8).repeat(np.diff(self._starts)),
+        )
+        cells = [leaf.divisions()[0][1] for _, leaf in self.leaves() if leaf.cell_axes]
+        return [by_part, (self._first_leaf.cell_names, np.concatenate(cells))] if cells else [by_part]
 
     @cached_property
-    def _showings_in_a_pass(self) -> Array:
+    def _in_a_pass(self) -> Array:
         return np.concatenate([showing_counts(part) for part in self.parts.values()])
 
-    def passes_of(self, ids: Array, showings: Array) -> Array:
-        return showings // self._showings_in_a_pass[ids]
-
     @property
-    def most_showings(self) -> int:
-        return self.manifest.most_showings or 1
-
-    @property
-    def cell_names(self) -> dict[str, str]:  # type: ignore[override]
-        return {CELL + name: "" for name in self.parts}
-
-    def cells(self) -> Array:
-        return np.arange(len(self.parts), dtype=np.uint8).repeat(np.diff(self._starts))
+    def pass_count(self) -> int:
+        totals = np.sum(self.manifest.stages or (), axis=0).tolist()
+        return max(-(-total // len(part.schedule)) for total, part in zip(totals, self.parts.values(), strict=True))
 
     def slices(self, ids: Array, showings: Array) -> dict[str, Array]:
-        which, passes = self._part_of(ids), self.passes_of(ids, showings)
-        by_part = {f"part_{name}": which == index for index, name in enumerate(self.parts)}
-        return by_part | {f"pass_{number}": passes == number for number in np.unique(passes).tolist()}
+        slices: dict[str, Array] = defaultdict(lambda: np.zeros(len(ids), bool))
+        for name, (part, places, own) in zip(self.parts, self._split(ids), strict=True):
+            slices[f"part_{name}"][places] = True
+            for label, flags in part.slices(own, showings[places]).items() if len(own) else ():
+                slices[label][places] = flags
+        return slices
 
     def repeated(self) -> Iterator[tuple[str, Array]]:
-        cells = self.cells()
+        cells = self.divisions()[0][1]
         return ((name, cells == index) for index, name in enumerate(self.parts))
+
+    def in_focus(self) -> Array | None:
+        flags = [own for part in self.parts.values() if (own := part.in_focus()) is not None]
+        return np.concatenate(flags) if flags else None
+
+    def probes(self, most: int) -> dict[str, Probe]:
+        """The parts have equal shares of each."""
+        by_name = defaultdict(list)
+        for part in self.parts.values():
+            for name, probe in part.probes(max(1, most // len(self.parts))).items():
+                by_name[name].append(probe)
+        return {
+            name: Probe(_joined_rows([one.rows for one in probes]), np.concatenate([one.ties for one in probes]))
+            for name, probes in by_name.items()
+        }
 
     def charts(self, measures: tuple[str, ...]) -> Charts:
         charts = {f"{one.capitalize()} by {label}": f"{one}/{label}_" for one in measures for label in ("part", "pass")}
         if self.manifest.validation_states:
             charts["Validation loss by part"] = "validation/loss_part_"
-        return {"Parts": charts | {"Exposures by part": f"cell_decision_exposures/{CELL}"}}
+        charts["Exposures by part"] = f"cell_decision_exposures/{CELL}"
+        return self._first_leaf.charts(measures) | {"Parts": charts}
+
+
+def _joined_rows(sets: list[Rows]) -> Rows:
+    return {name: np.concatenate([rows[name] for rows in sets]) for name in sets[0]} if sets[1:] else sets[0]

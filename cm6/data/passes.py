@@ -1,52 +1,84 @@
-"""Several passes over a schedule: itself first, and then its entries in a fresh order each time."""
+"""The one way to shuffle and to repeat: a schedule comes first as it is, and then in a fresh order for each pass."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from cm6.data.manifest import SCHEDULE
+from cm6.data.curriculum import Curriculum, showing_counts, take
+from cm6.data.manifest import ENTRY, SCHEDULE, entry_type
 from cm6.errors import UserError
 from cm6.hashing import key_of, mix
 from cm6.types import Array
+from cm6.upgrades import order_salt
 
-MOST_SHOWINGS = 255  # what `ordinal` and the ledger's counters hold
+MOST_SHOWINGS = 1_000_000
+MOST_ENTRIES = 10**11
 
 _ROUNDS = 8
 _CHUNK = 1 << 18
 
 
-def entry_count(length: int, passes: float) -> int:
-    """Of so many passes over `length` entries, to the nearest whole one."""
-    if (
-        not isinstance(passes, int | float | np.number)
-        or not 0 < passes <= MOST_SHOWINGS
-        or round(passes * length) == 0
-    ):
-        raise UserError(f"--passes must give at least one entry, and be at most {MOST_SHOWINGS}, not {passes!r}.")
-    return round(passes * length)
+def check_passes(passes: float) -> None:
+    if not isinstance(passes, int | float | np.number) or not 0 < passes <= MOST_SHOWINGS:
+        raise UserError(f"--passes must be above 0, and at most {MOST_SHOWINGS:,}, not {passes!r}.")
 
 
-def content_of(hashes: Mapping[str, str]) -> str:
-    """One hash for the rows that are trained on, from the hashes of a curriculum's files."""
-    names = [name for name in sorted(hashes) if name != SCHEDULE and not name.rpartition("/")[2].startswith("val")]
-    return hashlib.sha256("".join(f"{name} {hashes[name]}\n" for name in names).encode()).hexdigest()
+class Stream:
+    """The first `total` entries of a curriculum's endless passes."""
+
+    def __init__(self, name: str, part: Curriculum, total: int, seed: int, first_id: int = 0) -> None:
+        self._part, self._first_id, self._taken = part, first_id, 0
+        self._key = f"{seed}:{order_salt(part.manifest.format, content_of(part.manifest.hashes()))}"
+        in_a_pass, passes = int(showing_counts(part).max()), total / len(part.schedule)
+        if (most := math.ceil(passes) * in_a_pass) > MOST_SHOWINGS:
+            raise UserError(
+                f"{passes:,.2f} passes over {name} would show a state {most:,} times, "
+                f"and the limit is {MOST_SHOWINGS:,}. Give it less."
+            )
+        self._repeats, self.entry_type = in_a_pass > 1, entry_type(wide=most > np.iinfo(ENTRY["ordinal"]).max)
+        self.seen = np.zeros(part.states, self.entry_type["ordinal"])
+
+    def take(self, count: int) -> Array:
+        pieces, length = [np.empty(0, self.entry_type)], len(self._part.schedule)
+        while count:
+            number, first = divmod(self._taken, length)
+            places = np.arange(first, min(first + count, length))
+            pieces.append(self._entries(shuffled(places, length, f"{self._key}:{number}") if number else places))
+            self._taken, count = self._taken + len(places), count - len(places)
+        return np.concatenate(pieces)
+
+    def _entries(self, places: Array) -> Array:
+        entries = take(self._part.schedule, places).astype(self.entry_type)
+        ids = entries["record"].astype(np.int64)
+        showings = self.seen[ids] + (_earlier_alike(ids) if self._repeats else np.int64(0))
+        np.add.at(self.seen, ids, self.seen.dtype.type(1))
+        if self._taken >= len(self._part.schedule):  # Each showing takes the tie after that of the one before.
+            entries["tie"] = (entries["tie"] + showings - entries["ordinal"]) % self._part.tie_counts(ids)
+        entries["record"], entries["ordinal"] = ids + self._first_id, showings
+        return entries
 
 
-def pass_places(places: Array, length: int, seed: int, content: str, number: int) -> Array:
-    """Which of a schedule's `length` entries come at these places of the pass with this number."""
-    return shuffled(places, length, f"{seed}:{content}:{number}") if number else places
+def _earlier_alike(ids: Array) -> Array:
+    """For each id, how often it has come before.
+
+    >>> _earlier_alike(np.array([7, 3, 7, 7, 3])).tolist()
+    [0, 0, 1, 2, 1]
+    """
+    order, counts = ids.argsort(kind="stable"), np.empty(len(ids), np.int64)
+    counts[order] = np.arange(len(ids)) - ids[order].searchsorted(ids[order])
+    return counts
 
 
-def repeated_entries(own: Array, count: int, seed: int, content: str) -> Iterator[Array]:
-    """The first `count` entries of the endless stream that starts with `own`, which shows each state once."""
-    for number, first in enumerate(range(0, count, len(own))):
-        length = min(len(own), count - first)
-        for start in range(0, length, _CHUNK):
-            places = np.arange(start, min(start + _CHUNK, length))
-            entries = own[pass_places(places, len(own), seed, content, number)]
-            entries["ordinal"] = number
-            yield entries
+def interleaved(streams: Sequence[Stream], counts: Sequence[int]) -> Iterator[Array]:
+    """Entry j of a part's c has the place (2j + 1) / 2c in the stage, and the earlier part wins a draw."""
+    slices = -(-sum(counts) // _CHUNK)
+    for number in range(slices):
+        spans = [range(*((2 * edge * c + slices - 1) // (2 * slices) for edge in (number, number + 1))) for c in counts]
+        places = [(2 * np.arange(at.start, at.stop) + 1) / max(2 * c, 1) for at, c in zip(spans, counts, strict=True)]
+        entries = np.concatenate([stream.take(len(at)) for stream, at in zip(streams, spans, strict=True)])
+        yield entries.take(np.concatenate(places).argsort(kind="stable"))
 
 
 def shuffled(places: Array, length: int, key: str) -> Array:
@@ -60,10 +92,17 @@ def shuffled(places: Array, length: int, key: str) -> Array:
     half = np.uint64(max(2, ((length - 1).bit_length() + 1) // 2))
     low_bits = (np.uint64(1) << half) - np.uint64(1)
     items, astray = places.astype(np.uint64), np.arange(len(places))
+    salts = np.array([key_of(f"{key}:{number}") for number in range(_ROUNDS)], np.uint64)
     while len(astray):
         left, right = items[astray] >> half, items[astray] & low_bits
-        for number in range(_ROUNDS):
-            left, right = right, left ^ (mix(right, np.array(key_of(f"{key}:{number}"), np.uint64)) & low_bits)
+        for salt in salts:
+            left, right = right, left ^ (mix(right, salt) & low_bits)
         items[astray] = left << half | right
         astray = astray[items[astray] >= length]
     return items.astype(np.int64)
+
+
+def content_of(hashes: Mapping[str, str]) -> str:
+    """One hash for the rows that are trained on, from the hashes of a curriculum's files."""
+    names = [name for name in sorted(hashes) if name != SCHEDULE and not name.rpartition("/")[2].startswith("val")]
+    return hashlib.sha256("".join(f"{name} {hashes[name]}\n" for name in names).encode()).hexdigest()

@@ -2,14 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from cm6.nn.loops import short_trajectory, with_elapsed
-from cm6.nn.trunk import Trunk
+from cm6.nn.trunk import Trunk, short_trajectory, with_elapsed
 from cm6.task import Losses, Task
 
 # What a model makes of a batch of contexts: given M pairs of first and second target for each, the logits of the three
@@ -21,6 +19,7 @@ _SHORT_WEIGHT = _CONSISTENCY_WEIGHT = 0.1
 
 class Model(Task, ABC):
     trunk: Trunk
+    rows_interact = False
     by_token = False  # Is a row's accuracy the share of its targets that are right, and not whether all are?
 
     @abstractmethod
@@ -32,24 +31,15 @@ class Model(Task, ABC):
         """Logits in fp32 by row, target and class. None may depend on its own target or a later one."""
 
     @abstractmethod
-    def read(self, context_BT: Tensor) -> Continuations:
-        """For making a decision. It must agree with `predict` on the context followed by each pair."""
-
     def judge(self, context_BT: Tensor) -> tuple[Continuations, Tensor | None]:
-        """`read`, and from the same pass a value head's log-probabilities, if there is one."""
-        return self.read(context_BT), None
+        """For a decision, with a value head's log-probabilities if it has one. It must agree with `predict`."""
 
     def side_losses(self, h_BTD: Tensor, batch: dict[str, Tensor]) -> dict[str, tuple[float, Tensor]]:
         """Further losses for each row, by name, each with its weight in the objective."""
         return {}
 
-    def forward(self, batch: dict[str, Tensor] | Tensor) -> Any:
-        """The Losses of a batch. Given `x` alone, the logits.
-
-        A looped model also learns from a short trajectory, and to end it where the full one ends.
-        """
-        if isinstance(batch, Tensor):
-            return self.predict(self.trunk(self.embed(batch)), batch)
+    def forward(self, batch: dict[str, Tensor]) -> Losses:
+        """A looped model also learns from a short trajectory, and to end it where the full one ends."""
         x_BT, y_BY = batch["x"], batch["y"]
         embedded_BTD = self.embed(x_BT)
         full_BTD = self.trunk(embedded_BTD)

@@ -6,8 +6,8 @@ from typing import Any
 from cm6.errors import UserError
 from cm6.files import sha256_file
 from cm6.store.folder import RunFolder
-from cm6.store.identity import differences
 from cm6.tables import table
+from cm6.upgrades import comparable_results
 
 
 def compare(first: Path, second: Path) -> dict[str, Any]:
@@ -24,22 +24,19 @@ def compare(first: Path, second: Path) -> dict[str, Any]:
     }
     identical = all(one == other for one, other in hashes.values())
     if not identical and len(set(hashes[runs[0].final_state.name])) == 1:
-        # A run from cm6 0.1 gains a note when it is resumed.
-        identical = list(differences(runs[0].read_results(), runs[1].read_results())) == ["not_measured"]
+        as_now = [comparable_results(run.read_results()) for run in runs]
+        identical = as_now[0] == as_now[1] and runs[0].read_results() != runs[1].read_results()
     report = {"status": "PASS" if identical else "FAIL", "paired_byte_identical": identical, "sha256": hashes}
-    return report if identical else report | {"parting": _parting(*runs)}
+    if identical:
+        return report
+    from cm6.store.divergence import find_parting  # A PASS needs no torch.
 
-
-def _parting(first: RunFolder, second: RunFolder) -> dict[str, Any]:
-    # A PASS needs no torch.
-    from cm6.store.parting import find_parting
-
-    return find_parting(first, second, first.read_results(), second.read_results())
+    return report | {"parting": find_parting(*runs)}
 
 
 def render_comparison(report: dict[str, Any]) -> str:
     rows = [(name, *(digest[:16] for digest in pair)) for name, pair in report["sha256"].items()]
     verdict = "the two runs are byte-identical." if report["paired_byte_identical"] else report["parting"]["summary"]
     if report["paired_byte_identical"] and any(one != other for one, other in report["sha256"].values()):
-        verdict = "the two runs are byte-identical, but for a note in the results on what was not measured."
+        verdict = "the two runs are byte-identical, but for how two versions of cm6 write the results."
     return f"{table(rows, ('sha256', 'first', 'second'))}\n{report['status']}: {verdict}"

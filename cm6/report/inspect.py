@@ -1,36 +1,46 @@
-"""`cm6 inspect`: what a curriculum holds, or what a run has seen and learned."""
+"""`cm6 inspect`: what a curriculum holds, what a run has seen and learned, or several runs side by side."""
 
-import math
+from collections.abc import Sequence
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from cm6.data.breakdown import scheduled_breakdown
-from cm6.data.curriculum import Curriculum, entries_of, theory_windows
-from cm6.data.folder import open_curriculum
+from cm6.config.settings import flattened
+from cm6.data.curriculum import Curriculum, entries_of, focus_windows
 from cm6.data.manifest import MANIFEST
+from cm6.data.opening import open_curriculum
+from cm6.data.passes import content_of
+from cm6.data.plan import Plan
 from cm6.errors import UserError
-from cm6.report.earlier import described
+from cm6.report.overview import is_killed, render_overview, training_curve
+from cm6.report.page import Page, Points, heading, line_plot
 from cm6.report.showings import describe_entries
 from cm6.store.folder import RunFolder
-from cm6.store.lineage import lineage, pretrained_sha256
+from cm6.store.identity import with_defaults
+from cm6.store.ledger import Ledger
 from cm6.store.losses import read_losses
-from cm6.store.record import Record, open_record
-from cm6.types import Array
+from cm6.store.record import Record, open_record, past_of
+from cm6.tables import Table
+from cm6.types import Array, Report
 
 _CURVE_POINTS = 200
 _HARDEST = 12
 
 
-def inspect(path: Path, data: Path | None = None) -> dict[str, Any]:
+def inspect(folders: Sequence[Path], data: Path | None = None) -> Report:
+    """Several runs go side by side."""
+    path, *others = folders
+    if others:
+        return _side_by_side([{"run": str(one)} | _run_summary(one) for one in folders])
     if (path / MANIFEST).exists():
         curriculum = open_curriculum(path)
         manifest = curriculum.manifest.model_dump(exclude={"dependencies"})
-        contents = {"breakdown": scheduled_breakdown(curriculum), "theory_windows": _windows(curriculum)}
+        contents = _breakdowns(curriculum, len(curriculum.schedule)) | _windows(curriculum)
         return {"type": "curriculum"} | manifest | contents
-    folder, report = RunFolder(path), run_summary(path)
+    report = _run_summary(path)
     try:
         record = open_record(path, data)
     except UserError as error:
@@ -38,24 +48,22 @@ def inspect(path: Path, data: Path | None = None) -> dict[str, Any]:
             raise
         return report | {"note": f"Some parts are left out. {error}"}
     # A live run may have saved again since its checkpoint was read.
-    return report | _from_curriculum(Record(folder, record.curriculum, record.plan, report["steps"]))
+    return _from_curriculum(replace(record, step=report["steps"])) | report
 
 
-def run_summary(path: Path) -> dict[str, Any]:
+def _run_summary(path: Path) -> Report:
     """All that needs no curriculum."""
     folder = RunFolder(path)
     if (path / MANIFEST).exists():
         raise UserError(f"{path} is a curriculum, and only runs go side by side. Inspect it on its own.")
     if not folder.status.exists():
         raise UserError(f"{path} is neither a curriculum nor a run: it has no {MANIFEST} or {folder.status.name}.")
-    report: dict[str, Any] = {"type": "run", "live": folder.is_live(), "status": folder.read_status()}
+    report: Report = {"type": "run", "live": folder.is_live(), "status": folder.read_status()}
     report |= _from_checkpoint(folder)
-    ancestors = lineage(path, report["identity"])
-    pretrained = pretrained_sha256(report["identity"], ancestors)
-    return report | {"earlier_training": described(ancestors), "pretrained_sha256": pretrained}
+    return report | past_of(path, report["identity"])
 
 
-def _from_checkpoint(folder: RunFolder) -> dict[str, Any]:
+def _from_checkpoint(folder: RunFolder) -> Report:
     # Only a run needs torch.
     from cm6.store.results import summary
     from cm6.store.resume import NoSoundCheckpoint, newest_sound
@@ -76,24 +84,32 @@ def _from_checkpoint(folder: RunFolder) -> dict[str, Any]:
     return summary(checkpoint) | results | {"curves": curves}
 
 
-def _from_curriculum(record: Record) -> dict[str, Any]:
-    windows = _windows(record.curriculum)
-    for window in windows:
-        if steps := record.plan.steps_of(range(window["first_entry"], window["last_entry"] + 1)):
-            window.update(first_step=steps[0], last_step=steps[-1])
-    stages = record.curriculum.manifest.preparation.get("stages")
-    return ({"preparation": {"stages": stages}} if stages else {}) | {
+def _from_curriculum(record: Record) -> Report:
+    curriculum, preparation = record.curriculum, record.curriculum.manifest.preparation
+    report = _windows(curriculum, record.plan) | {
         "planned_steps": record.plan.steps,
-        "baselines": record.curriculum.manifest.preparation.get("baselines", {}),
-        "theory_windows": windows,
-        "loss_by_showing": {name: _loss_by_showing(record, states) for name, states in record.curriculum.repeated()},
+        "baselines": preparation.get("baselines", {}),
+        "loss_by_showing": {name: _loss_by_showing(record, states) for name, states in curriculum.repeated()},
         "hardest": _hardest(record),
     }
+    if curriculum.manifest.parts:
+        report |= {"preparation": {"stages": preparation["stages"]}} | _breakdowns(curriculum, record.cursor)
+    return report
 
 
-def _windows(curriculum: Curriculum) -> list[dict[str, int]]:
-    windows = theory_windows(curriculum).items()
-    return [{"showing": showing, "first_entry": at[0], "last_entry": at[-1]} for showing, at in windows]
+def _breakdowns(curriculum: Curriculum, cursor: int) -> Report:
+    ledger = Ledger(curriculum)
+    ledger.assume(cursor)
+    return dict(zip(("breakdown", "breakdown_of_kind"), ledger.breakdowns(), strict=False))
+
+
+def _windows(curriculum: Curriculum, plan: Plan | None = None) -> Report:
+    windows = []
+    for showing, entries in focus_windows(curriculum).items():
+        windows.append({"showing": showing, "first_entry": entries[0], "last_entry": entries[-1]})
+        if steps := plan and plan.steps_of(entries):
+            windows[-1].update(first_step=steps[0], last_step=steps[-1])
+    return {f"{focus}_windows": windows} if (focus := curriculum.leaves()[0][1].focus) else {}
 
 
 def _loss_by_showing(record: Record, states: Array) -> list[float | None]:
@@ -104,19 +120,60 @@ def _loss_by_showing(record: Record, states: Array) -> list[float | None]:
     showings = showings if passes is None else passes
     losses, weights = found.values["loss"], np.ones(len(found)) if found.weights is None else found.weights
     known = ~np.isnan(losses + weights)
-    most = record.curriculum.most_showings if passes is None else _most_passes(record)
+    most = record.curriculum.most_showings if passes is None else record.curriculum.pass_count
     totals, counts = (np.bincount(showings[known], part[known], most).tolist() for part in (losses * weights, weights))
     return [total / count if count else None for total, count in zip(totals, counts, strict=True)]
 
 
-def _most_passes(record: Record) -> int:
-    stages = record.curriculum.manifest.preparation["stages"]
-    return max(math.ceil(sum(stage[name]["passes"] for stage in stages) - 1e-9) for name in stages[0])
-
-
 def _hardest(record: Record) -> list[dict[str, Any]]:
-    """From the later half of the run, because at first everything is hard."""
-    entries = np.arange(record.cursor // 2, record.cursor)
+    """Each state once, by its latest showing. Only the later half of the run counts: at first, everything is hard."""
+    entries = np.arange(record.cursor // 2, record.cursor)[::-1]
     losses = read_losses(record.folder, entries).values["loss"]
-    hardest = np.argsort(-losses, kind="stable")[:_HARDEST]
-    return describe_entries(record, entries[hardest[~np.isnan(losses[hardest])]])
+    entries, losses = entries[~np.isnan(losses)], losses[~np.isnan(losses)]
+    latest = np.unique(record.curriculum.schedule["record"][entries], return_index=True)[1]
+    return describe_entries(record, entries[latest[np.argsort(-losses[latest], kind="stable")[:_HARDEST]]])
+
+
+def render_inspection(report: Report, folders: Sequence[Path]) -> Page:
+    return _render_runs(report) if report["type"] == "runs" else render_overview(report, folders[0].resolve().name)
+
+
+def _side_by_side(runs: list[Report]) -> Report:
+    settings = [_settings(run["identity"]) for run in runs]
+    keys = dict.fromkeys(key for one in settings for key in one)
+    differing = [key for key in keys if any(one.get(key) != settings[0].get(key) for one in settings)]
+    for run, own in zip(runs, settings, strict=True):
+        run["settings"] = {key: own.get(key) for key in differing}
+    return {"type": "runs", "differing": differing, "runs": runs}
+
+
+def _settings(identity: dict[str, Any]) -> dict[str, Any]:
+    full = with_defaults(identity)
+    hashes = {f"train.{name}": sha256[:8] for name in ("init_from", "without") if (sha256 := full["train"][name])}
+    hashes |= {"pretrained": sha256[:8]} if (sha256 := identity.get("loaded", {}).get("weights_sha256")) else {}
+    data = content_of({f"file {name}": sha256 for name, sha256 in identity["curriculum"]["sha256"].items()})[:8]
+    return {"curriculum": data} | flattened({name: full[name] for name in ("model", "train")}) | hashes
+
+
+def _validations(run: Report) -> Points:
+    last = run["metrics"]["validation"]
+    points = [(at["step"], at["all"]["loss"]) for at in run["curves"]["validations"]]
+    return points or ([(run["steps"], last["all"]["loss"])] if last else [])
+
+
+def _overview(report: Report) -> Table:
+    rows = []
+    for run in report["runs"]:
+        losses = [loss for _, loss in _validations(run)]
+        state = ("killed" if is_killed(run) else run["status"]["state"]) + ("" if run["exact"] else ", not exact")
+        figures = run["metrics"]["train"].get("loss"), losses[-1] if losses else None, min(losses, default=None)
+        settings = ("none" if value is None else str(value) for value in run["settings"].values())
+        rows.append((run["run"], *settings, state, run["steps"], *("" if f is None else f"{f:.4f}" for f in figures)))
+    return Table(("run", *report["differing"], "state", "steps", "training loss", "validation", "its best"), rows)
+
+
+def _render_runs(report: Report) -> Page:
+    runs, steps = report["runs"], max(run["steps"] for run in report["runs"])
+    curves = {"Training loss": training_curve, "Validation loss": _validations}
+    plots = [line_plot(title, [(run["run"], curve(run)) for run in runs], steps) for title, curve in curves.items()]
+    return Page(f"cm6: {len(runs)} runs", [_overview(report), heading("Learning"), *plots])

@@ -1,15 +1,48 @@
-"""Entries of a run's schedule in plain values: the state as its kind describes it, and what the run made of it."""
+"""Entries of a run's schedule as columns, and in plain values: the state, and what the run made of it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
-from cm6.report.exposures import NEVER, exposure_columns
+import numpy as np
+
+from cm6.data.curriculum import Curriculum
+from cm6.store.losses import read_losses
 from cm6.store.record import Record
-from cm6.tables import table
-from cm6.types import Array
+from cm6.tables import Table
+from cm6.types import Array, Rows
+
+NEVER = -1  # the step and the lane of an entry past the end of the plan
+
+_CHUNK = 1 << 16
 
 Showing = dict[str, Any]
+
+
+def exposure_columns(record: Record, entries: Array) -> Rows:
+    """The loss is NaN where none is recorded."""
+    planned = entries < record.plan.cursor(record.plan.steps)
+    steps, lanes = (np.where(planned, column, NEVER) for column in record.plan.locate(entries))
+    schedule, found = record.curriculum.schedule, read_losses(record.folder, entries)
+    return {
+        "step": steps,
+        "lane": lanes,
+        "state": schedule["record"][entries].astype(np.int64),
+        "showing": schedule["ordinal"][entries].astype(np.int64),
+        "loss": found.values["loss"],
+    } | ({} if found.weights is None else {"weight": found.weights})
+
+
+def csv_chunks(record: Record, entries: Array) -> Iterator[str]:
+    """What isn't known is left empty."""
+    yield ",".join(exposure_columns(record, entries[:0])) + "\n"
+    for start in range(0, len(entries), _CHUNK):
+        columns = exposure_columns(record, entries[start : start + _CHUNK]).values()
+        texts = (
+            np.where(np.isnan(column) if column.dtype.kind == "f" else column == NEVER, "", column.astype(str)).tolist()
+            for column in columns
+        )
+        yield "".join(",".join(cells) + "\n" for cells in zip(*texts, strict=True))
 
 
 def describe_entries(record: Record, entries: Array) -> list[Showing]:
@@ -39,39 +72,18 @@ def origin_text(showing: Showing) -> str:
     return ", ".join(value if key == "file" else f"{key} {value}" for key, value in showing["origin"].items())
 
 
-def _showing_text(showing: Showing) -> str:
-    kind = showing.get("kind")
-    return kind if kind == "ordinary" else f"{kind or ''} {showing['showing']}".strip()
-
-
-def _number(key: str) -> Callable[[Showing], str]:
+def showings_table(showings: list[Showing], kind: type[Curriculum]) -> Table:
     """Ids have no thousands separators, so that they can be pasted into --state."""
-    return lambda showing: "never" if showing[key] is None else str(showing[key])
-
-
-# Each column's text, which is None where the kind of rows has no such thing.
-_COLUMNS: dict[str, Callable[[Showing], str | None]] = {
-    **{key: _number(key) for key in ("step", "lane", "state")},
-    "part": lambda at: at.get("part"),
-    "pass": lambda at: str(at["pass"]) if "pass" in at else None,
-    "showing": _showing_text,
-    "tie": lambda at: at.get("kind") and str(at["tie"]),
-    "ties": lambda at: at.get("kind") and str(len(at["ties"])),
-    "target": lambda at: at.get("target") and at["target"][:40].replace("\n", "\\n"),
-    "values": lambda at: at.get("values", "")[:60] or None,
-    "loss": lambda at: "" if at["loss"] is None else f"{at['loss']:.4f}",
-    "committed": lambda at: "withheld" if "withheld" in at else "yes" if at["committed"] else "no",
-    "FEN": lambda at: at.get("fen"),
-    "origin": origin_text,
-}
-
-
-def showing_cells(showings: list[Showing], names: tuple[str, ...]) -> tuple[list[str], list[list[str]]]:
-    """A header and rows, with those of the named columns that apply."""
-    header = [name for name in names if showings and _COLUMNS[name](showings[0]) is not None]
-    return header, [[_COLUMNS[name](showing) or "" for name in header] for showing in showings]
-
-
-def showings_table(showings: list[Showing]) -> str:
-    header, rows = showing_cells(showings, tuple(_COLUMNS))
-    return table(rows, header)
+    rows = [
+        {
+            key: "never" if at[key] is None else str(at[key])
+            for key in ("step", "lane", "state", "part", "pass", "showing")
+            if key in at
+        }
+        | kind.columns(at)
+        | {"loss": "" if at["loss"] is None else f"{at['loss']:.4f}"}
+        | {"committed": "withheld" if "withheld" in at else "yes" if at["committed"] else "no"}
+        | {"origin": origin_text(at)}
+        for at in showings
+    ]
+    return Table([name for row in rows[:1] for name in row], [list(row.values()) for row in rows])

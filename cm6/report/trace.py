@@ -1,42 +1,149 @@
-"""`cm6 trace`: which states a step saw, and which steps saw some states."""
+"""`cm6 trace`: which states a step saw, and which steps saw some states, in a run and in earlier training."""
 
+import os
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from cm6.data.curriculum import entries_of
+from cm6.data.opening import curriculum_class
 from cm6.data.plan import EMPTY
-from cm6.errors import UserError
-from cm6.report.showings import describe_entries, showings_table
-from cm6.store.record import Record
+from cm6.errors import UserError, whole
+from cm6.report.showings import csv_chunks, describe_entries, showings_table
+from cm6.store.folder import RunFolder
+from cm6.store.record import Ancestor, Record, find_curriculum, lineage, open_record, past_of
+from cm6.tables import printable
 from cm6.types import Array
 
-
-def step_entries(record: Record, step: int) -> Array:
-    """By lane."""
-    if not 1 <= step <= record.plan.steps:
-        raise UserError(f"--step must be from 1 to {record.plan.steps}, the run's last.")
-    entries = record.plan.entries(step).ravel()
-    return entries[entries != EMPTY]
+_MOST_SHOWINGS = 100_000
 
 
-def state_entries(record: Record, ids: Array) -> Array:
+@dataclass(frozen=True)
+class Found:
+    """What a query has found in a run."""
+
+    states: Array
+    report: dict[str, Any] = field(default_factory=dict)  # what else it has to say
+    text: str = ""
+    nothing: str = "The schedule doesn't show it."
+    listed: bool = True  # Do the showings follow the text?
+    mistake: str = ""  # what it means that there is none, unless an ancestor may have some
+
+
+Query = Callable[[Record], Found]
+
+
+def trace(
+    run: Path,
+    data: Path | None,
+    csv: bool,
+    step: int | None = None,
+    state: int | None = None,
+    query: Query | None = None,
+) -> tuple[dict[str, Any], str | Iterator[str]]:
+    record = open_record(run, data)
+    if state is not None:
+        query = partial(_by_id, whole("--state", state, record.curriculum.states - 1), record.identity["curriculum"])
+    found, past = query(record) if query else Found(np.empty(0, int)), past_of(run, record.identity)
+    if found.mistake and not past["earlier_training"]:
+        raise UserError(found.mistake)
+    if step is not None:
+        entries = record.plan.entries(whole("--step", step, record.plan.steps, least=1)).ravel()
+        entries = entries[entries != EMPTY]
+    elif query or csv:
+        entries = _entries(record, found) if query else record.exposed(np.arange(record.cursor))
+    else:
+        raise UserError("Say what to trace, such as with --step or --state, or list all with --csv. See --help.")
+    if csv:
+        if notes := past_notes(past):
+            print(f"cm6: note: the list is of this run. {' '.join(' '.join(notes).split())}", file=sys.stderr)
+        if not len(entries):
+            print(f"cm6: note: the list is empty. {found.nothing}", file=sys.stderr)
+        return {}, csv_chunks(record, entries)
+    report, text = _answer(record, found, entries, found.nothing)
+    past = ask_ancestors(record, partial(_in_ancestor, query)) if query else past
+    return report | past, "\n\n".join([text, *past_notes(past)])
+
+
+def _by_id(state: int, curriculum: dict[str, Any], record: Record) -> Found:
+    if record.identity["curriculum"] != curriculum:
+        raise UserError("It was on another curriculum, where the id means another state.")
+    return Found(np.array([state]))
+
+
+def _entries(record: Record, found: Found) -> Array:
     wanted = np.zeros(record.curriculum.states, bool)
-    if ((ids < 0) | (ids >= len(wanted))).any():
-        raise UserError(f"--state must be from 0 to {len(wanted) - 1}, the curriculum's last.")
-    wanted[ids] = True
+    wanted[found.states] = True
     return np.concatenate(list(entries_of(record.curriculum, wanted)))
 
 
-def trace(record: Record, entries: Array) -> dict[str, Any]:
-    return {"committed_step": record.step, "cursor": record.cursor, "showings": describe_entries(record, entries)}
+def _in_ancestor(query: Query, ancestor: Record) -> tuple[dict[str, Any], str]:
+    entries = _entries(ancestor, found := query(ancestor))
+    return _answer(ancestor, found, entries[entries < ancestor.cursor], "Those steps didn't show it.")
 
 
-def render_trace(report: dict[str, Any], otherwise: str = "Nothing is shown.") -> str:
-    if not (showings := report["showings"]):
-        return otherwise
-    committed, states = sum(showing["committed"] for showing in showings), {showing["state"] for showing in showings}
-    return (
-        f"{showings_table(showings)}\n\n{len(showings):,} showing(s) of {len(states):,} state(s); "
-        f"{committed:,} committed as of step {report['committed_step']:,}."
+def _answer(record: Record, found: Found, entries: Array, nothing: str) -> tuple[dict[str, Any], str]:
+    if not found.listed:
+        return found.report, found.text
+    if found.text and len(entries) > _MOST_SHOWINGS:
+        raise UserError(f"That has {len(entries):,} showings, and over {_MOST_SHOWINGS:,} only --csv lists them.")
+    showings = describe_entries(record, entries)
+    committed, states = sum(one["committed"] for one in showings), {one["state"] for one in showings}
+    listed = (
+        f"{showings_table(showings, curriculum_class(record.curriculum.manifest.rows.layout))}\n\n"
+        f"{len(showings):,} showing(s) of {len(states):,} state(s); {committed:,} committed as of step {record.step:,}."
     )
+    report = {"committed_step": record.step, "cursor": record.cursor, "showings": showings}
+    return report | found.report, f"{found.text}\n\n{listed if showings else nothing}".lstrip("\n")
+
+
+def earlier_text(ancestor: dict[str, Any]) -> str:
+    """Of one that `described` gave."""
+    steps = "an unknown number of" if ancestor["step"] is None else f"{ancestor['step']:,}"
+    place = f"{'in' if ancestor['found'] else 'last seen in'} {ancestor['path']}" if ancestor["path"] else "somewhere"
+    return printable(f"{steps} steps {place}")
+
+
+def pretrained_text(sha256: str) -> str:
+    return f"pretrained weights (sha256 {sha256:.12}), which have a past that cm6 can't see"
+
+
+def past_notes(report: dict[str, Any]) -> list[str]:
+    """For a report that holds `past_of` a model, and perhaps what its ancestors have answered."""
+    notes = [
+        f"Before that, the model had {earlier_text(one)}.\n{one.get('text', 'It is not included above.')}"
+        for one in report["earlier_training"]
+    ]
+    if sha256 := report["pretrained_sha256"]:
+        notes.append(f"The model began from {pretrained_text(sha256)}. It may have seen this there.")
+    return notes
+
+
+def ask_ancestors(record: Record, ask: Callable[[Record], tuple[dict[str, Any], str]]) -> dict[str, Any]:
+    """The model's past, with each ancestor's answer as of the step whose weights it gave. `ask` may refuse."""
+    past = past_of(record.folder.path, record.identity)
+    for ancestor, part in zip(lineage(record.folder.path, record.identity), past["earlier_training"], strict=True):
+        try:
+            part["answer"], part["text"] = ask(_record_of(ancestor, record))
+        except UserError as error:
+            part["answer"] = None
+            part["text"] = printable(f"It was NOT checked, so the model may have seen this there. {error}")
+    return past
+
+
+def _record_of(ancestor: Ancestor, child: Record) -> Record:
+    """On the child's curriculum, even one that is gone can answer, though without its losses."""
+    found, identity = ancestor.found, ancestor.identity
+    if identity is None or ancestor.step is None:
+        raise UserError("Nothing more is known of it.")
+    curriculum = child.curriculum
+    if identity["curriculum"]["sha256"] != curriculum.manifest.hashes():
+        if not (found and RunFolder(found).config.is_file()):
+            raise UserError("It was on another curriculum, which only its run folder can name.")
+        curriculum = find_curriculum(found, identity, None)
+    return Record.of(RunFolder(found or Path(os.devnull)), identity, curriculum, ancestor.step)

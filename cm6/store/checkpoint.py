@@ -1,18 +1,21 @@
-"""The checkpoint file: its checksums, and writing and reading it. docs/formats.md lists the keys."""
+"""The checkpoint file, and what it holds and has beside it for the proof. docs/formats.md lists the keys."""
 
 import hashlib
 import io
+import sys
 from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 import xxhash
 from torch import Tensor
 
+from cm6.data.gather import Chains
 from cm6.errors import RunFailure, UserError
-from cm6.files import Guard, atomic_write, unguarded
+from cm6.files import Guard, atomic_write, read_json, unguarded, write_json
 from cm6.upgrades import upgraded_checkpoint
 
 FORMAT = "cm6-curriculum-checkpoint-v1"
@@ -26,6 +29,10 @@ _KEYS = (
 _PLAIN = bool, int, float, complex, str, torch.dtype, torch.device
 # What it takes to load NumPy's numbers, which an optimizer's settings may be.
 _NUMPY: list[Any] = [np.float32().__reduce__()[0], np.dtype, *{type(np.dtype(code)) for code in "?bhilqBHILQefdFD"}]
+
+# What the step after a checkpoint gave in the process that saved it: a hash for the losses and for each part of the
+# state, by what a message calls it.
+Note = dict[str, str]
 
 
 class DamagedCheckpoint(UserError):
@@ -121,3 +128,48 @@ def read_checkpoint(path: Path) -> Checkpoint:
         if key not in hashes or hashes[key] != checksums.get(key):
             raise DamagedCheckpoint(f"{path} is damaged: {key} is missing or does not match its checksum.")
     return upgraded_checkpoint(found)
+
+
+@dataclass
+class Proof:
+    content: Chains  # of the bytes fed, by lane
+    losses: Chains
+    circumstances: dict[str, str] | None = None  # These only explain a difference, and never make one.
+    not_measured: tuple[str, ...] = ()  # by the cm6 that began the run
+    seams: tuple[tuple[int, bool], ...] = ()  # each checkpoint that a launch took over from, and whether it had a note
+    gained: dict[str, str] = field(default_factory=dict)  # fingerprints of what the task has come to hold
+    constants: dict[str, str] = field(default_factory=dict)  # and of those that it was built with
+
+    @classmethod
+    def begun(cls, step: int, lanes: int) -> Self:
+        return cls(Chains.begun(step, lanes), Chains.begun(step, 1))
+
+    @classmethod
+    def of(cls, checkpoint: dict[str, Any]) -> Self:
+        stored = checkpoint["proof"]
+        return cls(**stored | {name: Chains(**stored[name]) for name in ("content", "losses")})
+
+    def unmeasured_seams(self) -> list[str]:
+        return [f"the seam after step {step}" for step, noted in self.seams if not noted]
+
+
+def note_of(checkpoint: Path) -> Path:
+    return checkpoint.resolve().with_suffix(".next.json")
+
+
+def write_note(checkpoint: Path, note: Note, guard: Guard = unguarded) -> None:
+    write_json(note_of(checkpoint), {"next": note, "checksum": content_hash(note)}, guard)
+
+
+def read_note(checkpoint: Path) -> Note | None:
+    """None if a kill came first, or if it is damaged."""
+    if not (path := note_of(checkpoint)).exists():
+        return None
+    try:
+        stored = read_json(path)
+    except UserError:
+        stored = {}
+    if stored.get("checksum") != content_hash(stored.get("next")):
+        print(f"cm6: WARNING: {path} is damaged, and is passed over.", file=sys.stderr)
+        return None
+    return stored["next"]

@@ -21,61 +21,31 @@ State = Literal["running", "paused", "finished", "deadline", "failed"]
 
 
 @dataclass(frozen=True)
+class _File:
+    name: str
+
+    def __get__(self, folder: "RunFolder", _: type) -> Path:
+        return folder.path / self.name
+
+
+@dataclass(frozen=True)
 class RunFolder:
     path: Path
     _locks: list[os.stat_result] = field(default_factory=list, init=False, repr=False, compare=False)
 
-    @property
-    def config(self) -> Path:
-        return self.path / "config.yaml"
-
-    @property
-    def status(self) -> Path:
-        return self.path / "status.json"
-
-    @property
-    def identity(self) -> Path:
-        return self.path / "identity.json"
-
-    @property
-    def lineage(self) -> Path:
-        return self.path / "lineage.json"
-
-    @property
-    def without(self) -> Path:
-        return self.path / "without.txt"
-
-    @property
-    def best(self) -> Path:
-        return self.path / "best.pt"
-
-    @property
-    def losses(self) -> Path:
-        return self.path / "exposure_losses.bin"
-
-    @property
-    def weights(self) -> Path:
-        return self.path / "exposure_weights.bin"
-
-    @property
-    def resumed_from(self) -> Path:
-        return self.path / "resumed_from.json"
-
-    @property
-    def stop_file(self) -> Path:
-        return self.path / "stop"
-
-    @property
-    def tensorboard(self) -> Path:
-        return self.path / "tensorboard"
-
-    @property
-    def final_state(self) -> Path:
-        return self.path / "final_state.npz"
-
-    @property
-    def results(self) -> Path:
-        return self.path / "training_results.json"
+    config = _File("config.yaml")
+    status = _File("status.json")
+    identity = _File("identity.json")
+    lineage = _File("lineage.json")
+    without = _File("without.txt")
+    best = _File("best.pt")
+    losses = _File("exposure_losses.bin")
+    weights = _File("exposure_weights.bin")
+    resumed_from = _File("resumed_from.json")
+    stop_file = _File("stop")
+    tensorboard = _File("tensorboard")
+    final_state = _File("final_state.npz")
+    results = _File("training_results.json")
 
     def checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step-{step:08d}.pt"

@@ -5,58 +5,46 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from cm6.config.settings import Config, ModelSettings, Section
+from cm6.config.settings import Config, ModelSettings, Shape
+from cm6.config.values import first_mistake
 from cm6.data.manifest import Manifest
 from cm6.errors import UserError
+from cm6.upgrades import upgraded_model
 
 Identity = dict[str, Any]
 Form = TypeVar("Form", bound=BaseModel)
 
-# These are in every identity, so their defaults may change. Any other is there only when it is not at its default,
-# which must stay what cm6 did before it. So adding a setting changes no run's identity, and no byte of its results.
-_ALWAYS_LISTED = {
-    *("kind", "width", "layers", "loops", "heads", "mlp_ratio", "dropout", "attention", "geometry_bias"),
-    *("seed", "micro_batch", "lanes", "split", "tail", "max_steps", "optimizer", "lr", "muon_lr", "beta1", "beta2"),
-    *("muon_momentum", "weight_decay", "warmup_steps", "decay", "decay_fraction", "final_lr_fraction", "clip_norm"),
-    *("precision", "compile", "threads", "init_from"),
-}
 # Options of `hf`. What the first two led to is in `loaded`, and the last changes no result.
 _NOT_LISTED = "name", "revision", "gradient_checkpointing"
 _UNSET = "not set"
-_DEFAULTS = Config().model_dump(mode="json")
 
 
-def run_identity(
-    config: Config,
-    manifest: Manifest,
-    parent_sha256: str | None,
-    without_sha256: str | None = None,
-    loaded: dict[str, Any] | None = None,
-) -> Identity:
+def run_identity(config: Config, manifest: Manifest, without: str | None, loaded: dict[str, Any] | None) -> Identity:
     """Contents and settings only. A path is replaced by the hash of what it held, so folders can move.
 
     `loaded` is what the task has brought from outside: its `weights_sha256`, and the `options` that it looked up.
     """
-    settings = identified_settings(config, parent_sha256, without_sha256)
+    settings = identified_settings(config, without)
     return {"curriculum": identified_rows(manifest)} | settings | ({"loaded": loaded} if loaded else {})
+
+
+def with_parent(identity: Identity, sha256: str | None) -> Identity:
+    return identity | {"train": identity["train"] | {"init_from": sha256}}
 
 
 def identified_rows(manifest: Manifest) -> dict[str, Any]:
     return manifest.rows.model_dump(mode="json") | {"sha256": manifest.hashes()}
 
 
-def identified_settings(config: Config, parent_sha256: str | None, without_sha256: str | None) -> Identity:
-    without = {"without": without_sha256} if config.train.without else {}
-    return {
-        "model": identified_model(config.model),
-        "train": _listed(config.train) | {"init_from": parent_sha256} | without,
-    }
+def identified_settings(config: Config, without: str | None) -> Identity:
+    train = config.train.listed() | {"init_from": None} | ({"without": without} if config.train.without else {})
+    return {"model": identified_model(config.model), "train": train}
 
 
 def identified_model(settings: ModelSettings) -> dict[str, Any]:
     """A user's task is named by its file or module alone, which is the same however it is reached."""
-    if settings.shaped:
-        return _listed(settings)
+    if isinstance(settings, Shape):
+        return settings.listed()
     options = settings.model_dump(mode="json")["options"]
     if settings.built_in:
         return {"kind": settings.kind, "options": {key: options[key] for key in options if key not in _NOT_LISTED}}
@@ -65,14 +53,18 @@ def identified_model(settings: ModelSettings) -> dict[str, Any]:
     return {"kind": f"{module}:{name}", "options": options}
 
 
-def _listed(section: Section) -> dict[str, Any]:
-    chosen = section.model_dump(mode="json", exclude_defaults=True)
-    return section.model_dump(mode="json", include=_ALWAYS_LISTED | set(chosen))
-
-
 def with_defaults(identity: Identity) -> Identity:
     """With every setting named."""
-    return identity | {name: _DEFAULTS[name] | identity[name] for name in ("model", "train")}
+    defaults = Config.model_validate({"model": {"kind": identity["model"]["kind"]}}).model_dump(mode="json")
+    model, train = defaults["model"] | upgraded_model(identity["model"]), defaults["train"] | identity["train"]
+    return identity | {"model": model, "train": train}
+
+
+def stored_config(identity: Identity) -> Config:
+    """Its `model` and `train`, without the paths that hashes stand for."""
+    model, looked_up = upgraded_model(identity["model"]), identity.get("loaded", {}).get("options")
+    model |= {"options": model["options"] | looked_up} if looked_up else {}
+    return understood(Config, {"model": model, "train": identity["train"] | {"init_from": None, "without": None}})
 
 
 def understood(form: type[Form], fields: dict[str, Any]) -> Form:
@@ -80,7 +72,7 @@ def understood(form: type[Form], fields: dict[str, Any]) -> Form:
     try:
         return form.model_validate(fields)
     except ValidationError as error:
-        field = ".".join(map(str, error.errors()[0]["loc"]))
+        field = ".".join(first_mistake(error)[0])
         raise UserError(f"This cm6 doesn't understand the run's {field}. Use the version that trained it.") from error
 
 

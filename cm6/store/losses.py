@@ -10,7 +10,7 @@ from typing import Self
 
 import numpy as np
 
-from cm6.data.content import digest
+from cm6.data.gather import digest
 from cm6.store.folder import RunFolder
 from cm6.types import Array
 

@@ -8,19 +8,18 @@ from typing import Any
 from packaging.version import Version
 
 from cm6 import builtin
-from cm6.config.loading import Request, load_config
-from cm6.config.settings import Config, RunSettings, Shape, flattened
-from cm6.config.times import same_deadline
+from cm6.config.loading import PATHS, Request, load_config
+from cm6.config.settings import Config, RunSettings, flattened
+from cm6.config.values import same_deadline
 from cm6.errors import UserError
 from cm6.files import read_json, sha256_file, sync, write_json
-from cm6.store.checkpoint import Checkpoint, DamagedCheckpoint, read_checkpoint, write_checkpoint
+from cm6.store import checkpoint as checkpoints
+from cm6.store.checkpoint import Checkpoint, DamagedCheckpoint, note_of, read_checkpoint, read_note, write_checkpoint
 from cm6.store.folder import RunFolder
 from cm6.store.identity import Identity, describe, differences, identified_model, with_defaults
-from cm6.store.notes import note_of, read_note, write_note
 from cm6.upgrades import had_other_kernels
 
-_PATHS = "run.data", "run.dir", "run.stage_dir", "train.init_from", "train.without"
-_OF_ONE_LAUNCH = *_PATHS, "run.allow_inexact", "run.stop_after_step"
+_OF_ONE_LAUNCH = *PATHS, "run.allow_inexact", "run.stop_after_step"
 
 
 class NoSoundCheckpoint(UserError):
@@ -55,11 +54,8 @@ def was_resumed_from(folder: RunFolder, named: Path) -> bool:
         return False
     record, name = read_json(folder.resumed_from), _name_from(folder, named)
     # The folder's own checkpoints are written again, and a file elsewhere may be replaced by another.
-    same = (
-        record["sha256"] == sha256_file(named)
-        if name.is_absolute() and named.is_file()
-        else record["path"] == str(name)
-    )
+    by_content = name.is_absolute() and named.is_file()
+    same = record["sha256"] == sha256_file(named) if by_content else record["path"] == str(name)
     try:
         return same and (folder.results.exists() or newest_sound(folder) is not None)
     except NoSoundCheckpoint:
@@ -79,7 +75,7 @@ def adopt(folder: RunFolder, named: Path, checkpoint: Checkpoint) -> None:
     note_of(path).unlink(missing_ok=True)
     write_checkpoint(path, checkpoint, folder.guard)
     if note:
-        write_note(path, note, folder.guard)
+        checkpoints.write_note(path, note, folder.guard)
     for step in folder.checkpoint_steps():
         if step > checkpoint["step"]:
             folder.checkpoint(step).replace(folder.checkpoint(step).with_suffix(".pt.superseded"))
@@ -97,9 +93,11 @@ def as_started(request: Request, named: Path | None) -> Config:
     elif folder and folder.is_run():
         identity = read_json(folder.identity)
     else:
+        if unused := request.unused(asked):
+            print(f"cm6: note: this model.kind doesn't take {', '.join(unused)}.", file=sys.stderr)
         return asked.with_absolute_paths()
-    kind, stored = identity["model"]["kind"], _latest_settings(asked.run)
-    stored |= flattened({name: identity[name] for name in ("model", "train")})
+    kind, latest = identity["model"]["kind"], _latest_config(asked.run)
+    stored = (latest.flat() if latest else {}) | flattened({name: identity[name] for name in ("model", "train")})
     if "model.kind" in request.given or kind not in builtin.TASKS:  # No folder may name code to run.
         if (asked_kind := identified_model(asked.model)["kind"]) != kind:
             raise UserError(
@@ -107,39 +105,34 @@ def as_started(request: Request, named: Path | None) -> Config:
                 f"{asked_kind} now. Name the run's task, or choose another --run-dir."
             )
         del stored["model.kind"]
-    left = {*_OF_ONE_LAUNCH, *(f"model.{name}" for name in Shape.model_fields if kind not in builtin.SHAPED)}
-    config = request.config({key: value for key, value in stored.items() if key not in left})
+    config = request.config({key: value for key, value in stored.items() if key not in _OF_ONE_LAUNCH})
     if kept := differences(config.flat(), request.config({"model.kind": config.model.kind}).flat()):
         note = describe(kept, "in the run", "by default")
         print(f"cm6: note: the run keeps the settings that it has: {note}.", file=sys.stderr)
-    return _sparing_what_is_kept(config, folder).with_absolute_paths()
+    return (_sparing_what_is_kept(config, latest.run, folder) if latest and folder else config).with_absolute_paths()
 
 
-def _sparing_what_is_kept(config: Config, folder: RunFolder | None) -> Config:
+def _sparing_what_is_kept(config: Config, before: RunSettings, folder: RunFolder) -> Config:
     """What an earlier launch has kept for good joins `run.keep_steps`, whatever the new settings would keep."""
-    if not (folder and _latest_settings(config.run)):
-        return config
-    before, now = load_config(folder.config).run, config.run
+    now = config.run
     best = folder.best.resolve() if before.keep_best and not now.keep_best else None
-    kept = [
-        one for one in folder.checkpoint_steps() if before.is_milestone(one) or folder.checkpoint(one).resolve() == best
-    ]
+    stored = folder.checkpoint_steps()
+    kept = [step for step in stored if before.is_milestone(step) or folder.checkpoint(step).resolve() == best]
     steps = sorted({*now.keep_steps, *(step for step in kept if step and not now.is_milestone(step))})
     return config.model_copy(update={"run": now.model_copy(update={"keep_steps": tuple(steps)})})
 
 
 def patience(request: Request) -> timedelta:
     """`run.timeout_minutes`, which the processes need before they can ask the leader for the run's settings."""
-    stored = {
-        key: value for key, value in _latest_settings(request.config().run).items() if key == "run.timeout_minutes"
-    }
+    latest = _latest_config(request.config().run)
+    stored = {"run.timeout_minutes": latest.run.timeout_minutes} if latest else {}
     return timedelta(minutes=request.config(stored).run.timeout_minutes)
 
 
-def _latest_settings(asked: RunSettings) -> dict[str, Any]:
+def _latest_config(asked: RunSettings) -> Config | None:
     """A config.yaml with no identity beside it is no run's."""
     folder = RunFolder(asked.dir or Path())
-    return load_config(folder.config).flat() if asked.dir and folder.is_run() and folder.config.exists() else {}
+    return load_config(folder.config) if asked.dir and folder.is_run() and folder.config.exists() else None
 
 
 def check_identity(saved: Identity, identity: Identity, folder: RunFolder) -> None:
@@ -150,12 +143,14 @@ def check_identity(saved: Identity, identity: Identity, folder: RunFolder) -> No
         )
 
 
-def check_resumable(checkpoint: Checkpoint, settings: RunSettings, environment: dict[str, str]) -> list[str]:
+def check_resumable(
+    checkpoint: Checkpoint, environment: dict[str, str], deadline: str | None, allow_inexact: bool
+) -> list[str]:
     """Refuse, or return the parts of the environment that have ever changed under this run."""
-    if not same_deadline(checkpoint["deadline_setting"], settings.deadline):
+    if not same_deadline(checkpoint["deadline_setting"], deadline):
         raise UserError(
             f"the deadline is fixed at the first launch, where run.deadline was {checkpoint['deadline_setting']}, "
-            f"and now it is {settings.deadline}. Set it back"
+            f"and now it is {deadline}. Set it back"
         )
     changes = differences(checkpoint["environment"], environment)
     written_by, inexact = Version(checkpoint["environment"]["cm6"]), set(checkpoint["inexact"])
@@ -163,7 +158,7 @@ def check_resumable(checkpoint: Checkpoint, settings: RunSettings, environment: 
         del changes["cm6"]  # A later cm6 keeps an earlier one's arithmetic, but for what `upgrades` knows of.
         if had_other_kernels(checkpoint):
             inexact.add("cm6")
-    if changes and not settings.allow_inexact:
+    if changes and not allow_inexact:
         raise UserError(
             f"the environment differs, so the result would not be exact. {describe(changes, 'in the run', 'now')}. "
             "Go back to the run's environment, or set run.allow_inexact=true"

@@ -1,37 +1,34 @@
-"""A trained model's weights, from a run, a checkpoint or an export."""
+"""A trained model's weights: from a run, a checkpoint or an export, and into an export."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors.torch
 import torch
+from torch import Tensor
 
 from cm6 import builtin
-from cm6.config.settings import ModelSettings
-from cm6.data.manifest import RowFormat
+from cm6.config.settings import Config, Shape
+from cm6.data.manifest import TOKENIZER, RowFormat
+from cm6.data.opening import sound_tokenizer
 from cm6.errors import UserError
-from cm6.files import sha256_file
+from cm6.files import atomic_folder, sha256_file, write_bytes, write_json
 from cm6.store.checkpoint import Checkpoint, read_checkpoint
-from cm6.store.folder import EXPORT_CONFIG, EXPORT_WEIGHTS, RunFolder, export_record
-from cm6.store.identity import Identity, describe, differences, understood
+from cm6.store.folder import CONVERTED_RECORD, EXPORT_CONFIG, EXPORT_WEIGHTS, RunFolder, export_record, home_of
+from cm6.store.identity import Identity, describe, differences, stored_config, understood
+from cm6.store.record import find_curriculum, lineage, stored
 from cm6.store.results import final_state_sha256, widened
 from cm6.store.resume import newest_sound
 
 EXPORT_FORMAT, CONVERTED_FORMAT = "cm6-export-v1", "cm6-hf-export-v1"
 
-# What may differ between a parent and its child.
-_FREE = (
-    "model.dropout",
-    "model.attention",
-    "model.geometry_bias",
-    "curriculum.extras",
-    "curriculum.sha256",
-    "curriculum.tokenizer.sha256",
-    "train.",
-)
-# What may not, for models of transformers. Their config decides the rest, such as the block size.
+# What a fine-tune must share with its parent. The config of an hf model decides the rest, such as the block size.
+_OF_ANY_MODEL = re.compile(r"curriculum\.tokenizer\.pieces")
+_OF_A_BUILT_IN = re.compile(r"model\.|curriculum\.(?!extras|sha256|tokenizer\.sha256)")
 _OF_AN_HF_MODEL = re.compile(r"curriculum\.(alphabet|tokenizer\.pieces)|model\.options\.config\.(?!\w*drop)")
 
 
@@ -49,31 +46,29 @@ class Weights:
 
     @property
     def rows(self) -> RowFormat:
-        return understood(
-            RowFormat, {key: item for key, item in self.identity["curriculum"].items() if key != "sha256"}
-        )
+        fields = {key: item for key, item in self.identity["curriculum"].items() if key != "sha256"}
+        return understood(RowFormat, fields)
 
     @property
-    def model_settings(self) -> ModelSettings:
-        model = self.identity["model"]
-        if looked_up := self.identity.get("loaded", {}).get("options"):
-            model = model | {"options": model["options"] | looked_up}
-        return understood(ModelSettings, model)
+    def config(self) -> Config:
+        return stored_config(self.identity)
 
     def check_fits(self, child: Identity) -> None:
         """Of a user's task, only the names and shapes of its weights can tell, when they are loaded."""
-        changes = {name: pair for name, pair in differences(self.identity, child).items() if not name.startswith(_FREE)}
-        if self.identity["model"].get("value_weight") and child["model"].get("value_weight"):
-            changes.pop("model.value_weight", None)  # Both have the head.
-        if set(changes.get("curriculum.layout", ())) == builtin.ALIKE:
-            del changes["curriculum.layout"]
         kinds = {self.identity["model"]["kind"], child["model"]["kind"]}
-        if not kinds <= set(builtin.TASKS):
-            changes = {name: pair for name, pair in changes.items() if name == "curriculum.tokenizer.pieces_sha256"}
-        elif kinds == {"hf"}:
-            changes = {name: pair for name, pair in changes.items() if _OF_AN_HF_MODEL.match(name)}
-        if changes:
+        built_in = _OF_AN_HF_MODEL if kinds == {"hf"} else _OF_A_BUILT_IN
+        shared = built_in if kinds <= set(builtin.TASKS) else _OF_ANY_MODEL
+        found = differences(self.identity | {"model": _anatomy(self.identity)}, child | {"model": _anatomy(child)})
+        if changes := {name: pair for name, pair in found.items() if shared.match(name) and not _are_alike(*pair)}:
             raise UserError(f"train.init_from: {describe(changes, 'in the parent', 'here')}. Use the parent's.")
+
+
+def _anatomy(identity: Identity) -> dict[str, Any]:
+    return model.anatomy() if isinstance(model := stored_config(identity).model, Shape) else identity["model"]
+
+
+def _are_alike(first: Any, second: Any) -> bool:
+    return {str(first), str(second)} == builtin.ALIKE
 
 
 def load_weights(path: Path) -> Weights:
@@ -123,3 +118,50 @@ def _from_export(path: Path) -> Weights:
     if sha256_file(path / EXPORT_WEIGHTS) != config["safetensors_sha256"]:
         raise UserError(f"{path / EXPORT_WEIGHTS} has changed since it was exported. Export it again.")
     return Weights(safetensors.torch.load_file(path / EXPORT_WEIGHTS), config["identity"], config["step"], path)
+
+
+def export(model: Path, out: Path | None = None, data: Path | None = None) -> dict[str, Any]:
+    weights = load_weights(model)
+    form = weights.rows.tokenizer
+    files = {TOKENIZER: sound_tokenizer(tokenizer_home(weights, data), form).read_bytes()} if form else {}
+    return write_export(weights, out or beside(model, "export"), files)
+
+
+def beside(model: Path, name: str) -> Path:
+    return model.with_suffix(f".{name}") if model.is_file() else model / name
+
+
+def render_export(report: dict[str, Any]) -> str:
+    return f"Wrote {', '.join(report['files'])} in {report['folder']}, with the weights after step {report['step']:,}."
+
+
+def write_export(
+    weights: Weights, out: Path, more_files: Mapping[str, bytes], converted: Mapping[str, Tensor] | None = None
+) -> dict[str, Any]:
+    """`converted` is the weights in the form of `transformers`, to be written in their place."""
+    with atomic_folder(out) as folder:
+        tensors = {name: tensor.contiguous() for name, tensor in (converted or weights.tensors).items()}
+        saved = safetensors.torch.save(tensors, {"format": "pt"} if converted else None)
+        for name, content in {EXPORT_WEIGHTS: saved, **more_files}.items():
+            write_bytes(folder / name, content)
+        config: dict[str, Any] = {
+            "format": CONVERTED_FORMAT if converted else EXPORT_FORMAT,
+            "identity": weights.identity,
+            "step": weights.step,
+            "final_state_sha256": weights.sha256,
+            "safetensors_sha256": sha256_file(folder / EXPORT_WEIGHTS),
+        }
+        if more_files:
+            config["files_sha256"] = {name: sha256_file(folder / name) for name in more_files}
+        if ancestors := lineage(weights.path, weights.identity):
+            config["lineage"] = stored(ancestors, out)
+        write_json(folder / (CONVERTED_RECORD if converted else EXPORT_CONFIG), config)
+    return {"step": weights.step, "folder": str(out), "files": sorted(file.name for file in out.iterdir())}
+
+
+def tokenizer_home(weights: Weights, data: Path | None) -> Path:
+    """An export has its own copy, and a run that of its curriculum. Without a tokenizer, any folder will do."""
+    home = home_of(weights.path)
+    if weights.rows.tokenizer is None or (home / TOKENIZER).is_file():
+        return home
+    return find_curriculum(weights.path, weights.identity, data).leaves()[0][1].folder

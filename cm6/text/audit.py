@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from cm6.audit.files import Fault, NamedCheck, chunks, forbid, load_array, load_schedule, read_chunks, require_summary
-from cm6.audit.mixing import check_mixing
+from cm6.audit import checking
+from cm6.audit.checking import Fault, NamedCheck, chunks, first_pass, forbid, load_array, read_chunks, require_totals
 from cm6.data.manifest import Manifest
 from cm6.types import Rows
 
@@ -25,13 +25,13 @@ def checks(folder: Path, manifest: Manifest, full: bool, workers: int | None) ->
     def check_arrays() -> str:
         dtype = "<u4" if (manifest.rows.vocabulary or 0) > 65_536 else "<u2"
         arrays.update({name: load_array(folder, manifest, name, dtype) for name in ("tokens", "val_tokens")})
-        arrays["schedule"] = load_schedule(folder, manifest)
+        arrays["schedule"] = first_pass(folder, manifest)
         return "types and lengths agree with the manifest"
 
     yield "arrays", check_arrays
     yield "tokens", partial(check_tokens, arrays, manifest)
     yield "windows", partial(check_windows, arrays, manifest)
-    yield "mixing", partial(check_mixing, arrays["schedule"], manifest)
+    yield "mixing", partial(checking.check_mixing, arrays["schedule"], manifest)
 
 
 def corpus_checks(folder: Path, manifest: Manifest, full: bool, workers: int | None) -> Iterator[NamedCheck]:
@@ -59,11 +59,8 @@ def _check_documents(folder: Path, manifest: Manifest) -> str:
         forbid(table["name_end"][1:] <= table["name_end"][:-1], f"{what} has no name", 1)
         forbid(table["file"] >= len(manifest.origin_files), f"{what} names no file")
     for part in chunks(len(tables[0])):
-        forbid(
-            np.isin(tables[0]["text_hash"][part], tables[1]["text_hash"]),
-            "document {} is in validation too",
-            part.start,
-        )
+        held_out = np.isin(tables[0]["text_hash"][part], tables[1]["text_hash"])
+        forbid(held_out, "document {} is in validation too", part.start)
     return f"{len(tables[0]):,}, and {len(tables[1]):,} others for validation, each closed by the end token"
 
 
@@ -75,20 +72,9 @@ def check_tokens(arrays: Rows, manifest: Manifest) -> str:
 
 
 def check_windows(arrays: Rows, manifest: Manifest) -> str:
-    schedule, block, stride = arrays["schedule"], manifest.rows.block_size, manifest.stride
+    block, stride = manifest.rows.block_size, manifest.stride
     if not block or not stride:
         raise Fault("the manifest lacks block_size or stride")
     count = (len(arrays["tokens"]) - block - 1) // stride + 1
-    unshown = np.ones(max(count, 0), bool)
-    for part in chunks(len(schedule)):
-        entries = schedule[part]
-        forbid(entries["id"] >= count, "entry {} names a window that doesn't exist", part.start)
-        forbid((entries["showing"] > 0) | (entries["tie"] > 0), "entry {} has an ordinal or a tie", part.start)
-        unshown[entries["id"]] = False
-    forbid(unshown, "window {} is not shown exactly once")
-    if len(schedule) != count:
-        raise Fault(f"some window is not shown exactly once: {count:,} of them have {len(schedule):,} entries")
-    require_summary(manifest, count, count, 0, count, block, block)
-    if manifest.validation_states != max(len(arrays["val_tokens"]) - 1, 0) // block:
-        raise Fault("the manifest's validation_states is not the number of windows in val_tokens.npy")
-    return f"{count:,} windows of {block:,} tokens, each once"
+    require_totals(manifest, unique_states=count, validation_states=max(len(arrays["val_tokens"]) - 1, 0) // block)
+    return f"{block:,} tokens each, and {checking.check_once(arrays['schedule'], manifest)}"

@@ -15,11 +15,14 @@ from cm6.nn.model import Continuations, Model
 from cm6.nn.trunk import Trunk
 
 
-class CausalModel(Model):
-    def __init__(self, settings: Shape, rows: RowFormat) -> None:
+class CausalTask(Model):
+    def __init__(self, rows: RowFormat, **options: Any) -> None:
         super().__init__()
+        settings = Shape.of(options)
+        if rows.vocabulary is None:
+            raise UserError(f"The causal model reads tokens, not {rows.layout}. Name a task of your own in model.kind.")
         self.targets, self.by_token = rows.targets, rows.block_size is not None
-        self.tokens = nn.Embedding(rows.vocabulary or 0, settings.width)
+        self.tokens = nn.Embedding(rows.vocabulary, settings.width)
         nn.init.normal_(self.tokens.weight, std=0.2)
         self.slots = nn.Parameter(0.2 * torch.randn(rows.inputs, settings.width))
         self.trunk = Trunk(settings)
@@ -36,8 +39,8 @@ class CausalModel(Model):
         """From a row of tokens to the logits of the next. Those of the whole window could take gigabytes."""
         return lambda x_1T: self.predict(self.trunk(self.embed(x_1T))[:, -1:], x_1T)[0, 0]
 
-    def read(self, context_BT: Tensor) -> Continuations:
-        return partial(self._branches, context_BT)
+    def judge(self, context_BT: Tensor) -> tuple[Continuations, None]:
+        return partial(self._branches, context_BT), None
 
     def _branches(self, context_BT: Tensor, pairs_BM2: Tensor) -> Tensor:
         """All pairs follow the context in one sequence. Each takes the last two slots, and sees none of the others."""
@@ -48,12 +51,3 @@ class CausalModel(Model):
         h_BTD = self.trunk(torch.cat([self.embed(context_BT), pairs_BTD], 1), torch.where(sees_TT, 0.0, -math.inf))
         first_BM1D = h_BTD[:, length - 1, None, None].expand(-1, pairs, -1, -1)
         return self.head(torch.cat([first_BM1D, h_BTD[:, length:].unflatten(1, (pairs, 2))], 2)).float()
-
-
-class CausalTask(CausalModel):
-    def __init__(self, data: RowFormat, **options: Any) -> None:
-        if data.vocabulary is None:
-            raise UserError(f"The causal model reads tokens, not {data.layout}. Name a task of your own in model.kind.")
-        if for_board := [name for name in ("value_weight", "tactics") if options.get(name)]:
-            raise UserError(f"model.{for_board[0]} is for model.kind: board. Leave it out.")
-        super().__init__(Shape.of(options), data)

@@ -2,18 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING
 
-from cm6.data.curriculum import Curriculum
-from cm6.data.manifest import TOKENIZER, RowFormat, TokenizerFormat
 from cm6.errors import UserError
-from cm6.files import sha256_file
-from cm6.store.folder import home_of
-from cm6.store.record import find_curriculum
-
-if TYPE_CHECKING:
-    from cm6.store.weights import Weights
 
 
 class Codec(ABC):
@@ -65,34 +55,3 @@ class Numbers(Codec):
 
     def decode(self, tokens: Sequence[int]) -> str:
         return " ".join(map(str, tokens))
-
-
-def require_text(rows: RowFormat, flag: str) -> None:
-    if not (rows.tokenizer or rows.alphabet):
-        raise UserError(f"{flag} needs a curriculum that knows its text: one from `cm6 prepare text`, or characters.")
-
-
-def codec_in(folder: Path, rows: RowFormat) -> Codec:
-    if rows.tokenizer is None:
-        return Characters(rows.alphabet) if rows.alphabet else Numbers(rows.classes)
-    from cm6.text.subwords import Subwords
-
-    return Subwords(sound_tokenizer(folder, rows.tokenizer), rows.tokenizer.end_token)
-
-
-def sound_tokenizer(folder: Path, stored: TokenizerFormat) -> Path:
-    if sha256_file(folder / TOKENIZER) != stored.sha256:
-        raise UserError(f"{folder / TOKENIZER} has changed since cm6 stored it. Restore it from a copy.")
-    return folder / TOKENIZER
-
-
-def curriculums_codec(curriculum: Curriculum) -> Codec:
-    return codec_in(curriculum.leaves()[0][1].folder, curriculum.manifest.rows)
-
-
-def tokenizer_home(weights: "Weights", data: Path | None) -> Path:
-    """An export has its own copy, and a run that of its curriculum. Without a tokenizer, any folder will do."""
-    home = home_of(weights.path)
-    if weights.rows.tokenizer is None or (home / TOKENIZER).is_file():
-        return home
-    return find_curriculum(weights.path, weights.identity, data).leaves()[0][1].folder

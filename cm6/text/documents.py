@@ -1,32 +1,34 @@
 """Reads documents from JSONL, Parquet and text files, and from folders of them, as a stream."""
 
-import io
 import json
 import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO, TextIO
+from typing import Any
 
 import xxhash
 from tqdm import tqdm
 
 from cm6.errors import UserError, needing_extra
+from cm6.reading import DECOMPRESSORS, Inputs, content_suffix, opened
 from cm6.tables import printable
-from cm6.text.limits import MAX_LINE
 
 with needing_extra("text"):
     import pyarrow
     import pyarrow.parquet
 
+MAX_LINE = 100_000_000  # characters
+
 _KINDS = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".parquet": "parquet", ".txt": "text", ".md": "text"}
-_PACKINGS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 _ABOUT_THE_FOLDER = ("readme", "license", "licence", "dataset_info", "dataset_infos")
 _PART = 1 << 20  # characters of a text file that are read at once
 _PARQUET_ROWS = 64
+
+# Bytes that aren't UTF-8 become lone surrogates, which are refused where their line is known.
+_opened = partial(opened, encoding="utf-8-sig", errors="surrogateescape")
 
 Record = tuple[int, dict[str, Any]]  # a line or a row: its number and its fields
 
@@ -44,30 +46,17 @@ class Reader:
     def __init__(self, sources: Sequence[Path], field: str = "text", id_field: str | None = None) -> None:
         """Without an `id_field`, a document's id is its `id` if it has one, and else its place."""
         self._field, self._id_field, self._needed = field, id_field or "id", [field, *filter(None, [id_field])]
-        self.passed_over: list[str] = []
         self.empty = 0  # documents whose text is null or ""
-        found = {path.resolve(): (path, name) for source in sources for path, name in self._files_in(source)}
-        self._paths, self.files = [path for path, _ in found.values()], [name for _, name in found.values()]
+        found = (inputs := Inputs()).find(sources, _KINDS, but=_ABOUT_THE_FOLDER)
+        self._paths, self.files, self.passed_over = list(found), list(found.values()), inputs.passed_over
+        if wrong := [path for path in found if not (_kind(path) and path.is_file())]:
+            raise UserError(
+                f"{wrong[0]} is no file that ends in {', '.join(_KINDS)}, with or without {', '.join(DECOMPRESSORS)} "
+                "after that. Rename or convert it."
+            )
         if len(set(self.files)) < len(self.files):
-            self.files = [printable(str(path.relative_to(os.path.commonpath(found)))) for path in found]
-
-    def _files_in(self, source: Path) -> list[tuple[Path, str]]:
-        endings = f"{', '.join(_KINDS)} (all but Parquet may have .gz or .zst after that)"
-        if not source.is_dir():
-            source.stat()
-            if _kind(source) is None or not source.is_file():
-                raise UserError(f"{source} is no file that ends in {endings}. Rename or convert it.")
-            return [(source, printable(source.name))]
-        found = []
-        for path in _walk(source):
-            name = printable(str(path.relative_to(source)))
-            if _kind(path) and path.name.lower().partition(".")[0] not in _ABOUT_THE_FOLDER:
-                found.append((path, name))
-            else:
-                self.passed_over.append(name)
-        if not found:
-            raise UserError(f"{source} has no file that ends in {endings}. Name a folder that has.")
-        return found
+            real = [path.resolve() for path in found]
+            self.files = [printable(str(path.relative_to(os.path.commonpath(real)))) for path in real]
 
     def __iter__(self) -> Iterator[Document]:
         sizes = [path.stat().st_size for path in self._paths]
@@ -87,7 +76,7 @@ class Reader:
     def _whole_file(self, index: int, path: Path) -> Iterator[Document]:
         """It is read twice, since its hash decides where its tokens go and it may be larger than memory."""
         digest, line, empty = xxhash.xxh3_64(), 1, True
-        with _opened(path) as (_, text):
+        with _opened(path) as (text, _):
             for part in iter(partial(text.read, _PART), ""):
                 if "\0" in part:
                     raise UserError(f"{path} is not UTF-8 text: it has a zero byte, as UTF-16 does. Save it as UTF-8.")
@@ -101,18 +90,18 @@ class Reader:
             yield Document(self.files[index], index, 1, digest.intdigest(), self._parts(path))
 
     def _parts(self, path: Path) -> Iterator[str]:
-        with _opened(path) as (raw, text):
+        with _opened(path) as (text, position):
             for part in iter(partial(text.read, _PART), ""):
-                self._reached(raw.tell())
+                self._reached(position())
                 yield part
 
     def _lines(self, path: Path) -> Iterator[Record]:
-        with _opened(path) as (raw, text):
+        with _opened(path) as (text, position):
             for number, line in enumerate(iter(partial(text.readline, MAX_LINE + 1), ""), 1):
                 if len(line) > MAX_LINE:
                     raise UserError(f"{path}, line {number} has over {MAX_LINE:,} characters. Save it as a text file.")
                 if number % 64 == 0:
-                    self._reached(raw.tell())
+                    self._reached(position())
                 if line := line.lstrip("\ufeff").strip():  # Files that were joined have a byte order mark each.
                     yield number, _parsed(line, path, number)
 
@@ -158,30 +147,9 @@ class Reader:
             raise _not_utf8(self._where(index, number)) from error
 
 
-def _walk(folder: Path) -> Iterator[Path]:
-    """In order of name, without what is hidden. A link to a folder is listed, not followed."""
-    for name in sorted(name for name in os.listdir(folder) if not name.startswith(".")):  # noqa: PTH208
-        path = folder / name
-        yield from _walk(path) if path.is_dir() and not path.is_symlink() else [path]
-
-
 def _kind(path: Path) -> str | None:
-    packed = path.suffix.lower() in _PACKINGS
-    kind = _KINDS.get((path.with_suffix("") if packed else path).suffix.lower())
-    return None if packed and kind == "parquet" else kind
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[tuple[BinaryIO, TextIO]]:
-    """Bytes that aren't UTF-8 become lone surrogates, which are refused where their line is known."""
-    with path.open("rb") as raw:
-        try:
-            packing = _PACKINGS.get(path.suffix.lower())
-            unpacked = pyarrow.input_stream(raw, compression=packing) if packing else raw
-            with io.TextIOWrapper(unpacked, "utf-8-sig", "surrogateescape") as text:
-                yield raw, text
-        except OSError as error:
-            raise UserError(f"{path} is cut off or damaged ({error}). Fetch or write it again.") from error
+    """Parquet has a compression of its own."""
+    return _KINDS.get(path.suffix.lower() if content_suffix(path) == ".parquet" else content_suffix(path))
 
 
 def _parsed(line: str, path: Path, number: int) -> dict[str, Any]:

@@ -12,7 +12,7 @@ import torch
 from pydantic import Json, JsonValue
 from torch import Tensor, nn
 
-from cm6.config.settings import Options
+from cm6.config.settings import Section
 from cm6.data.manifest import TOKENIZER, RowFormat
 from cm6.errors import UserError, needing_extra
 from cm6.files import read_json
@@ -33,7 +33,7 @@ with needing_extra("hf"):
 _KERNELS = "eager", "sdpa"  # Any other name may be that of code on the hub.
 
 
-class _Options(Options):
+class _Options(Section):
     name: str | None = None
     revision: str | None = None
     pretrained: bool = True
@@ -113,9 +113,8 @@ def _config(published: dict[str, Any], options: _Options, data: RowFormat) -> An
     changes = dict(options.config)
     kernel = changes.pop("attn_implementation", None)
     if kernel not in (None, *_KERNELS) or changes != _plain(changes):
-        raise UserError(
-            f"model.options.config may name no code or type. Its attn_implementation is {' or '.join(_KERNELS)}."
-        )
+        kernels = " or ".join(_KERNELS)
+        raise UserError(f"model.options.config may name no code or type. Its attn_implementation is {kernels}.")
     kind = changes.pop("model_type", None) or published.get("model_type")
     if kind is None and not published:
         raise UserError("model.kind: hf needs model.options.name, or a model_type in model.options.config.")
@@ -200,9 +199,8 @@ def _model(config: Any, options: _Options, pretrained: bool) -> Any:
     except (UserError, MemoryError):
         raise
     except Exception as error:
-        raise UserError(
-            f"transformers can't build or run {options.name or config.model_type}: {_first_lines(error)}"
-        ) from error
+        name = options.name or config.model_type
+        raise UserError(f"transformers can't build or run {name}: {_first_lines(error)}") from error
     return model
 
 

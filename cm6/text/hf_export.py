@@ -10,28 +10,30 @@ import torch
 from torch import Tensor
 
 from cm6.config.loading import load_config
-from cm6.data.manifest import SCHEDULE, TOKENIZER
+from cm6.config.settings import Shape
+from cm6.data.manifest import SCHEDULE, TOKENIZER, RowFormat
 from cm6.data.passes import content_of
 from cm6.errors import UserError, needing_extra
 from cm6.files import json_text
-from cm6.store.export import write_export
 from cm6.store.folder import CONVERTED_RECORD, RunFolder, home_of
-from cm6.store.lineage import lineage, pretrained_sha256
-from cm6.store.weights import Weights
-from cm6.text.codec import Characters, Codec, Numbers, codec_in, tokenizer_home
-from cm6.train.tasks import trained_task
+from cm6.store.record import lineage, pretrained_sha256
+from cm6.store.weights import Weights, beside, load_weights, tokenizer_home, write_export
+from cm6.text.codec import Characters, Codec, Numbers
+from cm6.text.windows import codec_in
+from cm6.train.tasks import build_task, load_tensors
 
 _GPT2_NAMES = {"attention_norm": "ln_1", "mlp_norm": "ln_2"}
 _GPT2_NAMES |= {"attention.qkv": "attn.c_attn", "attention.out": "attn.c_proj", "up": "mlp.c_fc", "down": "mlp.c_proj"}
 
 
-def export_hf(weights: Weights, out: Path, data: Path | None = None) -> dict[str, Any]:
+def export_hf(model: Path, out: Path | None = None, data: Path | None = None) -> dict[str, Any]:
+    weights, out = load_weights(model), out or beside(model, "hf")
     tensors, config = converted(weights)
     files = {"config.json": config, "README.md": _card(weights)}
     if not isinstance(codec := codec_in(tokenizer_home(weights, data), weights.rows), Numbers):
         files |= _tokenizer_files(codec)
     report = write_export(weights, out, {name: text.encode() for name, text in files.items()}, tensors)
-    if weights.rows.tokenizer and weights.model_settings.kind == "hf":
+    if weights.rows.tokenizer and weights.config.model.kind == "hf":
         _warn_of_another_tokenizer(out, codec)
     return report
 
@@ -51,16 +53,17 @@ def _warn_of_another_tokenizer(out: Path, codec: Codec) -> None:
 
 def converted(weights: Weights) -> tuple[dict[str, Tensor], str]:
     """The tensors by the names of `transformers`, and the text of config.json."""
-    settings = weights.model_settings
+    settings = weights.config.model
     if settings.kind == "hf":
-        model: Any = trained_task(weights).model
+        load_tensors(task := build_task(weights.config.model, weights.rows, seed=0), weights.tensors)
+        model: Any = task.model
         model.config.architectures = [type(model).__name__]
         # A tied weight is stored under its first name alone.
         by_place = {tensor.data_ptr(): (name, tensor) for name, tensor in reversed(model.state_dict().items())}
         return dict(by_place.values()), model.config.to_json_string()
-    if settings.kind != "causal" or settings.loops or not weights.rows.block_size:
+    if settings.kind != "causal" or not isinstance(settings, Shape) or settings.loops or not weights.rows.block_size:
         raise UserError("--format hf is for models of token windows: model.kind hf, or causal with no model.loops.")
-    return _as_gpt2(weights.tensors), json_text(_gpt2_config(weights))
+    return _as_gpt2(weights.tensors), json_text(_gpt2_config(settings, weights.rows))
 
 
 def _as_gpt2(own: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -82,8 +85,7 @@ def _as_gpt2(own: dict[str, Tensor]) -> dict[str, Tensor]:
     return tensors | {f"transformer.ln_f.{name}": torch.ones(len(gain)) for name in ("weight", "bias")}
 
 
-def _gpt2_config(weights: Weights) -> dict[str, Any]:
-    shape, rows = weights.model_settings, weights.rows
+def _gpt2_config(shape: Shape, rows: RowFormat) -> dict[str, Any]:
     return {
         **{"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"], "tie_word_embeddings": False},
         **{"vocab_size": rows.classes, "n_positions": rows.inputs, "n_embd": shape.width, "n_layer": shape.layers},

@@ -52,9 +52,8 @@ class Subwords(Codec):
         tokenizer = Tokenizer.from_str(self.tokenizer.to_str())
         tokenizer.encode_special_tokens = True
         texts = [self._added[token].content for token in sorted(self._special)]
-        split = pre_tokenizers.Split(
-            Regex("|".join(f"{re.escape(text[0])}(?={re.escape(text[1:])})" for text in texts)), "isolated"
-        )
+        first_letters = Regex("|".join(f"{re.escape(text[0])}(?={re.escape(text[1:])})" for text in texts))
+        split = pre_tokenizers.Split(first_letters, "isolated")
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*filter(None, [tokenizer.pre_tokenizer]), split])
         return tokenizer
 
@@ -101,9 +100,9 @@ def _spelling(piece: str, model: dict[str, Any], byte_level: bool) -> bytes:
         piece = piece.removeprefix(prefix)
     elif prefix or (model["type"] == "WordLevel" and not byte_level):
         piece = " " + piece
-    return (
-        piece.translate(_BYTE_OF).encode("latin-1", "replace") if byte_level else piece.replace("\u2581", " ").encode()
-    )
+    if byte_level:
+        return piece.translate(_BYTE_OF).encode("latin-1", "replace")
+    return piece.replace("\u2581", " ").encode()
 
 
 def read_tokenizer(path: Path) -> Tokenizer:
@@ -154,11 +153,8 @@ def find_tokenizer(name: str, end_token: str | None) -> tuple[Path, int]:
         )
     tokenizer = read_tokenizer(path)
     end_token = end_token or _named_end(str(path.parent) if given.is_file() else name)
-    ids = [
-        token
-        for text in ([end_token] if end_token else _USUAL_ENDS)
-        if (token := tokenizer.token_to_id(text)) is not None
-    ]
+    candidates = map(tokenizer.token_to_id, [end_token] if end_token else _USUAL_ENDS)
+    ids = [token for token in candidates if token is not None]
     if not ids:
         lack = f"no token {end_token!r}" if end_token else "no token that is known to end a text"
         raise UserError(f"The tokenizer {name} has {lack}. Name one of its tokens with --end-token.")

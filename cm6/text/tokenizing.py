@@ -14,13 +14,14 @@ import numpy as np
 
 from cm6.data.manifest import TOKENIZER, RowFormat, TokenizerFormat
 from cm6.data.writer import write_arrays
-from cm6.errors import UserError
+from cm6.errors import UserError, whole
 from cm6.files import atomic_folder, sha256_file, write_bytes
 from cm6.parallel import Workers, worker_processes
-from cm6.text import corpus, limits, windows
+from cm6.text import windows
 from cm6.text.cutting import Cutting
 from cm6.text.documents import Document, Reader
 from cm6.text.subwords import Subwords, find_tokenizer, pieces_sha256
+from cm6.text.windows import MAX_VOCABULARY
 from cm6.types import Array, Rows
 
 _PIECE = 1 << 18  # characters. The tokenizer needs some hundred bytes for each, so a longer document goes in pieces.
@@ -45,45 +46,42 @@ def prepare_text(
     field: str = "text",
     id_field: str | None = None,
     end_token: str | None = None,
-    validation_share: float = corpus.DEFAULT_VALIDATION_SHARE,
+    validation_share: float = windows.DEFAULT_VALIDATION_SHARE,
     stride: int | None = None,
     order: str = "permuted",
     seed: int = windows.DEFAULT_SEED,
     workers: int | None = None,
+    passes: float = 1,
 ) -> dict[str, Any]:
     """`tokenizer` is a name on the hub, a folder or a tokenizer.json."""
-    cutting = Cutting.checked(block_size, stride, order, seed)
+    cutting = Cutting.checked(block_size, stride, order, seed, passes)
     if not 0 <= validation_share < 1:
         raise UserError("--validation-share must be at least 0 and less than 1.")
-    workers = None if workers is None else limits.whole("--workers", workers, 1, limits.MAX_WORKERS)
+    workers = None if workers is None else whole("--workers", workers, 1024, least=1)
     reader = Reader([Path(source) for source in sources], field, id_field)
     with atomic_folder(Path(out)) as folder:
         path, end = find_tokenizer(str(tokenizer), end_token)
         write_bytes(stored := folder / TOKENIZER, path.read_bytes())
         codec = Subwords(stored, end)
-        vocabulary = limits.whole("The tokenizer's vocabulary", codec.size, 1, limits.MAX_VOCABULARY)
-        sides = training, validation = [
-            _Side(prefix, windows.token_type(vocabulary), codec.unknown) for prefix in corpus.SIDES
-        ]
+        vocabulary = whole("The tokenizer's vocabulary", codec.size, MAX_VOCABULARY, least=1)
+        dtype = windows.token_type(vocabulary)
+        sides = training, validation = [_Side(prefix, dtype, codec.unknown) for prefix in windows.SIDES]
         with worker_processes(workers) as pool:
             encoded = _encoded(_batches(reader), pool, partial(_encode, stored, end))
             write_arrays(folder, _chunks(encoded, sides, validation_share))
-        held_out = f", less the {validation.documents:,} document(s) of --validation-share," * bool(
-            validation.documents
-        )
-        cutting.require_a_window(f"The text{held_out}", training.tokens)
+        held_out = f", less the {validation.documents:,} document(s) of --validation-share,"
+        cutting.require_a_window(f"The text{held_out if validation.documents else ''}", training.tokens)
         form = TokenizerFormat(sha256=sha256_file(stored), pieces_sha256=pieces_sha256(codec.tokenizer), end_token=end)
-        rows = RowFormat(layout=corpus.LAYOUT, vocabulary=vocabulary, block_size=cutting.block_size, tokenizer=form)
+        rows = RowFormat(
+            layout=windows.TEXT_LAYOUT, vocabulary=vocabulary, block_size=cutting.block_size, tokenizer=form
+        )
         counts = {"documents": training.documents, "validation_documents": validation.documents}
         counts |= {"empty_documents": reader.empty, "tokens": training.tokens, "validation_tokens": validation.tokens}
         counts |= {} if codec.unknown is None else {"unknown_tokens": training.unknowns + validation.unknowns}
         more = {"validation_share": float(validation_share)}
         report = cutting.finish(folder, rows, cutting.ordered(training.tokens), reader.files, counts, more)
-    return report | {
-        "end_token": codec.tokenizer.id_to_token(end),
-        "files": reader.files,
-        "passed_over": reader.passed_over,
-    }
+    files = {"files": reader.files, "passed_over": reader.passed_over}
+    return report | files | {"end_token": codec.tokenizer.id_to_token(end)}
 
 
 def _pieces(document: Document) -> Iterator[_Piece]:
@@ -165,13 +163,13 @@ class _Side:
             document, name = piece.document, piece.document.name.encode()
             self._names += name
             self.documents, self._name_bytes = self.documents + 1, self._name_bytes + len(name)
-            hashes = corpus.name_hash(name), document.hash
+            hashes = windows.name_hash(name), document.hash
             self._rows.append((self.tokens, self._name_bytes, *hashes, document.file, document.line))
 
     def take(self) -> Rows:
         arrays = {
             "tokens": np.concatenate(self._tokens).astype(self._dtype),
-            "documents": np.array(self._rows, corpus.DOCUMENT),
+            "documents": np.array(self._rows, windows.DOCUMENT),
             "names": np.frombuffer(self._names, np.uint8),
         }
         self.unknowns += 0 if self._unknown is None else int(np.count_nonzero(arrays["tokens"] == self._unknown))

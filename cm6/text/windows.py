@@ -1,27 +1,39 @@
-"""A stream of tokens as states: each is a window, with the tokens one place later as its targets."""
+"""A stream of tokens as states, each a window with the tokens one place later as its targets, and its documents."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from bisect import bisect_right
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+import xxhash
 from numpy.lib.stride_tricks import sliding_window_view
 
 from cm6.data.curriculum import Curriculum, OutOfRange, take
-from cm6.data.manifest import Manifest
-from cm6.data.schedule import ENTRY
+from cm6.data.manifest import Manifest, RowFormat
+from cm6.data.opening import sound_tokenizer
+from cm6.errors import UserError
+from cm6.text.codec import Characters, Codec, Numbers
 from cm6.types import Array, Rows
 
 LAYOUT = "tokens"
 FILES = ("tokens", "val_tokens")
 ORDERS = ("permuted", "sequential")
 DEFAULT_SEED = 1337
+MAX_VOCABULARY = 2**21  # twice that of the largest published tokenizers
 SHARD_TOKENS = "shard_tokens"  # in the manifest's `preparation`: the length of each of several origin files
 
 _GROUP_WINDOWS = 16
-_CHUNK = 1 << 20
-_UNLABELLED = dict.fromkeys(("fen", "source", "phase", "kind"))  # Programs that read a trace may look these up.
+
+TEXT_LAYOUT = "text"
+SIDES = "", "val_"  # what the files of training and of validation start with
+DEFAULT_VALIDATION_SHARE = 0.01
+
+# A document's tokens and its name each start where those of the one before it end. Its last token is the end token.
+DOCUMENT = np.dtype(
+    [("end", "<u8"), ("name_end", "<u8"), ("name_hash", "<u8"), ("text_hash", "<u8"), ("file", "<u4"), ("line", "<u8")]
+)
 
 
 def token_type(vocabulary: int) -> str:
@@ -37,18 +49,6 @@ def window_order(count: int, order: str, seed: int) -> Array:
     if order == "permuted":
         np.random.RandomState(seed).shuffle(ids)
     return ids
-
-
-def entries_for(ids: Array) -> Iterator[Array]:
-    for part in np.split(ids, range(_CHUNK, len(ids), _CHUNK)):
-        entries = np.zeros(len(part), ENTRY)
-        entries["record"] = part
-        yield entries
-
-
-def window_entries(count: int, order: str, seed: int) -> Array:
-    """The whole schedule in memory."""
-    return np.concatenate(list(entries_for(window_order(count, order, seed))))
 
 
 @dataclass(frozen=True)
@@ -104,11 +104,15 @@ class Windows(Curriculum):
         return ids * self.stride // self.stretch
 
     def describe(self, state: int, tie: int) -> dict[str, Any]:
-        target = self.text_of(self.y[state].tolist())
-        return _UNLABELLED | {"target": target, "ties": [target], "origin": self.place_of(state * self.stride)}
+        return {"target": self._codec.decode(self.y[state].tolist()), "origin": self.place_of(state * self.stride)}
 
-    def text_of(self, tokens: list[int]) -> str:
-        return self.manifest.rows.text_of(tokens)
+    @staticmethod
+    def columns(showing: dict[str, Any]) -> dict[str, str]:
+        return {"target": showing["target"][:40].replace("\n", "\\n")}
+
+    @cached_property
+    def _codec(self) -> Codec:
+        return codec_in(self.folder, self.manifest.rows)
 
     def place_of(self, token: int, side: int = 0) -> dict[str, Any]:
         """Where a token of the training stream came from, or with `side` 1, one of validation's."""
@@ -120,3 +124,76 @@ class Windows(Curriculum):
                 break
             token, shard = token - length, shard + 1
         return {"file": self.manifest.origin_files[shard], "token": token}
+
+
+def require_text(rows: RowFormat, flag: str) -> None:
+    if not (rows.tokenizer or rows.alphabet):
+        raise UserError(f"{flag} needs a curriculum that knows its text: one from `cm6 prepare text`, or characters.")
+
+
+def codec_in(folder: Path, rows: RowFormat) -> Codec:
+    if rows.tokenizer is None:
+        return Characters(rows.alphabet) if rows.alphabet else Numbers(rows.classes)
+    from cm6.text.subwords import Subwords  # Only this needs the extra.
+
+    return Subwords(sound_tokenizer(folder, rows.tokenizer), rows.tokenizer.end_token)
+
+
+def curriculums_codec(curriculum: Curriculum) -> Codec:
+    return codec_in(curriculum.leaves()[0][1].folder, curriculum.manifest.rows)
+
+
+def name_hash(name: bytes) -> int:
+    return xxhash.xxh3_64_intdigest(name)
+
+
+@dataclass(frozen=True)
+class Documents:
+    """Of one side."""
+
+    table: Array
+    names: Array
+    files: list[str]
+
+    def _span(self, index: int, column: str) -> tuple[int, int]:
+        return int(self.table[column][index - 1]) if index else 0, int(self.table[column][index])
+
+    def _name(self, index: int) -> bytes:
+        return self.names[slice(*self._span(index, "name_end"))].tobytes()
+
+    def named(self, name: str) -> Array:
+        """Of each, where its text starts and stops in the stream."""
+        wanted = name.encode(errors="surrogatepass")
+        found = np.flatnonzero(self.table["name_hash"] == name_hash(wanted)).tolist()
+        spans = [self._span(index, "end") for index in found if self._name(index) == wanted]
+        return np.array(spans, np.int64).reshape(-1, 2) - [0, 1]
+
+    def place_of(self, token: int) -> dict[str, Any]:
+        index = bisect_right(self.table["end"], token)  # searchsorted would first copy the column.
+        row, start = self.table[index], self._span(index, "end")[0]
+        name = self._name(index).decode()
+        return {"file": self.files[row["file"]], "line": int(row["line"]), "document": name, "token": token - start}
+
+
+@dataclass(frozen=True)
+class Corpus(Windows):
+    """Windows that know their tokenizer, and the document that each token is from."""
+
+    sides: tuple[Documents, ...] = ()
+
+    @staticmethod
+    def stored(manifest: Manifest) -> tuple[str, ...]:
+        return tuple(side + name for side in SIDES for name in ("tokens", "documents", "names"))
+
+    @classmethod
+    def of(cls, folder: Path, manifest: Manifest, schedule: Array, stored: Rows) -> Self:
+        sides = (Documents(stored[f"{side}documents"], stored[f"{side}names"], manifest.origin_files) for side in SIDES)
+        return replace(super().of(folder, manifest, schedule, stored), sides=tuple(sides))
+
+    def groups(self, ids: Array) -> Array:
+        """The document in which a window starts. A long one is several, as a stream with no documents is."""
+        ends, starts = self.sides[0].table["end"].astype(np.int64), ids * self.stride
+        return starts - (starts - np.append(0, ends)[ends.searchsorted(starts, "right")]) % self.stretch
+
+    def place_of(self, token: int, side: int = 0) -> dict[str, Any]:
+        return self.sides[side].place_of(token)

@@ -71,9 +71,8 @@ class Buffers:
             for key, tensor in module.named_buffers(recurse=False, remove_duplicate=False):
                 if can_be_written(tensor) and not getattr(module, "constant_buffers", False):
                     place = _Place(module, key, f"{prefix}.{key}".lstrip("."), tensor.shape, tensor.dtype)
-                    by_kind[key in _STATISTICS and tensor.is_floating_point(), tensor.dtype, tensor.device].append(
-                        place
-                    )
+                    averaged = key in _STATISTICS and tensor.is_floating_point()
+                    by_kind[averaged, tensor.dtype, tensor.device].append(place)
         self.statistics = [_Kind(places) for (averaged, *_), places in by_kind.items() if averaged]
         self.others = [_Kind(places) for (averaged, *_), places in by_kind.items() if not averaged]
         self.kinds = self.statistics + self.others
@@ -113,7 +112,7 @@ class StepBuffers:
     """What the lanes of one step make of the buffers."""
 
     def __init__(self, buffers: Buffers, with_rows: Sequence[int], own: range, group: dist.ProcessGroup | None) -> None:
-        self._buffers, self._with_rows, self._own, self._group = buffers, with_rows, own, group
+        self._with_rows, self._own, self._group = with_rows, own, group
         self._before = {kind: (kind.read(), kind.tensors()) for kind in buffers.kinds}
         self._statistics: dict[_Kind, list[Tensor]] = {kind: [] for kind in buffers.statistics}  # by own lane
         self._firsts = {kind: self._before[kind][0] for kind in buffers.others}

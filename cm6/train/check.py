@@ -18,13 +18,12 @@ from cm6.store.checkpoint import leaves
 from cm6.store.folder import RunFolder
 from cm6.store.resume import as_started, patience
 from cm6.tables import table
-from cm6.train.flops import peak_flops
 from cm6.train.launch import reporting_failure
+from cm6.train.pace import peak_flops
 from cm6.train.prefetch import Batch
-from cm6.train.seams import Seam
 from cm6.train.setup import set_up
-from cm6.train.start import Start, begin, find_start
-from cm6.train.team import Team, join_team
+from cm6.train.start import Seam, Start, begin, find_start
+from cm6.train.team import join_team
 from cm6.train.training import Training
 
 _WARM_UP_STEPS = {"cpu": 3, "cuda": 11}  # For ten steps, DDP waits for the GPU to time itself.
@@ -32,19 +31,15 @@ _TIMED_STEPS = 20
 
 
 def check(request: Request, resume: Path | None, as_json: bool) -> None:
-    with join_team(patience(request)) as team, reporting_failure(team, None):
-        report = _trial(*_begin(request, team, resume))
+    """Refuse now what the launch would refuse after its wait in the queue. A run that has ended is tried afresh."""
+    with join_team(patience(request)) as team, reporting_failure(team, None), tempfile.TemporaryDirectory() as empty:
+        config = team.from_leader(lambda: as_started(request, resume))
+        setup, folder = set_up(config, team, count_flops=True), RunFolder(config.run.dir or Path(empty))
+        start = team.from_leader(lambda: find_start(setup, folder, resume, set_aside=False))
+        training, seam = begin(setup, Start(start.identity) if start.ended else start, config.run.deadline, time.time())
+        report = _trial(training, seam, config.run.validate_every)
         if team.leader:
             print(json_text(report) if as_json else _render(report) + "\n", end="")
-
-
-def _begin(request: Request, team: Team, resume: Path | None) -> tuple[Training, Seam | None]:
-    """Refuse now what the launch would refuse after its wait in the queue. A run that has ended is tried afresh."""
-    with tempfile.TemporaryDirectory() as empty:
-        setup = set_up(team.from_leader(lambda: as_started(request, resume)), team, count_flops=True)
-        folder = RunFolder(setup.config.run.dir or Path(empty))
-        start = team.from_leader(lambda: find_start(setup, folder, resume, time.time(), set_aside=False))
-    return begin(setup, Start(start.identity) if start.ended else start)
 
 
 @dataclass(frozen=True)
@@ -75,9 +70,9 @@ def _time_steps(training: Training, batches: Iterator[Batch], steps: int) -> Tim
     return Timing((done - times[0]) / max(steps, 1), host_seconds, done - times[-1])
 
 
-def _trial(training: Training, seam: Seam | None) -> dict[str, Any]:
+def _trial(training: Training, seam: Seam | None, validate_every: int | None) -> dict[str, Any]:
     setup, first_step = training.setup, training.step
-    config, team, plan = setup.config, setup.team, setup.plan
+    team, plan = setup.team, setup.plan
     left = plan.steps - first_step
     warm_up = min(_WARM_UP_STEPS[setup.hardware.device.type], left - 1)
     with training.batches() as batches:
@@ -89,7 +84,7 @@ def _trial(training: Training, seam: Seam | None) -> dict[str, Any]:
     step_seconds = timing.step_seconds
     started = time.perf_counter()
     training.validate()
-    validations = 1 + (left - 1) // (config.run.validate_every or plan.steps)
+    validations = 1 + (left - 1) // (validate_every or plan.steps)
     run_seconds = left * step_seconds + validations * (time.perf_counter() - started)
     tensors = [leaf for _, leaf in leaves(training.checkpoint()) if isinstance(leaf, torch.Tensor)]
 

@@ -72,11 +72,7 @@ def request_of(argv: Sequence[str] | None) -> "Request":
 
     arguments = _parser().parse_args(argv)
     paths = {"run.data": arguments.data, "run.dir": arguments.run_dir}
-    overrides = [
-        *arguments.set,
-        *(f"{key}={Path(path).expanduser().absolute()}" for key, path in paths.items() if path),
-    ]
-    return read_request(arguments.config, overrides)
+    return read_request(arguments.config, arguments.set, {key: path for key, path in paths.items() if path})
 
 
 def _import_the_trainer() -> None:

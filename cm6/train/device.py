@@ -1,20 +1,29 @@
-"""Chooses this process's device and makes torch repeat itself on it."""
+"""Chooses this process's device, makes torch repeat itself on it, and notes what else could change the arithmetic."""
 
 import ctypes
 import os
+import re
+import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 
+import numpy as np
 import torch
 from torch.utils import deterministic
 
 import cm6
 from cm6.errors import UserError
+from cm6.files import sha256_file
+from cm6.store.identity import describe, differences
+from cm6.task import Task
 from cm6.torch_private import kept_compiler_flags
 from cm6.train.team import Team
 
 _WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"
+
+_VARIABLES = re.compile(r"(MKL|OMP|GOMP|KMP|OPENBLAS|ONEDNN|DNNL|ATEN|CUBLAS|CUDNN|NVIDIA_TF32|TORCH_ALLOW)\w*")
 
 
 @dataclass(frozen=True)
@@ -54,10 +63,8 @@ def kept_flags() -> Iterator[None]:
     """Undo `set_up_hardware`, for a caller whose program goes on."""
     with ExitStack() as undo:
         undo.enter_context(kept_compiler_flags())
-        strict, warn = (
-            torch.are_deterministic_algorithms_enabled(),
-            torch.is_deterministic_algorithms_warn_only_enabled(),
-        )
+        strict = torch.are_deterministic_algorithms_enabled()
+        warn = torch.is_deterministic_algorithms_warn_only_enabled()
         undo.callback(torch.use_deterministic_algorithms, strict, warn_only=warn)
         undo.callback(setattr, deterministic, "fill_uninitialized_memory", deterministic.fill_uninitialized_memory)  # type: ignore[attr-defined]
         undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
@@ -88,3 +95,25 @@ def set_up_hardware(wanted: str, precision: str, threads: int, team: Team) -> Ha
     bf16 = precision == "bf16" or (precision == "auto" and torch.cuda.is_bf16_supported(including_emulation=False))
     # NCCL refuses two processes on one GPU.
     return Hardware(device, bf16, "nccl" if team.local_size <= torch.cuda.device_count() else "gloo")
+
+
+def circumstances(task: Task) -> dict[str, str]:
+    """The usual suspects. No list could be complete, which is why the step itself is measured."""
+    found = {name: value for name, value in os.environ.items() if _VARIABLES.fullmatch(name)}
+    found |= {"NumPy": np.__version__, "the precision of fp32 products": torch.get_float32_matmul_precision()}
+    classes = {one for module in task.modules() for one in type(module).__mro__}
+    homes = {one.__module__ for one in classes if not one.__module__.startswith("torch.")}
+    for file in filter(None, (getattr(sys.modules.get(home), "__file__", None) for home in sorted(homes))):
+        with suppress(OSError):
+            found[f"the sha256 of {Path(file).name}"] = sha256_file(Path(file))[:12]
+    return found
+
+
+def known_differences(
+    there: dict[str, str], then: dict[str, str] | None, here: dict[str, str], now: dict[str, str]
+) -> str:
+    """Between two environments, each with its circumstances. It is a sentence without its full stop."""
+    changes = differences(there, here) | differences(then or now, now)
+    if not changes:
+        return "Nothing that cm6 notes differs, so look for hidden state, and at the code that the task calls"
+    return f"What is known to differ: {describe(changes, 'in the run', 'now', most=8)}"

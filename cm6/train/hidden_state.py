@@ -1,15 +1,17 @@
 """Finds changing state that is no part of the step. Each process would have its own, and no checkpoint holds it."""
 
+import dis
 import itertools
 import logging
 import operator
 import random
 import site
 import sys
+import time
 from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator
-from types import ModuleType, SimpleNamespace
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -31,6 +33,9 @@ _MODE, _BUFFERS, _GLOBAL, _CLASS = "training or requires_grad", "list of buffers
 _DEEPEST = 3  # level of containers and objects that is looked into
 _LARGEST = 1024  # container or array outside the task. A larger one is taken for data.
 
+_WRITTEN = "the number "
+_STARTED = 3600  # seconds ago, at most. A clock's reading from since then differs at every launch, and means nothing.
+
 
 def fingerprints(task: nn.Module, optimizers: Iterable[Optimizer] = (), but: Iterable[Tensor] = ()) -> Fingerprints:
     """Of the plain values that they hold: in attributes, their classes and their own module. `but` may change."""
@@ -45,7 +50,7 @@ def fingerprints(task: nn.Module, optimizers: Iterable[Optimizer] = (), but: Ite
         things |= {f"{prefix}.{name} ({type(module).__name__})".lstrip("."): value for name, value in own.items()}
     for number, optimizer in enumerate(optimizers := list(optimizers)):
         own = {name: value for name, value in vars(optimizer).items() if name not in _SAVED}
-        if _saves_otherwise(optimizer):
+        if saves_otherwise(optimizer):
             weights_in_order = (weight for group in optimizer.param_groups for weight in group["params"])
             own["state"] = [optimizer.state.get(weight) for weight in weights_in_order]
         things |= {f"{name} {_owner(number, optimizer)}": value for name, value in own.items()}
@@ -59,7 +64,8 @@ def _owner(number: int, optimizer: Optimizer) -> str:
     return f"(optimizer {number}, {type(optimizer).__name__})"
 
 
-def _saves_otherwise(optimizer: Optimizer) -> bool:
+def saves_otherwise(optimizer: Optimizer) -> bool:
+    """Then what is saved may not be what it holds."""
     return type(optimizer).state_dict is not Optimizer.state_dict
 
 
@@ -68,9 +74,8 @@ def _outside(holders: list[Any]) -> dict[str, Any]:
     classes = {one for holder in holders for one in type(holder).__mro__ if is_users(one)} | {type(holders[0])}
     spaces = {f"{_CLASS}{one.__name__}.": vars(one) for one in classes}
     homes = sorted({one.__module__ for one in classes if not one.__module__.startswith("cm6.")})
-    spaces[_GLOBAL] = {
-        name: one for home in homes for name, one in getattr(sys.modules.get(home), "__dict__", {}).items()
-    }
+    modules = (getattr(sys.modules.get(home), "__dict__", {}) for home in homes)
+    spaces[_GLOBAL] = {name: one for module in modules for name, one in module.items()}
     named = ((prefix + name, value) for prefix, space in spaces.items() for name, value in space.items())
     return dict(part for name, value in named if not name.endswith("__") for part in parts_of(name, value))
 
@@ -131,7 +136,7 @@ class Watch:
 
     def __init__(self, first: Fingerprints, optimizers: Iterable[Optimizer] = ()) -> None:
         self._first = self._last = first
-        saving = (pair for pair in enumerate(optimizers) if _saves_otherwise(pair[1]))
+        saving = (pair for pair in enumerate(optimizers) if saves_otherwise(pair[1]))
         self._may_save_them = tuple(_owner(*pair) for pair in saving)
 
     def restored(self, now: Fingerprints) -> None:
@@ -162,3 +167,54 @@ def is_outside(name: str) -> bool:
 def settles_at_first_use(name: str) -> bool:
     """A lazy layer learns its sizes, a table is made, a part is put in eval mode, or a message is printed once."""
     return is_outside(name) or any(sign in name for sign in ("(Lazy", f"{_MODE} (", f"{_BUFFERS} ("))
+
+
+def constants(holders: list[Any], tensors: bool = True) -> Fingerprints:
+    """The numbers in the user's methods and in what those name. One step can't show a change to one that acts later."""
+    classes = {one for holder in holders for one in type(holder).__mro__ if is_users(one)}
+    codes = [(kind, code) for kind in classes for code in _code_of(kind)]
+    literals = {one for _, code in codes for one in code.co_consts if isinstance(one, str)}
+    words = literals.union(*(code.co_names for _, code in codes)) - set(_SAVED)
+
+    spaces = {f"class attribute {kind.__name__}.": vars(kind) for kind in classes}
+    for number, holder in enumerate(one for one in holders if type(one) in classes):
+        spaces[f"{type(holder).__name__}{f'#{number}' if number else ''}."] = vars(holder)
+    values = {prefix + name: space[name] for prefix, space in spaces.items() for name in words & set(space)}
+    written: Fingerprints = {}
+    for kind, code in codes:
+        home = getattr(sys.modules.get(kind.__module__), "__dict__", {})
+        read = {one.argval for one in dis.get_instructions(code) if one.opname == "LOAD_GLOBAL"} & set(home)
+        values |= {f"global {name}": home[name] for name in read if not isinstance(home[name], list)}  # no logs
+        numbers = (one for one in code.co_consts if type(one) in (int, float))
+        written |= {f"{_WRITTEN}{number} in {code.co_qualname}": "" for number in numbers}
+    parts = (part for name, value in values.items() for part in parts_of(name, value))
+    found = ((name, value) for name, value in parts if tensors or not isinstance(value, Tensor))
+    return written | {name: quick_hash(value) for name, value in found if _is_number(value) and _is_read(name, words)}
+
+
+def changed_constants(then: Fingerprints, now: Fingerprints) -> list[str]:
+    """A value may come or go with an edit, but a number that is written in the code changes by going."""
+    return [name for name in then if now.get(name, None if name.startswith(_WRITTEN) else then[name]) != then[name]]
+
+
+def _code_of(kind: type) -> Iterator[CodeType]:
+    """What __init__ does shows in the attributes, or is replaced by the checkpoint."""
+    methods = (one for name, one in vars(kind).items() if isinstance(one, FunctionType) and name != "__init__")
+    return (code for method in methods for code in _nested(method.__code__))
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for inner in code.co_consts:
+        yield from _nested(inner) if isinstance(inner, CodeType) else ()
+
+
+def _is_number(value: Any) -> bool:
+    if isinstance(value, float):
+        return not any(value > 100 and 0 <= clock - value < _STARTED for clock in (time.time(), time.monotonic()))
+    return isinstance(value, int | np.number | np.ndarray) or (isinstance(value, Tensor) and not value.requires_grad)
+
+
+def _is_read(name: str, words: set[Any]) -> bool:
+    """Of a script's arguments, only those that the task's code names."""
+    return all(key.partition("']")[0] in words for key in name.split("['")[1:])

@@ -78,11 +78,8 @@ class LaneSum:
             # alignment of its input. Left there, the gradient's norm would depend on when the run resumed.
             self._sums = [(range(self._lanes), copy_each(gradients))]
         else:
-            own = (
-                copy_each(gradients)
-                if self._copy_lanes or (self._lanes == 1 and _share_memory(gradients))
-                else gradients
-            )
+            needs_copies = self._copy_lanes or (self._lanes == 1 and _share_memory(gradients))
+            own = copy_each(gradients) if needs_copies else gradients
             self._sums = joined([*self._sums, (range(lane, lane + 1), own)], self._lanes, sum_each)
         if last:
             for parameter, total in zip(self._parameters, self._sums.pop()[1], strict=True):

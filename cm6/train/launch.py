@@ -9,20 +9,20 @@ from pathlib import Path
 
 import torch
 
-from cm6.config.loading import Request
+from cm6.config.loading import Request, config_text
+from cm6.data.gate import explaining_truncation
 from cm6.errors import RunFailure, UserError, explain, is_out_of_memory
 from cm6.store.folder import RunFolder
 from cm6.store.results import complete_results
 from cm6.store.resume import as_started, patience
 from cm6.task import Task
+from cm6.train.keeper import Keeper
 from cm6.train.loop import train
 from cm6.train.observer import Observer
-from cm6.train.recorder import Recorder
 from cm6.train.setup import set_up
 from cm6.train.signals import Signals
 from cm6.train.start import begin, find_start
 from cm6.train.team import Team, join_team
-from cm6.train.truncation import explaining_truncation
 from cm6.train.votes import Votes
 
 
@@ -40,21 +40,23 @@ def launch(
     folder = RunFolder(asked.dir)
     with join_team(patience(request)) as team, ExitStack() as held:
         with reporting_failure(team, None):
-            setup = set_up(team.from_leader(lambda: as_started(request, resume)), team, task)
+            config = team.from_leader(lambda: as_started(request, resume))
+            setup, settings = set_up(config, team, task), config.run
         team.from_leader(lambda: held.enter_context(folder.locked()))
         if not team.leader:
             folder.share_lock()
-        start = team.from_leader(lambda: find_start(setup, folder, resume, clock()))
+        start = team.from_leader(lambda: find_start(setup, folder, resume))
         if start.ended:
             team.from_leader(lambda: complete_results(folder))
             if team.leader:
                 print(f"The run in {folder.path} has ended, so there is nothing to train. Results: {folder.results}")
             return
         with reporting_failure(team, folder), explaining_truncation(setup.data, partial(_record_failure, team, folder)):
-            training, seam = begin(setup, start)
-            observer = held.enter_context(closing(Observer(training, folder)))
-            recorder = held.enter_context(closing(Recorder(training, folder, observer, start, seam)))
-            train(training, observer, recorder, Votes(training, folder, signals or Signals(), clock))
+            training, seam = begin(setup, start, settings.deadline, clock())
+            observer = held.enter_context(closing(Observer(training, folder, settings)))
+            keeper = Keeper(training, folder, observer, start, seam, settings, config_text(config))
+            held.callback(keeper.close)
+            train(training, observer, keeper, Votes(training, folder, settings, signals or Signals(), clock))
 
 
 @contextmanager

@@ -16,7 +16,6 @@ from cm6.store.checkpoint import Checkpoint
 from cm6.task import overrides
 from cm6.torch_private import compile_untimed, hide_from_ddp, scale_each, stop_timing
 from cm6.train.buffers import Buffers, StepBuffers, can_be_written
-from cm6.train.collectives import refusing_collectives
 from cm6.train.device import Hardware
 from cm6.train.lane_sum import LaneSum
 from cm6.train.optimizer import Update
@@ -24,7 +23,7 @@ from cm6.train.prefetch import Batch, Fed
 from cm6.train.randomness import Purpose, drawing_from, seeded_state
 from cm6.train.scorer import Scored, Scorer
 from cm6.train.tasks import in_users_code, load_tensors
-from cm6.train.team import Team
+from cm6.train.team import Team, refusing_collectives
 from cm6.train.trial import Traits
 
 # From torch 2.13, DDP fills a bucket with one launch instead of one for each gradient.

@@ -1,21 +1,22 @@
 """The training loop."""
 
+from cm6.train.keeper import Keeper
 from cm6.train.observer import Observer
-from cm6.train.recorder import Recorder
 from cm6.train.training import Training
 from cm6.train.votes import Votes
 
 
-def train(training: Training, observer: Observer, recorder: Recorder, votes: Votes) -> None:
-    recorder.start()
+def train(training: Training, observer: Observer, keeper: Keeper, votes: Votes) -> None:
+    keeper.start()
+    votes.cast()
     decision = votes.decide()
     with training.batches() as batches:
         while decision.stop is None:
             training.advance(observer.pace.next_of(batches), midway=votes.cast)
-            recorder.after_step()
+            keeper.after_step()
             observer.after_step()
-            recorder.check_saves()
+            keeper.check_saves()
             decision = votes.decide()
             if decision.save and decision.stop is None:
-                recorder.save()
-    recorder.stop(decision.stop)
+                keeper.save()
+    keeper.stop(decision.stop)

@@ -85,11 +85,8 @@ def _update(
     clip_norm, momentum, weight_decay = constants
     stacks = [torch.stack(group) for group in gradients]
     wholes = [*stacks, torch.cat([other.flatten() for other in others])] if others else stacks
-    norm = (
-        torch.stack([(whole.abs() if whole.is_complex() else whole).float().square().sum() for whole in wholes])
-        .sum()
-        .sqrt()
-    )
+    magnitudes = [whole.abs() if whole.is_complex() else whole for whole in wholes]
+    norm = torch.stack([whole.float().square().sum() for whole in magnitudes]).sum().sqrt()
     clip = (clip_norm / (norm + 1e-6)).clamp(max=1)
     leads = []
     for gradient_NRC, momentum_NRC in zip(stacks, momenta, strict=True):

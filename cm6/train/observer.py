@@ -1,56 +1,62 @@
 """Watches a run without changing it: reports, validations and probes. Every process calls it; the leader's writes."""
 
 import math
+import os
+import sys
+import time
+from collections.abc import Mapping
 
 import torch
+from tqdm import tqdm
 
-from cm6.config.loading import config_text
-from cm6.config.settings import is_due
-from cm6.data.content import Chains
-from cm6.data.curriculum import theory_windows
+from cm6.config.settings import RunSettings, is_due
+from cm6.data.curriculum import focus_windows
+from cm6.data.gather import Chains
 from cm6.errors import RunFailure, UserError
 from cm6.store.dashboard import Dashboard, Scalars, layout, ledger_scalars, score_scalars, slice_scalars
 from cm6.store.folder import RunFolder
 from cm6.store.losses import fit_losses, mean_over_steps, write_losses
-from cm6.store.progress import Progress, means_text
-from cm6.train.pace import Pace
+from cm6.tables import measure_text
+from cm6.train.pace import Pace, peak_flops
 from cm6.train.training import Training
 from cm6.train.votes import local_time
 from cm6.upgrades import why_inexact
 
 _TYPES = {torch.float64: "fp64", torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 
+_SECONDS_BETWEEN_LOG_LINES = 20
+
 
 class Observer:
-    def __init__(self, training: Training, folder: RunFolder) -> None:
-        self._training, self._folder = training, folder
+    def __init__(self, training: Training, folder: RunFolder, settings: RunSettings) -> None:
+        self._training, self._folder, self._settings = training, folder, settings
         setup = training.setup
-        self.pace = Pace(setup)
+        self.pace = Pace(peak_flops(setup.hardware, setup.team), setup.row_flops)
         self.progress = Progress(training.step, training.ledger.cursor, setup.plan.steps)
         self._dashboard: Dashboard | None = None  # only the leader has one
-        self._theory = setup.curriculum.theory()
-        windows = theory_windows(setup.curriculum).items()
+        self._in_focus = setup.curriculum.in_focus()
+        windows = focus_windows(setup.curriculum).items()
         self._windows = {showing: steps for showing, at in windows if (steps := setup.plan.steps_of(at))}
         self._probe_steps = {0, *(step for steps in self._windows.values() for step in (steps[0] - 1, steps[-1]))}
 
-    def start(self) -> None:
+    def start(self, config: str) -> None:
         training, setup, step = self._training, self._training.setup, self._training.committed_step
         if setup.team.leader:
             if not fit_losses(self._folder, training.ledger.cursor, setup.traits.weighted):
                 training.proof.losses = Chains.begun(step, 1)
             resumed = self._folder.checkpoint(step).exists()
             charts = layout(setup.curriculum, setup.traits.measures, mfu=bool(self.pace.peak_rows))
-            texts = {"config": config_text(setup.config)}
+            texts = {"config": config}
             windows = (f"showing {n}: steps {steps[0]:,} to {steps[-1]:,}\n" for n, steps in self._windows.items())
-            if self._theory is not None:
-                texts["theory_windows"] = "".join(windows) or "no theory"
+            if focus := setup.curriculum.leaves()[0][1].focus:
+                texts[f"{focus}_windows"] = "".join(windows) or f"no {focus}"
             self._dashboard = Dashboard(self._folder.tensorboard, step + 1 if resumed else 0, charts, texts)
             self.progress.say(_introduction(training))
         if training.step == 0:
             self._probe()
 
     def after_step(self) -> None:
-        step, settings = self._training.step, self._training.setup.config.run
+        step, settings = self._training.step, self._settings
         if is_due(step, settings.log_every):
             self.report()
         if is_due(step, settings.validate_every):
@@ -80,8 +86,8 @@ class Observer:
         for name, rate in training.learner.update.rates.items():
             prefix = "" if name in ("adamw", "optimizer0") else f"{name}_"
             scalars[f"train/{prefix}learning_rate"] = float(rate)
-        scalars |= ledger_scalars(training.ledger, by_cell="all" not in setup.curriculum.cell_names)
-        scalars |= slice_scalars(exposures, setup.curriculum, self._theory)
+        scalars |= ledger_scalars(training.ledger)
+        scalars |= slice_scalars(exposures, setup.curriculum, self._in_focus)
         self.add(scalars | self.pace.scalars(len(exposures.ids)))
         del means["gradient_norm"]
         self.progress.show(training.step, training.ledger.cursor, means)
@@ -106,7 +112,7 @@ class Observer:
 
     def _probe(self) -> None:
         training = self._training
-        if training.setup.config.run.probe_every and training.step not in training.probes:
+        if self._settings.probe_every and training.step not in training.probes:
             self.report()
             self.add(score_scalars("probe", training.probe()))
 
@@ -137,3 +143,49 @@ def _precision(training: Training) -> str:
         return "bf16"
     types = dict.fromkeys(weight.dtype for weight in training.learner.update.parameters)
     return " and ".join(_TYPES.get(dtype, str(dtype).removeprefix("torch.")) for dtype in types)
+
+
+class Progress:
+    """The progress line. In a terminal it rewrites itself, and in a log file it appears now and then."""
+
+    def __init__(self, step: int, cursor: int, steps: int) -> None:
+        self._steps = steps
+        self._start = (time.monotonic(), step, cursor)
+        self._last_line = -float("inf")
+        self._line_is_open = False
+
+    def show(self, step: int, cursor: int, means: Mapping[str, float]) -> None:
+        now = time.monotonic()
+        started, first_step, first_cursor = self._start
+        left = tqdm.format_interval((now - started) / (step - first_step) * (self._steps - step))
+        line = (
+            f"step {step:,}/{self._steps:,} ({step / self._steps:.0%})  {means_text(means)}  "
+            f"{(cursor - first_cursor) / (now - started):,.0f} rows/s  ETA {left}"
+        )
+        if sys.stdout.isatty():
+            _write(f"\r{line}\x1b[K")
+            self._line_is_open = True
+        elif now - self._last_line >= _SECONDS_BETWEEN_LOG_LINES or step == self._steps:
+            _write(line + "\n")
+            self._last_line = now
+
+    def say(self, message: str) -> None:
+        self.end_line()
+        _write(message + "\n")
+
+    def end_line(self) -> None:
+        if self._line_is_open:
+            _write("\n")
+            self._line_is_open = False
+
+
+def means_text(means: Mapping[str, float]) -> str:
+    return "  ".join(f"{name} {measure_text(name, mean)}" for name, mean in means.items())
+
+
+def _write(text: str) -> None:
+    """A closed terminal or pipe must not cost the run its last save. Later output, and the final flush, go nowhere."""
+    try:
+        print(text, end="", flush=True)
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

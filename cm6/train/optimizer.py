@@ -13,6 +13,7 @@ from cm6.config.settings import PlannedSettings, UpdateSettings
 from cm6.errors import UserError
 from cm6.store.checkpoint import check_storable, leaves, quick_hash, snapshot
 from cm6.task import Task
+from cm6.train.hidden_state import saves_otherwise
 from cm6.train.muon import BatchedMuon, Compiler
 from cm6.train.tasks import in_users_code
 
@@ -35,9 +36,8 @@ class Update:
         self.rates: dict[str, float] = {}  # of each optimizer's first group, in the last step
         muon = self.optimizers.get("muon")
         self._batched = muon if isinstance(muon, BatchedMuon) else None
-        in_muon = (
-            {weight for group in self._batched.param_groups for weight in group["params"]} if self._batched else ()
-        )
+        groups = self._batched.param_groups if self._batched else ()
+        in_muon = {weight for group in groups for weight in group["params"]}
         self._others = [weight for weight in self.parameters if weight not in in_muon]
 
     def __call__(self, lr_scale: float, unused: Sequence[nn.Parameter] = ()) -> Tensor:
@@ -112,16 +112,15 @@ class Update:
 def _copied(optimizer: Optimizer) -> Optimizer:
     """With the optimizers that it wraps. Loading binds new containers, and copy.copy would drop its attributes."""
     twin = object.__new__(type(optimizer))
-    vars(twin).update(
-        {name: _copied(one) if isinstance(one, Optimizer) else one for name, one in vars(optimizer).items()}
-    )
+    inner = {name: _copied(one) for name, one in vars(optimizer).items() if isinstance(one, Optimizer)}
+    vars(twin).update(vars(optimizer) | inner)
     return twin
 
 
 def _load_exactly(optimizer: Optimizer, saved: dict[str, Any]) -> None:
     """load_state_dict casts each tensor to its parameter's type, which spoils fp32 master weights, and mangles text."""
     optimizer.load_state_dict(snapshot(saved))
-    if type(optimizer).state_dict is Optimizer.state_dict:  # Otherwise what is saved may not be what it holds.
+    if not saves_otherwise(optimizer):
         numbers = (number for group in saved["param_groups"] for number in group["params"])
         weights = (weight for group in optimizer.param_groups for weight in group["params"])
         for number, weight in zip(numbers, weights, strict=True):
@@ -176,9 +175,7 @@ def _checked(own: Any) -> tuple[dict[str, Optimizer], dict[str, LRScheduler]]:
     if any(optimizer not in optimizers.values() for optimizer in scheduled):
         raise UserError("The task's optimizers() gave a scheduler without its optimizer. Return both.")
     if any("initial_lr" in one.param_groups[0] and one not in scheduled for one in optimizers.values()):
-        raise UserError(
-            "The task has a scheduler that cm6 wasn't given. Let optimizers() return (optimizer, scheduler)."
-        )
+        raise UserError("The task has a scheduler that cm6 wasn't given. Return (optimizer, scheduler).")
     return optimizers, schedulers
 
 

@@ -13,9 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cm6.data.content import lane_digests
 from cm6.data.curriculum import Curriculum
-from cm6.data.gather import gather, is_fed
+from cm6.data.gather import gather, is_fed, lane_digests
 from cm6.data.manifest import RowFormat
 from cm6.data.plan import Plan
 from cm6.parallel import Workers

@@ -20,12 +20,12 @@ class Scorer(nn.Module):
 
     def __init__(self, task: Task, device: torch.device, bf16: bool) -> None:
         super().__init__()
-        self.task, self._device_type, self._bf16 = task, device.type, bf16
+        self.task, self.device, self._bf16 = task, device, bf16
 
     def forward(self, batch: dict[str, Tensor]) -> Any:
         if not self._bf16:
             return self.task(batch)
-        with torch.autocast(self._device_type, torch.bfloat16):
+        with torch.autocast(self.device.type, torch.bfloat16):
             return self.task(batch)
 
     @contextmanager

@@ -1,24 +1,23 @@
 """What a launch is given, and everything that can be refused before the run folder is touched."""
 
-import sys
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from cm6.config.settings import Config, PlannedSettings, Shape
+from cm6 import builtin
+from cm6.config.settings import Config, PlannedSettings
 from cm6.data.curriculum import Curriculum
-from cm6.data.gate import Verified
+from cm6.data.gate import Verified, open_staged
 from cm6.data.plan import Plan
-from cm6.data.staging import open_staged
-from cm6.data.withheld import read_ids, withholding
+from cm6.data.withheld import ids_sha256, read_ids, withholding
 from cm6.errors import UserError
 from cm6.store.folder import RunFolder
-from cm6.store.identity import describe, differences
+from cm6.store.identity import Identity, describe, differences, run_identity
 from cm6.store.results import final_state_sha256
 from cm6.task import Task
 from cm6.train.device import Hardware, set_up_hardware
-from cm6.train.flops import flops_per_row, peak_flops
+from cm6.train.pace import flops_per_row, peak_flops
 from cm6.train.scorer import Scorer
 from cm6.train.tasks import build_task
 from cm6.train.team import Team
@@ -30,7 +29,9 @@ from cm6.types import Array
 class Setup:
     """Of all this, only the task's weights change while it trains."""
 
-    config: Config
+    identity: Identity  # without the hash of a parent
+    settings: PlannedSettings
+    allow_inexact: bool
     team: Team
     hardware: Hardware
     data: Verified
@@ -40,25 +41,23 @@ class Setup:
     traits: Traits
     row_flops: float | None  # if anything will report it
     mixed: list[str]  # the parts of the environment that differ between the processes
-    loaded: dict[str, Any]  # by the task, for the identity
 
     @property
-    def settings(self) -> PlannedSettings:
-        return PlannedSettings(**dict(self.config.train), steps=self.plan.steps)
+    def built_in(self) -> bool:
+        return self.identity["model"]["kind"] in builtin.TASKS
 
 
 def set_up(config: Config, team: Team, task: type[Task] | None = None, count_flops: bool = False) -> Setup:
-    """`task` is the class that `model.kind` names, if the caller has it."""
-    data, stage_dir = config.run.data, config.run.stage_dir
+    """The one place that takes a config apart. `task` is the class that `model.kind` names, if the caller has it."""
+    train, data, stage_dir = config.train, config.run.data, config.run.stage_dir
     if data is None:
         raise UserError("No curriculum is named. Pass --data DIR, or set run.data.")
-    team.own_lanes(config.train.lanes)
-    hardware = team.together(
-        lambda: set_up_hardware(config.run.device, config.train.precision, config.train.threads, team)
-    )
+    team.own_lanes(train.lanes)
+    hardware = team.together(lambda: set_up_hardware(config.run.device, train.precision, train.threads, team))
     hardware, mixed = _agree_on(hardware, team, config.run.allow_inexact)
     verified = team.together(lambda: Verified(data) if stage_dir is None else open_staged(data, stage_dir))
-    curriculum = team.together(partial(withholding, verified.curriculum, team.from_leader(partial(_withheld, config))))
+    withheld = team.from_leader(partial(_withheld, train.without, config.run.dir))
+    curriculum = team.together(partial(withholding, verified.curriculum, withheld))
     if any(hashes != curriculum.manifest.hashes() for hashes in team.gather(curriculum.manifest.hashes())):
         raise UserError(f"{data} holds different curricula on different nodes. Copy one of them to all.")
     plan = Plan(len(curriculum.schedule), config.train)
@@ -69,11 +68,9 @@ def set_up(config: Config, team: Team, task: type[Task] | None = None, count_flo
         )
     if config.run.keep_best and curriculum.in_training()[1].all():
         raise UserError(f"run.keep_best goes by the validation loss, and {data} has no validation set.")
-    if team.leader and not config.model.shaped:
-        _note_unused_shape(config)
-    seed, device = config.train.seed, hardware.device
+    seed, device = train.seed, hardware.device
     built = team.together(lambda: build_task(config.model, curriculum.manifest.rows, seed, task))
-    loaded = _loaded_by(built)
+    identity = run_identity(config, curriculum.manifest, ids_sha256(curriculum.withheld), _loaded_by(built))
     scorer = Scorer(built, device, hardware.bf16).to(device)
     trial = Trial(scorer, curriculum, plan, seed, device)
     traits, *others = team.gather(team.together(trial.traits))
@@ -84,8 +81,9 @@ def set_up(config: Config, team: Team, task: type[Task] | None = None, count_flo
                 "be exact. Let nothing in it depend on the rank or on a generator of its own, or set run.allow_inexact."
             )
         mixed = sorted({*mixed, "arithmetic"})
-    row_flops = flops_per_row(trial) if count_flops or peak_flops(hardware, team) else None
-    return Setup(config, team, hardware, verified, curriculum, plan, scorer, traits, row_flops, mixed, loaded)
+    flops = flops_per_row(trial) if count_flops or peak_flops(hardware, team) else None
+    settings, inexact = PlannedSettings(**dict(config.train), steps=plan.steps), config.run.allow_inexact
+    return Setup(identity, settings, inexact, team, hardware, verified, curriculum, plan, scorer, traits, flops, mixed)
 
 
 def _loaded_by(task: Task) -> dict[str, Any]:
@@ -93,16 +91,10 @@ def _loaded_by(task: Task) -> dict[str, Any]:
     return weights | ({"options": dict(task.looked_up)} if task.looked_up else {})
 
 
-def _withheld(config: Config) -> Array | None:
+def _withheld(path: Path | None, run_dir: Path | None) -> Array | None:
     """A run that has begun has its own copy of the list."""
-    path, copy = config.train.without, RunFolder(config.run.dir or Path()).without
-    return None if path is None else read_ids(copy if config.run.dir and copy.exists() and not path.exists() else path)
-
-
-def _note_unused_shape(config: Config) -> None:
-    if unused := config.model.model_dump(include=set(Shape.model_fields), exclude_defaults=True):
-        names = ", ".join(f"model.{name}" for name in unused)
-        print(f"cm6: note: only board and causal take {names}. Others take model.options.", file=sys.stderr)
+    copy = RunFolder(run_dir or Path()).without
+    return None if path is None else read_ids(copy if run_dir and copy.exists() and not path.exists() else path)
 
 
 def _agree_on(hardware: Hardware, team: Team, allow_inexact: bool) -> tuple[Hardware, list[str]]:

@@ -1,4 +1,4 @@
-"""Where a launch begins: afresh, from a checkpoint, or not at all because the run has ended."""
+"""Where a launch begins: afresh, at a seam, or not at all because the run has ended."""
 
 import sys
 from collections.abc import Sequence
@@ -9,22 +9,96 @@ import numpy as np
 from torch import Tensor
 
 import cm6
-from cm6.config.times import deadline_time
-from cm6.data.withheld import ids_sha256
+from cm6.config.values import deadline_time
 from cm6.errors import UserError
 from cm6.files import read_json
-from cm6.store.checkpoint import Checkpoint, read_checkpoint
+from cm6.store.checkpoint import Checkpoint, Note, quick_hash, read_checkpoint, read_note
 from cm6.store.folder import RunFolder
-from cm6.store.identity import Identity, run_identity
-from cm6.store.lineage import Ancestor, lineage_from
+from cm6.store.identity import Identity, with_parent
 from cm6.store.losses import read_losses
-from cm6.store.notes import Note, read_note
+from cm6.store.record import Ancestor, lineage_from
 from cm6.store.resume import check_identity, check_resumable, newest_sound, was_resumed_from
 from cm6.store.weights import Weights, load_parent
-from cm6.train.seams import Seam
+from cm6.train.device import known_differences
+from cm6.train.hidden_state import Fingerprints, changed_constants
 from cm6.train.setup import Setup
 from cm6.train.training import Training
 from cm6.types import Array
+
+
+def noted(training: Training) -> Note:
+    """Of the step that has just been taken. Only the leader has it. It is the same on any number of processes."""
+    learner, team = training.learner, training.setup.team
+    own = training.last_outcome.values.cpu().numpy(), [quick_hash(state) for state in learner.random_states]
+    values, random_states = zip(*team.gather(own), strict=True)
+    if not team.leader:
+        return {}
+    state = learner.state()
+    parts = {
+        "losses": np.concatenate(values, 1).tobytes(),
+        "random states": [one for by_lane in random_states for one in by_lane],
+        "weights or buffers": [state["model"], state["buffers"]],
+        "optimizer states": [state["optimizer"], state["schedulers"]],
+    }
+    return {name: quick_hash(part) for name, part in parts.items()}
+
+
+def step_ahead(training: Training) -> Note:
+    """For a pause. The step is never committed, and the training is of no use afterwards."""
+    with training.batches() as batches:
+        training.last_outcome = training.learner.step(next(batches), training.lr_scale(training.step + 1))
+    return noted(training)
+
+
+@dataclass(frozen=True)
+class Seam:
+    """Where a launch takes over from a checkpoint. No list of hidden state could be whole, so it is measured.
+
+    The process that saved the checkpoint notes what the next step gives, and the one that takes over must give the
+    same. That covers the restore, hidden state, changed code and changed libraries at once, at the trained weights.
+    """
+
+    step: int  # of the checkpoint
+    source: str  # what a message calls that
+    note: Note | None
+    recorded_losses: Array  # of the next step. NaN where the record has none
+    missing: Fingerprints  # the values that the run had come to hold, and that the restore hasn't brought back
+    environment: dict[str, str]
+    circumstances: dict[str, str] | None
+
+    def cross(self, training: Training) -> None:
+        """Follow the launch's first step. Refuse, or mark the run as inexact, or enter the seam in its proof."""
+        team, here = training.setup.team, training.setup.hardware.environment()
+        note, losses = noted(training), training.last_losses()
+        cause = team.from_leader(lambda: self._difference(training, note, losses))
+
+        def judge() -> None:
+            training.admit_corrections()
+            if cause and not (training.setup.allow_inexact or "cm6" in training.inexact):
+                raise UserError(
+                    f"{cause}, so the result would not be exact. "
+                    f"{known_differences(self.environment, self.circumstances, here, training.circumstances)}. "
+                    "Go back to how the run was, or set run.allow_inexact=true"
+                )
+
+        try:
+            team.together(judge)
+        except UserError as error:
+            raise type(error)(f"Can't resume from {self.source}: {error}.") from error
+        if cause:
+            training.inexact = sorted({*training.inexact, "arithmetic"})
+        training.proof.seams = (*training.proof.seams, (self.step, self.note is not None))
+
+    def _difference(self, training: Training, note: Note, losses: Array) -> str | None:
+        now, known = training.fingerprints(), ~np.isnan(self.recorded_losses)
+        if lost := [name for name, value in self.missing.items() if now.get(name) != value]:
+            return f"the task had come to hold its {lost[0]}, which no checkpoint has"
+        if changed := changed_constants(training.proof.constants, training.constants):
+            return f"{changed[0]} is not what it was"
+        parts = [name for name in note if self.note and note[name] != self.note.get(name)]
+        if not self.note and not np.array_equal(losses[known], self.recorded_losses[known]):
+            parts = ["losses"]
+        return f"step {self.step + 1:,} gives other {parts[0]} than it did" if parts else None
 
 
 @dataclass(frozen=True)
@@ -37,10 +111,9 @@ class Start:
     next_losses: Array = field(default_factory=lambda: np.empty(0))  # of the step after it, as far as they are on file
     first_weights: dict[str, Tensor] | None = None  # of a fine-tune that begins
     lineage: Sequence[Ancestor] = ()
-    deadline: float | None = None
 
 
-def find_start(setup: Setup, folder: RunFolder, resume: Path | None, now: float, set_aside: bool = True) -> Start:
+def find_start(setup: Setup, folder: RunFolder, resume: Path | None, set_aside: bool = True) -> Start:
     """Refuse, or say where to begin. This changes nothing in the folder, except to set damaged checkpoints aside."""
     if resume and was_resumed_from(folder, resume):
         # A requeue repeats the command, and must not take the run back again.
@@ -70,8 +143,7 @@ def find_start(setup: Setup, folder: RunFolder, resume: Path | None, now: float,
             f"{folder.path} has trained before, but its checkpoints are gone. "
             "Restore one from a copy, or start again in another --run-dir."
         )
-    deadline = deadline_time(setting, now) if (setting := setup.config.run.deadline) else None
-    return Start(identity, first_weights=parent.tensors if parent else None, lineage=ancestors, deadline=deadline)
+    return Start(identity, first_weights=parent.tensors if parent else None, lineage=ancestors)
 
 
 def _read_resumable(path: Path) -> Checkpoint:
@@ -82,27 +154,26 @@ def _read_resumable(path: Path) -> Checkpoint:
 
 
 def _identify(setup: Setup, folder: RunFolder, earlier: list[Identity]) -> tuple[Identity, Weights | None]:
-    """This launch's identity, which must equal the `earlier` ones."""
-    path = setup.config.train.init_from
+    """This launch's identity, which must equal the `earlier` ones. A run keeps its own spelling of it."""
+    path = setup.settings.init_from
     # A parent that has since been deleted doesn't stop its child from resuming.
     parent = load_parent(path) if path and (path.exists() or not earlier) else None
     parent_sha256 = parent.sha256 if parent else None
     if path and not parent:
         parent_sha256 = earlier[0]["train"]["init_from"] or "missing"
-    identity = run_identity(
-        setup.config, setup.curriculum.manifest, parent_sha256, ids_sha256(setup.curriculum.withheld), setup.loaded
-    )
+    identity = with_parent(setup.identity, parent_sha256)
     for saved in earlier:
         check_identity(saved, identity, folder)
     if parent:
         parent.check_fits(identity)
-    return identity, parent
+    return next(iter(earlier), identity), parent
 
 
-def begin(setup: Setup, start: Start) -> tuple[Training, Seam | None]:
+def begin(setup: Setup, start: Start, deadline: str | None, now: float) -> tuple[Training, Seam | None]:
     training, checkpoint = Training(setup, start.identity, start.first_weights), start.checkpoint
-    training.deadline = start.deadline
+    training.deadline_setting = deadline
     if not checkpoint:
+        training.deadline = setup.team.from_leader(lambda: deadline_time(deadline, now) if deadline else None)
         return training, None
     source = str(start.named or f"the checkpoint of step {checkpoint['step']:,}")
     try:
@@ -112,13 +183,13 @@ def begin(setup: Setup, start: Start) -> tuple[Training, Seam | None]:
     proof, held = training.proof, training.fingerprints()
     missing = {name: value for name, value in proof.gained.items() if held.get(name) != value}
     environment = checkpoint["environment"]
-    return training, Seam(
-        training.step, source, start.note, start.next_losses, missing, environment, proof.circumstances
-    )
+    seam = Seam(training.step, source, start.note, start.next_losses, missing, environment, proof.circumstances)
+    return training, seam
 
 
 def _resume(training: Training, checkpoint: Checkpoint) -> None:
-    changed = check_resumable(checkpoint, training.setup.config.run, training.setup.hardware.environment())
+    setup = training.setup
+    changed = check_resumable(checkpoint, setup.hardware.environment(), training.deadline_setting, setup.allow_inexact)
     training.restore(checkpoint)
     training.inexact = sorted({*training.inexact, *changed})
     if not checkpoint["step"]:

@@ -1,4 +1,4 @@
-"""Finds the class that `model.kind` names, and builds it. Only this file imports a user's code."""
+"""Finds the class that `model.kind` names and builds it, new or trained. Only this file imports a user's code."""
 
 import importlib
 import importlib.util
@@ -6,17 +6,23 @@ import inspect
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, Self
 
 import torch
 
 from cm6 import builtin
+from cm6.config.loading import load_config
 from cm6.config.settings import ModelSettings
+from cm6.data.curriculum import Curriculum
 from cm6.data.manifest import RowFormat
-from cm6.errors import UserError
-from cm6.store.weights import Weights
+from cm6.errors import UserError, whole
+from cm6.store.folder import RunFolder, home_of
+from cm6.store.record import find_curriculum, past_of
+from cm6.store.weights import Weights, load_weights
 from cm6.task import Task
 from cm6.train.randomness import CPU, Purpose, drawing_from, kept_randomness, seeded_state
 
@@ -44,6 +50,16 @@ def find_task(kind: str) -> type[Task]:
         if (found := getattr(found, part, None)) is None:
             raise UserError(f"model.kind: {place} has no class {name}. Check the spelling.")
     return require_task(found, kind)
+
+
+def permitted_task(kind: str, task: type[Task] | str | None, trust_code: bool) -> type[Task]:
+    """The class for a stored model, whose files name `kind`. No folder makes cm6 import code unless it is trusted."""
+    if task is None and not (kind in builtin.TASKS or trust_code):
+        raise UserError(
+            f"This would run the code that the run names, {kind!r}. If you trust it, add --trust-code, or name the "
+            "class with --task. In Python, those are trust_code=True and task=Mine."
+        )
+    return find_task(task or kind) if isinstance(task, str | None) else require_task(task, f"{task!r:.60}")
 
 
 def require_task(found: Any, name: str) -> type[Task]:
@@ -102,16 +118,8 @@ def _check_options(task: type[Task], options: dict[str, Any]) -> None:
         signature.bind("self", "data", **options)
     except TypeError as error:
         known = ", ".join(list(signature.parameters)[2:]) or "none"
-        raise UserError(
-            f"model.options don't fit {task.__name__}(data, ...): {error}. Its options are: {known}."
-        ) from error
-
-
-def trained_task(weights: Weights, task: type[Task] | None = None) -> Task:
-    """Ready to be evaluated. Unless `task` is given, this imports the code that the weights' identity names."""
-    built = build_task(weights.model_settings, weights.rows, weights.identity["train"]["seed"], task)
-    load_tensors(built, weights.tensors)
-    return built.eval()
+        call = f"{task.__name__}(data, ...)"
+        raise UserError(f"model.options don't fit {call}: {error}. Its options are: {known}.") from error
 
 
 def load_tensors(task: Task, tensors: dict[str, torch.Tensor]) -> None:
@@ -125,3 +133,55 @@ def load_tensors(task: Task, tensors: dict[str, torch.Tensor]) -> None:
     except RuntimeError as error:
         causes = " ".join(str(error).split()).partition(": ")[2]
         raise UserError(f"the stored weights don't fit {type(task).__name__}: {causes:.300}".rstrip(". ")) from error
+
+
+@dataclass(frozen=True)
+class Trained:
+    """A model put to use, by the commands that score, play, sample and export."""
+
+    model: Path  # a run, a checkpoint or an export
+    task: type[Task] | str | None = None
+    trust_code: bool = False
+    device: str = "cpu"
+    loops: int | None = None  # a smaller budget for a looped model
+    data: Path | None = None  # its curriculum, if that has moved
+
+    @cached_property
+    def weights(self) -> Weights:
+        return load_weights(self.model)
+
+    @cached_property
+    def curriculum(self) -> Curriculum:
+        return find_curriculum(self.model, self.weights.identity, self.data)
+
+    @property
+    def place(self) -> torch.device:
+        if self.device == "cuda" and not torch.cuda.is_available():
+            raise UserError("--device is cuda, but torch sees no GPU. Ask for one, or use --device cpu.")
+        return torch.device("cuda" if self.device != "cpu" and torch.cuda.is_available() else "cpu")
+
+    def built(self) -> Task:
+        """In eval mode, on the device."""
+        model, config = self.weights.config.model, RunFolder(home_of(self.model)).config
+        kind = load_config(config).model.kind if config.is_file() and not model.built_in else model.kind
+        chosen = permitted_task(kind, self.task, self.trust_code)
+        task = build_task(model, self.weights.rows, self.weights.config.train.seed, chosen)
+        load_tensors(task, self.weights.tensors)
+        if self.loops is not None:
+            if not (most := getattr(model, "loops", None)):
+                raise UserError("--loops is for a model that was trained with model.loops, and this one was not.")
+            task.get_submodule("trunk").budget = whole("--loops", self.loops, most, least=1)  # type: ignore[assignment]
+        return task.eval().to(self.place)
+
+    def at_each_checkpoint(self) -> Iterator[Self]:
+        if not (run := RunFolder(self.model)).status.exists():
+            raise UserError(f"--every-checkpoint needs a run's folder, and {self.model} is none.")
+        earlier = (step for step in run.checkpoint_steps() if step < self.weights.step)
+        yield from (replace(self, model=run.checkpoint(step)) for step in earlier)
+        yield self
+
+    def about(self) -> dict[str, Any]:
+        """What a report of its scores begins with."""
+        weights = self.weights
+        which = {"path": str(self.model), "step": weights.step, "final_state_sha256": weights.sha256}
+        return which | past_of(self.model, weights.identity)

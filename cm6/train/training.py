@@ -2,28 +2,25 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import replace
+from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
-from tqdm import tqdm
 
 import cm6
 from cm6.data.gather import short_steps
 from cm6.data.plan import EMPTY, WITHHELD
 from cm6.errors import RunFailure, UserError
 from cm6.store import checkpoint as checkpoints
-from cm6.store.checkpoint import Checkpoint
+from cm6.store.checkpoint import Checkpoint, Proof
 from cm6.store.dashboard import Scores
 from cm6.store.identity import Identity
 from cm6.store.ledger import Ledger
 from cm6.store.losses import Exposures, RowValues
-from cm6.store.proof import Proof
-from cm6.train.circumstances import circumstances
-from cm6.train.constants import constants
-from cm6.train.hidden_state import Fingerprints, Watch, fingerprints, is_outside
+from cm6.train.device import circumstances
+from cm6.train.hidden_state import Fingerprints, Watch, constants, fingerprints, is_outside
 from cm6.train.learner import Learner, Outcome
 from cm6.train.optimizer import lr_scale
 from cm6.train.prefetch import Batch, Feeder, Padding
@@ -42,13 +39,14 @@ class Training:
     last_outcome: Outcome
 
     def __init__(self, setup: Setup, identity: Identity, weights: dict[str, torch.Tensor] | None = None) -> None:
-        self.setup, self.identity, settings = setup, identity, setup.config.train
+        self.setup, self.identity, settings = setup, identity, setup.settings
         # Only a fine-tune's first launch has its parent's weights here, of which a tensor may be a view or a copy.
         self.constants = constants(list(setup.scorer.task.modules()))
         if weights is not None:
             load_tensors(setup.scorer.task, weights)
         self.learner = Learner(setup.scorer, setup.traits, setup.settings, setup.hardware, setup.team)
-        self.validator = Validator(setup, self.learner.buffers)
+        form = setup.curriculum.manifest.rows
+        self.validator = Validator(setup.scorer, form, settings, setup.team, setup.traits.weighted)
         self.rows_interact = setup.traits.rows_interact  # until a checkpoint says how the run began
         self.learner.update.rehearse()
         self._watch = Watch(self.fingerprints(), self.learner.update.optimizers.values())
@@ -59,6 +57,7 @@ class Training:
         self.validations: dict[int, Scores] = {}  # by step
         self.probes: dict[int, Scores] = {}
         self.deadline: float | None = None
+        self.deadline_setting: str | None = None
         self.inexact = setup.mixed
         self.proof = Proof.begun(0, settings.lanes)
         self.circumstances = circumstances(setup.scorer.task)
@@ -75,11 +74,11 @@ class Training:
         return self.committed_step + len(self._uncommitted)
 
     def lr_scale(self, step: int) -> float:
-        return lr_scale(step, self.setup.plan.steps, self.setup.config.train)
+        return lr_scale(step, self.setup.plan.steps, self.setup.settings)
 
     def batches(self) -> AbstractContextManager[Iterator[Batch]]:
         setup = self.setup
-        padding: Padding = "none" if self.rows_interact else "blank" if setup.config.model.built_in else "copies"
+        padding: Padding = "none" if self.rows_interact else "blank" if setup.built_in else "copies"
         feeder = Feeder(setup.curriculum, setup.plan, self.learner.lanes, padding, setup.hardware.device)
         return feeder.batches(self.step + 1)
 
@@ -90,15 +89,6 @@ class Training:
         if self.step <= _EARLY_LOOKS and self.learner.has_own_update:  # which the trial could not try
             self._require_no_hidden_state()
 
-    def run_to(self, step: int, see: Callable[[Exposures], object] = lambda _: None) -> None:
-        """Train with nothing recorded, as a recomputation does. `see` is given each stretch of steps."""
-        with self.batches() as batches:
-            steps = range(self.step + 1, step + 1)
-            for number in tqdm(steps, "replay", unit=" steps", disable=None, delay=5):
-                self.advance(next(batches))
-                if (number % self.setup.config.run.log_every == 0 or number == step) and (exposures := self.commit()):
-                    see(exposures)
-
     def corrections(self, version: str) -> list[str]:
         """Of that cm6's faults, those that the run is known to meet."""
         weights, unused = self.setup.traits.weighted, self._left_unused
@@ -108,12 +98,12 @@ class Training:
     def _needed_filler_rows(self) -> bool:
         setup = self.setup
         steps = short_steps(setup.curriculum, setup.plan)
-        return any(self.rows_interact or not (rows.any() or setup.config.model.built_in) for _, rows in steps)
+        return any(self.rows_interact or not (rows.any() or setup.built_in) for _, rows in steps)
 
     def admit_corrections(self) -> None:
         """Refuse to go on otherwise than the cm6 that began the run would have, or note that it has."""
         if new := [name for name in self.corrections(self.begun_by) if name not in self.inexact]:
-            if not self.setup.config.run.allow_inexact:
+            if not self.setup.allow_inexact:
                 raise UserError(
                     f"{corrections_text(new)}, so the result would not be exact. "
                     "Start it again in another --run-dir, or set run.allow_inexact=true"
@@ -153,16 +143,14 @@ class Training:
 
     def validate(self) -> Scores:
         self.setup.data.note_validation()
-        scores = self.validations[self.step] = self.validator.validate()
+        scores = self.validations[self.step] = self.validator.validate(self.setup.curriculum)
         for name, value in scores.get("all", {}).items():
             if not np.isfinite(value):
-                raise RunFailure(
-                    f"The validation {name} is not finite after step {self.step}. Try a lower learning rate."
-                )
+                raise RunFailure(f"The validation {name} is not finite after step {self.step}. Try a lower rate.")
         return scores
 
     def probe(self) -> Scores:
-        scores = self.probes[self.step] = self.validator.probe()
+        scores = self.probes[self.step] = self.validator.probe(self.setup.curriculum)
         return scores
 
     def checkpoint(self, ended: str | None = None) -> Checkpoint | None:
@@ -174,6 +162,7 @@ class Training:
             return None
         exposures = self.ledger.reconciled(setup.plan.cursor(self.step))
         history = {name: np.array(row) for name, row in self.history.items()}
+        noticed = {"circumstances": self.circumstances, "gained": self._watch.gained(), "constants": self.constants}
         contents: dict[str, Any] = {
             "format": checkpoints.FORMAT,
             "identity": self.identity,
@@ -183,7 +172,7 @@ class Training:
             "terminal": ended is not None,
             "ended": ended,
             "deadline": self.deadline,
-            "deadline_setting": setup.config.run.deadline,
+            "deadline_setting": self.deadline_setting,
             "begun_by": self.begun_by,
             "traits": {"weighted": setup.traits.weighted, "rows_interact": self.rows_interact},
             **learner.state(),
@@ -191,17 +180,13 @@ class Training:
             "exposures": exposures | {"entries_not_trained": setup.plan.schedule_entries - self.ledger.cursor},
             "breakdown": self.ledger.breakdown(),
             "metrics": {"steps": history, "validations": self.validations, "probes": self.probes},
-            "proof": replace(
-                self.proof, circumstances=self.circumstances, gained=self._watch.gained(), constants=self.constants
-            ).stored(),
+            "proof": asdict(self.proof) | noticed,
         }
         return checkpoints.snapshot(contents)
 
     def restore(self, checkpoint: Checkpoint) -> None:
         if list(stored := checkpoint["metrics"]["steps"]) != list(self.history):
-            raise UserError(
-                f"it has the measures {', '.join(stored)}, and the task now gives {', '.join(self.history)}"
-            )
+            raise UserError(f"it has the measures {', '.join(stored)}, and the task gives {', '.join(self.history)}")
         self.history = {name: row.tolist() for name, row in stored.items()}
         self.validations, self.probes = (dict(checkpoint["metrics"][name]) for name in ("validations", "probes"))
         if checkpoint["step"] != self.step or self.step > self.setup.plan.steps:

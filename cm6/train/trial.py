@@ -21,12 +21,12 @@ from cm6.errors import UserError
 from cm6.store.checkpoint import content_hash
 from cm6.task import Task, overrides
 from cm6.train.buffers import Buffers
-from cm6.train.collectives import refusing_collectives
 from cm6.train.hidden_state import Watch, fingerprints, settles_at_first_use
 from cm6.train.prefetch import on_device
 from cm6.train.randomness import Purpose, drawing_from, seeded_state
 from cm6.train.scorer import Scored, Scorer
 from cm6.train.tasks import in_users_code
+from cm6.train.team import refusing_collectives
 from cm6.types import Array
 
 _ROWS = 8

@@ -2,15 +2,16 @@
 
 import os
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 
-from cm6.config.settings import is_due
-from cm6.store.best import best_step
+from cm6.config.settings import RunSettings, is_due
 from cm6.store.folder import RunFolder, State
 from cm6.train.signals import Signals
 from cm6.train.training import Training
+
+Validations = Mapping[int, Mapping[str, Mapping[str, float]]]  # by step and part
 
 
 @dataclass(frozen=True)
@@ -35,32 +36,30 @@ class Votes:
     The votes are cast once a step's gradient is exchanged, when the processes are level, and travel during its update.
     """
 
-    def __init__(self, training: Training, folder: RunFolder, signals: Signals, clock: Callable[[], float]) -> None:
-        self._training, self._signals, self._clock = training, signals, clock
+    def __init__(
+        self, training: Training, folder: RunFolder, settings: RunSettings, signals: Signals, clock: Callable[[], float]
+    ) -> None:
+        self._training, self._settings, self._signals, self._clock = training, settings, signals, clock
         self._stop_file = str(folder.stop_file)
         self._first_step = training.step
         self._last_save = clock()
-        self._cast: tuple[float, Callable[[], list[int]]] | None = None  # when, and how to count them
 
     def cast(self) -> None:
         training, now = self._training, self._clock()
-        team, minutes = training.setup.team, training.setup.config.run.checkpoint_minutes
+        team, minutes = training.setup.team, self._settings.checkpoint_minutes
         ballot = [
             self._signals.received,
             team.leader and os.access(self._stop_file, os.F_OK),
             training.deadline is not None and now >= training.deadline,
             minutes is not None and now - self._last_save >= 60 * minutes,
         ]
-        self._cast = now, team.begin_maximum(ballot)
+        self._cast = now, team.begin_maximum(ballot)  # when, and how to count them
 
     def decide(self) -> Decision:
-        if self._cast is None:  # before the first step
-            self.cast()
-        assert self._cast is not None
-        (now, count), self._cast = self._cast, None
+        now, count = self._cast
         signal_number, stop_file, too_late, time_to_save = count()
         training = self._training
-        settings, step = training.setup.config.run, training.step
+        settings, step = self._settings, training.step
         save = bool(time_to_save) or is_due(step, settings.checkpoint_every) or settings.is_milestone(step)
         save |= settings.keep_best and step in training.validations and best_step(training.validations) == step
         if save:
@@ -80,3 +79,9 @@ class Votes:
 
 def local_time(unix_time: float) -> str:
     return datetime.fromtimestamp(unix_time).astimezone().isoformat(timespec="seconds")
+
+
+def best_step(validations: Validations, among: Container[int] | None = None) -> int | None:
+    """Of the lowest validation loss, and the earliest of equals."""
+    steps = [step for step in sorted(validations) if validations[step] and (among is None or step in among)]
+    return min(steps, key=lambda step: validations[step]["all"]["loss"], default=None)

@@ -5,29 +5,36 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
+
+from cm6 import builtin
 from cm6.errors import RunFailure, UserError, explain
-from cm6.store.folder import EXPORT_CONFIG, EXPORT_WEIGHTS, RunFolder
-from cm6.store.proof import Proof
+from cm6.files import sha256_file
+from cm6.store.checkpoint import Proof
+from cm6.store.folder import CONVERTED_RECORD, EXPORT_CONFIG, EXPORT_WEIGHTS, RunFolder, export_record
+from cm6.store.record import lineage
+from cm6.store.results import final_state_sha256
+from cm6.store.weights import CONVERTED_FORMAT, Weights, load_weights
 from cm6.tables import printable, table
+from cm6.task import Task
 from cm6.upgrades import why_inexact
-from cm6.verify import records
-from cm6.verify.evidence import Broken, CannotCheck, Evidence, Finding
-from cm6.verify.export import check_export
-from cm6.verify.recomputing import Recomputation
+from cm6.verify import written
+from cm6.verify.retraining import Retraining
+from cm6.verify.written import Broken, CannotCheck, Evidence, Finding
 
 _OF_AN_EDITED_FILE = (KeyError, TypeError, ValueError, AttributeError)
 
 
 def verify(
-    path: Path,
+    run: Path,
     data: Path | None = None,
     export: Path | None = None,
     full: bool = False,
-    task: str | None = None,
+    task: type[Task] | str | None = None,
     trust_code: bool = False,
 ) -> dict[str, Any]:
     """Nothing is written. A mistake in the arguments raises UserError, and one in the files gives FAIL."""
-    folder = RunFolder(path)
+    folder = RunFolder(run)
     if not (folder.status.exists() or folder.identity.exists()):
         folder.read_status()
     if export and not any((export / name).exists() for name in (EXPORT_CONFIG, EXPORT_WEIGHTS)):
@@ -36,7 +43,7 @@ def verify(
     links: list[dict[str, Any]] = []
     broken = None
     with ExitStack() as held:
-        for name, link in _links(evidence, Recomputation(evidence, held, task, trust_code)).items():
+        for name, link in _links(evidence, Retraining(evidence, held, task, trust_code)).items():
             try:
                 level, detail = ("not checked", "") if broken else link()
             except CannotCheck as error:
@@ -62,18 +69,18 @@ def verify(
     }
 
 
-def _links(evidence: Evidence, again: Recomputation) -> dict[str, Callable[[], Finding]]:
+def _links(evidence: Evidence, again: Retraining) -> dict[str, Callable[[], Finding]]:
     return {
-        "settings": lambda: records.settings(evidence),
-        "curriculum": lambda: records.curriculum(evidence),
-        "earlier training": lambda: records.earlier_training(evidence),
+        "settings": lambda: written.settings(evidence),
+        "curriculum": lambda: written.curriculum(evidence),
+        "earlier training": lambda: written.earlier_training(evidence),
         "step 0": again.step_zero,
-        "checkpoints": lambda: records.checkpoints(evidence),
-        "losses": lambda: records.losses(evidence),
+        "checkpoints": lambda: written.checkpoints(evidence),
+        "losses": lambda: written.losses(evidence),
         "replay": again.replay,
-        "final weights": lambda: records.final_weights(evidence),
-        "results": lambda: records.results(evidence),
-        "export": lambda: check_export(evidence, again),
+        "final weights": lambda: written.final_weights(evidence),
+        "results": lambda: written.results(evidence),
+        "export": lambda: _export(evidence, again),
     }
 
 
@@ -81,6 +88,33 @@ def _reason(error: Exception) -> str:
     if isinstance(error, _OF_AN_EDITED_FILE):
         return f"a file is not as cm6 writes it ({explain(error)})"
     return (str(error) if isinstance(error, Broken) else explain(error)).rstrip(".")
+
+
+def _export(evidence: Evidence, again: Retraining) -> Finding:
+    """One for transformers is compared with the run's weights once those are converted again."""
+    if (path := evidence.export) is None:
+        return "not checked", "name one with --export"
+    record = export_record(path)
+    converted = record.get("format") == CONVERTED_FORMAT
+    if not converted and load_weights(path).sha256 != record["final_state_sha256"]:
+        raise Broken(f"its weights don't have the hash in its {EXPORT_CONFIG}")
+    evidence.require_identity(record["identity"], "the export")
+    lineage(path, record["identity"])
+    files, step = record.get("files_sha256", {}) | {EXPORT_WEIGHTS: record["safetensors_sha256"]}, record["step"]
+    for name, sha256 in files.items():
+        if sha256_file(path / name) != sha256:
+            raise Broken(f"{name} has changed since it was exported")
+    level, tensors = again.weights_at(step)
+    if isinstance(tensors, str):
+        return level, tensors
+    same = final_state_sha256(tensors) == record["final_state_sha256"]
+    if same and converted:
+        expected, _ = builtin.load(builtin.HF_CONVERSION)(Weights(tensors, evidence.identity, step))
+        same = final_state_sha256(expected) == final_state_sha256(safetensors.torch.load_file(path / EXPORT_WEIGHTS))
+    if not same:
+        raise Broken(f"it doesn't hold the run's weights of step {step:,}")
+    unlisted = sorted({file.name for file in path.glob("[!.]*")} - {*files, EXPORT_CONFIG, CONVERTED_RECORD})
+    return level, f"the weights of step {step:,}" + "".join(f"; not {name}" for name in unlisted)
 
 
 def render_verification(report: dict[str, Any]) -> str:

@@ -5,7 +5,7 @@ import pytest
 import cm6
 from benchmarks.job import CHECKOUT
 from tests.api.tasks import some_arrays
-from tests.harness import Run
+from tests.harness import FOUR_LANES, Run
 
 TASKS = CHECKOUT / "tests/api/tasks.py"
 
@@ -22,5 +22,5 @@ def arrays(tmp_path_factory):
 def run_of(arrays, tmp_path):
     numbers = itertools.count(1)
     return lambda name, *settings: Run(
-        tmp_path / f"run {next(numbers)}", arrays, (f"model.kind={TASKS}:{name}", *settings)
+        tmp_path / f"run {next(numbers)}", arrays, (f"model.kind={TASKS}:{name}", *FOUR_LANES, *settings)
     )

@@ -10,7 +10,8 @@ import torch
 from cm6 import Task, UserError, fit, prepare_arrays
 from cm6.data.gate import open_verified
 from cm6.data.passes import shuffled
-from tests.api.tasks import some_arrays
+from cm6.store.checkpoint import read_checkpoint
+from tests.api.tasks import Plain, some_arrays
 from tests.harness import Tamper, contents
 
 TYPES = ["?", "i1", "u1", ">i2", "u2", "i4", "u4", "i8", "u8", "f2", ">f4", "f8", "c8", "c16"]
@@ -65,26 +66,38 @@ def test_a_dict_an_npz_and_a_folder_give_the_same_curriculum(cm6, tmp_path):
 def test_each_pass_shows_each_state_once_in_a_fresh_order_and_more_passes_move_nothing(tmp_path, seed):
     rng = random.Random(seed)
     states, passes = rng.choice([1, 2, 17, 64, 65, 300]), rng.choice([1, 2, 2.5, 7])
-    for name, count in (("few", passes), ("many", 255)):
+    for name, count in (("few", passes), ("many", 20)):
         prepare_arrays({"x": np.arange(states)}, tmp_path / name, passes=count, seed=seed)
     few, many = (open_verified(tmp_path / name).schedule for name in ("few", "many"))
     assert few.tolist() == many[: round(passes * states)].tolist()
-    by_pass = many.reshape(255, states)
+    by_pass = many.reshape(20, states)
     assert (np.sort(by_pass["record"], axis=1) == np.arange(states)).all()
-    assert (by_pass["ordinal"] == np.arange(255)[:, None]).all()
-    assert len(np.unique(by_pass["record"], axis=0)) == {1: 1, 2: 2}.get(states, 255)
+    assert (by_pass["ordinal"] == np.arange(20)[:, None]).all()
+    assert len(np.unique(by_pass["record"], axis=0)) == {1: 1, 2: 2}.get(states, 20)
 
 
-def test_the_order_is_the_recorded_one_and_follows_the_seed_and_the_content(tmp_path):
+def test_the_order_is_the_recorded_one_and_follows_the_length_and_the_seed_alone(tmp_path):
     def order(name, first=0, **options):
         prepare_arrays({"x": np.arange(first, first + 6, dtype="u1")}, tmp_path / name, passes=2, **options)
         return open_verified(tmp_path / name).schedule["record"].tolist()
 
     plain = order("plain")
-    assert plain == [2, 4, 1, 0, 3, 5, 4, 5, 1, 2, 3, 0]
+    assert plain == [2, 4, 1, 0, 3, 5, 1, 0, 5, 4, 3, 2]
     assert order("seed", seed=1)[:6] != plain[:6]
-    assert order("content", first=1)[6:] != plain[6:]
+    assert order("content", first=1) == plain
     assert order("validation", validation={"x": np.zeros(2, "u1")}) == plain
+
+
+@pytest.mark.parametrize("passes", [256, 600])
+def test_many_passes_are_counted_through_a_pause(cm6, tmp_path, passes):
+    prepare_arrays(some_arrays(3), tmp_path / "data", passes=passes)
+    for stop in (1, None):
+        settings = {"train.micro_batch": passes // 2, "run.device": "cpu", "run.stop_after_step": stop}
+        run = fit(Plain, tmp_path / "data", tmp_path / "run", settings)
+    assert (run.exposures()["showing"] == np.arange(passes).repeat(3)).all()
+    assert read_checkpoint(run.path / "checkpoints/step-00000003.pt")["exposures"]["counts"].tolist() == [passes] * 3
+    assert cm6("verify", run.path, "--trust-code", "--json")["status"] == "PASS"
+    assert len(cm6("inspect", run.path, "--html", tmp_path / "page.html").splitlines()) < 100
 
 
 def test_the_shuffle_favours_no_place():
@@ -119,8 +132,8 @@ BAD = {
     "can't name a file": ({"../x": X}, {}),
     "y is missing in the validation data": ({"x": X, "y": X}, {"validation": {"x": X}}),
     "x is float32 with rows .* and float64 with": ({"x": X}, {"validation": {"x": X.astype("f4")}}),
-    "at most 255, not 256": ({"x": X}, {"passes": 256}),
-    "at least one entry": ({"x": X}, {"passes": 0.01}),
+    "at most 1,000,000, not 1000001": ({"x": X}, {"passes": 10**6 + 1}),
+    "must give from 1 to": ({"x": X}, {"passes": 0.01}),
     "not nan": ({"x": X}, {"passes": float("nan")}),
     "--seed must be": ({"x": X}, {"seed": -1}),
 }
@@ -139,8 +152,8 @@ def test_a_file_of_pickled_objects_is_not_loaded(cm6, tmp_path):
 
 
 DAMAGE = {
-    "pass 1 shows a state twice": lambda files: files.schedule["record"].put(12, files.schedule["record"][13]),
-    "entry 3 has another pass's ordinal": lambda files: files.schedule["ordinal"].put(3, 1),
+    "shows a state twice": lambda files: files.schedule["record"].put(12, files.schedule["record"][13]),
+    "entry 3 has an ordinal": lambda files: files.schedule["ordinal"].put(3, 1),
     "entry 4 names a state that doesn't exist": lambda files: files.schedule["record"].put(4, 10),
     "20 entries are not 3 passes": lambda files: files.manifest.update(passes=3),
     "row 2 of train.image.npy has NaN": lambda files: getattr(files, "train.image").put(2 * 36 + 5, np.nan),

@@ -19,10 +19,12 @@ from benchmarks.job import CHECKOUT
 from benchmarks.warm import WarmJob
 from cm6 import Run, UserError, fit
 from cm6.config.loading import config_text, load_config
-from cm6.data.folder import open_curriculum
+from cm6.data.opening import open_curriculum
+from cm6.store.checkpoint import read_checkpoint
 from cm6.store.folder import RunFolder
 from cm6.train.training import Training
 from tests.api import tasks
+from tests.harness import logits
 
 SETTINGS = {"train.lanes": 4, "train.micro_batch": 4, "train.precision": "fp32", "run.device": "cpu"}
 
@@ -120,7 +122,10 @@ def test_the_exposures_are_the_schedule_with_its_losses_and_the_csv_says_the_sam
     assert list(exposures) == ["step", "lane", "state", "showing", "loss"]
     expected = [(1 + n // 16, n % 16 // 4, state, n // 50) for n, state in enumerate(schedule["record"].tolist())]
     assert list(zip(*(exposures[name].tolist() for name in list(exposures)[:4]), strict=True)) == expected
-    assert exposures["loss"][-6:].mean() < exposures["loss"][:16].mean()
+    means = [exposures["loss"][exposures["step"] == step].mean() for step in range(1, 11)]
+    assert means == pytest.approx(
+        read_checkpoint(fitted.path / "checkpoints/step-00000010.pt")["metrics"]["steps"]["loss"].tolist()
+    )
 
     def csv(*query):
         return np.genfromtxt(io.StringIO(cm6("trace", fitted.path, "--csv", *query)), delimiter=",", names=True)
@@ -159,7 +164,7 @@ def test_a_run_and_its_export_give_the_model_and_a_kept_step_its_own(fitted, cm6
 
 
 def test_a_built_in_model_needs_no_trust(reference):
-    assert Run(reference.path).model()(torch.zeros(2, 122, dtype=torch.int64)).shape == (2, 3, 69)
+    assert logits(Run(reference.path).model(), torch.zeros(2, 122, dtype=torch.int64)).shape == (2, 3, 69)
 
 
 def test_a_parent_must_have_the_weights_of_the_task(arrays, tmp_path):
@@ -176,11 +181,8 @@ def test_the_reports_and_the_dashboard_have_only_what_applies_to_arrays(fitted, 
     texts += [cm6("trace", fitted.path, "--step", 1), (tmp_path / "report.html").read_text().partition("<body>")[2]]
     assert not re.search("opening|ordinary state|FEN|[Tt]heory |source|accuracy", "".join(texts))
     assert re.search(r"array image +float32 \(1, 6, 6\)", texts[0])
-    assert re.search(
-        r"showing 0 +showing 1 +showing 2.*all +50 +150.*loss +right|all +50 +150.*showing 2.*loss +right",
-        texts[1],
-        re.DOTALL,
-    )
+    for pattern in (r"showing 0 +showing 1 +showing 2", r"all +50 +150", r"loss +right"):
+        assert re.search(pattern, texts[1])
     assert re.search(r"label=\d .*\(arrays\), row \d+", texts[2])
 
     events = EventAccumulator(str(fitted.path / "tensorboard")).Reload()

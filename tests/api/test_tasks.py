@@ -151,7 +151,7 @@ def test_a_task_of_ones_own_trains_on_chess_rows_and_is_probed_and_inspected(dat
 
     fit(Bag, data, tmp_path / "run", {"run.device": "cpu"})
     assert "Theory probe, loss" in cm6("inspect", tmp_path / "run", "--html", tmp_path / "report.html")
-    assert "is for the built-in models" in cm6("eval", tmp_path / "run", status=2)
+    assert "--trust-code" in cm6("eval", tmp_path / "run", status=2)
 
 
 FAULTS = {

@@ -56,7 +56,7 @@ FAULTS = {
     "has the wrong tie": lambda c: put(c.schedule["tie"], c.window[0], c.schedule["tie"][c.window[0]] + 1),
     "entry 0 breaks the sources' alternation": lambda c: put(c.schedule, [0, 1], c.schedule[[1, 0]]),
     "spacing: showings of state": crowd_the_showings,
-    "summary: the manifest's input_slots is 1,": lambda c: c.manifest.update(input_slots=1),
+    "totals: the manifest's input_slots is 1,": lambda c: c.manifest.update(input_slots=1),
     "have the same context": repeat_a_context,
     "validation state 0 has the context of training state 5": leak_into_validation,
     "has the illegal target": move_to_own_square,

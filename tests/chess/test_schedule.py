@@ -8,20 +8,20 @@ import pytest
 
 from cm6.chess import schedule
 from cm6.chess.schedule import Labels, Order, paired_entries, summary
-from cm6.data.manifest import RowFormat
-from cm6.data.schedule import ENTRY, write_schedule
-from cm6.data.writer import totals
+from cm6.data.manifest import ENTRY, RowFormat
+from cm6.data.writer import seal
 from cm6.errors import UserError
 
 VECTORS = json.loads((Path(__file__).parent.parent / "vectors/schedule.json").read_text())
 
 
-def build(path, source, kind, tie_counts, seed, **order):
+def build(folder, source, kind, tie_counts, seed, **order):
     offsets = np.concatenate([[0], np.cumsum(tie_counts)]).astype(np.uint64)
-    labels = Labels(np.array(source, np.uint8), np.array(kind, np.uint8), offsets)
-    count = write_schedule(path, paired_entries(labels, Order(seed, **order)))
-    counts = totals(RowFormat(layout="rows", vocabulary=64), len(labels.kind), count)
-    return np.fromfile(path, ENTRY), counts | summary(labels, Order(seed))
+    labels, order = Labels(np.array(source, np.uint8), np.array(kind, np.uint8), offsets), Order(seed, **order)
+    rows, report = RowFormat(layout="rows", vocabulary=64), {"states": len(kind), "validation_states": 0}
+    folder.mkdir(exist_ok=True)
+    seal(folder, rows, paired_entries(labels, order), report, origin_files=[], **summary(labels, order))
+    return np.fromfile(folder / "schedule.bin", ENTRY), json.loads((folder / "manifest.json").read_text())
 
 
 def labels(case):
@@ -34,9 +34,9 @@ def labels(case):
 
 @pytest.mark.parametrize("case", VECTORS, ids=lambda case: case["name"])
 def test_schedules_equal_the_reference(case, tmp_path):
-    entries, summary = build(tmp_path / "schedule.bin", *labels(case), case["seed"])
+    entries, manifest = build(tmp_path, *labels(case), case["seed"])
     assert hashlib.sha256(entries.tobytes()).hexdigest() == case["sha256"]
-    assert summary == case["summary"] | {"shuffle": "affine", "theory_layout": "windows"}
+    assert {name: manifest[name] for name in case["summary"]} == case["summary"]
     if "entries" in case:
         assert [list(entry) for entry in entries.tolist()] == case["entries"]
 
@@ -84,10 +84,10 @@ def test_a_full_shuffle_has_no_fixed_stride(tmp_path):
 def test_a_schedule_never_overwrites_a_file(tmp_path):
     (tmp_path / "schedule.bin").write_bytes(b"mine")
     with pytest.raises(FileExistsError):
-        build(tmp_path / "schedule.bin", [0, 1], [0, 0], [1, 1], 0)
+        build(tmp_path, [0, 1], [0, 0], [1, 1], 0)
     assert (tmp_path / "schedule.bin").read_bytes() == b"mine"
 
 
 def test_unequal_sources_are_refused(tmp_path):
     with pytest.raises(UserError, match="2 and 1 ordinary states"):
-        build(tmp_path / "schedule.bin", [0, 0, 1], [0, 0, 0], [1, 1, 1], 0)
+        build(tmp_path, [0, 0, 1], [0, 0, 0], [1, 1, 1], 0)

@@ -5,7 +5,7 @@ import pytest
 from benchmarks.job import CHECKOUT
 from cm6.config.loading import SHIPPED, config_text, load_config
 from cm6.config.settings import Config
-from cm6.config.times import deadline_time
+from cm6.config.values import deadline_time
 from cm6.errors import UserError
 
 CLEAN = "model:\n  width: 32\ntrain:\n  lr: 1e-3\n  max_steps: 1e4\nrun:\n  deadline: 1:30:00\n  dir: runs/été\n"
@@ -46,11 +46,11 @@ def test_a_file_as_people_save_it_reads_the_same(load, saved):
         ("train:\n  micro_bach: 4\n", "line 2: unknown key train.micro_bach. Did you mean train.micro_batch?"),
         ("train:\n  dropout: 0.1\n", "Did you mean model.dropout?"),
         ("trian:\n  lr: 1\n", "Did you mean train?"),
-        ("train:\n  lr: 1\n  lr: 2\n", "line 3: train.lr is repeated"),
-        ("train:\n  lr: 1\ntrain:\n  seed: 2\n", "the section train is repeated"),
+        ("train:\n  lr: 1\n  lr: 2\n", "line 3: lr is repeated"),
+        ("train:\n  lr: 1\ntrain:\n  seed: 2\n", "line 3: train is repeated"),
         ("train:\n  lr: nan\n", "train.lr can't be 'nan'"),
         ("train:\n  lr: 0,001\n", "train.lr can't be '0,001'"),
-        ("train:\n  seed: 1.5\n", "train.seed can't be '1.5'"),
+        ("train:\n  seed: 1.5\n", "train.seed can't be 1.5"),
         ("train:\n  seed:\n", "train.seed can't be empty"),
         ("run:\n  deadline: 1:30\n", "expected a duration"),
         ("run:\n  deadline: 2027-02-30T10:00\n", "day is out of range"),

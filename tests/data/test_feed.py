@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from cm6.config.settings import TrainSettings
-from cm6.data.folder import open_curriculum
 from cm6.data.gather import gather
+from cm6.data.opening import open_curriculum
 from cm6.data.plan import EMPTY, Plan
 from cm6.errors import RunFailure
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import cm6 as api
-from cm6.data.folder import open_curriculum
+from cm6.data.opening import open_curriculum
 from tests.api.tasks import Plain, some_arrays
 from tests.harness import Run
 

@@ -5,7 +5,7 @@ import yaml
 
 import cm6
 from cm6.cli import main
-from cm6.data.schedule import ENTRY
+from cm6.data.manifest import ENTRY
 from tests.api.tasks import some_arrays
 
 

@@ -7,9 +7,9 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from cm6.audit import files
-from cm6.data.folder import open_curriculum
-from cm6.mix import order
+from cm6.audit import checking as files
+from cm6.data import passes as order
+from cm6.data.opening import open_curriculum
 from tests.harness import Tamper
 from tests.mix.parts import by_passes, by_shares, mixed, part, schedule
 

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 import cm6 as api
-from cm6.text.prepare import prepare_tokens
+from cm6.data.gate import open_verified
+from cm6.text.tokens import prepare_tokens
 from tests.api.tasks import some_arrays
-from tests.mix.parts import by_passes, by_shares, mixed, part, recipe, schedule
+from tests.mix.parts import by_passes, by_shares, mixed, part, recipe
 
 CLEAN = """seed: 7
 stages:
@@ -62,15 +63,15 @@ def test_a_recipe_as_people_save_it_gives_the_clean_ones_mix(cm6, tmp_path, form
     ("old", "new", "cause"),
     [
         ("0.3", "0.2", "line 6: the shares add up to 0.9"),
-        ("passes: 2", "passes: 254", "show a state 256 times, and the limit is 255"),
-        ("passes: 2", "passes: 1e9", "from 0 to 255"),
-        ("passes: 2", "passes: -1", "line 4: passes must be a number"),
-        ("passes: 2", "passes: .nan", "line 4: passes must be a number"),
+        ("passes: 2", "passes: 999999", "show a state 1,000,001 times, and the limit is 1,000,000"),
+        ("passes: 2", "passes: 1e9", "the limit is 1,000,000"),
+        ("passes: 2", "passes: -1", "line 4: passes: expected a number"),
+        ("passes: 2", "passes: .nan", "line 4: passes: expected a number"),
         ("passes: 2", "share: 1", "one without takes passes"),
-        ("passes: 0.5", "passes: 0,5", "unknown key '5'"),
-        ("entries: 100", "entries: 1e30", "from 0 to 100,000,000,000"),
+        ("passes: 0.5", "passes: 0,5", "line 5: 5: unknown key"),
+        ("entries: 100", "entries: 1e30", "line 6: entries: too large"),
         ("entries: 100", "entries: 0", "Stage 2 has no entries"),
-        ("entries: 100", "entires: 100", "unknown key 'entires'"),
+        ("entries: 100", "entires: 100", "entires: unknown key"),
         ("b: {passes", "a: {passes", "a is repeated"),
         ("b: {passes", "./a: {passes", "in this stage twice"),
         ("b: {passes", "c: {passes", "c is not a curriculum"),
@@ -125,7 +126,8 @@ def test_a_chess_row_leaks_whichever_source_the_other_part_gave_it(cm6, games, d
     assert report["validation_in_other_parts"]["data"] >= 25
 
 
-def test_a_mix_can_be_a_part_and_255_showings_fit(tmp_path):
+@pytest.mark.parametrize("passes", [51, 52])
+def test_a_mix_can_be_a_part_and_its_entries_widen_past_255_showings(tmp_path, passes):
     inner = mixed(tmp_path / "inner", by_passes({"a": 5, "b": 1}))
-    outer = schedule(mixed(tmp_path / "outer", by_passes({inner: 51}), by_shares(10, {"b": 1})))
-    assert outer["ordinal"].max() == 254
+    outer = open_verified(mixed(tmp_path / "outer", by_passes({inner: passes}), by_shares(10, {"b": 1}))).schedule
+    assert (outer["ordinal"].max(), outer.itemsize) == (5 * passes - 1, 11 if passes == 51 else 14)

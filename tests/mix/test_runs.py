@@ -5,8 +5,8 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import cm6 as api
-from cm6.data.folder import open_curriculum
 from cm6.data.gather import gather
+from cm6.data.opening import open_curriculum
 from tests.api.conftest import TASKS
 from tests.api.tasks import some_arrays
 from tests.harness import Run, Tamper, flip_bit
@@ -74,7 +74,7 @@ def test_passes_on_prepare_chess_trains_traces_and_scores(cm6, games, tmp_path):
     once, twice = schedule(tmp_path / "once"), schedule(tmp_path / "twice")
     assert len(twice) == 2 * len(once)
     assert (twice[: len(once)] == once).all()
-    assert (Tamper(tmp_path / "twice/part").x == Tamper(tmp_path / "once").x).all()
+    assert (Tamper(tmp_path / "twice").x == Tamper(tmp_path / "once").x).all()
 
     run = Run(tmp_path / "run", tmp_path / "twice").train()
     first = cm6("trace", run.path, "--step=1", "--json")["showings"][0]
@@ -84,16 +84,34 @@ def test_passes_on_prepare_chess_trains_traces_and_scores(cm6, games, tmp_path):
     assert cm6("verify", run.path, "--full", "--json")["status"] == "PASS"
 
 
+@pytest.mark.parametrize("how", ["passes", "mix"])
+def test_further_passes_and_a_mix_keep_the_theory_probe(cm6, games, data, reference, tmp_path, how):
+    if how == "mix":
+        mixed(tmp_path / "data", by_passes({data: 2}))
+    else:
+        flags = "--book", games / "book.tsv", "--max-states=300", "--validation-share=0.2", "--validation-states=30"
+        cm6("prepare", "chess", "--source0", games / "games.pgn", *flags, "--passes=2", "--out", tmp_path / "data")
+    run = Run(tmp_path / "run", tmp_path / "data", ("run.probe_every=500", "train.max_steps=6")).train()
+    assert run.newest()["metrics"]["probes"][0] == reference.newest()["metrics"]["probes"][0] != {}
+    assert "Theory probe, accuracy" in cm6("inspect", run.path, "--html", tmp_path / "page.html")
+    assert "cell_decision_exposures/0/0/1" in EventAccumulator(str(run.tensorboard)).Reload().Tags()["scalars"]
+
+
+def test_inspect_lists_a_state_once_among_the_hardest(cm6, on_a_mix):
+    hardest = [showing["state"] for showing in cm6("inspect", on_a_mix.path, "--json")["hardest"]]
+    assert len(set(hardest)) == len(hardest) > 3
+
+
 def test_passes_on_prepare_tokens_trains_and_samples(cm6, text_data, tmp_path):
     cm6("prepare", "tokens", text_data.parent / "rhyme.txt", "--block-size=8", "--passes=1.5", "--out", tmp_path / "d")
     run = Run(tmp_path / "run", tmp_path / "d", ("model.kind=causal",)).train()
-    assert run.report["exposures"]["decision_exposures"] == round(1.5 * len(schedule(tmp_path / "d/part")))
+    assert run.report["exposures"]["decision_exposures"] == round(1.5 * open_curriculum(tmp_path / "d").states)
     assert cm6("sample", run.path, "--prompt=one", "--tokens=5").startswith("one")
     assert cm6("verify", run.path, "--full", "--json")["status"] == "PASS"
 
 
-@pytest.mark.parametrize("passes", ["0", "-1", "nan", "256", "100"])
+@pytest.mark.parametrize("passes", ["0", "-1", "nan", "1e7", "5e5"])
 def test_passes_past_the_limit_leave_no_folder(cm6, games, tmp_path, passes):
     flags = "--source0", games / "games.pgn", "--book", games / "book.tsv", f"--passes={passes}"
-    assert "255" in cm6("prepare", "chess", *flags, "--out", tmp_path / "data", status=2)
+    assert "1,000,000" in cm6("prepare", "chess", *flags, "--out", tmp_path / "data", status=2)
     assert not list(tmp_path.iterdir())

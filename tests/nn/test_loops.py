@@ -7,11 +7,11 @@ import torch
 from torch.nn import functional
 
 from cm6.chess.play.uci import serve
-from cm6.data.folder import open_curriculum
-from cm6.nn.loops import even_trajectory, short_trajectory, with_elapsed
-from cm6.nn.trunk import Trunk
+from cm6.data.opening import open_curriculum
+from cm6.nn.trunk import Trunk, even_trajectory, short_trajectory, with_elapsed
 from cm6.train.randomness import seeded_state
 from tests.chess.model.test_models import model
+from tests.harness import logits
 
 VECTORS = json.loads((Path(__file__).parent.parent / "vectors/trajectories.json").read_text())
 CPU = torch.device("cpu")
@@ -70,8 +70,8 @@ def test_looping_lets_no_prediction_see_its_target(looped, rows):
     for slot in (120, 121):
         changed = x.clone()
         changed[:, slot] ^= 1
-        assert torch.equal(looped(changed)[:, : slot - 119], looped(x)[:, : slot - 119])
-    torch.testing.assert_close(looped.read(x[:, :120])(x[:, None, 120:])[:, 0], looped(x))
+        assert torch.equal(logits(looped, changed)[:, : slot - 119], logits(looped, x)[:, : slot - 119])
+    torch.testing.assert_close(looped.judge(x[:, :120])[0](x[:, None, 120:])[:, 0], logits(looped, x))
 
 
 def test_each_lane_draws_its_trajectories_from_its_own_generator(run, monkeypatch):
@@ -84,10 +84,10 @@ def test_each_lane_draws_its_trajectories_from_its_own_generator(run, monkeypatc
 
     monkeypatch.setattr(Trunk, "forward", spy)
     run.train("model.loops=6", "train.max_steps=5")
-    del drawn[:-20]  # those of the task's trial
-    for lane in range(4):
+    del drawn[:-10]  # those of the task's trial
+    for lane in range(2):
         random.setstate(seeded_state(0, lane, CPU)["python"])
-        assert drawn[lane::4] == [short_trajectory(6) for _ in range(5)]
+        assert drawn[lane::2] == [short_trajectory(6) for _ in range(5)]
 
 
 def test_eval_and_uci_take_a_smaller_budget(run, reference, cm6):

@@ -7,6 +7,7 @@ in the process that has the release on its path, and uses nothing of it but its 
 """
 
 import contextlib
+import functools
 import io
 import json
 import os
@@ -138,9 +139,11 @@ def check_out(commit, folder):
     return folder
 
 
-def write_with(commit, source, folder):
-    """Have the cm6 in the folder `source` fill `folder`."""
+def write_with(commit, source, folder, data_from=None):
+    """Have the cm6 in the folder `source` fill `folder`. With `data_from`, it only trains on the data there."""
     folder.mkdir()
+    for name in ("in", "data") if data_from else ():
+        shutil.copytree(data_from / name, folder / name)
     environment = os.environ | {"PYTHONPATH": str(source)}
     subprocess.run([sys.executable, __file__, commit, source], cwd=folder, env=environment, check=True)
     return folder
@@ -192,37 +195,46 @@ def _states_in(curriculum):
     return [state for state, _, _ in struct.iter_unpack("<QBH", Path(curriculum, "schedule.bin").read_bytes())]
 
 
+def _call(main, *arguments):
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        assert main(arguments) == 0, arguments
+    return output.getvalue()
+
+
+def _write_data(release, command):
+    command("generate", "--games=16", "--out=in/games")
+    _write_inputs()
+    if release is not FIRST:
+        _write_later_inputs()
+        command("prepare", "arrays", "in/arrays.npz", "--out=in/order")
+        arrays = dict(np.load("in/arrays.npz"))
+        arrays["late"][_states_in("in/order")[21]] = True
+        np.savez("in/arrays.npz", **arrays)
+    for name, words in release.curricula.items():
+        command(*words.split(), f"--out=data/{name}")
+    if release.branches:  # A few entries, and the whole of step 6.
+        np.savetxt("in/without.txt", np.take(_states_in("data/chess"), [60, 61, 110, *range(130, 156)]), "%d")
+
+
 def _write_here(release, source):
     import cm6.cli
     import cm6.train
 
-    def call(main, *arguments):
-        with contextlib.redirect_stdout(io.StringIO()) as output:
-            assert main(arguments) == 0, arguments
-        return output.getvalue()
-
     assert Path(cm6.__file__).is_relative_to(source)
-    call(cm6.cli.main, "generate", "--games=16", "--out=in/games")
-    _write_inputs()
-    if release is not FIRST:
-        _write_later_inputs()
-        call(cm6.cli.main, "prepare", "arrays", "in/arrays.npz", "--out=in/order")
-        arrays = dict(np.load("in/arrays.npz"))
-        arrays["late"][_states_in("in/order")[21]] = True
-        np.savez("in/arrays.npz", **arrays)
-    for name, command in release.curricula.items():
-        call(cm6.cli.main, *command.split(), f"--out=data/{name}")
-    if release.branches:  # A few entries, and the whole of step 6.
-        np.savetxt("in/without.txt", np.take(_states_in("data/chess"), [60, 61, 110, *range(130, 156)]), "%d")
+    command, whole = functools.partial(_call, cm6.cli.main), not Path("data").exists()
+    if whole:
+        _write_data(release, command)
     for name in release.runs:
         for folder, more in ((f"finished/{name}", ()), (f"paused/{name}", (f"--set=run.stop_after_step={PAUSE}",))):
             if name in release.branches:
-                call(cm6.cli.main, "branch", *release.branches[name].split(), f"--out={folder}")
-            call(cm6.train.main, *release.training_arguments(name, folder), *more)
+                command("branch", *release.branches[name].split(), f"--out={folder}")
+            _call(cm6.train.main, *release.training_arguments(name, folder), *more)
         assert json.loads(Path("paused", name, "status.json").read_text())["state"] == "paused"
+    if not whole:
+        return
     for folder, arguments in release.exports.items():
-        call(cm6.cli.main, "export", *arguments.split(), f"--out={folder}")
-    answers = {asked: json.loads(call(cm6.cli.main, *asked.split(), "--json")) for asked in release.all_questions()}
+        command("export", *arguments.split(), f"--out={folder}")
+    answers = {asked: json.loads(command(*asked.split(), "--json")) for asked in release.all_questions()}
     Path("answers.json").write_text(json.dumps(answers))
     shutil.copytree(Path(source, "configs"), "configs")
 

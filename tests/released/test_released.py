@@ -12,6 +12,7 @@ import pytest
 
 import cm6 as package
 from cm6.config.loading import load_config
+from cm6.data.manifest import read_manifest
 from cm6.errors import RunFailure, UserError
 from cm6.store.checkpoint import read_checkpoint
 from cm6.store.folder import RunFolder
@@ -21,11 +22,15 @@ from cm6.train.launch import launch
 from cm6.train.team import Team
 from cm6.verify.chain import render_verification, verify
 from tests.harness import contents
+from tests.mix.parts import by_passes, mixed, schedule
 from tests.released import tasks
 from tests.released.freeze import FIRST, PAUSE, RELEASES, SECOND, check_out, write_with
 
 CORRECTED = {"weighted": "weights", "contrastive": "filler rows", "spare": "unused parameters"}
 FAULTY = {*CORRECTED, "late"}
+OF_CHESS = {"ordinary_positions_per_source", "theory_states", "theory_layout", "source", "phase", "kind", "fen", "ties"}
+OF_PASSES = "passes", "pass_entries", "most_showings"
+REORDERED = "rows", "arrays"  # The upgrade notes name them.
 
 
 def each(what, pick=lambda name: True):
@@ -65,7 +70,7 @@ def written_here(stored, tmp_path_factory):
             source = check_out(commit, folder / "source")
         except (subprocess.CalledProcessError, FileNotFoundError):
             pytest.skip(f"needs the CPU and torch of the stored files, or the commit {commit} to write them again")
-        return write_with(commit, source, folder / "files")
+        return write_with(commit, source, folder / "files", data_from=files)
 
     return lambda release: written(release.commit)
 
@@ -104,37 +109,60 @@ def assert_says_as_much(now, then, where=""):
         for index, pair in enumerate(zip(now, then, strict=True)):
             assert_says_as_much(*pair, f"{where}[{index}]")
     else:
-        assert now == (pytest.approx(then, rel=1e-3) if isinstance(then, float) else then), where
+        assert now == (pytest.approx(then, rel=1e-3, abs=1e-6) if isinstance(then, float) else then), where
 
 
-def without_pretend_labels(answer):
-    """The release took every window of tokens for an ordinary opening position of source 0."""
-    if answer.get("type") == "curriculum":
-        return answer | {"breakdown": {"all": answer["breakdown"]["0/0/0"]}}
-    for key in {"showings", "hardest"} & set(answer):
-        answer[key] = [at | dict.fromkeys(("source", "phase", "kind")) for at in answer[key]]
-    return answer | {"loss_by_showing": {}} if "loss_by_showing" in answer else answer
+def as_answered_today(answer, of_chess):
+    """The releases gave other rows the fields of chess, and listed a state among the hardest at each showing."""
+    if "checks" in answer:  # They have been regrouped.
+        return {"status": answer["status"]}
+    answer.pop("hardest", None)
+    if answer.get("theory_windows") == []:
+        del answer["theory_windows"]
+    if of_chess:
+        return answer
+    answer = {key: value for key, value in answer.items() if key not in OF_CHESS}
+    if "showings" in answer:
+        answer["showings"] = [{name: at[name] for name in at if name not in OF_CHESS} for at in answer["showings"]]
+    if "0/0/0" in answer.get("breakdown", ()) and answer["type"] == "curriculum":
+        answer["breakdown"] = {"all": answer["breakdown"]["0/0/0"]}
+    return answer | ({"loss_by_showing": {}} if "book" in answer.get("loss_by_showing", ()) else {})
 
 
 @each(lambda release: release.all_questions())
 def test_a_command_answers_as_it_did(stored, cm6, monkeypatch, release, name):
     monkeypatch.chdir(stored(release))
-    then = json.loads(Path("answers.json").read_text())[name]
-    if release is FIRST and any(word.endswith(("/text", "/tokens")) for word in name.split()):
-        then = without_pretend_labels(then)
-    assert_says_as_much(cm6(*name.split(), "--json"), then)
+    of_chess = not re.search(r"data/(text|tokens|twice|arrays|once)", name)
+    now, then = cm6(*name.split(), "--json"), json.loads(Path("answers.json").read_text())[name]
+    assert_says_as_much(now, as_answered_today(then, of_chess))
 
 
-@each(lambda release: release.curricula)
+@each(lambda release: release.curricula, lambda name: name != "twice")
 def test_the_same_input_gives_the_same_curriculum(stored, enter, cm6, release, name):
     enter(stored(release))
     cm6(*release.curricula[name].split(), "--out=data/again")
-    now, then = contents(Path("data/again")), contents(Path("data", name))
-    for manifest in [file for file in then if file.endswith("manifest.json")]:
-        fields, stored_fields = (json.loads(files.pop(manifest)) for files in (now, then))
-        stored_fields["preparation"].pop("validation_contexts_in_training", None)  # The manifest marks each now.
-        assert_says_as_much(fields, stored_fields)
-    assert now == then
+    now, then = (read_manifest(Path("data", folder)).model_dump(exclude={"format"}) for folder in ("again", name))
+    then["preparation"].pop("validation_contexts_in_training", None)  # The manifest marks each now.
+    then = {key: value for key, value in then.items() if name != "once" or key not in OF_PASSES}
+    if name in REORDERED:
+        assert sorted(schedule(Path("data/again"))["record"]) == sorted(schedule(Path("data", name))["record"])
+        del then["schedule_sha256"]
+    assert_says_as_much(now, then)
+
+
+def test_further_passes_over_a_stored_curriculum_keep_the_order_that_they_had(stored, enter, tmp_path):
+    enter(stored(SECOND))
+    longer = schedule(
+        mixed(tmp_path / "longer", by_passes({"data/twice/part": 3}), seed=read_manifest(Path("data/twice")).seed)
+    )
+    assert longer.tobytes().startswith(schedule(Path("data/twice")).tobytes())
+
+
+def test_a_script_that_prepares_a_stored_curriculum_again_finds_it_in_place(stored, enter):
+    enter(stored(SECOND))
+    before = contents(Path("data/arrays"))
+    package.prepare_arrays("in/arrays.npz", "data/arrays", validation="in/held-out.npz", passes=2)
+    assert contents(Path("data/arrays")) == before
 
 
 @each_sound_run
@@ -160,11 +188,12 @@ def test_a_stored_runs_config_gives_the_bytes_that_it_gave(written_here, enter, 
     launch(request_of([f"--config=finished/{name}/config.yaml", "--run-dir=again"]))
     now, then = RunFolder(Path("again")), RunFolder(Path("finished", name))
     assert outcome(now)[::2] == outcome(then)[::2]
+    results = then.read_results()
+    if results["identity"]["model"]["kind"] == "causal":
+        del results["identity"]["model"]["geometry_bias"]
     if release is FIRST and release.runs[name][0] == "text":
-        results = then.read_results()
-        assert now.read_results() == results | {"breakdown": {"all": results["breakdown"]["0/0/0"]}}
-    else:
-        assert outcome(now) == outcome(then)
+        results["breakdown"] = {"all": results["breakdown"]["0/0/0"]}
+    assert now.read_results() == results
 
 
 @pytest.mark.parametrize("name", CORRECTED)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from benchmarks.job import is_alive, wait_for
-from cm6.data.folder import open_curriculum
+from cm6.data.opening import open_curriculum
 from tests.harness import Run
 
 

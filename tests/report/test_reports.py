@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from cm6.data.folder import open_curriculum
+from cm6.data.opening import open_curriculum
 from cm6.tables import table
 from cm6.train.learner import Learner
 from tests.harness import STEPS, contents, flip_bit
@@ -65,7 +65,7 @@ def test_replay_confirms_an_interval_and_writes_nothing(cm6, reference):
 
 
 def test_replay_finds_the_interval_that_went_wrong(cm6, nudged):
-    assert "first differs at step 13" in cm6("replay", nudged.path, "--to", 15, status=1)
+    assert "step 13 gives another loss" in cm6("replay", nudged.path, "--to", 15, status=1)
     assert "PASS" in cm6("replay", nudged.path, "--to", 20)
 
 

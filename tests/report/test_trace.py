@@ -2,7 +2,7 @@ import chess
 import pytest
 
 from cm6.chess.readers.lines import target_of
-from cm6.data.folder import open_curriculum
+from cm6.data.opening import open_curriculum
 from tests.chess.readers.play import read_games
 from tests.harness import STEPS, Run, flip_bit, spied
 
@@ -16,8 +16,8 @@ def test_a_step_lists_what_two_real_ranks_fed_to_the_model(cm6, run, data, tmp_p
     for step in range(1, STEPS + 1):
         fed = [
             (step, lane, state_of[tuple(x[:120])], tuple(y), loss)
-            for lane in range(4)
-            for x, y, loss in zip(*next(calls[lane // 2]), strict=True)
+            for lane in range(2)
+            for x, y, loss in zip(*next(calls[lane]), strict=True)
             if any(x)
         ]
         traced = cm6("trace", run.path, "--step", step, "--json")["showings"]
@@ -44,9 +44,9 @@ def test_a_state_shows_what_is_committed_what_is_not_and_what_will_never_come(cm
         showings = cm6("trace", run.path, "--state", state, "--json")["showings"]
         return [(at["showing"], at["step"], at["lane"], at["loss"] is not None, at["committed"]) for at in showings]
 
-    assert traced() == [(0, 4, 0, True, True), (1, 11, 2, True, True), (2, None, None, False, False)]
+    assert traced() == [(0, 4, 0, True, True), (1, 11, 1, True, True), (2, None, None, False, False)]
     flip_bit(run.checkpoint(12), run.checkpoint(12).read_bytes().index(b"order_hash"))
-    assert traced()[1] == (1, 11, 2, True, False)
+    assert traced()[1] == (1, 11, 1, True, False)
 
 
 def test_a_fen_finds_every_state_of_its_position_whatever_its_counters(cm6, trained):

@@ -42,7 +42,7 @@ def test_a_checkpoint_has_the_documented_keys(reference):
     checkpoint = torch.load(reference.checkpoint(15), weights_only=True)
     assert (checkpoint["format"], checkpoint["terminal"]) == ("cm6-curriculum-checkpoint-v1", False)
     assert checkpoint["deadline"] is None
-    assert [set(lane) for lane in checkpoint["rank_rng"]] == [{"python", "numpy", "torch", "cuda"}] * 4
+    assert [set(lane) for lane in checkpoint["rank_rng"]] == [{"python", "numpy", "torch", "cuda"}] * 2
     exposures = checkpoint["exposures"]
     assert {"counts_sha256", "order_hash"} < set(exposures)
     assert exposures["cursor"] == exposures["decision_exposures"] == exposures["counts"].sum() == 240
@@ -121,7 +121,7 @@ def test_another_runs_checkpoint_is_refused(paused, new_run):
 
 
 @pytest.mark.parametrize(
-    "setting", ["model.dropout=0.2", "train.lanes=2", "train.precision=bf16", "train.compile=true", "train.threads=2"]
+    "setting", ["model.dropout=0.2", "train.lanes=4", "train.precision=bf16", "train.compile=true", "train.threads=2"]
 )
 def test_a_changed_setting_is_refused_by_name(paused, setting):
     before = contents(paused.path)
@@ -132,8 +132,8 @@ def test_a_changed_setting_is_refused_by_name(paused, setting):
 
 ALTERATIONS = {
     "format is 'v0'": lambda checkpoint: checkpoint.update(format="v0"),
-    "rank_rng has 3 entries for 4 lanes": lambda checkpoint: checkpoint["rank_rng"].pop(),
-    "no numpy state for lane 2": lambda checkpoint: checkpoint["rank_rng"][2].pop("numpy"),
+    "rank_rng has 1 entries for 2 lanes": lambda checkpoint: checkpoint["rank_rng"].pop(),
+    "no numpy state for lane 1": lambda checkpoint: checkpoint["rank_rng"][1].pop("numpy"),
     "no cuda state for lane 0": lambda checkpoint: checkpoint["environment"].update(device="cuda (H100)"),
     "exposures.cursor": lambda checkpoint: checkpoint["exposures"].update(cursor=191),
     "exposures.counts ": lambda checkpoint: checkpoint["exposures"]["counts"][0].add_(1),

@@ -33,7 +33,7 @@ def test_a_gpu_run_from_before_its_kernels_were_fixed_carries_on_with_a_mark(ref
     checkpoint = read_checkpoint(reference.checkpoint(5))
     checkpoint["environment"] |= {"device": "cuda (H100)", "cm6": version}
     checkpoint["rank_rng"] = [state | {"cuda": state["torch"]} for state in checkpoint["rank_rng"]]
-    assert check_resumable(checkpoint, reference.load().run, checkpoint["environment"] | {"cm6": "0.3"}) == inexact
+    assert check_resumable(checkpoint, checkpoint["environment"] | {"cm6": "0.3"}, None, False) == inexact
 
 
 def again(run, *overrides, config=None, resume=None):
@@ -101,5 +101,4 @@ def test_a_users_task_is_not_inherited_since_a_folder_may_not_name_code(tmp_path
 def test_each_kind_has_its_own_defaults(kind, expected):
     config = load_config(None, [f"model.kind={kind}"])
     assert (config.train.optimizer, config.train.lr, config.train.precision, config.train.micro_batch) == expected
-    assert config.model.attention == "auto"
     assert kind != "hf" or config.train == load_config("hf").train

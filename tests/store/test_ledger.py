@@ -5,8 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from cm6.data.breakdown import scheduled_breakdown
-from cm6.data.folder import open_curriculum
+from cm6.data.opening import open_curriculum
 from cm6.errors import RunFailure
 from cm6.store.ledger import Ledger
 from cm6.train import prefetch
@@ -22,8 +21,8 @@ def feed_instead(monkeypatch, substitutes):
     ("substitutes", "message"),
     [
         ({100: 359}, "counts disagree with the schedule at cursor 160"),
-        ({100: 101, 101: 100}, "order_hash disagrees with the schedule at cursor 160"),
-        ({100: 140, 140: 100}, "order_hash disagrees with the schedule at cursor 160"),
+        ({100: 101, 101: 100}, "order_hash is not the schedule's at cursor 160"),
+        ({100: 140, 140: 100}, "order_hash is not the schedule's at cursor 160"),
     ],
     ids=["a wrong id", "two swapped in a lane", "two swapped between steps"],
 )
@@ -56,4 +55,11 @@ def test_no_state_passes_three_showings(data):
 
 
 def test_a_whole_run_has_seen_what_the_schedule_holds(reference, data):
-    assert reference.report["breakdown"] == scheduled_breakdown(open_curriculum(data))
+    curriculum = open_curriculum(data)
+    cells = np.array(
+        [f"{s}/{p}/{k}" for s, p, k in zip(curriculum.source, curriculum.phase, curriculum.kind, strict=True)]
+    )
+    shown = cells[curriculum.schedule["record"]]
+    for name, cell in reference.report["breakdown"].items():
+        assert (cell["unique_states"], cell["decision_exposures"]) == ((cells == name).sum(), (shown == name).sum())
+    assert set(cells) <= set(reference.report["breakdown"])

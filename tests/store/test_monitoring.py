@@ -17,13 +17,12 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tensorboard.plugins.custom_scalar import layout_pb2
 
 from benchmarks.job import wait_for
-from cm6.data.folder import open_curriculum
-from cm6.nn.trained import trained_model
+from cm6.data.opening import open_curriculum
 from cm6.store.checkpoint import read_checkpoint
-from cm6.store.weights import load_weights
-from cm6.train import pace, setup
+from cm6.train import observer, setup
+from cm6.train.tasks import Trained
 from cm6.train.training import Training
-from tests.harness import ENTRIES, STEPS, Run
+from tests.harness import ENTRIES, STEPS, Run, logits
 
 
 def events_of(run):
@@ -110,7 +109,7 @@ def test_the_accuracy_of_the_slices_adds_up_to_the_whole(trained):
 
 
 def test_every_chart_of_the_layout_has_a_line_and_the_config_is_there(run, monkeypatch):
-    for module in (pace, setup):
+    for module in (observer, setup):
         monkeypatch.setattr(module, "peak_flops", lambda hardware, team: 1e12)
     events = events_of(run.train("run.probe_every=500"))
     layout = layout_pb2.Layout.FromString(events.Tensors("custom_scalars__config__")[0].tensor_proto.string_val[0])
@@ -118,7 +117,7 @@ def test_every_chart_of_the_layout_has_a_line_and_the_config_is_there(run, monke
     assert len(charts) == 23
     for chart in charts:
         assert any(re.match(chart.multiline.tag[0], tag) for tag in events.Tags()["scalars"]), chart.title
-    assert b"micro_batch: 4" in events.Tensors("config/text_summary")[0].tensor_proto.string_val[0]
+    assert b"micro_batch: 8" in events.Tensors("config/text_summary")[0].tensor_proto.string_val[0]
     assert b"showing 1: steps 11 to 13" in events.Tensors("theory_windows/text_summary")[0].tensor_proto.string_val[0]
 
 
@@ -142,15 +141,15 @@ def test_probes_come_at_the_edges_of_each_window_and_change_nothing(new_run, ref
 
 def test_the_probe_counts_any_tie_as_right(trained):
     run = trained()
-    curriculum, model = open_curriculum(run.data), trained_model(load_weights(run.path))
+    curriculum, model = open_curriculum(run.data), Trained(run.path).built()
     losses, right, first_right = [], [], []
     for state in np.flatnonzero(curriculum.kind == 1):
         ties = curriculum.ties_of(state).tolist()
-        logits = model(torch.tensor([curriculum.x[state, :120].tolist() + tie[:2] for tie in ties]))
-        chances = [row.softmax(1)[range(3), tie].prod() for row, tie in zip(logits, ties, strict=True)]
+        found = logits(model, torch.tensor([curriculum.x[state, :120].tolist() + tie[:2] for tie in ties]))
+        chances = [row.softmax(1)[range(3), tie].prod() for row, tie in zip(found, ties, strict=True)]
         losses.append(-np.log(sum(chances).item()) / 3)
-        right.append(any(row.argmax(1).tolist() == tie for row, tie in zip(logits, ties, strict=True)))
-        first_right.append(logits[0].argmax(1).tolist() == ties[0])
+        right.append(any(row.argmax(1).tolist() == tie for row, tie in zip(found, ties, strict=True)))
+        first_right.append(found[0].argmax(1).tolist() == ties[0])
     assert right != first_right
     expected = {"states": len(right), "loss": np.mean(losses), "accuracy": np.mean(right)}
     assert run.newest()["metrics"]["probes"][run.state[1]]["book"] == pytest.approx(expected, rel=1e-4)

@@ -14,11 +14,11 @@ import pytest
 from benchmarks.job import CHECKOUT
 from benchmarks.warm import WARM
 from cm6 import files
-from cm6.chess.model.board import BoardModel
-from cm6.data.folder import open_curriculum
+from cm6.chess.model.board import BoardTask
+from cm6.data.opening import open_curriculum
 from cm6.errors import RunFailure
-from cm6.store import saver
 from cm6.store.checkpoint import content_hash, read_checkpoint
+from cm6.train import keeper as saver
 from cm6.train.learner import Learner
 from cm6.train.training import Training
 from tests.api.conftest import TASKS
@@ -186,16 +186,16 @@ def test_a_disk_that_really_fills_up_costs_only_the_unsaved_steps(run, reference
 
 
 def test_a_non_finite_loss_names_its_step_and_state_and_reaches_no_checkpoint(run, data, monkeypatch):
-    predict, calls = BoardModel.predict, itertools.count()
+    predict, calls = BoardTask.predict, itertools.count()
 
     def poisoned(model, h, x):
         logits = predict(model, h, x)
-        if run.checkpoint_steps() and next(calls) == 4 * 7 + 1:  # after the task's trial: step 8, lane 1
+        if run.checkpoint_steps() and next(calls) == 2 * 7 + 1:  # after the task's trial: step 8, lane 1
             logits[2] = logits[2] * float("nan")
         return logits
 
-    monkeypatch.setattr(BoardModel, "predict", poisoned)
-    state = open_curriculum(data).schedule["record"][7 * 16 + 4 + 2]
+    monkeypatch.setattr(BoardTask, "predict", poisoned)
+    state = open_curriculum(data).schedule["record"][7 * 16 + 8 + 2]
     with pytest.raises(RunFailure, match=rf"loss is not finite at step 8, on states {state}\. "):
         run.train("run.log_every=1000")
     assert (run.state, run.checkpoint_steps()) == (("failed", 5), [0, 5])

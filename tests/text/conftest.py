@@ -28,5 +28,11 @@ def corpus(tmp_path_factory):
 @pytest.fixture(scope="session")
 def text_run(corpus):
     """No test changes it."""
-    settings = "model.kind=causal", "train.lanes=2", "train.lr=0.03", "train.warmup_steps=0", "run.checkpoint_every=2"
+    settings = (
+        "model.kind=causal",
+        "train.micro_batch=4",
+        "train.lr=0.03",
+        "train.warmup_steps=0",
+        "run.checkpoint_every=2",
+    )
     return Run(corpus.parent / "run", corpus, settings).train()

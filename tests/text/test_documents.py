@@ -12,7 +12,7 @@ import pyarrow.parquet
 import pytest
 import zstandard
 
-from cm6.data.folder import open_curriculum
+from cm6.data.opening import open_curriculum
 from cm6.text import documents as reading
 from cm6.text import tokenizing
 from tests.harness import Tamper, contents
@@ -112,7 +112,7 @@ def test_files_of_one_name_are_told_apart(prepare):
 
 BAD = {
     "it opens an array": ("a.json", json.dumps(DOCUMENTS, indent=2)),
-    "all but Parquet may have .gz": ("a.parquet.gz", ""),
+    "is no file that ends": ("a.parquet.gz", ""),
     "a.jsonl, line 61 is not JSON": ("a.jsonl", LINES + b'{"text": "cut o'),
     "a.json, line 1 is no JSON object": ("a.json", json.dumps(DOCUMENTS)),
     "line 2 has no field 'text'. Its fields are: body, url.": ("a.jsonl", '\n{"body": "ka", "url": 1}'),

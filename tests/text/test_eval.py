@@ -9,8 +9,8 @@ import torch
 import transformers
 
 from cm6 import Run as Opened
-from cm6.text import limits
-from tests.harness import DEVICES, Run, flip_bit
+from cm6.text import scoring
+from tests.harness import DEVICES, Run, flip_bit, logits
 from tests.text.corpora import (
     PLANTED,
     jsonl,
@@ -41,7 +41,7 @@ def test_each_token_is_scored_once_behind_half_a_block_or_all_that_it_has(scored
         expected, last = [], len(tokens) - 1
         for target in range(1, len(tokens)):
             start = 0 if target <= 16 else min(last, -(-target // 8) * 8) - 16
-            expected.append(-model(tokens[None, start:target])[0, -1].log_softmax(0)[tokens[target]].item())
+            expected.append(-logits(model, tokens[None, start:target])[0, -1].log_softmax(0)[tokens[target]].item())
         assert document["token_losses"] == pytest.approx(expected, abs=1e-4)
         assert document["perplexity"] == pytest.approx(math.exp(sum(expected) / last), rel=1e-4)
         assert document["bits_per_byte"] == pytest.approx(sum(expected) / math.log(2) / len(text.encode()), rel=1e-4)
@@ -97,9 +97,8 @@ def test_eval_refuses_what_it_cant_score(cm6, scored, text_run, reference, monke
     assert "no document with any text" in scored(text_run.path, {"a": ""}, status=2)
     assert "--theory does not go with" in scored(text_run.path, {"a": "ka"}, "--theory", status=2)
     assert "needs a run's folder" in scored(text_run.checkpoint(0), {"a": "ka"}, "--every-checkpoint", status=2)
-    assert "--by-token goes only with" in cm6("eval", text_run.path, "--by-token", status=2)
-    assert "--documents" in cm6("eval", text_run.path, status=2)
-    monkeypatch.setattr(limits, "MAX_SCORED_DOCUMENT", 3)
+    assert "--by-token does not go with" in cm6("eval", text_run.path, "--by-token", status=2)
+    monkeypatch.setattr(scoring, "_LONGEST", 3)
     assert "'a' is past what" in scored(text_run.path, {"a": "kato"}, status=2)
 
 
@@ -124,7 +123,7 @@ def test_the_causal_model_is_a_gpt2_to_transformers(cm6, text_run, text_data, tm
     tokens = torch.randint(20, (3, 8), generator=torch.Generator().manual_seed(0))
     theirs, loading = transformers.AutoModelForCausalLM.from_pretrained(out, output_loading_info=True)
     assert not any(loading.values())
-    torch.testing.assert_close(theirs(tokens).logits, Opened(run.path).model()(tokens))
+    torch.testing.assert_close(theirs(tokens).logits, logits(Opened(run.path).model(), tokens))
     (answer,) = transformers.pipeline("text-generation", out, device="cpu")("the t", max_new_tokens=3, do_sample=False)
     ours = cm6("sample", run.path, "--prompt=the t", "--tokens=3", "--temperature=0", "--json")
     assert answer["generated_text"] == ours["text"]

@@ -10,7 +10,7 @@ import transformers
 
 from benchmarks.job import wait_for
 from cm6 import Run as Opened
-from cm6.data.folder import open_curriculum
+from cm6.data.opening import open_curriculum
 from cm6.errors import UserError
 from cm6.files import sha256_file
 from cm6.store.checkpoint import read_checkpoint
@@ -148,7 +148,7 @@ def test_an_export_warns_if_transformers_would_tokenize_otherwise(corpus, tuned,
     config = LLAMA.replace("llama", "qwen2, num_key_value_heads: 1, pad_token_id: null")
     run = Run(tmp_path / "run", corpus, (*HF, "train.max_steps=1", f"model.options.config={config}")).train()
     for one, warned in ((run, True), (tuned, False)):
-        export_hf(load_weights(one.path), tmp_path / str(warned))
+        export_hf(one.path, tmp_path / str(warned))
         assert ("AutoTokenizer" in capsys.readouterr().err) == warned
 
 
@@ -227,7 +227,7 @@ REFUSED = {
     "has no config.json": ({}, lose("config.json"), ()),
     "gpt2 has no 'layers'": ({}, None, ("config={layers: 1}",)),
     "may name no code": ({}, None, ("config={attn_implementation: acme/kernel}",)),
-    "model.options.nmae: Extra": ({}, None, ("nmae=a",)),
+    "model.options.nmae: unknown key": ({}, None, ("nmae=a",)),
     "needs model.options.name": ({}, None, ("name=",)),
     "sees later tokens": ({}, None, ("name=", f"config={BERT}")),
     "can't build or run qwen2": ({}, None, ("name=", f"config={LLAMA.replace('llama', 'qwen2')}")),

@@ -10,9 +10,8 @@ import pytest
 
 from cm6.data.gate import open_verified
 from cm6.data.gather import gather
-from cm6.text.prepare import prepare_tokens
-from cm6.text.shards import DTYPES
-from cm6.text.widths import misfit
+from cm6.text.token_files import DTYPES, misfit
+from cm6.text.tokens import prepare_tokens
 
 LLMC = {"uint16": (20240520, 1), "uint32": (20240801, 7)}
 NAMES = ("fineweb_{}_{:06d}", "{}{}", "fineweb10B-{}-{}-of-12", "{}.{}")
@@ -106,7 +105,7 @@ def test_any_width_header_and_sharding_gives_the_same_windows(folder, tmp_path, 
     starts = np.arange(0, len(streams["train"]) - block, stride)
     np.random.RandomState(seed).shuffle(starts)
     places, rows = starts[:, None] + np.arange(block), gather(curriculum, np.arange(len(starts)))
-    np.testing.assert_equal((rows.x, rows.y), (streams["train"][places], streams["train"][places + 1]))
+    np.testing.assert_equal((rows.rows["x"], rows.rows["y"]), (streams["train"][places], streams["train"][places + 1]))
     np.testing.assert_equal(np.load(tmp_path / "out/val_tokens.npy"), streams["val"])
 
 

@@ -7,14 +7,18 @@ import pytest
 
 from cm6.data.gather import gather
 from cm6.errors import UserError
-from cm6.store.weights import load_weights
-from cm6.text import limits, windows
-from cm6.text.prepare import prepare_tokens
+from cm6.text import cutting, windows
 from cm6.text.sample import sample
+from cm6.text.tokens import prepare_tokens
+from cm6.train.tasks import Trained
 from tests.harness import Run, Tamper, contents
 
 VECTORS = json.loads((Path(__file__).parent.parent / "vectors/windows.json").read_text())
 TEXT = "Ein Fräulein stand am Meere\nund seufzte lang und bang. ♞\n" * 10
+
+
+def text_of(rows, tokens):
+    return "".join(rows.alphabet[token] for token in tokens)
 
 
 @pytest.fixture
@@ -38,10 +42,10 @@ def test_windows_start_where_the_reference_says(prepare, stream, case, order):
         assert "has 8 tokens, and one window needs 9" in prepare(stream(case["tokens"]), *flags, status=2)
         return
     curriculum = prepare(stream(case["tokens"]), *flags)
-    rows = gather(curriculum, np.arange(len(curriculum.schedule)))
-    assert rows.x.tolist() == [list(range(start, start + 8)) for start in case[order]]
-    assert (rows.y == rows.x + 1).all()
-    assert (rows.ids * case["stride"]).tolist() == case[order]
+    found = gather(curriculum, np.arange(len(curriculum.schedule)))
+    assert found.rows["x"].tolist() == [list(range(start, start + 8)) for start in case[order]]
+    assert (found.rows["y"] == found.rows["x"] + 1).all()
+    assert (found.ids * case["stride"]).tolist() == case[order]
     assert curriculum.val_y.ravel().tolist() == list(range(1, 17))
 
 
@@ -58,8 +62,8 @@ def test_a_text_is_split_by_characters_with_its_last_tenth_held_out(prepare, tmp
     curriculum = prepare(tmp_path / "a.txt")
     rows, cut = curriculum.manifest.rows, len(TEXT) * 9 // 10
     assert rows.alphabet == "".join(sorted(set(TEXT)))
-    assert rows.text_of(curriculum.x.ravel()) == TEXT[: (cut - 1) // 8 * 8]
-    assert rows.text_of(curriculum.val_x.ravel()) == TEXT[cut:][:56]
+    assert text_of(rows, curriculum.x.ravel()) == TEXT[: (cut - 1) // 8 * 8]
+    assert text_of(rows, curriculum.val_x.ravel()) == TEXT[cut:][:56]
     assert prepare(tmp_path / "notepad.txt", out="other").manifest.hashes() == curriculum.manifest.hashes()
 
 
@@ -69,7 +73,7 @@ def test_nanogpts_table_of_characters_is_read_but_no_pickled_code(prepare, strea
     assert "it asks for builtins.print" in prepare(meta.parent, status=2)
     meta.write_bytes(pickle.dumps({"vocab_size": 60, "itos": {token: chr(65 + token) for token in range(60)}}))
     rows = prepare(meta.parent).manifest.rows
-    assert (rows.vocabulary, rows.text_of([0, 1, 2])) == (60, "ABC")
+    assert (rows.vocabulary, text_of(rows, [0, 1, 2])) == (60, "ABC")
 
 
 @pytest.mark.parametrize(
@@ -115,7 +119,7 @@ def test_a_text_may_have_more_than_65536_different_characters(prepare, tmp_path)
     text = "".join(map(chr, range(0x20000, 0x20000 + 80_000)))
     (tmp_path / "a.txt").write_text(text)
     curriculum = prepare(tmp_path / "a.txt")
-    assert curriculum.manifest.rows.text_of(curriculum.val_y[-1]) == text[-15:-7]
+    assert text_of(curriculum.manifest.rows, curriculum.val_y[-1]) == text[-15:-7]
 
 
 @pytest.mark.parametrize(
@@ -135,7 +139,7 @@ def test_preparing_refuses_a_value_past_its_limit(stream, tmp_path, name, value)
 
 
 def test_too_many_windows_for_the_limit_or_for_memory_name_the_stride(prepare, stream, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_WINDOWS", 41)
+    monkeypatch.setattr(cutting, "_MOST_WINDOWS", 41)
     monkeypatch.setattr(windows, "window_order", lambda *arguments: np.empty(2**60, np.uint8))
     folder = stream()
     assert "42 windows, and the most is 41. Raise --stride" in prepare(folder, "--stride", 1, status=2)
@@ -179,13 +183,12 @@ def test_sampling_follows_its_seed_top_k_and_loop_budget(poet, cm6):
         *(("temperature", value) for value in (-1, 1001, float("nan"))),
         *(("top_k", value) for value in (0, -1, 2**21 + 1)),
         *(("seed", value) for value in (-1, 2**63)),
-        ("loops", 10**12),
     ],
 )
 def test_sampling_refuses_a_value_past_its_limit(poet, name, value):
-    options = {"prompt": None, "tokens": 1, "temperature": 1, "top_k": None, "seed": 0, "loops": None, name: value}
+    options = {"prompt": None, "tokens": 1, "temperature": 1, "top_k": None, "seed": 0, name: value}
     with pytest.raises(UserError, match=f"--{name.replace('_', '-')} must be"):
-        sample(load_weights(poet.path), **options)
+        sample(Trained(poet.path), **options)
 
 
 SMALL = "model.kind=causal", "model.layers=1", "train.lanes=1", "train.max_steps=2", "train.warmup_steps=1"
@@ -217,17 +220,14 @@ def test_a_padded_vocabulary_samples_only_tokens_that_have_a_character(prepare, 
 
 def test_a_run_on_text_can_be_traced_and_inspected(poet, cm6, tmp_path):
     (showing,) = cm6("trace", poet.path, "--state", 3, "--json")["showings"]
-    assert (showing["target"], showing["origin"], showing["fen"]) == (
-        "uckle my",
-        {"file": "rhyme.txt", "token": 9},
-        None,
-    )
+    assert (showing["target"], showing["origin"]) == ("uckle my", {"file": "rhyme.txt", "token": 9})
+    assert not {"fen", "ties", "source", "phase", "kind"} & set(showing)
     assert "rhyme.txt, token" in cm6("inspect", poet.path, "--html", tmp_path / "report.html")
 
 
 def test_commands_for_the_other_kind_of_model_say_so(poet, reference, cm6):
     assert "trained on decisions" in cm6("sample", reference.path, status=2)
     assert "which the training text lacks" in cm6("sample", poet.path, "--prompt", "Z", status=2)
-    assert "is for the layout 'tokens'" in cm6("eval", poet.path, status=2)
+    assert "This model is for tokens" in cm6("eval", poet.path, "--theory", status=2)
     assert "use --step or --state" in cm6("trace", poet.path, "--fen", "8/8 w - -", status=2)
     assert "for token windows" in cm6("export", poet.path, "--onnx", status=2)

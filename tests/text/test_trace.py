@@ -2,14 +2,14 @@
 
 import random
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from cm6.data.folder import open_curriculum
-from cm6.text import search
+from cm6.data.opening import open_curriculum
+from cm6.text import finding
 from cm6.text.tokenizing import prepare_text
-from cm6.text.trace import states_of_document, states_of_text
 from tests.harness import Run
 from tests.text.corpora import (
     END,
@@ -29,13 +29,18 @@ def prepared(folder, documents, kind="bytes", **options):
     return open_curriculum(folder / "data")
 
 
+def states_of_text(curriculum, text):
+    found = finding.trace_text(SimpleNamespace(curriculum=curriculum), text)
+    return found.states, found.report
+
+
 def windows_with(curriculum, tokens):
     return [state for state in range(curriculum.states) if tokens & set(range(s := state * curriculum.stride, s + 8))]
 
 
 @pytest.mark.parametrize(("kind", "stride"), list(zip(KINDS, (7, 3, 11, 7), strict=True)))
 def test_any_substring_is_found_in_exactly_the_windows_that_have_some_of_it(tmp_path, monkeypatch, kind, stride):
-    monkeypatch.setattr(search, "_CHUNK", 50)
+    monkeypatch.setattr(finding, "_TOKENS", 50)
     documents, rng = some_documents(25), random.Random(0)
     curriculum = prepared(tmp_path, documents, kind, stride=stride)
     offsets = [tokenizer_of(kind).encode(one["text"]).offsets for one in documents]
@@ -61,9 +66,9 @@ def test_any_substring_is_found_in_exactly_the_windows_that_have_some_of_it(tmp_
         assert report["occurrences"] == {"training": len(found), "validation": 0}, string
         assert states.tolist() == windows_with(curriculum, set().union(*found) - texts_space), string
     for one, first, stop in zip(documents, starts, starts[1:], strict=False):
-        assert states_of_document(curriculum, one["id"])[0].tolist() == windows_with(
-            curriculum, {*range(first, stop - 1)}
-        )
+        assert finding.trace_document(
+            SimpleNamespace(curriculum=curriculum), one["id"]
+        ).states.tolist() == windows_with(curriculum, {*range(first, stop - 1)})
 
 
 def test_no_match_spans_two_documents_or_takes_an_end_token_for_its_spelling(tmp_path):

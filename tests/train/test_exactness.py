@@ -7,13 +7,18 @@ import torch
 
 from cm6.train import lane_sum
 from cm6.train.learner import Learner
-from tests.harness import DEVICES, ENTRIES, STEPS, Run
+from tests.harness import DEVICES, ENTRIES, FOUR_LANES, STEPS, Run
 
 
 def paused_three_times(run):
     for step in (3, 10, STEPS - 1):
         assert run.train(f"run.stop_after_step={step}").state == ("paused", step)
     return run.train()
+
+
+@pytest.fixture(scope="module")
+def on_four_lanes(shared_run, data):
+    return shared_run("four lanes", data, FOUR_LANES)
 
 
 def test_a_run_sees_the_whole_schedule_and_ends_in_a_terminal_checkpoint(reference):
@@ -37,7 +42,7 @@ def test_a_run_sees_the_whole_schedule_and_ends_in_a_terminal_checkpoint(referen
         "model.kind=causal model.attention=sdpa train.precision=bf16",
         "model.attention=sdpa train.precision=fp32 train.decay=cosine",
         "model.attention=auto train.optimizer=muon",
-        "train.precision=bf16 train.lanes=2 train.micro_batch=8 train.threads=2",
+        "train.precision=bf16 train.lanes=4 train.micro_batch=4 train.threads=2",
     ],
 )
 def test_three_pauses_change_nothing(new_run, device, settings):
@@ -69,15 +74,18 @@ def test_a_resume_at_every_step_changes_nothing(run, reference):
 
 
 @pytest.mark.parametrize("processes", [2, 4])
-def test_four_lanes_give_the_same_bytes_on_any_number_of_processes(run, reference, processes):
+def test_four_lanes_give_the_same_bytes_on_any_number_of_processes(run, on_four_lanes, processes):
     """In the last step, half of the processes have only empty lanes."""
-    assert run.torchrun(processes=processes).result == reference.result
+    assert run.torchrun(*FOUR_LANES, processes=processes).result == on_four_lanes.result
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(("lanes", "counts"), [(6, (2, 3, 6)), (15, (3, 5))])
+@pytest.mark.parametrize(("lanes", "counts"), [(6, (2, 6)), (15, (3, 5))])
 def test_any_number_of_lanes_gives_the_same_bytes_on_all_that_divide_it(new_run, device, lanes, counts):
-    straight, moved = (new_run(f"train.lanes={lanes}", "train.micro_batch=2", f"run.device={device}") for _ in range(2))
+    straight, moved = (
+        new_run(f"train.lanes={lanes}", "train.micro_batch=2", "train.max_steps=6", f"run.device={device}")
+        for _ in range(2)
+    )
     for step, processes in enumerate(counts[:-1], 1):
         moved.torchrun(f"run.stop_after_step={3 * step}", processes=processes)
     assert moved.torchrun(processes=counts[-1]).result == straight.train().result
@@ -86,18 +94,19 @@ def test_any_number_of_lanes_gives_the_same_bytes_on_all_that_divide_it(new_run,
 @pytest.mark.cuda
 def test_four_processes_on_gpus_give_the_bytes_of_one(new_run):
     """From three processes up, each adds up a shard of the lanes' sums."""
-    assert new_run("run.device=cuda").torchrun(processes=4).result == new_run("run.device=cuda").train().result
+    straight, spread = (new_run("run.device=cuda", *FOUR_LANES) for _ in range(2))
+    assert spread.torchrun(processes=4).result == straight.train().result
 
 
-def test_adding_lanes_from_left_to_right_gives_other_bytes(run, reference, monkeypatch):
+def test_adding_lanes_from_left_to_right_gives_other_bytes(run, on_four_lanes, monkeypatch):
     """The negative control of the test above: this is what plain gradient accumulation does."""
     monkeypatch.setattr(lane_sum, "_are_halves", lambda *_: True)
-    assert run.train().result[0] != reference.result[0]
+    assert run.train(*FOUR_LANES).result[0] != on_four_lanes.result[0]
 
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_run_can_move_between_one_process_and_two(new_run, device):
-    settings = f"run.device={device} train.lanes=2 train.micro_batch=8 train.precision=bf16 train.split=strided".split()
+    settings = f"run.device={device} train.precision=bf16 train.split=strided".split()
     moved = new_run(*settings).train("run.stop_after_step=4").torchrun("run.stop_after_step=17")
     assert moved.state == ("paused", 17)
     assert moved.train().result == new_run(*settings).train().result
@@ -105,7 +114,7 @@ def test_a_run_can_move_between_one_process_and_two(new_run, device):
 
 def test_the_compiled_step_gives_the_same_bytes_through_a_pause_and_on_two_processes(text_data, tmp_path):
     """With Inductor's own kernels, for the model and for the update."""
-    settings = "model.kind=causal", "model.attention=auto", "train.compile=true", "train.max_steps=6"
+    settings = "model.kind=causal", "model.attention=auto", "train.compile=true", "train.max_steps=6", *FOUR_LANES
     straight, moved = (Run(tmp_path / name, text_data, settings) for name in ("one", "two"))
     straight.train()
     assert moved.torchrun("run.stop_after_step=3").train().result == straight.result

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.harness import Run
+from tests.harness import FOUR_LANES, Run
 
 # The first step's loss, the mean over all steps, and the last validation loss.
 GOLDEN = {
@@ -23,7 +23,9 @@ SETTINGS = {
 
 
 def losses(folder, data, *settings):
-    run = Run(folder, data, ("model.dropout=0", "train.optimizer=adamw", "train.lr=0.01", *settings)).train()
+    run = Run(
+        folder, data, ("model.dropout=0", "train.optimizer=adamw", "train.lr=0.01", *FOUR_LANES, *settings)
+    ).train()
     steps = run.newest()["metrics"]["steps"]["loss"]
     return steps[0].item(), steps.mean().item(), run.report["metrics"]["validation"]["all"]["loss"]
 

@@ -111,7 +111,7 @@ def test_a_file_cut_short_under_a_run_is_named_and_the_run_resumes(own_data, ref
     run, path = Run(tmp_path / "run", own_data), own_data / "x.npy"
     right = path.read_bytes()
     with run.start(fault=["hold", 7, str(tmp_path / "go")]) as job:
-        wait_for(run.checkpoint(5).exists, "a save")
+        wait_for((tmp_path / "held").exists, "the hold")
         path.write_bytes(b"")
         (tmp_path / "go").touch()
         assert job.wait() == 1
@@ -124,7 +124,7 @@ def test_a_file_cut_short_under_a_run_is_named_and_the_run_resumes(own_data, ref
 @pytest.mark.parametrize("emptied", [False, True], ids=["removed", "emptied"])
 def test_a_suspended_launch_writes_nothing_into_the_run_that_took_its_place(run, tmp_path, emptied):
     with run.start(fault=["hold", 7, str(tmp_path / "go")]) as job:
-        wait_for(run.checkpoint(5).exists, "a save")
+        wait_for((tmp_path / "held").exists, "the hold")
         if emptied:
             for part in list(run.path.iterdir()):
                 part.rename(tmp_path / part.name)

@@ -12,9 +12,9 @@ from benchmarks.job import CHECKOUT
 from cm6 import Run as Opened
 from cm6 import prepare_arrays
 from cm6.errors import RunFailure, UserError
-from cm6.store.notes import note_of
+from cm6.store.checkpoint import note_of
 from cm6.train.optimizer import Update
-from cm6.train.seams import Seam
+from cm6.train.start import Seam
 from cm6.verify.chain import verify
 from tests.api.tasks import some_arrays
 from tests.harness import DEVICES, STEPS, Run, contents, flip_bit

@@ -16,7 +16,7 @@ from cm6.train.setup import set_up
 from cm6.train.tasks import build_task
 from cm6.train.team import join_team
 from cm6.train.training import Training
-from tests.harness import DEVICES, ENTRIES, STEPS
+from tests.harness import DEVICES, ENTRIES, STEPS, logits
 
 
 @contextmanager
@@ -29,7 +29,7 @@ def training_of(config):
 @pytest.mark.parametrize("kind", ["board", "causal"])
 @pytest.mark.parametrize("micro_batch", [4, 17, 179])
 def test_a_short_last_step_with_an_empty_lane_has_the_gradient_of_one_batch(run, device, kind, micro_batch):
-    settings = f"model.kind={kind} train.micro_batch={micro_batch} run.device={device}".split()
+    settings = f"model.kind={kind} train.lanes=4 train.micro_batch={micro_batch} run.device={device}".split()
     config = run.load(*settings, "model.dropout=0", "train.clip_norm=", "train.optimizer=muon", "train.precision=fp32")
     with training_of(config) as training:
         setup, learner = training.setup, training.learner
@@ -41,7 +41,7 @@ def test_a_short_last_step_with_an_empty_lane_has_the_gradient_of_one_batch(run,
     assert (setup.plan.entries(last) == EMPTY).all(axis=1).any()
     plain = build_task(config.model, setup.curriculum.manifest.rows, config.train.seed)
     x, y = (torch.tensor(slots.astype(int)) for slots in rows.values())
-    functional.cross_entropy(plain(x).flatten(0, 1), y.flatten()).backward()
+    functional.cross_entropy(logits(plain, x).flatten(0, 1), y.flatten()).backward()
     for ours, expected in zip(learner.task.parameters(), plain.parameters(), strict=True):
         torch.testing.assert_close(ours.grad.cpu(), expected.grad)
 
@@ -66,9 +66,9 @@ def test_validation_equals_scoring_one_state_at_a_time(reference):
     model.load_state_dict(reference.newest()["model"])
     losses, hits = [], []
     for x, y in zip(curriculum.val_x.tolist(), curriculum.val_y.tolist(), strict=True):
-        logits = model(torch.tensor([x]))[0]
-        losses.append(functional.cross_entropy(logits, torch.tensor(y)).item())
-        hits.append(logits.argmax(1).tolist() == y)
+        found = logits(model, torch.tensor([x]))[0]
+        losses.append(functional.cross_entropy(found, torch.tensor(y)).item())
+        hits.append(found.argmax(1).tolist() == y)
     expected = {"states": 30, "loss": pytest.approx(np.mean(losses)), "accuracy": np.mean(hits)}
     assert reference.report["metrics"]["validation"]["all"] == expected
 

@@ -7,8 +7,7 @@ from functools import partial
 import chess
 import numpy as np
 
-from cm6.audit.files import Fault, chunks, forbid
-from cm6.chess.audit.packed import position_slots
+from cm6.audit.checking import Fault, chunks, forbid
 from cm6.data.manifest import Manifest
 from cm6.parallel import worker_processes
 from cm6.types import Array, Rows
@@ -51,16 +50,15 @@ def check_legality(arrays: Rows, manifest: Manifest, full: bool, worker_count: i
         groups = [np.sort(rng.choice(ids, min(_SAMPLE, len(ids)), replace=False)) for ids in groups]
 
     def slots(prefix: str, ids: Array) -> Array:
-        return arrays[f"{prefix}x"][ids] if "x" in arrays else position_slots(arrays[f"{prefix}context"][ids])
+        return arrays[f"{prefix}x"][ids] if "x" in arrays else _position_slots(arrays[f"{prefix}context"][ids])
 
     def jobs() -> Iterator[partial[None]]:
         for ids in _batches(np.concatenate(groups[:2])):
             targets = [ties[offsets[state] : offsets[state + 1]].tolist() for state in ids]
             yield partial(_check_moves, "state", ids, slots("", ids), targets)
         for ids in _batches(groups[2]):
-            yield partial(
-                _check_moves, "validation state", ids, slots("val_", ids), arrays["val_y"][ids, None].tolist()
-            )
+            targets = arrays["val_y"][ids, None].tolist()
+            yield partial(_check_moves, "validation state", ids, slots("val_", ids), targets)
 
     with worker_processes(worker_count) as workers:
         for _ in workers.run(jobs()):
@@ -97,3 +95,9 @@ def _fen(row: list[int]) -> str:
     placement = re.sub(r"\.+", lambda empty: str(len(empty[0])), ranks)
     turn, file = _TURNS[row[64]], _FILES[row[66]]
     return f"{placement} {turn} {_RIGHTS[row[65]]} {file if file == '-' else file + {'w': '6', 'b': '3'}[turn]}"
+
+
+def _position_slots(rows: Array) -> Array:
+    """The first 67 slots of cm6-chess-v1."""
+    squares = np.stack([rows[:, :32] % 16, rows[:, :32] // 16], axis=2).reshape(-1, 64)
+    return np.column_stack([70 + squares, [82, 84, 100] + rows[:, 32:35]])

@@ -1,21 +1,59 @@
-"""The checks that hold for any curriculum of decisions: arrays, labels, rows, ties, balance and totals."""
+"""The checks of a curriculum of decisions: its arrays, each state's showings, and their spacing."""
 
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from cm6.audit.files import Fault, chunks, forbid, load_array, load_schedule, require_summary
+from cm6.audit.checking import Fault, NamedCheck, check_mixing, chunks, first_pass, forbid, load_array, require_totals
 from cm6.data.manifest import Manifest
 from cm6.types import Array, Rows
 
 PACKED = "cm6-chess-v2"
+
+# Of a packed context: the side to move, castling, en passant, fifty moves, repetitions, ratings, clock, source.
+_LEAST = np.array([1, 1, 1, 1, 1, 0, 0, 0, 1], np.uint8)
+_MOST = np.array([2, 16, 9, 101, 3, 81, 81, 23, 2], np.uint8)
+
+
+def checks(folder: Path, manifest: Manifest, full: bool, workers: int | None) -> Iterator[NamedCheck]:
+    arrays: Rows = {}
+    own = manifest.rows.layout in ("cm6-chess-v1", PACKED)
+
+    def check_arrays() -> str:
+        arrays.update(load_arrays(folder, manifest))
+        return "types and lengths agree with the manifest"
+
+    def ordinary_of(source: int, ids: Array) -> Array:
+        return ids[(arrays["kind"][ids] == 0) & (arrays["source"][ids] == source)]
+
+    yield "arrays", check_arrays
+    named = {
+        "labels": check_labels,
+        "rows": _check_packed_rows if manifest.rows.layout == PACKED else check_rows,
+        "ties": check_ties,
+        "balance": check_balance,
+        "showings": check_showings,
+        "spacing": check_spacing,
+        "summary": check_summary,
+    }
+    yield from ((name, partial(check, arrays, manifest)) for name, check in named.items())
+    games = ("games", lambda ids: arrays["origin"][ids][["file", "game"]]) if own else None
+    pools = [partial(ordinary_of, source) for source in range(2)]
+    yield "mixing", partial(check_mixing, arrays["schedule"], manifest, games, pools)
+    if own:
+        from cm6.chess.audit import legality  # Only these need python-chess.
+
+        yield "contexts", partial(legality.check_contexts, arrays, manifest)
+        yield "legality", partial(legality.check_legality, arrays, manifest, full, workers)
 
 
 def load_arrays(folder: Path, manifest: Manifest) -> Rows:
     states, held_out = manifest.unique_states, manifest.validation_states
     if states < 1:
         raise Fault("there are no states")
-    arrays: Rows = {"schedule": load_schedule(folder, manifest)}
+    arrays: Rows = {"schedule": first_pass(folder, manifest)}
 
     def load(name: str, dtype: np.typing.DTypeLike, *shape: int) -> None:
         arrays[name] = load_array(folder, manifest, name, dtype, *shape)
@@ -52,9 +90,8 @@ def check_rows(arrays: Rows, manifest: Manifest) -> str:
     for prefix, noun in (("", "state"), ("val_", "validation state")):
         for part in chunks(len(arrays[f"{prefix}y"])):
             x, y = arrays[f"{prefix}x"][part], arrays[f"{prefix}y"][part]
-            forbid(
-                x.max(axis=1) >= (manifest.rows.vocabulary or 0), f"{noun} {{}} has a token out of range", part.start
-            )
+            unknown = x.max(axis=1) >= (manifest.rows.vocabulary or 0)
+            forbid(unknown, f"{noun} {{}} has a token out of range", part.start)
             forbid(bad_targets(y), f"{noun} {{}} has a target out of range", part.start)
             forbid((x[:, 120:] != y[:, :2]).any(axis=1), f"{noun} {{}}: x[120:122] is not y[0:2]", part.start)
     return "tokens and targets in range"
@@ -92,13 +129,77 @@ def check_balance(arrays: Rows, manifest: Manifest) -> str:
     return f"{first:,} ordinary states from each source"
 
 
+def check_summary(arrays: Rows, manifest: Manifest) -> str:
+    states, theory = len(arrays["kind"]), int(np.count_nonzero(arrays["kind"]))
+    per_source = (states - theory) // (2 if has_two_sources(arrays) else 1)
+    require_totals(manifest, theory_states=theory, ordinary_positions_per_source=per_source)
+    return f"{theory:,} theory states"
+
+
+def _check_packed_rows(arrays: Rows, manifest: Manifest) -> str:
+    forbid(bad_targets(arrays["val_y"]), "validation state {} has a target out of range")
+    for prefix, noun in (("", "state"), ("val_", "validation state")):
+        forbid(arrays[f"{prefix}outcome"]["result"] > 3, f"{noun} {{}} has an unknown result")
+        for part in chunks(len(arrays[f"{prefix}context"])):
+            rows = np.asarray(arrays[f"{prefix}context"][part])
+            pairs, fields, captured = rows[:, :32], rows[:, 32:41], rows[:, 42::2]
+            for bad in ((pairs >= 13 << 4) | (pairs & 15 >= 13), fields - _LEAST > _MOST - _LEAST, captured >= 13 << 4):
+                if bad.any():
+                    forbid(np.count_nonzero(bad, axis=1) > 0, f"{noun} {{}} has a token out of range", part.start)
+    return "tokens, targets and results in range"
+
+
+def check_showings(arrays: Rows, manifest: Manifest) -> str:
+    """A composite schedule may leave out states and showings, and take the sources in any order."""
+    schedule, kind, offsets = arrays["schedule"], arrays["kind"], arrays["offsets"]
+    own_order = manifest.shuffle == "composite"
+    times, showings = np.zeros(len(kind), np.int32), np.zeros(len(kind), np.uint8)
+    alternating, ordinary_so_far = not own_order and has_two_sources(arrays), 0
+    for part in chunks(len(schedule)):
+        ids, showing, tie = (schedule[name][part] for name in ("id", "showing", "tie"))
+        forbid(ids >= len(kind), "entry {} names a state that doesn't exist", part.start)
+        theory = kind[ids] > 0
+        forbid(showing > 2 * theory, "entry {} is past its state's cap: exposure 0, or 0 to 2 for theory", part.start)
+        counts = offsets[ids + 1] - offsets[ids]
+        expected = (showing if own_order else ids + showing + np.uint64(manifest.seed) % counts) % counts
+        forbid(tie != expected, "entry {} has the wrong tie", part.start)
+        if alternating:
+            turn = ordinary_so_far + np.cumsum(~theory) - 1
+            astray = ~theory & (arrays["source"][ids] != turn % 2)
+            forbid(astray, "entry {} breaks the sources' alternation", part.start)
+        ordinary_so_far += int((~theory).sum())
+        np.add.at(times, ids, np.int32(1))
+        np.bitwise_or.at(showings, ids[theory], np.uint8(1) << showing[theory])
+    caps = np.where(kind > 0, np.uint8(3), np.uint8(1))
+    if not own_order and (manifest.passes or 1) >= 1:
+        forbid((times < caps) | ((kind > 0) & (showings != 7)), "state {} lacks a showing")
+    forbid(times > caps, "state {} is shown more often than its cap: once, or three times for theory")
+    if not own_order:
+        return "ordinary states once, theory states three times"
+    ordinary, theory = np.bincount(times[kind == 0], minlength=2), np.bincount(times[kind > 0], minlength=4)
+    return (
+        f"covers {ordinary[1]:,} of {ordinary.sum():,} ordinary states; "
+        f"theory states shown 0, 1, 2 and 3 times: {', '.join(f'{count:,}' for count in theory)}"
+    )
+
+
+def check_spacing(arrays: Rows, manifest: Manifest) -> str:
+    schedule = arrays["schedule"]
+    by_chunk = [part.start + np.flatnonzero(arrays["kind"][schedule["id"][part]]) for part in chunks(len(schedule))]
+    places = np.concatenate(by_chunk)
+    ids = schedule["id"][places]
+    order = np.argsort(ids, kind="stable")
+    again = np.diff(ids[order]) == 0
+    if not again.any():
+        return "no state is shown twice"
+    gaps, states = np.diff(places[order])[again], ids[order][1:][again]
+    # Stages differ in length by a pair, and spreading rounds each place.
+    slack = {"windows": 1, "spread": 4}.get(getattr(manifest, "theory_layout", ""), len(schedule))
+    if gaps.min() < len(schedule) // 3 - slack:
+        raise Fault(f"showings of state {states[gaps.argmin()]} are less than a third of the schedule apart")
+    return f"showings at least {gaps.min():,} entries apart, and {np.median(gaps):,.0f} at the median"
+
+
 def has_two_sources(arrays: Rows) -> bool:
     sources = arrays["source"][arrays["kind"] == 0]
     return bool(sources.any() and not sources.all())
-
-
-def check_summary(arrays: Rows, manifest: Manifest) -> str:
-    entries, states, theory = len(arrays["schedule"]), len(arrays["kind"]), int(np.count_nonzero(arrays["kind"]))
-    per_source = (states - theory) // (2 if has_two_sources(arrays) else 1)
-    require_summary(manifest, entries, states, theory, per_source, inputs=122, targets=3)
-    return f"{entries:,} entries"

@@ -8,13 +8,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from cm6.chess import context
+from cm6.chess.context import CONTEXT_SLOTS, DRAW_MARGIN, NO_EVAL, NO_PROMOTION, NO_RESULT, SCALE, TARGET_CLASSES
 from cm6.chess.model import features
-from cm6.chess.model.geometry import geometry_biases
-from cm6.chess.model.sight import SIGHT_FEATURES, Sight
+from cm6.chess.model.shape import BoardShape
+from cm6.chess.model.sight import SIGHT_FEATURES, Sight, geometry_biases
 from cm6.chess.model.tactics import HINTS, SQUARE_HINTS, Tactics
-from cm6.chess.model.value import ValueHead, value_targets
-from cm6.chess.rows import CONTEXT_SLOTS, NO_PROMOTION, TARGET_CLASSES
-from cm6.config.settings import Shape
 from cm6.data.manifest import RowFormat
 from cm6.errors import UserError
 from cm6.nn.model import Continuations, Model
@@ -25,9 +23,15 @@ _IMPOSSIBLE = -1e4  # the logit of a class that a target can't be; finite, so th
 _OUT_OF_REACH = 20.0  # taken off the score of a move that its piece can't make
 
 
-class BoardModel(Model):
-    def __init__(self, settings: Shape) -> None:
+class BoardTask(Model):
+    def __init__(self, data: RowFormat, **options: Any) -> None:
         super().__init__()
+        settings = BoardShape.of(options)
+        if data.layout not in context.LAYOUTS:
+            remedy = "Name a task of your own in model.kind" if data.arrays else "Set model.kind=causal"
+            raise UserError(f"model.kind: board reads only cm6's chess rows, not {data.layout}. {remedy}.")
+        if settings.value_weight and not data.extras:
+            raise UserError("model.value_weight needs the games' results. Prepare them with --layout v2.")
         width = settings.width
         self.sight = Sight()
         self.sight_in = nn.Linear(SIGHT_FEATURES, width, bias=False)
@@ -61,9 +65,6 @@ class BoardModel(Model):
         """The teacher-forcing slots just say which squares to read off."""
         return self._read_off(h_BTD, x_BT[:, :CONTEXT_SLOTS], x_BT[:, None, CONTEXT_SLOTS:])[:, 0]
 
-    def read(self, context_BT: Tensor) -> Continuations:
-        return self.judge(context_BT)[0]
-
     def judge(self, context_BT: Tensor) -> tuple[Continuations, Tensor | None]:
         h_BTD = self.trunk(self.embed(context_BT))
         chances_B3 = self.value(h_BTD, features.piece_flags(context_BT)).log_softmax(1) if self.value else None
@@ -73,9 +74,8 @@ class BoardModel(Model):
         if self.value is None:
             return {}
         chances_B3 = self.value(h_BTD, features.piece_flags(batch["x"])).log_softmax(1)
-        return {
-            "value_loss": (self._value_weight, -(value_targets(batch["result"], batch["eval"]) * chances_B3).sum(1))
-        }
+        loss_B = -(value_targets(batch["result"], batch["eval"]) * chances_B3).sum(1)
+        return {"value_loss": (self._value_weight, loss_B)}
 
     def _reach(self, context_BT: Tensor) -> Tensor:
         return self.sight.reach(features.piece_flags(context_BT), features.en_passant_flags(context_BT))
@@ -106,11 +106,24 @@ class BoardModel(Model):
         )
 
 
-class BoardTask(BoardModel):
-    def __init__(self, data: RowFormat, **options: Any) -> None:
-        if data.layout not in context.LAYOUTS:
-            remedy = "Name a task of your own in model.kind" if data.arrays else "Set model.kind=causal"
-            raise UserError(f"model.kind: board reads only cm6's chess rows, not {data.layout}. {remedy}.")
-        if options.get("value_weight") and not data.extras:
-            raise UserError("model.value_weight needs the games' results. Prepare them with --layout v2.")
-        super().__init__(Shape.of(options))
+class ValueHead(nn.Module):
+    """The mover's chances of a win, a draw and a loss."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.hidden, self.out = nn.Linear(width + 6, width), nn.Linear(width, 3)
+
+    def forward(self, h_BTD: Tensor, pieces_BTP: Tensor) -> Tensor:
+        """Logits. A mean over the squares blurs the material, so that is counted too."""
+        counts_BP = pieces_BTP.sum(1)
+        both_BD = torch.cat([h_BTD.mean(1), counts_BP[:, 1:7] - counts_BP[:, 7:]], 1)
+        return self.out(functional.gelu(self.hidden(both_BD))).float()
+
+
+def value_targets(result_B: Tensor, eval_B: Tensor) -> Tensor:
+    """The result's chances or the evaluation's, their mean if both are known, and zeros if neither is."""
+    by_result_B3 = (result_B[:, None] == torch.arange(NO_RESULT, device=result_B.device)).float()
+    win_B, loss_B = (((sign * eval_B.float() - DRAW_MARGIN) / SCALE).sigmoid() for sign in (1, -1))
+    by_eval_B3 = torch.stack([win_B, 1 - win_B - loss_B, loss_B], 1) * (eval_B != NO_EVAL)[:, None]
+    both_B3 = by_result_B3 + by_eval_B3
+    return both_B3 / both_B3.sum(1, keepdim=True).clamp(min=1)

@@ -6,8 +6,7 @@ In a tensor's name, S is the two sides with the mover's first, P the six pieces,
 import torch
 from torch import Tensor, nn
 
-from cm6.chess.model.geometry import BISHOP, KING, KNIGHT, PAWN_CAPTURE, QUEEN, ROOK
-from cm6.chess.model.sight import Sight
+from cm6.chess.model.sight import BISHOP, KING, KNIGHT, PAWN_CAPTURE, QUEEN, ROOK, Sight
 
 HINTS = 10
 SQUARE_HINTS = 8 + HINTS

@@ -43,15 +43,6 @@ class Situation:
         return encode_next([line], self.source, self.clock).x[0]
 
 
-def choose(
-    policy: "Policy", situation: Situation, moves: Sequence[chess.Move], temperature: float, rng: np.random.Generator
-) -> tuple[chess.Move, float]:
-    """One of `moves`, and its share of their probability. At temperature 0 it is the likeliest."""
-    shares = dict(rank(policy, situation, moves, temperature, rng))
-    chosen = next(iter(shares))
-    return chosen, shares[chosen] / (sum(shares.values()) or 1)
-
-
 def rank(
     policy: "Policy", situation: Situation, moves: Sequence[chess.Move], temperature: float, rng: np.random.Generator
 ) -> list[tuple[chess.Move, float]]:

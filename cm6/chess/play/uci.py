@@ -2,19 +2,20 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import chess
+import numpy as np
 
 from cm6 import __version__
-from cm6.chess.play.options import Options, declarations
-from cm6.chess.play.player import Situation, chances_after, rank
+from cm6.chess.context import DEFAULT_RATING, centipawns_of
+from cm6.chess.play.player import MAX_RATING, Situation, chances_after, rank
 from cm6.chess.readers.games import Unusable, read_fen
 from cm6.chess.readers.lines import NOT_KNOWN
-from cm6.chess.value import centipawns_of
 from cm6.errors import UserError
 
 if TYPE_CHECKING:
@@ -22,6 +23,86 @@ if TYPE_CHECKING:
 
 _GO_NUMBERS = {"wtime", "btime", "winc", "binc", "movestogo", "depth", "nodes", "mate", "movetime"}
 _MOST_GO = 10**12  # as milliseconds, 31 years
+
+
+@dataclass(frozen=True)
+class _Option:
+    name: str
+    default: int
+    least: int = 0
+    most: int = 1
+    kind: str = "spin"  # UCI has no type for a fraction, so that is a string
+
+    def declaration(self) -> str:
+        default = str(bool(self.default)).lower() if self.kind == "check" else self.default
+        limits = f" min {self.least} max {self.most}" if self.kind == "spin" else ""
+        return f"option name {self.name} type {self.kind} default {default}{limits}"
+
+    def read(self, text: str) -> float:
+        with suppress(ValueError):
+            if self.kind == "check":
+                return ("false", "true").index(text.lower())
+            value = int(text) if self.kind == "spin" else float(text.replace(",", "."))
+            if self.least <= value <= self.most:
+                return value
+        takes = "true or false" if self.kind == "check" else f"a number from {self.least} to {self.most}"
+        raise ValueError(f"{self.name} takes {takes}, not {text!r:.40}")
+
+
+_OPTIONS = {
+    option.name.lower(): option
+    for option in (
+        _Option("Rating", DEFAULT_RATING, 0, MAX_RATING),
+        _Option("OpponentRating", 0, 0, MAX_RATING),
+        _Option("Source", 0, 0, 1),
+        _Option("Temperature", 0, 0, 100, "string"),
+        _Option("Seed", 0, 0, 2**31 - 1),
+        _Option("UCI_LimitStrength", False, kind="check"),
+        _Option("UCI_Elo", DEFAULT_RATING, 0, MAX_RATING),
+        _Option("MultiPV", 1, 1, 500),
+        _Option("UCI_ShowWDL", False, kind="check"),
+        # These do nothing. lichess-bot's stock configuration sets them, and its client refuses undeclared options.
+        _Option("Threads", 1, 1, 1024),
+        _Option("Hash", 1, 1, 2**20),
+        _Option("Move Overhead", 0, 0, 100_000),
+    )
+}
+_TEXTS = ("SyzygyPath", "UCI_Opponent")  # The first does nothing either.
+
+
+def declarations() -> list[str]:
+    texts = [f"option name {name} type string default <empty>" for name in _TEXTS]
+    return [option.declaration() for option in _OPTIONS.values()] + texts
+
+
+class Options:
+    def __init__(self) -> None:
+        self._values: dict[str, float] = {key: option.default for key, option in _OPTIONS.items()}
+        self._announced_rating = 0
+        self.rng = np.random.default_rng()
+
+    def __getitem__(self, name: str) -> float:
+        return self._values[name.lower()]
+
+    def set(self, name: str, text: str) -> None:
+        """A ValueError says what is wrong, and nothing has changed then."""
+        if (key := name.lower()) == "uci_opponent":  # such as: GM 2800 human Name
+            rating = "".join(text.split()[1:2])
+            self._announced_rating = int(min(float(rating), MAX_RATING)) if rating.isdecimal() else 0
+        elif key in _OPTIONS:
+            self._values[key] = _OPTIONS[key].read(text)
+            if key == "seed":
+                self.rng = np.random.default_rng(int(self["Seed"]) or None)
+        elif key not in map(str.lower, _TEXTS):
+            raise ValueError(f"there is no option {name!r}")
+
+    @property
+    def rating(self) -> int:
+        return int(self["UCI_Elo" if self["UCI_LimitStrength"] else "Rating"])
+
+    @property
+    def opponent_rating(self) -> int:
+        return int(self["OpponentRating"]) or self._announced_rating or self.rating
 
 
 def serve(path: Path, commands: Iterable[str], say: Callable[[str], None], loops: int | None = None) -> None:
@@ -68,11 +149,11 @@ class _Engine:
         import torch
 
         from cm6.chess.play.policy import Policy
-        from cm6.store.weights import load_weights
+        from cm6.train.tasks import Trained
 
         torch.set_num_threads(1)  # One position gains nothing from more, and the count would change the sums.
         Situation(chess.Board()).row()  # This loads the encoder, before a clock runs.
-        return Policy(load_weights(self._path), loops=self._loops)
+        return Policy(Trained(self._path, loops=self._loops))
 
     def _identify(self, words: list[str]) -> None:
         for line in (f"id name cm6 {__version__}", "id author the cm6 project", *declarations(), "uciok"):
@@ -122,10 +203,8 @@ class _Engine:
             return chess.Move.null()
         # A clock is negative once overstepped. Black's comes first, as python-chess numbers the colours.
         clocks = [max(0, numbers[name] / 1000) if name in numbers else NOT_KNOWN for name in ("btime", "wtime")]
-        options = self._options
-        situation = Situation(
-            board, options.rating, options.opponent_rating, clocks[board.turn], int(options["Source"])
-        )
+        options, source = self._options, int(self._options["Source"])
+        situation = Situation(board, options.rating, options.opponent_rating, clocks[board.turn], source)
         moves = [move for move in moves if move.uci() in words] or moves  # those after searchmoves
         ranked = rank(self._policy, situation, moves, options["Temperature"], options.rng)
         listed = dict(ranked[: int(options["MultiPV"])])

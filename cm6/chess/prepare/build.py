@@ -8,24 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from cm6.audit.finishing import pass_audit
+from cm6.audit.review import pass_audit
 from cm6.chess import context, packed
-from cm6.chess.prepare.baselines import baselines
-from cm6.chess.prepare.candidates import Sifter
-from cm6.chess.prepare.limits import within_limit
-from cm6.chess.prepare.recipe import Recipe
-from cm6.chess.prepare.sampling import Handles
-from cm6.chess.prepare.scan import scan_games
+from cm6.chess.context import ORDINARY, SHOWINGS, SOURCES, TARGET_CLASSES
+from cm6.chess.prepare.recipe import Recipe, within_limit
+from cm6.chess.prepare.scan import Sifter, scan_games
 from cm6.chess.prepare.shards import shard_record
-from cm6.chess.prepare.states import Scratch, inputs_of
+from cm6.chess.prepare.states import Handles, Scratch, inputs_of
 from cm6.chess.prepare.theory import POOLS, Theory, gather_theory
 from cm6.chess.readers import books
 from cm6.chess.readers.batches import find_games
-from cm6.chess.readers.folders import find_files, passed_over
-from cm6.chess.readers.streams import STANDARD_INPUT
+from cm6.chess.readers.encoder import decode_boards
+from cm6.chess.readers.moves import legal_moves
 from cm6.chess.readers.tablebases import Tablebases
 from cm6.chess.readers.tally import Tally
-from cm6.chess.rows import ORDINARY, SHOWINGS, SOURCES
 from cm6.chess.schedule import Order, paired_entries, stored_labels, summary
 from cm6.data.manifest import RowFormat
 from cm6.data.writer import seal, write_arrays
@@ -33,10 +29,14 @@ from cm6.errors import UserError
 from cm6.files import atomic_folder
 from cm6.hashing import among, mix
 from cm6.parallel import worker_processes
+from cm6.reading import STANDARD_INPUT, Inputs
 from cm6.types import Array
 
 _RANDOM_ENDGAMES = "(random endgames)"  # stands for a file in their origins
 _BASELINE_STATES = 200_000
+
+_SHAPE = 64, 64, TARGET_CLASSES
+_BASELINE_CHUNK = 1024
 
 
 @dataclass(frozen=True)
@@ -66,21 +66,22 @@ def prepare_chess(recipe: Recipe, out: Path | None, workers: int | None = None, 
             write_arrays(folder, _chunks(choice, scratch, recipe.layout))
         rows = packed.ROWS if recipe.layout == "v2" else RowFormat(layout=context.LAYOUT, vocabulary=context.VOCABULARY)
         labels, order = stored_labels(folder, recipe.sources), Order(recipe.seed, recipe.theory_layout, recipe.shuffle)
-        seal(folder, rows, paired_entries(labels, order), choice.origin_files, choice.report, summary(labels, order))
+        fields = summary(labels, order) | {"origin_files": choice.origin_files}
+        seal(folder, rows, paired_entries(labels, order), choice.report, recipe.passes, **fields)
         pass_audit(folder, workers=workers)
     return choice.report
 
 
 def _choose(recipe: Recipe, scratch: Scratch, worker_count: int | None, sampled: float) -> _Choice:
-    others: dict[Path, str] = {}
-    sources = [find_games(paths, others) for paths in (recipe.source0, recipe.source1)]
+    inputs = Inputs()
+    sources = [find_games(paths, inputs) for paths in (recipe.source0, recipe.source1)]
     games, given_as = sources[0] + sources[1], [0] * len(sources[0]) + [1] * len(sources[1])
-    book_files = find_files(recipe.book, books.SUFFIXES, others)
+    book_files = list(inputs.find(recipe.book, books.SUFFIXES))
     if (games + book_files).count(STANDARD_INPUT) > 1:
         raise UserError("Standard input can be read only once. Give - to one flag, and files to the others.")
     table_pieces = 0 if recipe.syzygy is None else Tablebases(recipe.syzygy).max_pieces
     files = games + book_files
-    before_games = Tally(passed_over=passed_over(others, files))
+    before_games = Tally(passed_over=inputs.passed_over)
     book = books.read_books(book_files, recipe.encoding, before_games)
     with worker_processes(worker_count) as workers:
         scan = scan_games(games, Sifter(recipe, given_as, table_pieces, scratch), workers, sampled)
@@ -183,3 +184,22 @@ def _stored_rows(states: Array, layout: str) -> dict[str, Array]:
     if layout == "v2":
         return labels | {name: states[name] for name in ("context", "outcome")}
     return labels | {"x": inputs_of(states), "y": states["y"].astype("<u2")}
+
+
+def baselines(training_targets: Array, validation: Array) -> dict[str, float]:
+    """Top-1 of a random legal move, and of always playing the legal move that is most frequent in training."""
+    if len(validation) == 0:
+        return {}
+    frequency = np.bincount(np.ravel_multi_index(tuple(training_targets.T), _SHAPE), minlength=int(np.prod(_SHAPE)))
+    by_chance = by_frequency = 0.0
+    for start in range(0, len(validation), _BASELINE_CHUNK):
+        states = validation[start : start + _BASELINE_CHUNK]
+        legal = legal_moves(decode_boards(inputs_of(states)))
+        moves, best = np.ravel_multi_index(legal[1:], _SHAPE), np.zeros(len(states), np.int64)
+        np.maximum.at(best, legal.position, frequency[moves] * len(frequency) + moves)
+        by_chance += float((1 / np.bincount(legal.position)).sum())
+        by_frequency += int((best % len(frequency) == np.ravel_multi_index(tuple(states["y"].T), _SHAPE)).sum())
+    return {
+        "random_legal_move": round(by_chance / len(validation), 6),
+        "most_frequent_legal_move": round(by_frequency / len(validation), 6),
+    }

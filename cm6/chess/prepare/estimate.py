@@ -7,15 +7,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from cm6.chess.context import SOURCES
 from cm6.chess.prepare.build import prepare_chess
 from cm6.chess.prepare.recipe import Recipe
 from cm6.chess.readers import books
 from cm6.chess.readers.batches import find_games
-from cm6.chess.readers.folders import find_files
-from cm6.chess.readers.streams import read_texts
+from cm6.chess.readers.streams import read_pgn
 from cm6.chess.readers.tablebases import Tablebases
-from cm6.chess.rows import SOURCES
 from cm6.errors import UserError
+from cm6.reading import Inputs
 
 SAMPLE = 24 << 20  # characters of PGN, or a twentieth of it for python-chess
 _SMALL = 8  # A sample that is so many times smaller shows how much of the cost is fixed.
@@ -33,6 +33,7 @@ class _Trial(NamedTuple):
 
 def estimate(recipe: Recipe, workers: int | None = None) -> dict[str, Any]:
     """The report of `prepare_chess` with an `estimate`. A pipe has no size, so it is read whole and gets none."""
+    recipe = replace(recipe, passes=1)
     files = find_games([*recipe.source0, *recipe.source1])
     if not all(file.is_file() for file in files):
         return prepare_chess(recipe, None, workers)
@@ -41,7 +42,7 @@ def estimate(recipe: Recipe, workers: int | None = None) -> dict[str, Any]:
         whole = _trial(recipe, 1, workers)
         return whole.report | _estimate(1, whole.seconds, whole.disk_bytes)
 
-    find_files(recipe.book, books.SUFFIXES)
+    Inputs().find(recipe.book, books.SUFFIXES)
     if recipe.syzygy:
         Tablebases(recipe.syzygy)
     first, second = (replace(own, since=None, before=None) for own in recipe.filters)  # A dump is in order of time.
@@ -49,10 +50,8 @@ def estimate(recipe: Recipe, workers: int | None = None) -> dict[str, Any]:
     try:
         large = _trial(games_alone, share, workers)  # The first may have to compile.
     except UserError as error:
-        cause = (
-            f"A dry run reads the first {100 * share:.2g}% of the input, and `--dry-run exact` all of it. In that part"
-        )
-        raise UserError(f"{cause}: {error}") from error
+        cause = f"A dry run reads the first {100 * share:.2g}% of the input, and `--dry-run exact` all of it"
+        raise UserError(f"{cause}. In that part: {error}") from error
     seconds = _fastest(games_alone, share, workers, large.seconds)
     small = _fastest(games_alone, share / _SMALL, workers, seconds)
     fixed = min(max(0.0, (_SMALL * small - seconds) / (_SMALL - 1)), seconds / 2)
@@ -69,7 +68,7 @@ def _characters(files: Sequence[Path], encoding: str) -> float:
     for suffix in {file.suffix for file in files}:
         sizes = {file: file.stat().st_size for file in files if file.suffix == suffix}
         read, characters = list[int](), 0
-        texts = read_texts(max(sizes, key=sizes.__getitem__), ".pgn", read.append, encoding)
+        texts = read_pgn(max(sizes, key=sizes.__getitem__), read.append, encoding)
         for block in (block for _, blocks in texts for block in blocks):
             if (characters := characters + len(block)) > 8 << 20:
                 break

@@ -8,7 +8,7 @@ from pathlib import Path
 import chess
 import numpy as np
 
-from cm6.chess.prepare.limits import within_limit
+from cm6.chess.prepare.recipe import within_limit
 from cm6.chess.readers.bitboards import words_of
 from cm6.chess.readers.lines import move_of
 from cm6.chess.readers.moves import mating_moves

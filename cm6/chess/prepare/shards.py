@@ -3,25 +3,23 @@
 import zlib
 from collections.abc import Sequence
 from dataclasses import asdict, replace
-from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from cm6 import mix as mixing
 from cm6.chess.prepare.recipe import Recipe
-from cm6.chess.prepare.split import game_hashes
+from cm6.chess.prepare.selection import game_hashes
 from cm6.chess.readers.batches import GameBatch
 from cm6.chess.readers.tally import Tally
 from cm6.data.manifest import read_manifest
-from cm6.data.passes import entry_count
+from cm6.data.passes import check_passes
 from cm6.errors import UserError
 from cm6.hashing import mix
-from cm6.mix import build
-from cm6.mix import recipe as mixing
 from cm6.store.identity import describe, differences
 
-_NOT_COMPARED = "source0", "source1", "book", "syzygy", "reader", "shard"
+_NOT_COMPARED = "source0", "source1", "book", "syzygy", "reader", "shard", "passes"
 
 
 def own_games(batch: GameBatch, recipe: Recipe) -> GameBatch:
@@ -43,17 +41,15 @@ def shard_record(recipe: Recipe, tally: Tally, book_positions: int) -> dict[str,
     """For the report. All the shards of one input have the same `made_from`."""
     number, count = recipe.shard or (1, 1)
     made_from = {name: value for name, value in asdict(recipe).items() if name not in _NOT_COMPARED}
-    made_from |= {
-        "filters": [own.in_use() for own in recipe.filters],
-        "paths_by_source": [len(recipe.source0), len(recipe.source1)],
-    }
+    made_from["filters"] = [own.in_use() for own in recipe.filters]
+    made_from["paths_by_source"] = [len(recipe.source0), len(recipe.source1)]
     made_from |= {"shards": count, "games": tally.games["input"], "games_hash": tally.games["input_hash"]}
     return {"number": number, "made_from": made_from | {"book": book_positions, "syzygy": bool(recipe.syzygy)}}
 
 
 def join_shards(folders: Sequence[Path], out: Path, passes: float = 1) -> dict[str, Any]:
     """Make the mix `out` of all the shards of one input, and return its report."""
-    entry_count(2**40, passes)
+    check_passes(passes)
     by_number: dict[int, Path] = {}
     made_from = None
     for folder in folders:
@@ -69,5 +65,5 @@ def join_shards(folders: Sequence[Path], out: Path, passes: float = 1) -> dict[s
         raise UserError("There are no shards to join. Name their folders.")
     if missing := [str(number) for number in range(1, made_from["shards"] + 1) if number not in by_number]:
         raise UserError(f"Of {made_from['shards']} shards, these are missing: {','.join(missing)}. Prepare them.")
-    stage = mixing.Stage({by_number[number]: Fraction(str(passes)) for number in sorted(by_number)})
-    return build.mix(mixing.Recipe((stage,), made_from["seed"]), out)
+    parts = {str(by_number[number]): {"passes": passes} for number in sorted(by_number)}
+    return mixing.mix(mixing.Recipe.model_validate({"stages": [{"parts": parts}], "seed": made_from["seed"]}), out)

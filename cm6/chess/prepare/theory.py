@@ -16,17 +16,15 @@ import numpy as np
 from tqdm import tqdm
 
 from cm6.chess import context, packed
-from cm6.chess.prepare.keys import hashes_of
+from cm6.chess.context import BOOK, EXACT, PHASES, SOURCES, TARGETS
 from cm6.chess.prepare.recipe import Recipe
-from cm6.chess.prepare.sampling import Handles, first_of_each, keys_of
 from cm6.chess.prepare.scan import Scan
-from cm6.chess.prepare.states import Scratch, inputs_of, new_states
+from cm6.chess.prepare.states import Handles, Scratch, first_of_each, hashes_of, inputs_of, keys_of, new_states
 from cm6.chess.readers.books import Book, BookPosition
-from cm6.chess.readers.decoder import decode_boards
+from cm6.chess.readers.encoder import decode_boards
 from cm6.chess.readers.lines import Line, target_of, with_next
 from cm6.chess.readers.moves import legal_moves, mating_moves
 from cm6.chess.readers.tablebases import Tablebases, random_position
-from cm6.chess.rows import BOOK, EXACT, PHASES, SOURCES, TARGETS
 from cm6.hashing import mix
 from cm6.parallel import Workers
 from cm6.types import Array
@@ -60,9 +58,8 @@ def gather_theory(
 ) -> Theory:
     """At most `budget` states, in equal parts from each pool. What a small pool can't fill goes to the larger ones."""
     pools = sorted(_pools(scan, book, files, recipe, scratch), key=lambda pool: pool.size)
-    donors = {
-        source: _players_by_phase(scratch.read(scan.ordinary[source].place[:_DONORS])) for source in recipe.sources
-    }
+    ordinary = {source: scratch.read(scan.ordinary[source].place[:_DONORS]) for source in recipe.sources}
+    donors = {source: _players_by_phase(states) for source, states in ordinary.items()}
     parts, positions, ties = [], [np.zeros(0, np.uint64)], dict[int, Array]()
     for done, pool in enumerate(pools):
         wanted = min(pool.size, (budget - len(ties)) // (len(pools) - done))

@@ -9,17 +9,16 @@ import chess
 import numpy as np
 from tqdm import tqdm
 
-from cm6.chess.readers.encodings import ADVICE, DEFAULT_ENCODING, UNDECODED, check_encoding
-from cm6.chess.readers.folders import find_files
 from cm6.chess.readers.games import Doubts, Start, Unusable, doubts_of, read_start, replay
 from cm6.chess.readers.lines import Lines
 from cm6.chess.readers.pgn import GameText, first_word
 from cm6.chess.readers.replayer import replay_together
 from cm6.chess.readers.spelling import standard
 from cm6.chess.readers.splitter import split_games
-from cm6.chess.readers.streams import Advance, read_texts
+from cm6.chess.readers.streams import ADVICE, UNDECODED, Advance, read_pgn
 from cm6.chess.readers.tally import Tally
 from cm6.errors import UserError
+from cm6.reading import Inputs, check_encoding
 from cm6.types import Array
 
 _BATCH_GAMES = 2000
@@ -94,12 +93,12 @@ class GameBatch:
         return Replayed(tally, lines, [self.texts[index] for index in used.tolist()], files, numbers, cut[used])
 
 
-def find_games(paths: Sequence[Path], others: dict[Path, str] | None = None) -> list[Path]:
-    return find_files(paths, [".pgn", ".zip"], others)
+def find_games(paths: Sequence[Path], inputs: Inputs | None = None) -> list[Path]:
+    return list((inputs or Inputs()).find(paths, [".pgn", ".zip"]))
 
 
 def game_batches(
-    paths: Sequence[Path], games: int = _BATCH_GAMES, encoding: str = DEFAULT_ENCODING, share: float = 1
+    paths: Sequence[Path], games: int = _BATCH_GAMES, encoding: str = "utf-8", share: float = 1
 ) -> Iterator[GameBatch]:
     """Every game of the files in order, under a progress bar. A batch may span files.
 
@@ -110,11 +109,8 @@ def game_batches(
     batch, characters, read, between = GameBatch(), 0, 0, Tally()
     with tqdm(desc="games", total=size, unit="B", unit_scale=True, disable=None) as progress:
         for file, (path, quota) in enumerate(zip(paths, _quotas(paths, share), strict=True)):
-            texts = (
-                _games_in(path, progress.update, encoding, between)
-                if quota is None
-                else _first_games(path, quota, encoding)
-            )
+            whole = _games_in(path, progress.update, encoding, between)
+            texts = whole if quota is None else _first_games(path, quota, encoding)
             for number, text in enumerate(texts, 1):
                 if len(batch.texts) == games or characters > _BATCH_CHARACTERS:
                     progress.set_postfix_str(f"{(read := read + len(batch.texts)):,} read")
@@ -150,7 +146,7 @@ def _first_games(path: Path, quota: float, encoding: str) -> list[GameText]:
         while sum(read) < quota and (block := next(blocks, None)) is not None:
             yield block
 
-    for name, blocks in read_texts(path, ".pgn", read.append, encoding) if quota else ():
+    for name, blocks in read_pgn(path, read.append, encoding) if quota else ():
         texts += split_games(within_quota(blocks), name)
         if sum(read) >= quota:
             break
@@ -158,7 +154,7 @@ def _first_games(path: Path, quota: float, encoding: str) -> list[GameText]:
 
 
 def _games_in(path: Path, advance: Advance, encoding: str, between: Tally) -> Iterator[GameText]:
-    for name, blocks in read_texts(path, ".pgn", advance, encoding, between.passed_over.append):
+    for name, blocks in read_pgn(path, advance, encoding, between.passed_over.append):
         is_pgn = False
         for text in split_games(blocks, name, between.note_heading):
             is_pgn = is_pgn or '"]' in text.header or _starts_with_a_move(text)

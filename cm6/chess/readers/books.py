@@ -9,13 +9,13 @@ from pathlib import Path
 import chess
 import chess.polyglot
 
-from cm6.chess.readers.encodings import ADVICE, DEFAULT_ENCODING, UNDECODED
 from cm6.chess.readers.games import Unusable, checked_tokens, read_move, start_position
 from cm6.chess.readers.pgn import GameText
 from cm6.chess.readers.splitter import split_games
-from cm6.chess.readers.streams import content_suffix, read_lines
+from cm6.chess.readers.streams import ADVICE, UNDECODED, read_lines
 from cm6.chess.readers.tally import Tally
 from cm6.errors import UserError
+from cm6.reading import content_suffix
 
 SUFFIXES = (".bin", ".tsv", ".pgn")
 
@@ -36,7 +36,7 @@ class BookPosition:
 Book = dict[int, BookPosition]  # by Polyglot key
 
 
-def read_books(paths: Sequence[Path], encoding: str = DEFAULT_ENCODING, tally: Tally | None = None) -> Book:
+def read_books(paths: Sequence[Path], encoding: str = "utf-8", tally: Tally | None = None) -> Book:
     """`tally` is told of the text between a repertoire's games."""
     book: Book = {}
     tally = tally or Tally()

@@ -17,16 +17,7 @@ integer = cast(Callable[[Any], int], np.int64)
 _CONFIG: Any = numba.config
 _HERE = Path(__file__).parent
 # numba would miss a change in another file, whose functions and constants it has built in.
-_SOURCES = (
-    "../context.py",
-    "../packed.py",
-    "../rows.py",
-    "bitboards.py",
-    "lines.py",
-    "movetext.py",
-    "rules.py",
-    "signs.py",
-)
+_SOURCES = "../context.py", "../packed.py", "bitboards.py", "lines.py", "rules.py", "signs.py"
 _VERSION = hashlib.sha256(b"".join((_HERE / name).read_bytes() for name in _SOURCES)).hexdigest()[:12]
 _CACHE = Path(_CONFIG.CACHE_DIR or _HERE / "__pycache__", f"{_VERSION}-{llvmlite.binding.get_host_cpu_name()}")
 

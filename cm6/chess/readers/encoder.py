@@ -1,17 +1,18 @@
-"""The one encoder: lines of play in, and a packed context for each move out, or a row in the layout of cm6.context."""
+"""The one encoder, from lines of play to packed contexts or rows in the layout of cm6.context, and the way back."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import chess
 import numpy as np
 
 from cm6.chess import context, packed
+from cm6.chess.context import ENDGAME, MIDDLEGAME, OPENING, set_targets
 from cm6.chess.readers import bitboards as bb
 from cm6.chess.readers.compiled import compiled
 from cm6.chess.readers.lines import NOT_KNOWN, Line, Lines, with_next
 from cm6.chess.readers.rules import lowest
-from cm6.chess.rows import ENDGAME, MIDDLEGAME, OPENING, set_targets
 from cm6.types import Array
 
 _OPENING_PLIES = 20
@@ -89,3 +90,24 @@ def _contexts(lengths: Array, players: Array, boards: Array, by_ply: Array) -> A
                 move = origin | target << 6 | captured << 12
                 rows[ply, packed.BYTES - 2], rows[ply, packed.BYTES - 1] = move & 255, move >> 8
     return rows
+
+
+def decode_boards(x: Array) -> Array:
+    """The positions in these rows, without their history."""
+    pieces = x[:, :64].astype(np.int16) - context.PIECE.first
+    planes = [(pieces == piece) | (pieces == piece + 6) for piece in chess.PIECE_TYPES] + [pieces > 6]
+    boards = np.zeros((bb.WORDS, len(x)), np.uint64)
+    boards[: bb.TURN] = np.packbits(planes, axis=2, bitorder="little").view("<u8")[..., 0]
+    boards[bb.TURN] = black = context.TURN.values(x)
+    for bit, square in enumerate(context.CASTLING_ROOKS):
+        boards[bb.CASTLING, context.CASTLING.values(x) >> bit & 1 == 1] |= bb.BIT[square]
+    file = context.EN_PASSANT.values(x)
+    boards[bb.EN_PASSANT] = bb.BIT[np.where(black, chess.A3, chess.A6) + file - 1] * (file > 0)
+    return boards
+
+
+def decode_position(x: Array) -> chess.Board:
+    """The position in one row."""
+    board = bb.board_of(decode_boards(x[None])[:, 0].tolist())
+    board.halfmove_clock = int(x[context.FIFTY.slot]) - context.FIFTY.first
+    return board

@@ -9,8 +9,8 @@ import chess
 import numpy as np
 
 from cm6.chess import context
+from cm6.chess.context import NO_EVAL, NO_PROMOTION, TARGETS
 from cm6.chess.readers.bitboards import WORDS, words_of
-from cm6.chess.rows import NO_EVAL, NO_PROMOTION, TARGETS
 from cm6.types import Array
 
 Target = tuple[int, int, int]

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import chess
 import numpy as np
 
+from cm6.chess.context import NO_PROMOTION
 from cm6.chess.readers import rules
 from cm6.chess.readers.bitboards import BIT, CASTLING, EN_PASSANT, EVERY, KINGS, ONE, PAWNS, QUEENS
 from cm6.chess.readers.compiled import compiled
 from cm6.chess.readers.rules import BETWEEN, CAPTURES, LAST_RANKS, NONE, REACH, Bitboard, Position, lowest
-from cm6.chess.rows import NO_PROMOTION
 from cm6.types import Array
 
 _MOST_MOVES = 64 * 64  # of one position, whatever stands on it
@@ -42,13 +42,6 @@ def legal_moves(boards: Array, targets: Array | np.uint64 = EVERY) -> Moves:
 
 def mating_moves(boards: Array) -> Moves:
     return _moves(boards, EVERY, mates=True)
-
-
-def are_legal(boards: Array, origin: Array, target: Array, promotion: Array) -> Array:
-    """For one move in each position."""
-    legal = legal_moves(boards, BIT[target])
-    same = (legal.origin == origin[legal.position]) & (legal.promotion == promotion[legal.position])
-    return np.bincount(legal.position[same], minlength=len(origin)) > 0
 
 
 def _moves(boards: Array, targets: Array | np.uint64, mates: bool) -> Moves:

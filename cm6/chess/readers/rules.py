@@ -9,20 +9,8 @@ from typing import Any
 import chess
 import numpy as np
 
-from cm6.chess.readers.bitboards import (
-    BISHOPS,
-    BIT,
-    BLACK,
-    CASTLING,
-    EN_PASSANT,
-    KINGS,
-    KNIGHTS,
-    ONE,
-    PAWNS,
-    QUEENS,
-    ROOKS,
-    TURN,
-)
+from cm6.chess.readers import bitboards as bb
+from cm6.chess.readers.bitboards import BISHOPS, BIT, BLACK, KINGS, KNIGHTS, ONE, PAWNS, QUEENS, ROOKS, TURN
 from cm6.chess.readers.compiled import compiled, inlined, integer
 from cm6.types import Array
 
@@ -46,9 +34,8 @@ def _reach_on_an_empty_board() -> Array:
     bishop, rook = (np.abs(up) == across) & (across > 0), (up == 0) != (across == 0)
     officers = np.abs(up) * across == 2, bishop, rook, bishop | rook, np.maximum(np.abs(up), across) == 1
     captures = ((up == way) & (across == 1) for way in (1, -1))
-    pushes = (
-        (across == 0) & ((up == way) | (up == 2 * way) & (ranks == home)[:, None]) for way, home in ((1, 1), (-1, 6))
-    )
+    at_home = {1: (ranks == 1)[:, None], -1: (ranks == 6)[:, None]}
+    pushes = ((across == 0) & ((up == way) | (up == 2 * way) & at_home[way]) for way in (1, -1))
     return np.array([np.zeros_like(rook), *officers, *captures, *pushes]) @ BIT
 
 
@@ -154,12 +141,12 @@ def reach(position: Position, piece: int, origin: int) -> Bitboard:
     """Where the mover's piece might go, if nothing were in its way and its king were safe."""
     (ours, theirs), black = sides(position), mover(position)
     if piece == PAWNS:
-        prey = REACH[CAPTURES + black, origin] & (theirs | position[EN_PASSANT])
+        prey = REACH[CAPTURES + black, origin] & (theirs | position[bb.EN_PASSANT])
         return prey | REACH[PUSHES + black, origin] & ~(ours | theirs)
     targets = REACH[piece, origin]
     if piece == KINGS and origin == 4 + 56 * black:
-        targets |= BIT[origin + 2] if position[CASTLING] & BIT[origin + 3] else NONE
-        targets |= BIT[origin - 2] if position[CASTLING] & BIT[origin - 4] else NONE
+        targets |= BIT[origin + 2] if position[bb.CASTLING] & BIT[origin + 3] else NONE
+        targets |= BIT[origin - 2] if position[bb.CASTLING] & BIT[origin - 4] else NONE
     return targets & ~ours
 
 
@@ -197,7 +184,7 @@ def is_mate(position: Position) -> bool:
     checkers = attackers(position, king, 1 - mover(position))
     if not checkers:
         return False
-    defences = checkers | BETWEEN[king, lowest(checkers)] | position[EN_PASSANT]
+    defences = checkers | BETWEEN[king, lowest(checkers)] | position[bb.EN_PASSANT]
     for piece in range(KINGS, -1, -1):
         if can_move(position, piece, REACH[KINGS, king] if piece == KINGS else defences):
             return False

@@ -202,9 +202,8 @@ class Table:
     def _values(self, boards: Array) -> Iterator[tuple[_Section, Array, Array]]:
         first, black = self._sections[0], bb.black_to_move(boards)
         theirs = sorted(piece & 7 for piece in first.pieces if piece & _BLACK)
-        ours = [
-            row + 1 for row in range(bb.BLACK) for _ in range(np.bitwise_count(boards[row, 0] & boards[bb.BLACK, 0]))
-        ]
+        counts = np.bitwise_count(boards[: bb.BLACK, 0] & boards[bb.BLACK, 0])
+        ours = (1 + np.arange(bb.BLACK)).repeat(counts).tolist()
         swapped = black if self._symmetric else np.full(len(black), int(ours != theirs))
         side, file = black ^ swapped, 0
         if first.pawns:

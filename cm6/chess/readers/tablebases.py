@@ -13,7 +13,6 @@ import chess.syzygy
 import numpy as np
 
 from cm6.chess.readers import bitboards as bb
-from cm6.chess.readers.lines import move_of
 from cm6.chess.readers.moves import Moves, legal_moves, mating_moves
 from cm6.chess.readers.syzygy import Table
 from cm6.errors import UserError
@@ -34,10 +33,6 @@ class Tablebases:
         if not self.endings:
             raise UserError(f"{folder} has no ending with both its .rtbw and its .rtbz file. Download both kinds.")
         self.max_pieces = max(len(ending) - 1 for ending in self.endings)
-
-    def best_moves(self, board: chess.Board) -> list[chess.Move]:
-        (ties,) = self.best(np.array([bb.words_of(board)], np.uint64).T).by_position(1)
-        return list(map(move_of, ties.tolist()))
 
     def best(self, boards: Array) -> Moves:
         """The mates, or else the moves that are best by outcome and then by progress. None if the tables can't tell."""

@@ -2,13 +2,11 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from pathlib import PurePosixPath
 from typing import Any
 
 from cm6.chess.readers.pgn import GameText
+from cm6.reading import name_files
 from cm6.tables import printable
-
-_NAMED_FILES = 5  # of each ending
 
 
 @dataclass
@@ -64,18 +62,8 @@ class Tally:
 
 def unread_lines(report: dict[str, Any]) -> list[str]:
     """For a report that holds `Tally.losses`: all of them but the skipped games."""
-    lines = [
-        f"Unread ({why}): {count:,}, first {report['first_unread'][why]}" for why, count in report["unread"].items()
-    ]
+    firsts = report["first_unread"]
+    lines = [f"Unread ({why}): {count:,}, first {firsts[why]}" for why, count in report["unread"].items()]
     if files := report["files_passed_over"]:
         lines.append(f"Passed over in folders and archives: {name_files(files)}. Unpack or name those that you want.")
     return list(map(printable, lines))
-
-
-def name_files(files: list[str]) -> str:
-    """A few of each ending, so that a thousand pictures don't hide an archive."""
-    by_ending: dict[str, list[str]] = {}
-    for file in sorted(files):
-        by_ending.setdefault(PurePosixPath(file).suffix.lower(), []).append(file)
-    named = [file for alike in by_ending.values() for file in alike[:_NAMED_FILES]]
-    return ", ".join(named) + (f" and {len(files) - len(named):,} more" if len(files) > len(named) else "")

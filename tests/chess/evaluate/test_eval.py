@@ -3,22 +3,20 @@ import numpy as np
 import pytest
 import zstandard
 
-from cm6.chess.evaluate.intervals import interval
+from cm6.chess.evaluate.puzzles import read_puzzles
 from cm6.chess.play.policy import Reading
-from cm6.chess.readers.decoder import decode_position
-from cm6.chess.readers.encoder import encode
+from cm6.chess.readers.encoder import decode_position, encode
 from cm6.chess.readers.lines import Line, Lines, move_of, target_of
-from cm6.chess.readers.puzzles import read_puzzles
-from cm6.data.folder import open_curriculum
-from cm6.nn.trained import trained_model
-from cm6.store.weights import load_weights
+from cm6.data.opening import open_curriculum
+from cm6.report.intervals import interval
+from cm6.train.tasks import Trained
 from tests.chess.evaluate import plain
 from tests.chess.readers.play import random_line, read_games, rows_of_pgn
 from tests.harness import DEVICES, SHARED_DATA, Run, needs_real_data
 
 
 def model_of(run):
-    return trained_model(load_weights(run.path))
+    return Trained(run.path).built()
 
 
 def plain_grade(model, x, right):
@@ -104,7 +102,8 @@ def test_a_run_a_checkpoint_and_a_paused_run_name_their_weights(cm6, trained, ru
     reports = [
         cm6("eval", path, "--theory", "--json") for path in (trained().path, *map(trained().checkpoint, (100, 50)))
     ]
-    assert reports[0] == reports[1] != reports[2]
+    assert reports[0] == reports[1] | {"path": str(trained().path)}
+    assert reports[0]["theory"] != reports[2]["theory"]
     assert reports[0]["final_state_sha256"] == trained().report["final_state_sha256"]
     assert "after step 7." in cm6("eval", run.train("run.stop_after_step=7").path)
 

@@ -11,17 +11,17 @@ import torch
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 
-from cm6.chess.evaluate.value import baseline_features
-from cm6.chess.model.value import value_targets
+from cm6.chess.context import DRAW, LOSS, MATE, NO_EVAL, NO_RESULT, WIN, centipawns_of
+from cm6.chess.evaluate.grading import baseline_features
+from cm6.chess.model.board import value_targets
 from cm6.chess.play.player import Situation
 from cm6.chess.play.policy import Policy
 from cm6.chess.play.uci import serve
 from cm6.chess.prepare.build import prepare_chess
 from cm6.chess.prepare.recipe import Recipe
-from cm6.chess.rows import DRAW, LOSS, MATE, NO_EVAL, NO_RESULT, WIN
-from cm6.chess.value import centipawns_of
 from cm6.errors import UserError
-from cm6.store.weights import load_weights
+from cm6.train.tasks import Trained
+from tests.chess.play.test_export import assert_picks_the_same_moves
 from tests.chess.readers.play import random_line, rows_of_pgn
 from tests.harness import Run
 
@@ -74,7 +74,7 @@ def test_eval_gives_the_log_loss_of_the_head_and_of_a_regression_on_material(cm6
     (tmp_path / "test.pgn").write_text(pgn + "1. e4 e5 *")
     command = "eval", judge.path, judge.path, "--games", tmp_path / "test.pgn", "--all-moves"
     value, x = cm6(*command, "--json")["games"]["value"], rows_of_pgn(pgn).x
-    chances = np.exp(Policy(load_weights(judge.path)).read(x).log_wdl)
+    chances = np.exp(Policy(Trained(judge.path)).read(x).log_wdl)
     assert value["positions"] == len(results)
     assert value["log_loss"] == pytest.approx(log_loss(results, chances), rel=1e-4)
     assert value["log_loss"] < 0.7 < np.log(3)
@@ -107,19 +107,20 @@ def test_uci_scores_a_move_by_the_position_after_it(judge):
     assert "wdl" not in scores["f1f8"]
 
 
-def test_exports_carry_the_head(cm6, judge, tmp_path):
+def test_exports_carry_the_head_and_onnx_runtime_picks_the_same_moves(cm6, judge, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
     cm6("export", judge.path, "--out", tmp_path / "export", "--onnx")
     x = np.array([Situation(chess.Board(f"{placement} b - - 0 1")).row() for placement in ODDS.values()])
-    ours, exported = (Policy(load_weights(path)).read(x).log_wdl for path in (judge.path, tmp_path / "export"))
+    ours, exported = (Policy(Trained(path)).read(x).log_wdl for path in (judge.path, tmp_path / "export"))
     np.testing.assert_equal(exported, ours)
     session = onnxruntime.InferenceSession(tmp_path / "export/model.onnx")
+    assert_picks_the_same_moves(session, judge)
     (wdl,) = session.run(["wdl"], {"context": x[:, :120].astype(int), "moves": np.zeros((3, 1, 3), int)})
     np.testing.assert_allclose(wdl, np.exp(ours), atol=1e-4)
     assert json.loads((tmp_path / "export/config.json").read_text())["identity"]["model"]["value_weight"] == 1
 
 
-@pytest.mark.parametrize(("kind", "remedy"), [("board", "--layout v2"), ("causal", "is for model.kind: board")])
+@pytest.mark.parametrize(("kind", "remedy"), [("board", "--layout v2"), ("causal", "causal has no model.value_weight")])
 def test_a_head_that_could_learn_nothing_is_refused(run, kind, remedy):
     with pytest.raises(UserError, match=remedy):
         run.train("model.value_weight=0.1", f"model.kind={kind}")
@@ -127,6 +128,6 @@ def test_a_head_that_could_learn_nothing_is_refused(run, kind, remedy):
 
 def test_a_fine_tune_may_weigh_the_head_otherwise_but_not_drop_it(judge, tmp_path):
     child = Run(tmp_path / "child", judge.data, (*judge.settings, f"train.init_from={judge.path}", "train.max_steps=1"))
-    with pytest.raises(UserError, match=r"model\.value_weight is 1\.0 in the parent"):
+    with pytest.raises(UserError, match=r"model\.value_weight is above 0 in the parent"):
         child.train("model.value_weight=0")
     assert child.train("model.value_weight=0.5").state == ("finished", 1)

@@ -8,7 +8,7 @@ from cm6.chess.model import features
 from cm6.chess.model.sight import Sight
 from cm6.chess.model.tactics import Tactics
 from cm6.chess.play.player import Situation
-from cm6.chess.readers.decoder import decode_position
+from cm6.chess.readers.encoder import decode_position
 from tests.chess.readers.play import STARTS, random_line, rows_of
 
 

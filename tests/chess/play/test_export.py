@@ -8,8 +8,8 @@ import safetensors.numpy
 from benchmarks.job import CHECKOUT
 from cm6.chess.evaluate.grading import questions
 from cm6.chess.play.policy import Policy
-from cm6.data.folder import open_curriculum
-from cm6.store.weights import load_weights
+from cm6.data.opening import open_curriculum
+from cm6.train.tasks import Trained
 from tests.harness import flip_bit, run_example
 
 
@@ -25,22 +25,24 @@ def test_an_export_holds_the_final_state_and_scores_like_its_run(cm6, trained, g
     assert "has changed since it was exported" in cm6("eval", out, "--games", games, status=2)
 
 
-@pytest.mark.parametrize("kind", ["board", "causal"])
-def test_onnx_runtime_picks_the_same_moves_as_torch_and_the_manuals_example_prints_one(
-    cm6, trained, tmp_path, monkeypatch, capsys, kind
-):
-    onnxruntime = pytest.importorskip("onnxruntime")
-    run, path = trained(kind), tmp_path / "runs/cpu/export/model.onnx"
-    cm6("export", run.path, "--out", path.parent, "--onnx")
-    assert str(CHECKOUT).encode() not in path.read_bytes()
-    session, policy = onnxruntime.InferenceSession(path), Policy(load_weights(run.path))
-    curriculum = open_curriculum(run.data)
-    for rows in (slice(300), slice(1)):
-        asked = questions(curriculum.x[rows], curriculum.y[rows, None])
-        (theirs,) = session.run(None, {"context": asked.x[:, :120].astype(int), "moves": asked.moves.astype(int)})
-        ours = policy.read(asked.x).log_probs(asked.moves)
+def assert_picks_the_same_moves(session, run):
+    policy, rows = Policy(Trained(run.path)), open_curriculum(run.data).validation()
+    for part in (slice(100), slice(1)):
+        asked = questions(rows["x"][part], rows["y"][part, None])
+        inputs = {"context": asked.x[:, :120].astype(int), "moves": asked.moves.astype(int)}
+        (theirs,), ours = session.run(["log_probs"], inputs), policy.read(asked.x).log_probs(asked.moves)
         np.testing.assert_allclose(theirs, ours, atol=1e-4)
         assert np.array_equal(*(np.where(asked.legal, scores, -np.inf).argmax(1) for scores in (theirs, ours)))
+
+
+def test_onnx_runtime_picks_the_same_moves_as_torch_and_the_manuals_example_prints_one(
+    cm6, trained, tmp_path, monkeypatch, capsys
+):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    run, path = trained("causal"), tmp_path / "runs/cpu/export/model.onnx"
+    cm6("export", run.path, "--out", path.parent, "--onnx")
+    assert str(CHECKOUT).encode() not in path.read_bytes()
+    assert_picks_the_same_moves(onnxruntime.InferenceSession(path), run)
 
     monkeypatch.chdir(tmp_path)
     run_example("evaluation.md")

@@ -8,12 +8,10 @@ import numpy as np
 import pytest
 
 from benchmarks.match import engine_command, play_match
-from cm6.chess.play.player import Situation, choose
 from cm6.chess.play.policy import Policy
 from cm6.chess.play.uci import serve
 from cm6.errors import UserError
-from cm6.nn.trained import trained_model
-from cm6.store.weights import load_weights
+from cm6.train.tasks import Trained
 from tests.chess.evaluate import plain
 from tests.chess.readers.play import random_line, rows_of, rows_of_pgn
 
@@ -67,7 +65,7 @@ def test_the_model_is_fed_the_rows_that_training_makes_of_the_same_game(talk, mo
 def chances_at_the_start(run):
     x = rows_of(chess.Board(), [chess.Move.null()]).x[0]
     x[69:71] = 214 + 46, 295 + 46
-    found = plain.log_probs(trained_model(load_weights(run.path)), x, chess.Board().legal_moves)
+    found = plain.log_probs(Trained(run.path).built(), x, chess.Board().legal_moves)
     return {move.uci(): log_prob for move, log_prob in found.items()}
 
 
@@ -157,9 +155,6 @@ def test_the_score_is_the_moves_probability_in_percent(talk, trained):
     assert listed(talk("go")) == expected[:1]
     assert listed(talk(f"go searchmoves {likeliest[2]}")) == expected[2:3]
 
-    policy, move = Policy(load_weights(trained().path)), chess.Move.from_uci(likeliest[2])
-    assert choose(policy, Situation(chess.Board()), [move], 0, np.random.default_rng()) == (move, 1)
-
 
 def test_the_first_line_has_the_move_that_was_drawn(talk):
     options = "MultiPV value 2", "Temperature value 5", "Seed value 1"
@@ -195,7 +190,7 @@ def test_weights_from_a_later_cm6_are_refused_and_leave_no_gui_waiting(cm6, trai
     cm6("export", trained().path, "--out", tmp_path)
     config = tmp_path / "config.json"
     config.write_text(config.read_text().replace('"layers"', '"experts": 8, "layers"'))
-    with pytest.raises(UserError, match="doesn't understand the run's experts"):
+    with pytest.raises(UserError, match=r"doesn't understand the run's model\.experts"):
         serve(tmp_path / "model.safetensors", ["isready"], print)
 
 

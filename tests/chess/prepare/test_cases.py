@@ -7,10 +7,8 @@ import numpy as np
 import pytest
 
 from cm6.chess.prepare.build import prepare_chess
-from cm6.chess.prepare.filters import Filters
 from cm6.chess.prepare.generated import generate
-from cm6.chess.prepare.limits import LIMITS
-from cm6.chess.prepare.recipe import Recipe
+from cm6.chess.prepare.recipe import LIMITS, Filters, Recipe
 from cm6.chess.prepare.rows import prepare_rows
 from cm6.errors import UserError
 

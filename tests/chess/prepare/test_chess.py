@@ -6,8 +6,8 @@ import pytest
 
 from cm6 import parallel
 from cm6.chess import context
-from cm6.chess.prepare.sampling import Handles, Sample, keys_of
-from cm6.chess.readers.decoder import decode_position
+from cm6.chess.prepare.states import Handles, Sample, keys_of
+from cm6.chess.readers.encoder import decode_position
 from cm6.chess.readers.lines import target_of
 from cm6.data.gate import open_verified
 from tests.chess.readers.decorations import plainly
@@ -120,7 +120,7 @@ def test_a_short_game_that_other_people_have_played_too_is_no_duplicate(prepare,
 def test_the_bytes_do_not_depend_on_how_the_games_are_batched(prepare, monkeypatch):
     whole, _ = prepare("--max-states", "300", "--validation-states", "20", out="whole")
     monkeypatch.setattr("cm6.chess.readers.batches._BATCH_CHARACTERS", 1500)
-    monkeypatch.setattr("cm6.chess.prepare.candidates._PART", 50)
+    monkeypatch.setattr("cm6.chess.prepare.scan._PART", 50)
     pieces, _ = prepare("--max-states", "300", "--validation-states", "20", out="pieces")
     assert contents(whole.folder) == contents(pieces.folder)
 
@@ -128,7 +128,10 @@ def test_the_bytes_do_not_depend_on_how_the_games_are_batched(prepare, monkeypat
 def test_book_rows_have_players_and_a_history_like_any_other(prepare, games):
     curriculum, _ = prepare("--book", games / "book.tsv")
     book = curriculum.kind == 1
-    players = [set(map(tuple, curriculum.x[rows, context.PLAYER_SLOTS])) for rows in (book, curriculum.kind == 0)]
+    players = [
+        set(map(tuple, curriculum.x[rows, context.MOVER_RATING.slot : context.SOURCE.slot + 1]))
+        for rows in (book, curriculum.kind == 0)
+    ]
     assert players[0] == players[1]
     known_moves = (curriculum.x[book, 96:120:3] != context.UNKNOWN).sum(axis=1)
     assert known_moves.tolist() == curriculum.origin["ply"][book].tolist()

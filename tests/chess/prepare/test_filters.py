@@ -1,6 +1,6 @@
 import pytest
 
-from cm6.chess.prepare.filters import Filters
+from cm6.chess.prepare.recipe import Filters
 from cm6.data.gate import open_verified
 
 MOVES = ["a3 a6 b3 b6", "c3 c6 d3 d6", "e3 e6 f3 f6", "g3 g6 h3 h6", "a4 a5 b4 b5"]

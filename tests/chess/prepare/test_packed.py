@@ -6,14 +6,13 @@ import chess
 import numpy as np
 import pytest
 
-from cm6.chess.context import context_hashes, position_hashes
+from cm6.chess.context import DRAW, LOSS, MATE, NO_EVAL, NO_RESULT, WIN, context_hashes, position_hashes
 from cm6.chess.prepare.build import prepare_chess
 from cm6.chess.prepare.recipe import Recipe
 from cm6.chess.prepare.states import inputs_of, new_states
 from cm6.chess.readers.lines import Lines
-from cm6.chess.rows import DRAW, LOSS, MATE, NO_EVAL, NO_RESULT, WIN
-from cm6.data.folder import open_curriculum
 from cm6.data.gather import gather
+from cm6.data.opening import open_curriculum
 from tests.chess.readers.play import STARTS, random_line, read_games
 from tests.harness import Run, Tamper, contents
 

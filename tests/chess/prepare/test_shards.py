@@ -14,7 +14,7 @@ import pytest
 from cm6.chess.prepare import estimate
 from cm6.chess.prepare.build import prepare_chess
 from cm6.chess.prepare.recipe import Recipe
-from cm6.data.folder import open_curriculum
+from cm6.data.opening import open_curriculum
 from tests.chess.readers.decorations import plainly
 from tests.chess.readers.play import random_line
 from tests.harness import Run, contents

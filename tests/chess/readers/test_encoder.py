@@ -1,8 +1,7 @@
 import chess
 import pytest
 
-from cm6.chess.readers.decoder import decode_position
-from cm6.chess.readers.encoder import encode
+from cm6.chess.readers.encoder import decode_position, encode
 from cm6.chess.readers.lines import Lines
 from tests.chess.readers.play import random_line, rows_of_pgn
 

@@ -6,9 +6,8 @@ import pytest
 
 from cm6.chess.readers.batches import game_batches
 from cm6.chess.readers.games import read_start
-from cm6.chess.readers.plain import plain_games
 from cm6.chess.readers.replayer import replay_together
-from cm6.chess.readers.splitter import MAX_GAME, split_games
+from cm6.chess.readers.splitter import MAX_GAME, plain_games, split_games
 from cm6.errors import UserError
 from tests.chess.readers import fuzz
 from tests.chess.readers.decorations import decorated, plainly

@@ -4,7 +4,7 @@ import pytest
 
 from cm6.chess.readers.bitboards import board_of, words_of
 from cm6.chess.readers.lines import target_of
-from cm6.chess.readers.moves import are_legal, legal_moves, mating_moves
+from cm6.chess.readers.moves import legal_moves, mating_moves
 from tests.chess.readers.play import random_games
 
 
@@ -34,13 +34,8 @@ def test_legal_moves_and_mates_agree_with_python_chess(positions):
     assert sum(map(bool, mates)) > 100
 
 
-def test_of_all_pairs_of_squares_only_the_legal_moves_pass(positions):
-    every = np.array(np.meshgrid(range(64), range(64), [64, 68], indexing="ij")).reshape(3, -1)
-    rare = [b for b in positions if b.has_legal_en_passant() or (b.castling_rights and b.is_check())]
-    for board in positions[::40] + rare[::4] + [board for board in positions if board.castling_rights][::10]:
-        passed = every[:, are_legal(arrays_of([board]).repeat(every.shape[1], axis=1), *every)]
-        expected = sorted(target for target in map(target_of, board.legal_moves) if target[2] in (64, 68))
-        assert list(map(tuple, passed.T.tolist())) == expected, board.fen()
+def test_a_board_survives_its_words(positions):
+    for board in positions[::10]:
         assert board_of(words_of(board)).epd() == board.epd()
 
 

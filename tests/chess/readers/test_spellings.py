@@ -3,9 +3,8 @@ import random
 import pytest
 
 from cm6.chess.readers.batches import find_games, game_batches
-from cm6.chess.readers.folders import passed_over
-from cm6.chess.readers.tally import name_files
 from cm6.errors import UserError
+from cm6.reading import Inputs, name_files
 from tests.chess.readers.play import by_both_readers, random_games, replay_pgn, rows_of_pgn
 from tests.chess.readers.test_games import GAME
 from tests.chess.readers.test_streams import zipped
@@ -152,9 +151,9 @@ def test_all_that_is_below_a_folder_is_read_once_or_named(tmp_path):
     links = {"top/link": "far", "top/again": "top/z", "far/loop": "top", "top/up": ".", "top/lost.pgn": "none"}
     for link, target in (links | {"top/self": "top/self"}).items():
         (tmp_path / link).symlink_to(tmp_path / target)
-    files = find_games([top], others := {})
-    assert files == [top / "link/c.pgn", top / "z/a.pgn"]
-    assert passed_over(others, files) == [".old.pgn", "b.pgn.7z", "lost.pgn", "self", "up"]
+    inputs = Inputs()
+    assert list(inputs.find([top], [".pgn"])) == [top / "link/c.pgn", top / "z/a.pgn"]
+    assert sorted(inputs.passed_over) == [".old.pgn", "b.pgn.7z", "lost.pgn", "self", "up"]
 
 
 def test_a_folder_of_nothing_readable_says_what_it_holds(tmp_path):

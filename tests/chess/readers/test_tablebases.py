@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from cm6.chess.readers.bitboards import words_of
-from cm6.chess.readers.lines import target_of
+from cm6.chess.readers.lines import move_of, target_of
 from cm6.chess.readers.tablebases import Tablebases, random_position
 from cm6.errors import UserError
 from tests.harness import SHARED_DATA, needs_real_data
@@ -22,6 +22,11 @@ from tests.harness import SHARED_DATA, needs_real_data
 pytestmark = needs_real_data
 
 EN_PASSANT = "8/8/8/8/k2Pp3/8/8/3K4 b - d3 0 1", "8/8/8/3k4/4p3/8/3P4/3K4 w - - 0 1", "K7/8/8/1pP5/8/8/8/7k w - b6 0 1"
+
+
+def best_moves(tables, board):
+    (ties,) = tables.best(np.array([words_of(board)], np.uint64).T).by_position(1)
+    return list(map(move_of, ties.tolist()))
 
 
 def best_by_python_chess(tables, board):
@@ -62,10 +67,10 @@ def test_a_missing_table_gives_no_moves_and_a_damaged_one_is_named(tmp_path):
     for path in (SHARED_DATA / "syzygy").glob("K[PR]vK.*"):
         shutil.copyfile(path, tmp_path / path.name)
     rook, pawn = (chess.Board(f"8/1{piece}6/8/8/8/2k5/8/7K w - - 0 1") for piece in "RP")
-    assert [bool(Tablebases(tmp_path).best_moves(board)) for board in (rook, pawn)] == [True, False]
+    assert [bool(best_moves(Tablebases(tmp_path), board)) for board in (rook, pawn)] == [True, False]
     (tmp_path / "KRvK.rtbz").write_bytes((tmp_path / "KRvK.rtbz").read_bytes()[:-100])
     with pytest.raises(UserError, match=r"KRvK\.rtbz is damaged"):
-        Tablebases(tmp_path).best_moves(rook)
+        best_moves(Tablebases(tmp_path), rook)
 
 
 @pytest.mark.parametrize("name", ["KRvK.rtbw", "KRvK.rtbz"])

@@ -9,6 +9,7 @@ import pytest
 from cm6.chess.readers.books import read_books
 from cm6.chess.readers.tablebases import Tablebases, random_position
 from cm6.errors import UserError
+from tests.chess.readers.test_tablebases import best_moves
 from tests.harness import SHARED_DATA, needs_real_data
 
 LINES = ["d4 d5 c4 e6", "c4 d5 d4 c6", "e4 e5 Nf3 Nc6 Bc4 Bc5 O-O"]
@@ -95,7 +96,7 @@ def test_a_folder_without_both_kinds_of_table_is_refused(tmp_path):
     ],
 )
 def test_best_moves_go_by_outcome_and_then_by_progress(fen, best):
-    assert {move.uci() for move in Tablebases(SHARED_DATA / "syzygy").best_moves(chess.Board(fen))} == best
+    assert {move.uci() for move in best_moves(Tablebases(SHARED_DATA / "syzygy"), chess.Board(fen))} == best
 
 
 @needs_real_data
@@ -107,6 +108,6 @@ def test_playing_any_of_the_ties_wins_a_won_ending_against_the_best_defence():
         if probe.probe_wdl(board) == 2:
             winner = board.turn
             while not board.is_game_over() and board.halfmove_clock < 100:
-                board.push(rng.choice(sorted(tables.best_moves(board), key=str)))
+                board.push(rng.choice(sorted(best_moves(tables, board), key=str)))
             assert (board.is_checkmate(), board.turn) == (True, not winner)
             wins += 1

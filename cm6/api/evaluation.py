@@ -1,0 +1,91 @@
+"""`cm6 eval`: any task's loss and metrics on any rows. The kinds of rows add their own questions."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from cm6.data.arrays import Source, read_rows
+from cm6.data.manifest import RowFormat
+from cm6.errors import UserError
+from cm6.report.intervals import paired, score_table
+from cm6.report.page import Page, Part, line_plot
+from cm6.report.trace import past_notes
+from cm6.store.losses import RowValues
+from cm6.tables import printable
+from cm6.train.randomness import kept_randomness
+from cm6.train.scorer import Scorer
+from cm6.train.tasks import Trained
+from cm6.train.team import ALONE
+from cm6.train.validation import Validator
+from cm6.types import Report, Rows
+
+
+def evaluate(
+    trained: Trained, rows: Source | None = None, other: Path | None = None, every_checkpoint: bool = False
+) -> Report:
+    """By default on its validation set. It is in fp32, and in the run's micro-batches."""
+    given, parts = trained.curriculum.held_out() if rows is None else (_fitting(rows, trained.weights.rows), {})
+    if not (count := min(map(len, given.values()))):
+        raise UserError("There are no rows to score: name some with --rows." if rows is None else "--rows has none.")
+    models = with_other(trained, other)
+    if other and models[1].weights.rows.shapes != trained.weights.rows.shapes:
+        raise UserError(f"{other} takes other rows than {trained.model}, so the two can't be paired.")
+    theirs, by_step = [_scored(model, given) for model in models[1:]], []
+    for model in trained.at_each_checkpoint() if every_checkpoint else [trained]:
+        found = [_scored(model, given), *theirs]
+        flags = {name: part & found[0].counted for name, part in ({"all": np.ones(count, bool)} | parts).items()}
+        scores = {name: _summary([one[part] for one in found]) for name, part in flags.items() if part.any()}
+        by_step.append({"step": model.weights.step, "scores": scores})
+    return about(models) | {"scores": by_step[-1]["scores"], "by_step": by_step}
+
+
+def with_other(trained: Trained, other: Path | None) -> list[Trained]:
+    return [trained, replace(trained, model=other)] if other else [trained]
+
+
+def about(models: list[Trained]) -> Report:
+    return models[0].about() | ({"other": models[1].about()} if models[1:] else {})
+
+
+def _fitting(source: Source, form: RowFormat) -> Rows:
+    rows, where = read_rows(source, "the rows")
+    bounds = {"x": form.vocabulary, "y": form.classes} if form.vocabulary else {}
+    for name, shape in form.shapes.items():
+        if name not in rows or rows[name].shape[1:] != shape or not np.can_cast(rows[name].dtype, form.dtypes[name]):
+            raise UserError(f"{where} needs {name} as in training: {form.dtypes[name]}, in rows of the shape {shape}.")
+        if name in bounds and ((rows[name] < 0) | (rows[name] >= bounds[name])).any():
+            raise UserError(f"{name} in {where} has a token outside 0 to {bounds[name]:,}, the model's.")
+    return {name: rows[name] for name in form.shapes}
+
+
+def _scored(model: Trained, rows: Rows) -> RowValues:
+    scorer = Scorer(model.built(), model.place, bf16=False)
+    with kept_randomness(model.place.type == "cuda"):
+        return Validator(scorer, model.weights.rows, model.weights.config.train, ALONE).score_rows(rows)
+
+
+def _summary(by_model: list[RowValues]) -> Report:
+    """Of the measures that all the models have. Each row counts as independent."""
+    first = by_model[0]
+    names = [name for name in first.values if all(name in one.values for one in by_model)]
+    if wrong := [name for name in names for one in by_model if not np.isfinite(one.values[name]).all()]:
+        raise UserError(f"The task's {wrong[0]} is not finite on some of these rows. Look for NaN in them.")
+    figures = [{name: one.values[name] for name in names} for one in by_model]
+    return {"states": len(first)} | paired(figures, np.arange(len(first)), first.weights)
+
+
+def evaluation_page(report: Report, parts: list[Part]) -> Page:
+    """With what every evaluation says first and last."""
+    opening = f"The weights after step {report['step']:,}. Intervals are 95%."
+    if other := report.get("other"):
+        opening += f" Under each line is the paired difference of {printable(other['path'])} from it."
+    return Page(f"cm6 eval: {Path(report['path']).resolve().name}", [opening, *parts, *past_notes(report)])
+
+
+def render_evaluation(report: Report) -> Page:
+    steps, last = report["by_step"], report["scores"].get("all", {})
+    figures = {name: name for name in last if f"{name}_interval" in last}
+    lines = [(part, [(at["step"], at["scores"][part]["loss"]) for at in steps]) for part in report["scores"]]
+    tables = [score_table(f"Step {at['step']:,}", at["scores"], "states", figures) for at in steps]
+    return evaluation_page(report, [line_plot("Loss", lines if steps[1:] else [], report["step"]), *tables])

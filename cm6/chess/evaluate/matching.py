@@ -1,0 +1,115 @@
+"""Scores a model on the moves of games."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cm6.chess import context
+from cm6.chess.context import PHASES, from_movers_side
+from cm6.chess.evaluate.grading import (
+    FEATURES,
+    Questions,
+    baseline_features,
+    grade,
+    questions,
+    rating_bands,
+    summarize,
+    summarize_value,
+)
+from cm6.chess.play.policy import Policy
+from cm6.chess.prepare.recipe import Filters
+from cm6.chess.prepare.selection import game_hashes, is_for_testing, is_held_out, screen, wanted_plies
+from cm6.chess.readers import bitboards as bb
+from cm6.chess.readers.batches import GameBatch, game_batches
+from cm6.chess.readers.encoder import encode
+from cm6.chess.readers.games import result_of
+from cm6.chess.readers.tally import Tally
+from cm6.errors import UserError
+from cm6.parallel import Workers
+from cm6.types import Array
+
+# Maia's protocol: openings are memorized, and moves in a scramble say little.
+_OPENING_PLIES = 10
+_LEAST_SECONDS = 30
+
+_BATCH_GAMES = 200
+
+_LABEL = np.dtype([("game", "i8"), ("phase", "u1"), ("rating", "i2"), ("result", "u1"), ("features", "f4", FEATURES)])
+
+
+@dataclass(frozen=True)
+class Protocol:
+    source: int = 0
+    all_moves: bool = False
+    held_out: tuple[int, float] | None = None  # a curriculum's seed and validation share, to take only those games
+    encoding: str = "utf-8"
+    test: bool = False  # Is that share the one for testing instead?
+    filters: Filters = field(default_factory=Filters)
+
+
+def evaluate_games(
+    policies: Sequence[Policy],
+    paths: Sequence[Path],
+    protocol: Protocol,
+    workers: Workers,
+    passed_over: Sequence[str] = (),
+) -> dict[str, Any]:
+    tally, graded, labelled = Tally(passed_over=list(passed_over)), [], []
+    jobs = (partial(_ask, games, protocol) for games in game_batches(paths, _BATCH_GAMES, protocol.encoding))
+    for counted, asked, their_labels in workers.run(jobs):
+        tally.add(counted)
+        graded.append(grade(policies, asked))
+        labelled.append(their_labels)
+    grades, labels = np.concatenate(graded), np.concatenate(labelled)
+    if len(grades) == 0:
+        raise UserError(_nothing_to_score(tally))
+
+    def part(rows: Array) -> dict[str, Any]:
+        return summarize(grades[rows], labels["game"][rows])
+
+    phases = {name: labels["phase"] == value for value, name in enumerate(PHASES)}
+    return summarize(grades, labels["game"]) | {
+        "games_read": tally.games["read"],
+        "games_scored": len(np.unique(labels["game"])),
+        **tally.losses(),
+        "all_moves": protocol.all_moves,
+        "by_phase": {name: part(rows) for name, rows in phases.items() if rows.any()},
+        "by_rating": {band: part(rows) for band, rows in rating_bands(labels["rating"]).items()},
+        **summarize_value(grades, labels["features"], labels["result"], labels["game"]),
+    }
+
+
+def _ask(games: GameBatch, protocol: Protocol) -> tuple[Tally, Questions, Array]:
+    replayed = games.replay(lambda _, text: screen(protocol.filters, text))
+    tally, chosen = replayed.tally, np.arange(len(replayed.lines))
+    if protocol.held_out:
+        seed, share = protocol.held_out
+        chosen = chosen[(is_for_testing if protocol.test else is_held_out)(game_hashes(replayed.lines, seed), share)]
+    lines, texts = replayed.lines.take(chosen), [replayed.texts[game] for game in chosen.tolist()]
+    tally.games["chosen"] = len(lines)
+    rows = encode(lines, protocol.source)
+
+    labels, results = np.zeros(len(rows.x), _LABEL), np.array(list(map(result_of, texts)), np.uint8)
+    labels["game"], labels["phase"] = replayed.ids[chosen][lines.line], rows.phase
+    labels["result"] = from_movers_side(results[lines.line], lines.evals, bb.black_to_move(lines.boards))["result"]
+    labels["features"] = baseline_features(rows.x)
+    labels["rating"] = context.RATING_STEP * context.MOVER_RATING.values(rows.x)
+    plies, clocks = lines.first_ply[lines.line] + lines.ply, lines.clocks
+    kept = protocol.all_moves | ((plies >= _OPENING_PLIES) & ((clocks < 0) | (clocks >= _LEAST_SECONDS)))
+    kept &= wanted_plies(lines, texts, [protocol.filters] * len(texts))
+    return tally, questions(rows.x[kept], rows.y[kept, None]), labels[kept]
+
+
+def _nothing_to_score(tally: Tally) -> str:
+    if tally.games["chosen"]:
+        return (
+            f"Every move is in the first {_OPENING_PLIES} plies or was made with under {_LEAST_SECONDS} seconds. "
+            "Pass --all-moves to keep those, or loosen the filters."
+        )
+    if tally.used:
+        return f"None of the {tally.used:,} games is one that the curriculum holds out. Drop --held-out or --test."
+    return tally.explain_none_used()

@@ -1,0 +1,119 @@
+"""`cm6 trace --fen` and `--games`: the states that have a position, and how much of a test set a run has trained on."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cm6.chess import context
+from cm6.chess.context import CONTEXT_SLOTS, OPENING, PHASES, POSITION_SLOTS, position_hashes
+from cm6.chess.decisions import chess_leaves
+from cm6.chess.readers.batches import GameBatch, find_games, game_batches
+from cm6.chess.readers.encoder import encode, encode_next
+from cm6.chess.readers.games import Unusable, read_fen
+from cm6.chess.readers.lines import Line
+from cm6.chess.readers.tally import Tally, unread_lines
+from cm6.data.curriculum import entries_of
+from cm6.data.gather import gather
+from cm6.errors import UserError
+from cm6.hashing import among, hash_slots, mix
+from cm6.parallel import worker_processes
+from cm6.reading import Inputs
+from cm6.report.trace import Found
+from cm6.store.record import Record
+from cm6.tables import table
+from cm6.types import Array
+
+_MATCHES = {"position": "the position", "move": "with this move", "context": "in this very context"}
+_MOVE = np.dtype([*((name, "u8") for name in _MATCHES), ("game", "i8"), ("phase", "u1")])
+
+
+def trace_position(record: Record, fen: str) -> Found:
+    """Every state with this board, turn, castling and en passant, whatever its history, players and counters."""
+    leaves = chess_leaves(record.curriculum, "--fen")
+    if len(fen.split()) < 3:
+        raise UserError("--fen needs the side to move and the castling rights too. Put the whole FEN in quotes.")
+    try:
+        x = encode_next([Line(read_fen(" ".join(fen.split()[:4])))]).x
+    except Unusable as error:
+        raise UserError(f"--fen: {error}. Give a position of standard chess.") from error
+    found = []
+    for first, leaf in leaves:
+        ids = np.flatnonzero(leaf.may_have(position_hashes(x)))
+        found.append(first + ids[(leaf.inputs(ids)[:, POSITION_SLOTS] == x[:, POSITION_SLOTS]).all(axis=1)])
+    return Found(np.concatenate(found), nothing="The curriculum has no state with this position.")
+
+
+def _read_games(paths: Sequence[Path], encoding: str) -> tuple[Tally, Array]:
+    files = find_games(paths, inputs := Inputs())
+    tally, parts = Tally(passed_over=inputs.passed_over), []
+    with worker_processes() as workers:
+        for counted, part in workers.run(partial(_read, games) for games in game_batches(files, encoding=encoding)):
+            tally.add(counted)
+            parts.append(part)
+    moves = np.concatenate(parts)
+    if len(moves) == 0:
+        raise UserError(tally.explain_none_used())
+    return tally, moves
+
+
+def trace_games(record: Record, games: Sequence[Path], encoding: str = "utf-8") -> Found:
+    """Its states are those that are a move of these games in its very context."""
+    curriculum, leaves = replace(record.curriculum, withheld=None), chess_leaves(record.curriculum, "--games")
+    tally, moves = _read_games(games, encoding)
+    states, fed = [], []
+    for entries in entries_of(curriculum, np.concatenate([leaf.may_have(moves["position"]) for _, leaf in leaves])):
+        shown = gather(curriculum, entries)
+        hashed = _hashed(shown.rows["x"], shown.rows["y"])
+        states.append(shown.ids[among(hashed["context"], moves["context"])])
+        fed.append(hashed[among(entries, record.exposed(entries))])
+    trained = {name: among(moves[name], np.concatenate(fed)[name]) for name in _MATCHES}
+
+    def counts(rows: Array) -> dict[str, int]:
+        return {"plies": int(rows.sum())} | {f"{name}_trained": int(trained[name][rows].sum()) for name in _MATCHES}
+
+    report = counts(np.ones(len(moves), bool)) | {
+        "committed_step": record.step,
+        "games_read": tally.games["read"],
+        "games_used": tally.used,
+        "games_trained": len(np.unique(moves["game"][trained["context"] & (moves["phase"] != OPENING)])),
+        **tally.losses(),
+        "by_phase": {name: counts(moves["phase"] == value) for value, name in enumerate(PHASES)},
+    }
+    return Found(np.concatenate(states), report, _render_overlap(report), listed=False)
+
+
+def _read(games: GameBatch) -> tuple[Tally, Array]:
+    replayed = games.replay()
+    rows = encode(replayed.lines)
+    moves = _hashed(rows.x, rows.y)
+    moves["game"], moves["phase"] = replayed.ids[replayed.lines.line], rows.phase
+    return replayed.tally, moves
+
+
+def _hashed(x: Array, y: Array) -> Array:
+    """The source is left out of a context, since a test set doesn't say which it would be."""
+    moves = np.zeros(len(x), _MOVE)
+    moves["position"] = position_hashes(x)
+    moves["move"] = mix(moves["position"], hash_slots(y))
+    moves["context"] = mix(moves["move"], hash_slots(np.delete(x[:, :CONTEXT_SLOTS], context.SOURCE.slot, axis=1)))
+    return moves
+
+
+def _render_overlap(report: dict[str, Any]) -> str:
+    def share(part: dict[str, int], match: str) -> str:
+        return f"{part[f'{match}_trained']:,} ({part[f'{match}_trained'] / part['plies']:.1%})"
+
+    parts = {name: part for name, part in ({"all": report} | report["by_phase"]).items() if part["plies"]}
+    rows = [(name, part["plies"], *(share(part, match) for match in _MATCHES)) for name, part in parts.items()]
+    skipped = "".join(f"\n{count:,} game(s) skipped: {reason}." for reason, count in sorted(report["skipped"].items()))
+    skipped += "".join(f"\n{line}" for line in unread_lines(report))
+    header = f"Trained on by step {report['committed_step']:,}", "plies", *_MATCHES.values()
+    return (
+        f"{table(rows, header)}\n\n"
+        f"{report['games_trained']:,} of the {report['games_used']:,} usable games have a move past the opening "
+        f"that was trained on in this very context.{skipped}"
+    )

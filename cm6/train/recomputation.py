@@ -1,0 +1,129 @@
+"""A stored run, built again in this process to take its steps once more, and `cm6 replay`. Nothing is written."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from cm6.config.loading import load_config
+from cm6.errors import UserError
+from cm6.files import read_json
+from cm6.store.checkpoint import Checkpoint, read_checkpoint
+from cm6.store.divergence import first_differing_step, first_differing_value
+from cm6.store.folder import RunFolder
+from cm6.store.identity import describe, differences, with_parent
+from cm6.store.losses import Exposures, read_losses
+from cm6.store.resume import check_identity
+from cm6.task import Task
+from cm6.train.setup import set_up
+from cm6.train.tasks import kind_of, permitted_task
+from cm6.train.team import join_team
+from cm6.train.training import Training
+from cm6.upgrades import corrections_text
+
+_STRETCH = 20  # steps that are committed together
+
+
+@dataclass(frozen=True)
+class Divergence:
+    step: int | None  # the first whose losses or gradient differ
+    value: str | None  # the first of the checkpoint that does
+
+    def __str__(self) -> str:
+        found = [f"step {self.step:,} gives another loss or gradient"] if self.step else []
+        return ", and ".join(found + ([f"{self.value} comes out otherwise"] if self.value else []))
+
+
+@dataclass(frozen=True)
+class Recomputation:
+    folder: RunFolder
+    training: Training
+
+    def run_to(self, step: int) -> int | None:
+        """Return the first step that gives other losses than those on file, if one does."""
+        training, wrong = self.training, list[int]()
+        with training.batches() as batches:
+            for number in tqdm(range(training.step + 1, step + 1), "replay", unit=" steps", disable=None, delay=5):
+                training.advance(next(batches))
+                if (number % _STRETCH == 0 or number == step) and (exposures := training.commit()):
+                    wrong += self._unlike_the_file(exposures)[:1]
+        return wrong[0] // training.setup.plan.step_size + 1 if wrong else None
+
+    def _unlike_the_file(self, exposures: Exposures) -> list[int]:
+        entries = exposures.start + np.arange(len(exposures.ids))
+        pairs = zip(read_losses(self.folder, entries).recorded(), exposures.rows.recorded(), strict=False)
+        return entries[np.any([(stored != again) & ~np.isnan(stored) for stored, again in pairs], axis=0)].tolist()
+
+    def divergence_from(self, kept: Checkpoint) -> Divergence | None:
+        """Go on to its step, and compare all that training decides."""
+        training, validations = self.training, kept["metrics"]["validations"]
+        training.take_traits(**kept["traits"])
+        on_file, again = self.run_to(kept["step"]), training.checkpoint()
+        assert again is not None
+        step, value = first_differing_step(kept, again) or on_file, first_differing_value(kept, again)
+        if not (step or value) and kept["step"] in validations and training.validate() != validations[kept["step"]]:
+            value = f"the validation of step {kept['step']:,}"
+        return Divergence(step, value) if step or value else None
+
+
+@contextmanager
+def recomputation(
+    folder: RunFolder, data: Path | None, task: type[Task] | str | None, trust_code: bool, device: str | None = None
+) -> Iterator[Recomputation]:
+    """At step 0, as the seed makes it. `device` takes the place of the run's own `run.device`."""
+    identity, named = read_json(folder.identity), load_config(folder.config).model.kind
+    chosen = permitted_task(named, task, trust_code)
+    given = {"run.data": data, "run.device": device, "model.kind": kind_of(task) if isinstance(task, type) else task}
+    own = {"run.stage_dir": None, "train.without": folder.without if identity["train"].get("without") else None}
+    config = load_config(folder.config, values=own | {key: value for key, value in given.items() if value})
+    with join_team(timedelta(minutes=config.run.timeout_minutes)) as team:
+        setup = set_up(config, team, chosen)
+        check_identity(identity, with_parent(setup.identity, identity["train"]["init_from"]), folder)
+        yield Recomputation(folder, Training(setup, identity))
+
+
+def replay(
+    run: Path, first: int | None, last: int | None, data: Path | None, task: str | None, trust_code: bool
+) -> dict[str, Any]:
+    """By default, from the last checkpoint but one to the last."""
+    folder = RunFolder(run)
+    folder.read_status()
+    kept = folder.checkpoint_steps()
+    last = max(kept, default=0) if last is None else last
+    first = max((step for step in kept if step < last), default=last) if first is None else first
+    if first not in kept or last not in kept or first >= last:
+        raise UserError(
+            f"A replay needs two kept checkpoints, the earlier one first. {run} has steps {kept}; "
+            "run.keep_last and run.keep_every decide which are kept."
+        )
+    start, end = read_checkpoint(folder.checkpoint(first)), read_checkpoint(folder.checkpoint(last))
+    with recomputation(folder, data, task, trust_code) as again:
+        check_identity(start["identity"], again.training.identity, folder)
+        again.training.restore(start)
+        found = again.divergence_from(end)
+        return {
+            "status": "FAIL" if found else "PASS",
+            "from_step": first,
+            "to_step": last,
+            "step": found and found.step,
+            "tensor": found and found.value,
+            "environment_changes": differences(end["environment"], again.training.setup.hardware.environment()),
+            "corrections": again.training.corrections(start["environment"]["cm6"]),
+        }
+
+
+def render_replay(report: dict[str, Any]) -> str:
+    interval = f"steps {report['from_step'] + 1:,} to {report['to_step']:,}"
+    if report["status"] == "PASS":
+        return f"PASS: {interval} give the same weights, optimizer state, random state and ledger again."
+    notes = (
+        corrections_text(report["corrections"]) if report["corrections"] else "",
+        describe(report["environment_changes"], "in the run", "here"),
+    )
+    found = Divergence(report["step"], report["tensor"])
+    return f"FAIL: {interval} give other bytes: {found}." + "".join(f" Note that {note}." for note in notes if note)

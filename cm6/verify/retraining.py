@@ -1,0 +1,169 @@
+"""The links that run the task: step 0, the replay, and the weights of a step that has no checkpoint."""
+
+from contextlib import ExitStack
+from functools import cached_property
+from itertools import pairwise
+
+import torch
+
+import cm6
+from cm6.errors import UserError
+from cm6.store.checkpoint import Checkpoint, Proof, snapshot
+from cm6.store.identity import describe, differences
+from cm6.store.record import lineage, pretrained_sha256
+from cm6.store.results import final_state_sha256
+from cm6.store.weights import load_weights
+from cm6.task import Task
+from cm6.train.device import known_differences
+from cm6.train.recomputation import Recomputation, recomputation
+from cm6.train.tasks import load_tensors
+from cm6.train.training import Training
+from cm6.upgrades import corrections_text
+from cm6.verify.written import Broken, CannotCheck, Evidence, Finding, Level
+
+_PRUNED = "the run has deleted a checkpoint meanwhile"
+
+
+class Retraining:
+    def __init__(self, evidence: Evidence, held: ExitStack, task: type[Task] | str | None, trust_code: bool) -> None:
+        self._evidence, self._held, self._task, self._trust_code = evidence, held, task, trust_code
+        self._at_first_weights = False
+
+    @cached_property
+    def _ran_on(self) -> dict[str, str]:
+        """The environment of the newest checkpoint that can be read. Whether all can is another link's question."""
+        for step in reversed(self._evidence.steps):
+            try:
+                if checkpoint := self._evidence.checkpoint(step):
+                    return checkpoint["environment"]
+            except (Broken, UserError):
+                continue
+        return {}
+
+    @cached_property
+    def _obstacle(self) -> str | None:
+        model, obstacle = self._evidence.config.model, None
+        if not (model.built_in or self._task or self._trust_code):
+            obstacle = f"it would run {model.kind!r}: add --trust-code, or name the class with --task"
+        elif self._ran_on.get("device", "").startswith("cuda") and not torch.cuda.is_available():
+            obstacle = "the run was on a GPU, and torch sees none here"
+        if obstacle and self._evidence.full:
+            raise CannotCheck(f"--full can't be done: {obstacle}.")
+        return obstacle
+
+    @cached_property
+    def _again(self) -> Recomputation:
+        evidence, device = self._evidence, self._ran_on.get("device", "").partition(" ")[0]
+        try:
+            again = recomputation(evidence.folder, evidence.data, self._task, self._trust_code, device)
+            return self._held.enter_context(again)
+        except UserError as error:
+            raise CannotCheck(str(error)) from error
+
+    @property
+    def _training(self) -> Training:
+        return self._again.training
+
+    def step_zero(self) -> Finding:
+        evidence = self._evidence
+        kept, parent = evidence.checkpoint(0), evidence.identity["train"]["init_from"]
+        sha256, whose = parent or pretrained_sha256(evidence.identity, ()), "parent's" if parent else "pretrained"
+        if kept and sha256 and final_state_sha256(kept["model"]) != sha256:
+            raise Broken(f"the first weights are not the {whose}" + " ones" * (not parent))
+        if self._obstacle:
+            return ("hashed", f"the {whose} weights") if kept and sha256 else ("not checked", self._obstacle)
+        if not kept:
+            return "not checked", "its checkpoint is not kept"
+        self._begin(kept)
+        level, remark = self._judged(kept)
+        return level, remark or (f"the {whose} weights" if sha256 else "from the seed")
+
+    def _begin(self, kept: Checkpoint | None) -> None:
+        """Give a fine-tune its first weights."""
+        evidence = self._evidence
+        if parent := evidence.identity["train"]["init_from"]:
+            home = lineage(evidence.folder.path, evidence.identity)[0].found
+            tensors = kept["model"] if kept else load_weights(home).tensors if home else {}
+            if final_state_sha256(tensors) != parent:
+                raise CannotCheck("--full can't be done: neither step 0 nor the parent's weights are at hand.")
+            load_tensors(self._training.learner.task, tensors)
+        self._at_first_weights = True
+
+    def replay(self) -> Finding:
+        if self._obstacle:
+            return "not checked", self._obstacle
+        return self._replay_all() if self._evidence.full else self._replay_some()
+
+    def _replay_some(self) -> Finding:
+        """The last interval, and across each seam from the kept checkpoint before it to the one after."""
+        evidence, kept = self._evidence, self._evidence.steps
+        if not (evidence.newest and kept[1:]):
+            return "not checked", "it needs two kept checkpoints, or --full"
+        seams = [step for step, _ in Proof.of(evidence.newest).seams]
+        wanted = [(a, b) for a, b in pairwise(kept) if b == kept[-1] or any(a <= seam <= b for seam in seams)]
+        stretches: list[list[int]] = []
+        for first, last in wanted:
+            if not (stretches and stretches[-1][1] == first):
+                if not (start := evidence.checkpoint(first)):
+                    return "not checked", _PRUNED
+                self._training.restore(start)
+                stretches.append([first, first])
+                since = start["environment"]["cm6"]
+            if not (end := evidence.checkpoint(last)):
+                return "not checked", _PRUNED
+            level, remark = self._judged(end, since)
+            if level != "recomputed":
+                return level, remark
+            stretches[-1][1], evidence.recomputed_steps = last, evidence.recomputed_steps + last - first
+        listed = ", ".join(f"{first + 1:,} to {last:,}" for first, last in stretches)
+        return "recomputed", f"steps {listed}" + f", across {len(seams):,} seam(s)" * bool(seams) + remark
+
+    def _replay_all(self) -> Finding:
+        evidence, training = self._evidence, self._training
+        if not self._at_first_weights:
+            self._begin(None)
+        for kept in filter(None, map(evidence.checkpoint, evidence.steps)):
+            self._judged(kept, kept["begun_by"])
+        if not evidence.terminal and (results := evidence.results):
+            if step := self._again.run_to(min(results["steps"], evidence.plan.steps)):
+                raise Broken(f"step {step:,} gives other losses than those on file")
+            training.validate()
+            training.inexact = results["inexact"]
+            training.proof.not_measured = tuple(results.get("not_measured", ()))
+            evidence.terminal = training.checkpoint("finished" if training.step == evidence.plan.steps else "deadline")
+        evidence.recomputed_steps = training.step
+        return "recomputed", f"all {training.step:,} steps"
+
+    def _judged(self, kept: Checkpoint, since: str = cm6.__version__) -> Finding:
+        """Other hardware may round differently, which breaks a link only where all of them are asked for.
+
+        `since` is the earliest cm6 that may have taken these steps.
+        """
+        found, corrections = self._again.divergence_from(kept), self._training.corrections(since)
+        if not found:
+            return "recomputed", f"; but {corrections_text(corrections)}" if corrections else ""
+        if corrections:
+            if self._evidence.full:
+                raise CannotCheck(f"--full can't be done: {corrections_text(corrections)}.")
+            return "not checked", corrections_text(corrections)
+        here, now = self._training.setup.hardware.environment(), self._training.circumstances
+        changes = differences(kept["environment"] | {"cm6": ""}, here | {"cm6": ""})
+        if changes and not self._evidence.full:
+            return "not checked", f"this machine gives other bytes: {describe(changes, 'in the run', 'here')}"
+        raise Broken(f"{found}. {known_differences(kept['environment'], Proof.of(kept).circumstances, here, now)}")
+
+    def weights_at(self, step: int) -> tuple[Level, dict[str, torch.Tensor] | str]:
+        """The run's weights, or why they aren't known."""
+        evidence = self._evidence
+        if evidence.results and evidence.results["steps"] == step:
+            return "hashed", load_weights(evidence.folder.path).tensors
+        if step > (evidence.results["steps"] if evidence.results else max(evidence.steps)):
+            raise Broken(f"the run has not reached its step, {step:,}")
+        start = evidence.checkpoint(max((kept for kept in evidence.steps if kept <= step), default=0))
+        if start and start["step"] == step:
+            return "hashed", start["model"]
+        if self._obstacle or not start:
+            return "not checked", f"step {step:,} is not kept, and {self._obstacle or 'neither is an earlier one'}"
+        self._training.restore(start)
+        self._again.run_to(step)
+        return "recomputed", snapshot(self._training.learner.task.state_dict())

@@ -50,6 +50,7 @@ bench: $(INSTALLED)
 	$(BIN)/torchrun --standalone --nproc_per_node=2 -m benchmarks.loop --task images
 	$(BIN)/torchrun --standalone --nproc_per_node=2 -m benchmarks.loop --task masked
 	$(BIN)/python -m benchmarks.loop --task digits --steps 200
+	$(BIN)/python -m benchmarks.items
 	$(BIN)/python -m benchmarks.shards
 	$(BIN)/python -m benchmarks.trace
 	$(BIN)/python -m benchmarks.proof

@@ -19,7 +19,6 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 from benchmarks.inputs import TENTH_SIZE, curriculum_of, kept_arrays
-from benchmarks.job import CHECKOUT
 from benchmarks.plain import Rows, plain_step
 from benchmarks.tasks import digits, random_images, random_tokens
 from cm6.config.loading import config_text, load_config
@@ -42,11 +41,7 @@ _FIRST_TURN = 25  # After a warm-up. A turn never ends on a save, whose backgrou
 _TASKS: dict[str, tuple[Callable[[], dict[str, Array]], int, list[str]]] = {  # Each one's rows, passes and settings.
     "images": (partial(random_images, 50_000), 20, ["model.kind=benchmarks.tasks:Images"]),
     "masked": (partial(random_tokens, 50_000), 20, ["model.kind=benchmarks.tasks:Tagger", "train.micro_batch=32"]),
-    "digits": (
-        digits,
-        255,
-        [f"model.kind={CHECKOUT}/examples/digits.py:Digits", "train.lanes=4", "train.micro_batch=16"],
-    ),
+    "digits": (digits, 255, ["model.kind=benchmarks.tasks:Digits", "train.lanes=4", "train.micro_batch=16"]),
 }
 _OURS = "cm6's whole loop"
 

@@ -19,6 +19,7 @@ from cm6.config.loading import load_config
 from cm6.data.opening import open_curriculum
 from cm6.data.plan import Plan
 from cm6.tables import table
+from cm6.train.loader import Loader
 from cm6.train.prefetch import Feeder
 
 _PARTS, _ENTRIES, _STEPS = 8, 500_000_000, 1000
@@ -35,7 +36,8 @@ def build(out: Path, entries: int) -> Cost:
 def rows_per_second(folder: Path) -> float:
     curriculum = open_curriculum(folder)
     plan = Plan(len(curriculum.schedule), load_config("two-gpu").train)
-    with Feeder(curriculum, plan, range(plan.settings.lanes), "blank", torch.device("cpu")).batches(1) as batches:
+    loader = Loader(curriculum.manifest.rows, torch.device("cpu"))
+    with Feeder(curriculum, plan, range(plan.settings.lanes), "blank", loader).batches(1) as batches:
         next(batches)
         started = time.perf_counter()
         return plan.step_size * sum(1 for _ in islice(batches, _STEPS)) / (time.perf_counter() - started)

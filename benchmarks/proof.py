@@ -16,7 +16,7 @@ from benchmarks.job import CHECKOUT, wait_for
 from benchmarks.measure import CORES, alternating
 from cm6.config.loading import load_config, read_request
 from cm6.config.settings import Config
-from cm6.data.gather import Chains, lane_digests
+from cm6.data.gather import Chains, gather, lane_digests
 from cm6.store.folder import RunFolder
 from cm6.tables import table
 from cm6.train.launch import launch
@@ -42,7 +42,7 @@ def _step_costs(config: Config, empty: RunFolder) -> list[tuple[str, str]]:
         training, _ = begin(setup, find_start(setup, empty, None), None, time.time())
         with training.batches() as batches:
             batch = next(batches)
-        fed, chains = {name: tensor.numpy() for name, tensor in batch.tensors.items()}, Chains.begun(0, len(batch.rows))
+        fed, chains = gather(setup.curriculum, setup.plan.entries(1)).rows, Chains.begun(0, len(batch.rows))
         rivals = (lambda: training.advance(batch), 3), (lambda: chains.extended(lane_digests(fed)), 300)
         step, hashing = alternating(9, *(partial(_seconds, *rival) for rival in rivals))
         note = _seconds(partial(noted, training), 9)

@@ -63,6 +63,19 @@ class Tagger(Task):
         return cross_entropy(self.head(h), batch["labels"])
 
 
+class Digits(Task):
+    """So small that a step is mostly what surrounds it."""
+
+    def __init__(self, data: RowFormat) -> None:
+        super().__init__()
+        self.net = nn.Sequential(nn.Linear(64, 128), nn.GELU(), nn.Dropout(0.1), nn.Linear(128, _CLASSES))
+
+    def forward(self, batch: dict[str, Tensor]) -> Losses:
+        logits = self.net(batch["image"].float() / 16)
+        loss = functional.cross_entropy(logits, batch["label"], reduction="none")
+        return Losses(loss, metrics={"accuracy": logits.argmax(1) == batch["label"]})
+
+
 def random_images(count: int, seed: int = 0) -> Rows:
     rng = np.random.default_rng(seed)
     return {"image": rng.integers(0, 256, (count, 3, 32, 32), np.uint8), "label": rng.integers(0, _CLASSES, count)}

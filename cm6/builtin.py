@@ -35,6 +35,7 @@ _DECISIONS = Layout(
 )
 LAYOUTS = {
     "arrays": Layout("cm6.data.arrays:Arrays", "cm6.audit.checking:array_checks"),
+    "dataset": Layout("cm6.data.items:Items", "cm6.audit.checking:order_checks"),
     "tokens": Layout("cm6.text.windows:Windows", "cm6.text.audit:checks"),
     "text": Layout("cm6.text.windows:Corpus", "cm6.text.audit:corpus_checks"),
     "rows": _DECISIONS,

@@ -1,11 +1,12 @@
 """Fast 64-bit hashes of whole arrays, for sampling, ordering and lookup. Integrity is SHA-256's job."""
 
 import hashlib
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from cm6.types import Array
+from cm6.types import Array, Rows
 
 
 def mix(values: Array, salt: Array | int = 0) -> Array:
@@ -33,6 +34,12 @@ def hash_slots(slots: Array) -> Array:
     weights = pair_weights(pairs + 1)
     words = np.ascontiguousarray(slots[:, : 2 * pairs], "<u2").view("<u4")
     return mix(np.einsum("np,p->n", words, weights[:-1]) + (slots[:, -1].astype(np.uint64) * weights[-1] if odd else 0))
+
+
+def hash_rows(rows: Rows) -> Array:
+    flat = (np.ascontiguousarray(rows[name]) for name in sorted(rows))
+    wide = [array.reshape(len(array), math.prod(array.shape[1:])) for array in flat]
+    return hash_words([hash_slots(array.view(np.uint8 if array.itemsize == 1 else "<u2")) for array in wide])
 
 
 def pair_weights(pairs: int) -> Array:

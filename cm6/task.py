@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +12,6 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from cm6.config.settings import PlannedSettings
-from cm6.data.manifest import RowFormat
 from cm6.errors import UserError
 
 Optimizers = Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer]
@@ -35,19 +35,22 @@ class Task(nn.Module):
     has_a_past: bool = False  # Has it loaded pretrained weights? Then their hash is part of the run's identity.
     looked_up: Mapping[str, str] = {}  # further options, with which the trained task is built without loading anything
 
-    def __init__(self, data: RowFormat | None = None) -> None:
+    def __init__(self, data: object = None) -> None:
         super().__init__()
 
-    def forward(self, batch: dict[str, Tensor]) -> Tensor | Losses:
+    def forward(self, batch: Any) -> Tensor | Losses:
         """A loss for each row, or for each row and target. The batch's tensors are on the device."""
         raise UserError(f"{type(self).__name__} has no forward(self, batch). Give it one that returns each row's loss.")
 
-    def augment(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+    def augment(self, batch: Any) -> Any:
         """Change a batch before `forward`, in training only. Unlike `forward`, this is never compiled."""
         return batch
 
     def after_step(self, step: int) -> None:
         """Change frozen parameters and buffers after the update, as an EMA does. Steps count from 1."""
+
+    def report(self, step: int, scores: dict[str, float]) -> None:
+        """For trackers and samples. The leader calls it with TensorBoard's scalars, in eval mode."""
 
     def matrices(self) -> list[nn.Parameter]:
         """The weights that Muon is for: by default, those of the linear layers between the first layer and the last."""

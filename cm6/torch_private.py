@@ -9,6 +9,8 @@ import torch._dynamo
 import torch._inductor.config
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
+from torch.utils.data._utils import signal_handling
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -65,6 +67,28 @@ def stop_timing(ddp: DistributedDataParallel) -> None:
 def hide_from_ddp(module: nn.Module, names: list[str]) -> None:
     """DDP would begin by broadcasting these buffers."""
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, names)
+
+
+def dead_workers(batches: Any) -> list[int]:
+    """Of a DataLoader's iterator."""
+    return [number for number, worker in enumerate(batches._workers) if worker.exitcode]
+
+
+@contextmanager
+def running_workers(loader: DataLoader[Any]) -> Iterator[Iterator[Any]]:
+    """Its iterator, whose workers end with this block: they hold the lock of the run's folder.
+
+    The death of one shows when its batch is due. torch's handler of SIGCHLD would raise wherever the trainer is.
+    """
+    batches: Any = iter(loader)
+    signal_handling._remove_worker_pids(id(batches))
+    batches._worker_pids_set = False
+    try:
+        yield batches
+    finally:
+        batches._shutdown_workers()
+        for worker in batches._workers:
+            worker.kill()
 
 
 # For lists of tensors. Each takes a GPU a few launches, however many there are. All but the sum work in place.

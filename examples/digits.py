@@ -1,6 +1,7 @@
-import numpy as np
+import torch
 from sklearn.datasets import load_digits
 from torch import nn
+from torch.utils.data import TensorDataset, random_split
 
 import cm6
 
@@ -11,14 +12,13 @@ class Digits(cm6.Task):
         self.net = nn.Sequential(nn.Linear(64, hidden), nn.GELU(), nn.Dropout(0.1), nn.Linear(hidden, 10))
 
     def forward(self, batch):
-        logits = self.net(batch["image"].float() / 16)
-        loss = nn.functional.cross_entropy(logits, batch["label"], reduction="none")
-        return cm6.Losses(loss, metrics={"accuracy": logits.argmax(1) == batch["label"]})
+        images, labels = batch
+        logits = self.net(images.float() / 16)
+        return cm6.cross_entropy(logits, labels, metrics={"accuracy": logits.argmax(1) == labels})
 
 
 if __name__ == "__main__":
-    images, labels = load_digits(return_X_y=True)
-    held_out = np.arange(len(labels)) % 5 == 0
-    training, validation = ({"image": images[rows], "label": labels[rows]} for rows in (~held_out, held_out))
-    cm6.prepare_arrays(training, "data/digits", validation=validation, passes=20)
-    cm6.fit(Digits, "data/digits", "runs/digits", {"train.lanes": 4, "train.micro_batch": 16})
+    digits = TensorDataset(*map(torch.tensor, load_digits(return_X_y=True)))
+    training, held_out = random_split(digits, [0.8, 0.2], torch.Generator().manual_seed(0))
+    settings = {"train.lanes": 4, "train.micro_batch": 16}
+    cm6.fit(Digits, training, "runs/digits", settings, validation=held_out, passes=20)

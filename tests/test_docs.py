@@ -2,8 +2,13 @@
 
 import re
 import shlex
+import sys
+from unittest.mock import Mock
 
 import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
 
 from benchmarks.job import CHECKOUT
 from cm6.config.loading import read_request
@@ -17,6 +22,32 @@ PAGES = [CHECKOUT / "README.md", CHECKOUT / "CHANGELOG.md", *sorted(CHECKOUT.glo
 def test_the_task_example_learns_its_line(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert run_example("python.md")["run"].results["metrics"]["train"]["loss"] < 0.05
+
+
+def test_the_ported_loop_and_trainer_script_do_what_the_originals_do(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    sizes = {"dim": 8, "n_layers": 1, "n_heads": 2, "hidden_dim": 8, "dropout": 0, "attention_dropout": 0}
+    config = transformers.DistilBertConfig(**sizes, seq_classif_dropout=0, vocab_size=9)
+    transformers.DistilBertForSequenceClassification(config).save_pretrained("tiny")
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "dull", "loved", "long"]
+    transformers.DistilBertTokenizer({word: number for number, word in enumerate(words)}).save_pretrained("tiny")
+    page = (CHECKOUT / "docs/porting.md").read_text().replace("distilbert/distilbert-base-uncased", "tiny")
+    page = page.replace("size=8, num", "size=16, use_cpu=True, num").replace(
+        'batch": 4', 'batch": 8'
+    )  # So no order matters.
+    loop, line, trainer, reviews, report = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+
+    exec(loop + line, names := {"__name__": "porting"})
+    torch.testing.assert_close(names["run"].model().model.weight, names["model"].weight, rtol=0, atol=1e-3)
+    logged = []
+    monkeypatch.setitem(sys.modules, "wandb", Mock(run=Mock(log=lambda scores, step: logged.append(step))))
+    exec(trainer + report + reviews.replace("has_a_past =", "report = report; has_a_past ="), names)
+    first, theirs, ours = (
+        load_file(f"{name}/model.safetensors") for name in ("tiny", "trainer/checkpoint-2", "my-classifier")
+    )
+    name = "pre_classifier.weight"
+    torch.testing.assert_close(ours[name] - first[name], theirs[name] - first[name], rtol=0.01, atol=1e-7)
+    assert logged == [2]
 
 
 def test_the_readme_shows_the_example_that_is_tested():

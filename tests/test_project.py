@@ -102,20 +102,19 @@ def test_installed_from_git_it_trains_a_shipped_config_outside_the_checkout(data
     assert "finished" in call(programs / "cm6", "inspect", "runs/tiny", "--html", cwd=tmp_path)
 
 
-def test_from_a_wheel_the_digits_example_learns_and_is_exact_through_a_kill_on_other_processes(tmp_path, monkeypatch):
+def test_from_a_wheel_the_digits_example_learns_and_is_exact_through_a_pause_on_other_processes(tmp_path, monkeypatch):
     python, script = install("wheel", tmp_path) / "python", shutil.copy(CHECKOUT / "examples/digits.py", tmp_path)
     call(python, script, cwd=tmp_path)
     run = RunFolder(tmp_path / "runs/digits")
     straight = RunFolder(run.path.rename(tmp_path / "straight"))
     assert straight.read_results()["metrics"]["validation"]["all"]["accuracy"] >= 0.95
 
-    # Killed on two processes as train.py, and finished on four as the script.
     monkeypatch.chdir(tmp_path)
-    with WarmJob(["--config", straight.config, "--run-dir=runs/digits", "--set=run.checkpoint_every=400"]) as job:
-        wait_for(lambda: len(run.checkpoint_steps()) > 1 or job.launcher.poll() is not None, "a checkpoint")
-        job.launcher.kill()
-        wait_for(lambda: not run.is_live(), "the workers to die")
+    with WarmJob([], script=Path(script)) as job:
+        wait_for(lambda: run.losses.exists() and run.losses.stat().st_size > 70_000, "most of the steps")
+        run.stop_file.touch()
+        assert job.wait() == 0, job.output
     with WarmJob([], script=Path(script), processes=4) as job:
         assert job.wait() == 0, job.output
-        assert "Resuming after step 400" in job.output
+        assert "Resuming after step" in job.output
     assert compare(straight.path, run.path)["status"] == "PASS"

@@ -57,3 +57,11 @@ def test_the_compiler_knows_every_option(monkeypatch):
 def test_ddp_can_be_told_not_to_time_itself():
     with join_team(timedelta(minutes=1)):
         torch_private.stop_timing(torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1)))
+
+
+def test_a_loaders_workers_can_be_told_apart_and_die_quietly():
+    with torch_private.running_workers(torch.utils.data.DataLoader(range(9), num_workers=1)) as batches:
+        assert torch_private.dead_workers(batches) == []
+        batches._workers[0].kill()
+        batches._workers[0].join()
+        assert torch_private.dead_workers(batches) == [0]

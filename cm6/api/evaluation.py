@@ -1,11 +1,14 @@
 """`cm6 eval`: any task's loss and metrics on any rows. The kinds of rows add their own questions."""
 
+import os
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from cm6.data.arrays import Source, read_rows
+from cm6.data.items import VALIDATION, Datasets, as_dataset, tickets
 from cm6.data.manifest import RowFormat
 from cm6.errors import UserError
 from cm6.report.intervals import paired, score_table
@@ -13,27 +16,32 @@ from cm6.report.page import Page, Part, line_plot
 from cm6.report.trace import past_notes
 from cm6.store.losses import RowValues
 from cm6.tables import printable
+from cm6.train.loader import Loader
 from cm6.train.randomness import kept_randomness
 from cm6.train.scorer import Scorer
 from cm6.train.tasks import Trained
 from cm6.train.team import ALONE
 from cm6.train.validation import Validator
-from cm6.types import Report, Rows
+from cm6.types import Array, Report, Rows
 
 
 def evaluate(
-    trained: Trained, rows: Source | None = None, other: Path | None = None, every_checkpoint: bool = False
+    trained: Trained,
+    rows: Any = None,
+    other: Path | None = None,
+    every_checkpoint: bool = False,
+    datasets: Datasets | None = None,
 ) -> Report:
     """By default on its validation set. It is in fp32, and in the run's micro-batches."""
-    given, parts = trained.curriculum.held_out() if rows is None else (_fitting(rows, trained.weights.rows), {})
+    loader, given, parts = _rows_to_score(trained, rows, datasets)
     if not (count := min(map(len, given.values()))):
         raise UserError("There are no rows to score: name some with --rows." if rows is None else "--rows has none.")
     models = with_other(trained, other)
     if other and models[1].weights.rows.shapes != trained.weights.rows.shapes:
         raise UserError(f"{other} takes other rows than {trained.model}, so the two can't be paired.")
-    theirs, by_step = [_scored(model, given) for model in models[1:]], []
+    theirs, by_step = [_scored(model, loader, given) for model in models[1:]], []
     for model in trained.at_each_checkpoint() if every_checkpoint else [trained]:
-        found = [_scored(model, given), *theirs]
+        found = [_scored(model, loader, given), *theirs]
         flags = {name: part & found[0].counted for name, part in ({"all": np.ones(count, bool)} | parts).items()}
         scores = {name: _summary([one[part] for one in found]) for name, part in flags.items() if part.any()}
         by_step.append({"step": model.weights.step, "scores": scores})
@@ -48,6 +56,24 @@ def about(models: list[Trained]) -> Report:
     return models[0].about() | ({"other": models[1].about()} if models[1:] else {})
 
 
+def _rows_to_score(trained: Trained, rows: Any, datasets: Datasets | None) -> tuple[Loader, Rows, dict[str, Array]]:
+    """With flags for those that are also scored apart."""
+    form, seed, is_path = trained.weights.rows, trained.weights.config.train.seed, isinstance(rows, str | os.PathLike)
+    if rows is None:
+        if datasets and len(datasets.validation) != trained.curriculum.manifest.validation_states:
+            raise UserError("Give cm6.Run the validation that cm6.fit had, or give evaluate some rows.")
+        return Loader(form, trained.place, datasets, seed), *trained.curriculum.held_out()
+    if not form.length and (is_path or hasattr(rows, "keys")):
+        return Loader(form, trained.place), _fitting(rows, form), {}
+    collate = datasets.collate if datasets else None
+    items = as_dataset(read_rows(rows, "the rows")[0] if is_path else rows, "rows", collate)
+    return (
+        Loader(form, trained.place, Datasets((), items, collate), seed),
+        tickets(VALIDATION, np.arange(len(items))),
+        {},
+    )
+
+
 def _fitting(source: Source, form: RowFormat) -> Rows:
     rows, where = read_rows(source, "the rows")
     bounds = {"x": form.vocabulary, "y": form.classes} if form.vocabulary else {}
@@ -59,10 +85,10 @@ def _fitting(source: Source, form: RowFormat) -> Rows:
     return {name: rows[name] for name in form.shapes}
 
 
-def _scored(model: Trained, rows: Rows) -> RowValues:
+def _scored(model: Trained, loader: Loader, rows: Rows) -> RowValues:
     scorer = Scorer(model.built(), model.place, bf16=False)
     with kept_randomness(model.place.type == "cuda"):
-        return Validator(scorer, model.weights.rows, model.weights.config.train, ALONE).score_rows(rows)
+        return Validator(scorer, loader, model.weights.config.train, ALONE).score_rows(rows)
 
 
 def _summary(by_model: list[RowValues]) -> Report:

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from cm6.audit.review import pass_audit
-from cm6.data.arrays import LAYOUT, TRAINING, VALIDATION, Source, check_alike, checked_chunks, formats_of, read_rows
+from cm6.data.arrays import LAYOUT, TRAINING, VALIDATION, Source, check_alike, chunks_of, formats_of, read_rows
 from cm6.data.manifest import MANIFEST, RowFormat, read_manifest
-from cm6.data.passes import check_passes, shuffled
-from cm6.data.writer import entries_for, note_overlap, seal, write_arrays
+from cm6.data.passes import check_passes
+from cm6.data.writer import note_overlap, seal, shuffled_pass, write_arrays
 from cm6.errors import UserError, as_mistakes, whole
 from cm6.files import atomic_folder
 from cm6.types import Rows
@@ -36,17 +36,16 @@ def prepare_arrays(
     report = {"states": states, "validation_states": len(next(iter(held_out.values())))}
 
     with atomic_folder(Path(out).expanduser(), same=_same_curriculum) as folder:
-        write_arrays(folder, _chunks(TRAINING, training, where))
-        write_arrays(folder, _chunks(VALIDATION, held_out, held_where))
-        entries = entries_for(states, lambda places: shuffled(places, states, f"{seed}"))
+        write_arrays(folder, _chunks(TRAINING, training))
+        write_arrays(folder, _chunks(VALIDATION, held_out))
         name = "(arrays)" if not isinstance(source, str | os.PathLike) else Path(source).resolve().name
-        seal(folder, rows, entries, report, passes, origin_files=[name], seed=seed, shuffle="full")
+        seal(folder, rows, shuffled_pass(states, seed), report, passes, origin_files=[name], seed=seed, shuffle="full")
         pass_audit(folder)
         return report | note_overlap(folder)
 
 
-def _chunks(part: str, rows: Rows, where: str) -> Iterator[Rows]:
-    return ({part + name: chunk} for name, array in rows.items() for chunk in checked_chunks(name, array, where))
+def _chunks(part: str, rows: Rows) -> Iterator[Rows]:
+    return ({part + name: chunk} for name, array in rows.items() for chunk in chunks_of(array))
 
 
 def _same_curriculum(new: Path, old: Path) -> bool:

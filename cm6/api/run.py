@@ -1,6 +1,8 @@
-"""`cm6.Run`: a run or an export, for reading. Only `model` needs torch."""
+"""`cm6.Run`: a run or an export, for reading. Only what runs the task needs torch."""
 
 import os
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -8,29 +10,35 @@ import numpy as np
 
 from cm6.config.loading import load_config
 from cm6.config.settings import Config
+from cm6.data.items import Collate, Datasets
 from cm6.errors import UserError
 from cm6.files import read_json
 from cm6.report.showings import exposure_columns
 from cm6.store.folder import EXPORT_WEIGHTS, RunFolder, export_record
 from cm6.store.identity import Identity, stored_config
 from cm6.store.record import open_record, past_of
-from cm6.types import Rows
+from cm6.types import Report, Rows
 
 if TYPE_CHECKING:
     from cm6.task import Task
+    from cm6.train.tasks import Trained
 
 
 class Run:
     def __init__(
         self,
         path: str | os.PathLike[str],
-        data: str | os.PathLike[str] | None = None,
+        data: Any = None,
         task: "type[Task] | str | None" = None,
+        *,
+        validation: Any = None,
+        collate: Collate | None = None,
     ) -> None:
-        """`data` is the curriculum if it has moved, and `task` the default for `model`."""
+        """`data` is the curriculum if it has moved, or the dataset. `task` is the default for the methods."""
         self.path = Path(path).expanduser().absolute()
         self._folder, self._task = RunFolder(self.path), task
-        self._data = None if data is None else Path(data).expanduser().absolute()
+        self._datasets = Datasets.of(data, validation, collate)
+        self._data = None if data is None or self._datasets else Path(data).expanduser().absolute()
         self._exported = (self.path / EXPORT_WEIGHTS).is_file()
         if not self._exported:
             self._folder.read_status()
@@ -84,9 +92,51 @@ class Run:
 
         A task that isn't built in must be given, unless `trust_code` lets the run's own config name the code to import.
         """
+        return self._trained(task, step, trust_code).built()
+
+    def evaluate(
+        self,
+        rows: Any = None,
+        *,
+        task: "type[Task] | str | None" = None,
+        step: int | Literal["best"] | None = None,
+        trust_code: bool = False,
+    ) -> Report:
+        """The loss and metrics with their intervals, on a dataset or arrays. By default, on the validation set."""
+        from cm6.api.evaluation import evaluate
+
+        trained = replace(self._trained(task, step, trust_code), device=self._device)
+        return self._call(evaluate, trained, rows, datasets=self._datasets)["scores"].get("all", {"states": 0})
+
+    def verify(self, *, task: "type[Task] | str | None" = None, full: bool = False, trust_code: bool = False) -> Report:
+        """What `cm6 verify --json` prints. Its `status` is PASS, FAIL or UNPROVEN."""
+        from cm6.verify.chain import verify
+
+        return self._call(verify, self.path, self._datasets or self._data, None, full, task or self._task, trust_code)
+
+    def effect(
+        self, branch: "Run", *placebos: "Run", task: "type[Task] | str | None" = None, trust_code: bool = False
+    ) -> Report:
+        """What `cm6 effect --json` prints."""
+        from cm6.branch.effect import effect
+
+        others, data = [one.path for one in placebos], self._datasets or self._data
+        return self._call(effect, self.path, branch.path, others, data, task or self._task, trust_code)
+
+    @property
+    def _device(self) -> str:
+        return "cpu" if self.config.run.device == "cpu" else "auto"
+
+    def _call(self, function: Callable[..., Report], *arguments: Any, **keywords: Any) -> Report:
+        from cm6.train.device import in_a_callers_process
+
+        with in_a_callers_process(self._device):
+            return function(*arguments, **keywords)
+
+    def _trained(self, task: "type[Task] | str | None", step: int | str | None, trust_code: bool) -> "Trained":
         from cm6.train.tasks import Trained
 
         if step not in (None, "best", *self.steps):
             raise UserError(f"{self.path} has no checkpoint of step {step}. It keeps {self.steps}: see run.keep_every.")
-        path = self.path if step is None else self._folder.best if step == "best" else self._folder.checkpoint(step)
-        return Trained(path, task or self._task, trust_code).built()
+        kept = self._folder.checkpoint(step) if isinstance(step, int | np.integer) else self._folder.best
+        return Trained(self.path if step is None else kept, task or self._task, trust_code, data=self._data)

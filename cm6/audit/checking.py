@@ -1,13 +1,12 @@
 """What every kind's checks share, and the checks of named arrays, whose order is that of other kinds too."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from cm6.data.manifest import Manifest
-from cm6.types import Array, Rows
+from cm6.types import Array
 
 NamedCheck = tuple[str, Callable[[], str]]  # It returns what it found, or raises one of the two below.
 
@@ -79,31 +78,21 @@ def require_totals(manifest: Manifest, **totals: int) -> None:
 
 
 def array_checks(folder: Path, manifest: Manifest, full: bool, workers: int | None) -> Iterator[NamedCheck]:
-    arrays: Rows = {}
-
     def check_arrays() -> str:
         if not manifest.rows.arrays or manifest.unique_states < 1:
             raise Fault("the manifest lists no arrays or no states")
         for part, length in (("train", manifest.unique_states), ("val", manifest.validation_states)):
             for name, form in manifest.rows.arrays.items():
-                file = f"{part}.{name}"
-                arrays[file] = load_array(folder, manifest, file, form.dtype, length, *form.shape)
-        load_schedule(folder, manifest)
+                load_array(folder, manifest, f"{part}.{name}", form.dtype, length, *form.shape)
         return "types and shapes agree with the manifest"
 
     yield "arrays", check_arrays
-    yield "values", partial(_check_values, arrays)
-    yield "states", partial(check_once, first_pass(folder, manifest), manifest)
-    yield "mixing", partial(check_mixing, first_pass(folder, manifest), manifest)
+    yield from order_checks(folder, manifest, full, workers)
 
 
-def _check_values(arrays: Rows) -> str:
-    for name, array in arrays.items():
-        flat = array.reshape(-1)
-        for part in chunks(len(flat) if array.dtype.kind in "fc" else 0):
-            if len(places := np.flatnonzero(flat[part] != flat[part])):
-                raise Fault(f"row {(part.start + places[0]) // array[0].size} of {name}.npy has NaN")
-    return "no NaN"
+def order_checks(folder: Path, manifest: Manifest, full: bool, workers: int | None) -> Iterator[NamedCheck]:
+    yield "states", lambda: check_once(first_pass(folder, manifest), manifest)
+    yield "mixing", lambda: check_mixing(first_pass(folder, manifest), manifest)
 
 
 def check_once(schedule: Array, manifest: Manifest) -> str:

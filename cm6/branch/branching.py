@@ -1,6 +1,7 @@
 """Prepares a run from another's checkpoint. It is the folder that its own config would have left, paused there."""
 
 import shlex
+import shutil
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -84,6 +85,7 @@ def branch(
         "steps": child.plan.steps,
         "withheld_states": 0 if ids is None else len(ids),
         "config": str(new.config),
+        "dataset": bool(curriculum.manifest.rows.length),
     }
 
 
@@ -119,6 +121,8 @@ def _write(
     write_bytes(folder.config, config_text(config).encode())
     if child.curriculum.withheld is not None:
         write_bytes(folder.without, ids_text(child.curriculum.withheld))
+    if child.curriculum.manifest.rows.length:
+        shutil.copytree(child.curriculum.folder, folder.schedule)
     step = max(steps, default=0)
     folder.write_status("paused", step, child.plan.cursor(step), f"branched from {source.path.resolve()}")
     if not steps:
@@ -163,10 +167,12 @@ def render_branch(report: dict[str, Any]) -> str:
     step = report["first_difference"]
     parting = f"It first differs at step {step:,}, by {report['cause']}." if step else "It differs in no step."
     withheld = f" It withholds {report['withheld_states']:,} states." * bool(report["withheld_states"])
+    how = f"torchrun --nproc_per_node=2 -m cm6.train --config {shlex.quote(report['config'])}"
+    if report["dataset"]:
+        how = f"cm6.fit(task, data, {str(Path(report['config']).parent)!r}, ...), with the rest as for its parent"
     return (
         f"The branch goes on from step {report['from_step']:,} of {report['steps']:,}. {parting}{withheld} "
-        "To train it:\n\n"
-        f"    torchrun --nproc_per_node=2 -m cm6.train --config {shlex.quote(report['config'])}"
+        f"To train it:\n\n    {how}"
     )
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from cm6.data.items import Datasets
 from cm6.errors import UserError
 from cm6.report.intervals import means
 from cm6.report.page import Page, Part, interval_plot
@@ -15,6 +16,7 @@ from cm6.store.losses import RowValues
 from cm6.store.record import withheld_by
 from cm6.store.weights import Weights, load_weights
 from cm6.tables import Table
+from cm6.task import Task
 from cm6.train.recomputation import recomputation
 from cm6.train.tasks import load_tensors
 from cm6.types import Array
@@ -26,8 +28,8 @@ def effect(
     run: Path,
     branch: Path,
     placebos: Sequence[Path] = (),
-    data: Path | None = None,
-    task: str | None = None,
+    data: Path | Datasets | None = None,
+    task: type[Task] | str | None = None,
     trust_code: bool = False,
 ) -> dict[str, Any]:
     """Every model is scored on the states that `branch` withholds, and on `run`'s validation set."""

@@ -18,6 +18,7 @@ from cm6.errors import UserError
 from cm6.upgrades import RETIRED_SETTINGS
 
 SHIPPED = Path(__file__).parent.parent / "configs"
+OWN_SCHEDULE = "schedule"  # the folder in a run that holds the order of a dataset
 PATHS = "run.data", "run.dir", "run.stage_dir", "train.init_from", "train.without"
 
 _NAMES = *PATHS, "run.deadline"  # These keep their spelling: a folder may be named 007.
@@ -60,6 +61,8 @@ def read_request(name: str | Path | None, overrides: Sequence[str] = (), values:
         in_file[setting.key] = setting
     if path and path.name == "config.yaml" and path.with_name("identity.json").is_file():
         in_file["run.dir"] = _Setting("run.dir", str(path.parent.absolute()), str(path))  # A run may have moved.
+        if (own := path.parent.absolute() / OWN_SCHEDULE).is_dir():
+            in_file["run.data"] = _Setting("run.data", str(own), str(path))
     given = {setting.key: setting for setting in (*map(_read_override, overrides), *_read_values(values))}
     return Request(in_file, given) if path and _is_shipped(path) else Request({}, in_file | given)
 

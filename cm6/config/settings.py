@@ -164,7 +164,7 @@ class UpdateSettings(Section):
 
 
 class TrainSettings(UpdateSettings, BatchSettings):
-    listed_if_set = {"cuda_graphs", "without"}
+    listed_if_set = {"cuda_graphs", "without", "patience"}
 
     seed: Natural = 0
     precision: Literal["auto", "bf16", "fp32"] = "fp32"
@@ -173,6 +173,7 @@ class TrainSettings(UpdateSettings, BatchSettings):
     threads: Annotated[Count, Field(le=512)] = 1
     init_from: Location | None = None
     without: Location | None = None
+    patience: Count | None = None
 
     @model_validator(mode="after")
     def _graphs_come_from_the_compiler(self) -> Self:
@@ -192,6 +193,7 @@ class RunSettings(Section):
     dir: Location | None = None
     stage_dir: Location | None = None
     device: Literal["auto", "cuda", "cpu"] = "auto"
+    workers: Annotated[Natural, Field(le=512)] = 0
     log_every: Count = 20
     validate_every: Count | None = 1000
     probe_every: Count | None = 500
@@ -221,7 +223,10 @@ class Config(Section):
     def _with_the_defaults_of_its_kind(cls, sections: dict[str, Any]) -> dict[str, Any]:
         model = {"kind": ModelSettings().kind} | dict(sections.get("model", {}))
         train = builtin.DEFAULTS.get(str(model["kind"]), {}) | dict(sections.get("train", {}))
-        return sections | {"model": model, "train": train}
+        run = dict(sections.get("run", {})) | ({"keep_best": True} if train.get("patience") else {})
+        if train.get("patience") and run.get("validate_every", True) is None:
+            raise ValueError("train.patience counts validations, so it needs run.validate_every")
+        return sections | {"model": model, "train": train, "run": run}
 
     @pydantic.field_validator("model", mode="before")
     @classmethod

@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike
 from cm6.data.curriculum import Curriculum, OutOfRange, take
 from cm6.data.manifest import ArrayFormat, Manifest
 from cm6.errors import UserError
+from cm6.reading import content_suffix
 from cm6.types import Array, Rows
 
 LAYOUT = "arrays"
@@ -24,6 +25,7 @@ TRAINING, VALIDATION = "train.", "val."  # what an array's name follows in that 
 Source = Mapping[str, ArrayLike] | str | os.PathLike[str]
 
 _CHUNK_BYTES = 1 << 24
+_TABLES = {".csv": "read_csv", ".tsv": "read_table", ".parquet": "read_parquet", ".xlsx": "read_excel"}
 
 
 @dataclass(frozen=True)
@@ -70,14 +72,23 @@ def open_arrays(path: Path, only: Container[str] | None = None) -> Rows:
                     arrays[file.stem] = np.lib.format.open_memmap(file, mode="r")
         return arrays
     with path.open("rb") as archive_file:
-        if not zipfile.is_zipfile(archive_file):
-            raise UserError(f"{path} is cut off, or no .npz. Give a file from numpy.savez, or a folder of .npy files.")
+        if not zipfile.is_zipfile(archive_file) or content_suffix(path) in _TABLES:
+            raise UserError(_why_no_npz(path))
     with _reading(str(path)), np.load(path, allow_pickle=False) as archive:
         for name in archive:
             if only is None or name in only:
                 with _reading(f"{name} in {path}"):
                     arrays[name] = archive[name]
     return arrays
+
+
+def _why_no_npz(path: Path) -> str:
+    if (suffix := content_suffix(path)) not in _TABLES:
+        return f"{path} is cut off, or no .npz. Give a file from numpy.savez, or a folder of .npy files."
+    return (
+        f"{path} is a {suffix[1:].upper()} table, and this takes arrays. From Python, this takes its numbers:\n"
+        f'    cm6.prepare_arrays(pandas.{_TABLES[suffix]}({str(path)!r}).select_dtypes("number"), "data/table")'
+    )
 
 
 @contextmanager
@@ -122,15 +133,11 @@ def _as_array(name: str, value: ArrayLike, where: str) -> Array:
     return array
 
 
-def checked_chunks(name: str, array: Array, where: str) -> Iterator[Array]:
+def chunks_of(array: Array) -> Iterator[Array]:
     """The array piece by piece, in this machine's byte order."""
     size = max(1, _CHUNK_BYTES // (array.itemsize * int(np.prod(array.shape[1:]))))
     for start in range(0, max(len(array), 1), size):
-        chunk = array[start : start + size].astype(array.dtype.name, copy=False)
-        if chunk.dtype.kind in "fc" and (missing := np.isnan(chunk)).any():
-            row = start + missing.nonzero()[0][0]
-            raise UserError(f"{name} in {where} has NaN in row {row}. Fill it in, or leave the row out.")
-        yield chunk
+        yield array[start : start + size].astype(array.dtype.name, copy=False)
 
 
 def read_rows(source: Source, what: str) -> tuple[Rows, str]:

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from cm6.data.manifest import Manifest
-from cm6.hashing import hash_slots, hash_words
+from cm6.hashing import hash_rows
 from cm6.types import Array, Rows
 
 Charts = dict[str, dict[str, str]]  # TensorBoard's sections, their charts, and a pattern for the tags of each
@@ -66,6 +66,10 @@ class Curriculum(ABC):
     @abstractmethod
     def rows(self, ids: Array, ties: Array) -> Rows:
         """What a task is given for these states. It may raise OutOfRange."""
+
+    def rows_as_shown(self, ids: Array, entries: Array) -> Rows:
+        """For these entries of the schedule."""
+        return self.rows(ids, entries["tie"])
 
     @abstractmethod
     def blank(self, state: int = 0) -> Rows:
@@ -146,9 +150,7 @@ class Curriculum(ABC):
 
     def fingerprints(self, rows: Rows) -> Array:
         """A hash of each row, by which it is known in another curriculum."""
-        flat = (np.ascontiguousarray(rows[name]) for name in sorted(rows))
-        wide = [array.reshape(len(array), math.prod(array.shape[1:])) for array in flat]
-        return hash_words([hash_slots(array.view(np.uint8 if array.itemsize == 1 else "<u2")) for array in wide])
+        return hash_rows(rows)
 
     def passes_of(self, ids: Array, showings: Array) -> Array | None:
         """None where they would be just the showings, or all 0."""

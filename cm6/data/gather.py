@@ -64,7 +64,7 @@ def gather(curriculum: Curriculum, indexes: Array) -> Gathered:
     ids = entries["record"].astype(np.int64)
     try:
         OutOfRange.check("state id", entries["record"] >= curriculum.states)
-        rows = curriculum.rows(ids, entries["tie"])
+        rows = curriculum.rows_as_shown(ids, entries)
     except OutOfRange as error:
         entry = indexes[real][error.index]
         raise RunFailure(f"Schedule entry {entry} has a {error.what} out of range. Run `cm6 audit`.") from None

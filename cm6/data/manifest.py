@@ -16,6 +16,7 @@ FORMAT = "cm6-curriculum-v2"
 MANIFEST = "manifest.json"
 SCHEDULE = "schedule.bin"
 TOKENIZER = "tokenizer.json"
+TICKET = "ticket"  # the one array in the rows of a dataset: its side, an index and a showing
 READY = "independently_reviewed_ready"
 UNREVIEWED = "unreviewed"
 
@@ -65,6 +66,8 @@ class RowFormat(_Part):
     tokenizer: TokenizerFormat | None = None
     arrays: dict[Annotated[str, Field(pattern=r"^[^/]+$")], ArrayFormat] | None = None
     extras: dict[str, ArrayFormat] | None = None  # beside `x` and `y`
+    length: int | None = None  # of a dataset
+    sample: str | None = None  # a hash of some of its items
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -77,6 +80,8 @@ class RowFormat(_Part):
         return {name: form.dtype for name, form in self._tensors().items()}
 
     def _tensors(self) -> dict[str, ArrayFormat]:
+        if self.length:
+            return {TICKET: ArrayFormat(dtype="int64", shape=(3,))}
         x, y = (ArrayFormat(dtype="int64", shape=(size,)) for size in (self.inputs, self.targets))
         return self.arrays or {"x": x, "y": y} | (self.extras or {})
 

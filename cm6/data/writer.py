@@ -14,7 +14,7 @@ from tqdm import tqdm
 from cm6.data.curriculum import Curriculum
 from cm6.data.manifest import ENTRY, SCHEDULE, TOKENIZER, Manifest, RowFormat, write_manifest
 from cm6.data.opening import open_curriculum
-from cm6.data.passes import MOST_ENTRIES, Stream, interleaved
+from cm6.data.passes import MOST_ENTRIES, Stream, interleaved, shuffled
 from cm6.errors import UserError
 from cm6.files import naming, sha256_file, writing
 from cm6.hashing import among
@@ -104,6 +104,10 @@ def entries_for(count: int, ids_at: Callable[[Array], Array]) -> Iterator[Array]
         entries = np.zeros(min(_CHUNK, count - start), ENTRY)
         entries["record"] = ids_at(start + np.arange(len(entries)))
         yield entries
+
+
+def shuffled_pass(count: int, seed: int) -> Iterator[Array]:
+    return entries_for(count, lambda places: shuffled(places, count, f"{seed}"))
 
 
 def among_states(fingerprints: Array, curriculum: Curriculum) -> Array:

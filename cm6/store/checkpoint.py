@@ -79,9 +79,9 @@ def _hashed(value: Any, digest: Any) -> str:
     return digest.hexdigest()
 
 
-def _bytes_of(tensor: Tensor) -> bytes:
+def _bytes_of(tensor: Tensor) -> memoryview:
     plain = tensor.detach().view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor.detach()  # NumPy has none.
-    return plain.cpu().numpy().tobytes()
+    return np.ascontiguousarray(plain.cpu().numpy()).reshape(-1).view(np.uint8).data
 
 
 def check_storable(state: Any) -> None:

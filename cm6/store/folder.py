@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
+from cm6.config.loading import OWN_SCHEDULE
 from cm6.errors import RunFailure, UserError
 from cm6.files import NoLocks, lock, read_json, remove_partial_files, sync, write_json
 
@@ -38,6 +39,7 @@ class RunFolder:
     identity = _File("identity.json")
     lineage = _File("lineage.json")
     without = _File("without.txt")
+    schedule = _File(OWN_SCHEDULE)
     best = _File("best.pt")
     losses = _File("exposure_losses.bin")
     weights = _File("exposure_weights.bin")

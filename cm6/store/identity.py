@@ -38,7 +38,8 @@ def identified_rows(manifest: Manifest) -> dict[str, Any]:
 
 def identified_settings(config: Config, without: str | None) -> Identity:
     train = config.train.listed() | {"init_from": None} | ({"without": without} if config.train.without else {})
-    return {"model": identified_model(config.model), "train": train}
+    run = {"run": {"validate_every": config.run.validate_every}} if config.train.patience else {}
+    return {"model": identified_model(config.model), "train": train} | run
 
 
 def identified_model(settings: ModelSettings) -> dict[str, Any]:

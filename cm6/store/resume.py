@@ -97,7 +97,8 @@ def as_started(request: Request, named: Path | None) -> Config:
             print(f"cm6: note: this model.kind doesn't take {', '.join(unused)}.", file=sys.stderr)
         return asked.with_absolute_paths()
     kind, latest = identity["model"]["kind"], _latest_config(asked.run)
-    stored = (latest.flat() if latest else {}) | flattened({name: identity[name] for name in ("model", "train")})
+    identified = flattened({name: identity.get(name, {}) for name in Config.model_fields})
+    stored = (latest.flat() if latest else {}) | identified
     if "model.kind" in request.given or kind not in builtin.TASKS:  # No folder may name code to run.
         if (asked_kind := identified_model(asked.model)["kind"]) != kind:
             raise UserError(
@@ -105,8 +106,11 @@ def as_started(request: Request, named: Path | None) -> Config:
                 f"{asked_kind} now. Name the run's task, or choose another --run-dir."
             )
         del stored["model.kind"]
-    config = request.config({key: value for key, value in stored.items() if key not in _OF_ONE_LAUNCH})
-    if kept := differences(config.flat(), request.config({"model.kind": config.model.kind}).flat()):
+    own = (
+        {"train.without": folder.without} if folder and folder.without.exists() and stored.get("train.without") else {}
+    )
+    config = request.config({key: value for key, value in stored.items() if key not in _OF_ONE_LAUNCH} | own)
+    if kept := differences(config.flat(), request.config({"model.kind": config.model.kind} | own).flat()):
         note = describe(kept, "in the run", "by default")
         print(f"cm6: note: the run keeps the settings that it has: {note}.", file=sys.stderr)
     return (_sparing_what_is_kept(config, latest.run, folder) if latest and folder else config).with_absolute_paths()

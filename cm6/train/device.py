@@ -1,6 +1,7 @@
 """Chooses this process's device, makes torch repeat itself on it, and notes what else could change the arithmetic."""
 
 import ctypes
+import gc
 import os
 import re
 import sys
@@ -14,11 +15,12 @@ import torch
 from torch.utils import deterministic
 
 import cm6
-from cm6.errors import UserError
+from cm6.errors import UserError, as_mistakes
 from cm6.files import sha256_file
 from cm6.store.identity import describe, differences
 from cm6.task import Task
 from cm6.torch_private import kept_compiler_flags
+from cm6.train.randomness import kept_randomness
 from cm6.train.team import Team
 
 _WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"
@@ -59,9 +61,13 @@ def _keep_freed_memory() -> None:
 
 
 @contextmanager
-def kept_flags() -> Iterator[None]:
-    """Undo `set_up_hardware`, for a caller whose program goes on."""
-    with ExitStack() as undo:
+def in_a_callers_process(device: str = "auto") -> Iterator[None]:
+    """Leave the random state and the flags as they were, for a caller whose program goes on."""
+    if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
+        raise UserError("Under autocast, cm6 would go on using the first weights. Set train.precision instead.")
+    gpus = device != "cpu" and torch.cuda.is_available()
+    with ExitStack() as undo, as_mistakes(), kept_randomness(gpus), torch.enable_grad():
+        undo.callback(gc.collect)  # Frees the process group, on which a later fork, as for a DataLoader, could hang.
         undo.enter_context(kept_compiler_flags())
         strict = torch.are_deterministic_algorithms_enabled()
         warn = torch.is_deterministic_algorithms_warn_only_enabled()

@@ -89,7 +89,7 @@ class Keeper:
 
     def check_saves(self) -> None:
         if seconds := self._saver.check():
-            self._observer.add({"speed/checkpoint_write_seconds": seconds})
+            self._observer.chart({"speed/checkpoint_write_seconds": seconds})
 
     def stop(self, stop: Stop) -> None:
         """The checkpoint comes first. The results and the status follow from it, so a kill in between heals."""
@@ -110,6 +110,7 @@ class Keeper:
             self._folder.stop_file.unlink(missing_ok=True)
             after = f"Results: {self._folder.results}" if stop.ends_the_run else "The same command carries on."
             self._observer.progress.say(f"Stopped at step {training.step:,} ({stop.state}): {stop.reason}. {after}")
+        self._observer.tell()
         team.gather(None)  # No process reports success before the checkpoint is durable.
         if self._wants_note and not stop.ends_the_run:
             with suppress(Exception):  # The pause has succeeded. A resume will meet whatever is wrong with that step.
@@ -134,7 +135,8 @@ class Keeper:
         setup, (since, before) = self._training.setup, self._approved
         step, fed = checkpoint["step"], Proof.of(checkpoint).content
         again = partial(read_again, setup.curriculum, setup.plan, before, since, step)
-        setup.data.confirm(lambda: again() == fed, checkpoint["terminal"])
+        # To fetch a dataset's items again would double its cost, and take the generators from under the step.
+        setup.data.confirm(lambda: bool(setup.loader.datasets) or again() == fed, checkpoint["terminal"])
         check_finite(checkpoint, self._trained)
         self._approved = step, fed
 

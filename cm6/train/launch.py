@@ -11,6 +11,7 @@ import torch
 
 from cm6.config.loading import Request, config_text
 from cm6.data.gate import explaining_truncation
+from cm6.data.items import Datasets
 from cm6.errors import RunFailure, UserError, explain, is_out_of_memory
 from cm6.store.folder import RunFolder
 from cm6.store.results import complete_results
@@ -19,6 +20,7 @@ from cm6.task import Task
 from cm6.train.keeper import Keeper
 from cm6.train.loop import train
 from cm6.train.observer import Observer
+from cm6.train.ordering import write_schedule
 from cm6.train.setup import set_up
 from cm6.train.signals import Signals
 from cm6.train.start import begin, find_start
@@ -32,6 +34,7 @@ def launch(
     signals: Signals | None = None,
     clock: Callable[[], float] = time.time,
     task: type[Task] | None = None,
+    datasets: Datasets | None = None,
 ) -> None:
     """Train until the run ends or pauses. Under torchrun, every process calls this."""
     asked = request.config().run
@@ -41,7 +44,9 @@ def launch(
     with join_team(patience(request)) as team, ExitStack() as held:
         with reporting_failure(team, None):
             config = team.from_leader(lambda: as_started(request, resume))
-            setup, settings = set_up(config, team, task), config.run
+            if datasets:
+                team.from_leader(lambda: write_schedule(folder, datasets, config.train.seed))
+            setup, settings = set_up(config, team, task, datasets), config.run
         team.from_leader(lambda: held.enter_context(folder.locked()))
         if not team.leader:
             folder.share_lock()

@@ -15,6 +15,7 @@ from cm6.errors import RunFailure
 from cm6.store.checkpoint import Checkpoint
 from cm6.task import overrides
 from cm6.torch_private import compile_untimed, hide_from_ddp, scale_each, stop_timing
+from cm6.train.batches import moved
 from cm6.train.buffers import Buffers, StepBuffers, can_be_written
 from cm6.train.device import Hardware
 from cm6.train.lane_sum import LaneSum
@@ -49,7 +50,7 @@ class _Lane(nn.Module):
         self.tally = nn.Parameter(tally, tally.requires_grad)
         self.scorer, self._by_rows = scorer, {micro_batch: compiled}  # Each other size would be compiled anew.
 
-    def forward(self, batch: dict[str, Tensor], rows: int) -> Any:
+    def forward(self, batch: Any, rows: int) -> Any:
         return self._by_rows.get(rows, self.scorer)(self.scorer.task.augment(batch)) if rows else None
 
 
@@ -101,12 +102,10 @@ class Learner:
 
     def _run_lanes(self, batch: Batch, marks: Tensor | None, buffers: StepBuffers) -> tuple[list[Tensor], list[bool]]:
         """Return each lane's values, and which parameters this process's lanes have used."""
-        tensors = {name: tensor.to(self.device, non_blocking=True).unbind() for name, tensor in batch.tensors.items()}
         values, used = [], [False] * len(self.update.parameters)
         self._lane_sum.begin()
         for index, (lane, rows) in enumerate(zip(self.lanes, batch.rows, strict=True)):
-            # Copies, because a lane's slice is aligned differently for each number of lanes in a process.
-            given = {name: by_lane[index].narrow_copy(0, 0, rows) for name, by_lane in tensors.items()}
+            given = moved(batch.inputs[index], self.device)
             with drawing_from(self.random_states[index], self.device):
                 if scored := self._forward(lane, given, rows):
                     self._backward(scored, None if marks is None else marks[index], batch.step_rows)
@@ -117,7 +116,7 @@ class Learner:
             buffers.end_lane(lane)
         return values, used
 
-    def _forward(self, lane: int, given: dict[str, Tensor], rows: int) -> Scored | None:
+    def _forward(self, lane: int, given: Any, rows: int) -> Scored | None:
         if self._cuda_graphs:  # Only then, because it imports all of Inductor.
             torch.compiler.cudagraph_mark_step_begin()
         with in_users_code():

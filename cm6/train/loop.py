@@ -17,6 +17,8 @@ def train(training: Training, observer: Observer, keeper: Keeper, votes: Votes) 
             observer.after_step()
             keeper.check_saves()
             decision = votes.decide()
-            if decision.save and decision.stop is None:
-                keeper.save()
+            if decision.stop is None:
+                if decision.save:
+                    keeper.save()
+                observer.tell()
     keeper.stop(decision.stop)

@@ -17,6 +17,7 @@ from cm6.store.dashboard import Dashboard, Scalars, layout, ledger_scalars, scor
 from cm6.store.folder import RunFolder
 from cm6.store.losses import fit_losses, mean_over_steps, write_losses
 from cm6.tables import measure_text
+from cm6.task import overrides
 from cm6.train.pace import Pace, peak_flops
 from cm6.train.training import Training
 from cm6.train.votes import local_time
@@ -34,6 +35,7 @@ class Observer:
         self.pace = Pace(peak_flops(setup.hardware, setup.team), setup.row_flops)
         self.progress = Progress(training.step, training.ledger.cursor, setup.plan.steps)
         self._dashboard: Dashboard | None = None  # only the leader has one
+        self._untold: Scalars = {}
         self._in_focus = setup.curriculum.in_focus()
         windows = focus_windows(setup.curriculum).items()
         self._windows = {showing: steps for showing, at in windows if (steps := setup.plan.steps_of(at))}
@@ -51,9 +53,10 @@ class Observer:
             if focus := setup.curriculum.leaves()[0][1].focus:
                 texts[f"{focus}_windows"] = "".join(windows) or f"no {focus}"
             self._dashboard = Dashboard(self._folder.tensorboard, step + 1 if resumed else 0, charts, texts)
-            self.progress.say(_introduction(training))
+            self.progress.say(_introduction(training, self._settings.validate_every or 0))
         if training.step == 0:
             self._probe()
+            self.tell()
 
     def after_step(self) -> None:
         step, settings = self._training.step, self._settings
@@ -93,6 +96,17 @@ class Observer:
         self.progress.show(training.step, training.ledger.cursor, means)
 
     def add(self, scalars: Scalars) -> None:
+        self._untold |= scalars
+        self.chart(scalars)
+
+    def tell(self) -> None:
+        """Give the task all that this step has added, in one call."""
+        training, scalars, self._untold = self._training, self._untold, {}
+        if scalars and self._dashboard and overrides(training.learner.task, "report"):
+            self.progress.end_line()
+            training.validator.tell(training.step, scalars)
+
+    def chart(self, scalars: Scalars) -> None:
         if self._dashboard:
             self._folder.guard()
             self._dashboard.add(self._training.step, scalars)
@@ -117,7 +131,7 @@ class Observer:
             self.add(score_scalars("probe", training.probe()))
 
 
-def _introduction(training: Training) -> str:
+def _introduction(training: Training, validate_every: int) -> str:
     setup, plan = training.setup, training.setup.plan
     parameters = sum(weight.numel() for weight in training.learner.task.parameters())
     lines = [
@@ -128,6 +142,16 @@ def _introduction(training: Training) -> str:
     if left_out := plan.schedule_entries - plan.cursor(plan.steps):
         cause = "train.max_steps" if plan.steps == plan.settings.max_steps else "train.tail: drop"
         lines.append(f"The last {left_out:,} of {plan.schedule_entries:,} entries are left out ({cause}).")
+    if (wanted := plan.settings.max_steps or 0) > plan.steps:
+        passes = math.ceil((setup.curriculum.manifest.passes or 1) * wanted * plan.step_size / plan.schedule_entries)
+        lines.append(
+            f"WARNING: train.max_steps is {wanted:,}, but the schedule ends after step {plan.steps:,}. "
+            f"That many steps take {passes:,} passes, as with passes={passes} or --passes {passes}."
+        )
+    if (patience := setup.settings.patience) and (patience + 1) * validate_every >= plan.steps:
+        lines.append(
+            f"WARNING: train.patience can't end this run early. Lower run.validate_every, now {validate_every:,}."
+        )
     if training.committed_step:
         lines.append(f"Resuming after step {training.committed_step:,}, at cursor {training.ledger.cursor:,}.")
     if training.deadline is not None:

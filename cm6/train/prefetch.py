@@ -4,20 +4,21 @@ import itertools
 import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from cm6.data.curriculum import Curriculum
-from cm6.data.gather import gather, is_fed, lane_digests
-from cm6.data.manifest import RowFormat
+from cm6.data.gather import Chains, gather, is_fed, lane_digests
+from cm6.data.manifest import TICKET
 from cm6.data.plan import Plan
 from cm6.parallel import Workers
+from cm6.train.batches import host_tensor
+from cm6.train.loader import Loader
 from cm6.types import Array, Rows
 
 # What a task gets for a place that is empty or withheld: nothing, a copy of a row that the step feeds, or the
@@ -35,19 +36,19 @@ class Fed:
     ids: Array
     ties: Array
     given: Array  # Does the task get a row for it?
-    digests: list[str]  # of each lane's rows, with the curriculum's blank row in an empty place
+    digests: list[str]  # of each lane's rows, with the blank row in an empty place. Of a dataset, of its batch
 
 
 @dataclass(frozen=True)
 class Batch:
-    """One step's rows for one process. A tensor's first axis is the process's lanes, and its second the micro-batch."""
+    """One step's rows for one process."""
 
     step: int
     step_rows: int  # over all lanes, with the withheld ones
     fed_rows: int  # and without them
     lanes_with_rows: list[int]  # of all processes
-    rows: list[int]  # The task gets the first so many of each lane.
-    tensors: dict[str, Tensor]
+    rows: list[int]  # that the task gets, by this process's lane
+    inputs: list[Any]  # and what it gets, on the host
     marks: Tensor | None  # 1, or 0 for padding, if there is any
     fed: Fed
 
@@ -58,7 +59,7 @@ class Feeder:
     plan: Plan
     lanes: range
     padding: Padding
-    device: torch.device
+    loader: Loader
 
     @contextmanager
     def batches(self, first_step: int) -> Iterator[Iterator[Batch]]:
@@ -67,12 +68,33 @@ class Feeder:
         steps, together = range(first_step, self.plan.steps + 1), max(1, min(_JOB_STEPS, _JOB_VALUES // (values or 1)))
         jobs = (partial(self._gather, steps[start : start + together]) for start in range(0, len(steps), together))
         with ThreadPoolExecutor(1, "gather") as thread, closing(Workers(thread, _JOBS_AHEAD).run(jobs)) as done:
-            yield itertools.chain.from_iterable(done)
+            batches = itertools.chain.from_iterable(done)
+            with self._with_items(batches) if self.loader.datasets else nullcontext(batches) as whole:
+                yield whole
+
+    @contextmanager
+    def _with_items(self, batches: Iterator[Batch]) -> Iterator[Iterator[Batch]]:
+        """In place of their tickets."""
+
+        def with_items(batch: Batch) -> Batch:
+            inputs, digests = zip(*itertools.islice(fetched, len(self.lanes)), strict=True)
+            return replace(batch, inputs=list(inputs), fed=replace(batch.fed, digests=list(digests)))
+
+        batches, ahead = itertools.tee(batches)
+        jobs = (lane[TICKET].numpy().copy() for batch in ahead for lane in batch.inputs)
+        with self.loader.fetching(jobs, at_once=len(self.lanes)) as fetched:
+            yield map(with_items, batches)
+
+    def read_again(self, chains: Chains, after_step: int, last_step: int) -> Chains:
+        with self.batches(after_step + 1) as batches:
+            for batch in itertools.islice(batches, last_step - after_step):
+                chains = chains.extended(batch.fed.digests)
+        return chains
 
     def _gather(self, steps: range) -> list[Batch]:
         entries = np.stack([self.plan.entries(step) for step in steps])
         fed, found = is_fed(self.curriculum, entries), gather(self.curriculum, entries[:, self.lanes])
-        tensors = _host_tensors(found.rows, self.curriculum.manifest.rows, self.device)
+        tensors = self.loader.on_host(found.rows)
         batches, by_lane, given = [], fed.sum(2).tolist(), np.ones(found.ids.shape, bool)
         for index, step in enumerate(steps):
             own, marks = {name: tensor[index] for name, tensor in tensors.items()}, None
@@ -80,10 +102,12 @@ class Feeder:
             record = Fed(ids, found.ties[index], given[index], lane_digests(arrays))
             if sum(by_lane[index]) < self.plan.step_size:
                 given[index] = self._fill(arrays, ids >= 0, entries[index][fed[index]][:1])
-                marks = _host_tensor(ids >= 0, "float32", self.device) if (given[index] & (ids < 0)).any() else None
+                if (given[index] & (ids < 0)).any():
+                    marks = host_tensor(ids >= 0, "float32", self.loader.device)
             with_rows = [lane for lane, count in enumerate(by_lane[index]) if count]
             step_rows, rows = self.plan.cursor(step) - self.plan.cursor(step - 1), given[index].sum(1).tolist()
-            batches.append(Batch(step, step_rows, sum(by_lane[index]), with_rows, rows, own, marks, record))
+            inputs = [{name: tensor[lane, :count] for name, tensor in own.items()} for lane, count in enumerate(rows)]
+            batches.append(Batch(step, step_rows, sum(by_lane[index]), with_rows, rows, inputs, marks, record))
         return batches
 
     def _fill(self, arrays: Rows, real: Array, first_fed: Array) -> Array:
@@ -97,20 +121,3 @@ class Feeder:
             for name, row in gather(self.curriculum, first_fed).rows.items():
                 arrays[name][~real] = row
         return np.ones_like(real)
-
-
-def on_device(rows: Rows, form: RowFormat, device: torch.device) -> dict[str, Tensor]:
-    return {name: tensor.to(device, non_blocking=True) for name, tensor in _host_tensors(rows, form, device).items()}
-
-
-def _host_tensors(rows: Rows, form: RowFormat, device: torch.device) -> dict[str, Tensor]:
-    return {name: _host_tensor(rows[name], dtype, device) for name, dtype in form.dtypes.items()}
-
-
-def _host_tensor(array: Array, dtype: str, device: torch.device) -> Tensor:
-    """A copy that can go to `device` without blocking. torch reuses a pinned buffer only once its transfer is done."""
-    if device.type == "cuda":
-        torch.cuda.set_device(device)  # A new thread starts on GPU 0, and pinning would open a context there.
-    tensor = torch.empty(array.shape, dtype=getattr(torch, dtype), pin_memory=device.type == "cuda")
-    np.copyto(tensor.numpy(), array)
-    return tensor

@@ -18,7 +18,7 @@ CPU = torch.device("cpu")
 class Purpose(IntEnum):
     """Whatever a task draws outside a lane comes from a state that is seeded for the occasion."""
 
-    BUILD, TRIAL, VALIDATION, UPDATE = range(4)
+    BUILD, TRIAL, VALIDATION, UPDATE, REPORT = range(5)
 
 
 def seeded_state(seed: int, key: int | tuple[Purpose, int], device: torch.device) -> RandomState:

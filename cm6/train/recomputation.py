@@ -11,6 +11,7 @@ import numpy as np
 from tqdm import tqdm
 
 from cm6.config.loading import load_config
+from cm6.data.items import Datasets
 from cm6.errors import UserError
 from cm6.files import read_json
 from cm6.store.checkpoint import Checkpoint, read_checkpoint
@@ -73,16 +74,21 @@ class Recomputation:
 
 @contextmanager
 def recomputation(
-    folder: RunFolder, data: Path | None, task: type[Task] | str | None, trust_code: bool, device: str | None = None
+    folder: RunFolder,
+    data: Path | Datasets | None,
+    task: type[Task] | str | None,
+    trust_code: bool,
+    device: str | None = None,
 ) -> Iterator[Recomputation]:
     """At step 0, as the seed makes it. `device` takes the place of the run's own `run.device`."""
     identity, named = read_json(folder.identity), load_config(folder.config).model.kind
     chosen = permitted_task(named, task, trust_code)
-    given = {"run.data": data, "run.device": device, "model.kind": kind_of(task) if isinstance(task, type) else task}
+    path, datasets = (None, data) if isinstance(data, Datasets) else (data, None)
+    given = {"run.data": path, "run.device": device, "model.kind": kind_of(task) if isinstance(task, type) else task}
     own = {"run.stage_dir": None, "train.without": folder.without if identity["train"].get("without") else None}
     config = load_config(folder.config, values=own | {key: value for key, value in given.items() if value})
-    with join_team(timedelta(minutes=config.run.timeout_minutes)) as team:
-        setup = set_up(config, team, chosen)
+    with join_team(timedelta(minutes=config.run.timeout_minutes), alone=True) as team:
+        setup = set_up(config, team, chosen, datasets)
         check_identity(identity, with_parent(setup.identity, identity["train"]["init_from"]), folder)
         yield Recomputation(folder, Training(setup, identity))
 

@@ -13,6 +13,7 @@ from cm6.errors import UserError
 from cm6.task import Losses, Task
 
 _RESERVED = ("loss", "states", "gradient_norm", "learning_rate")
+_WORDS = {1: torch.uint8, 2: torch.int16}  # by their bytes
 
 
 class Scorer(nn.Module):
@@ -22,7 +23,7 @@ class Scorer(nn.Module):
         super().__init__()
         self.task, self.device, self._bf16 = task, device, bf16
 
-    def forward(self, batch: dict[str, Tensor]) -> Any:
+    def forward(self, batch: Any) -> Any:
         if not self._bf16:
             return self.task(batch)
         with torch.autocast(self.device.type, torch.bfloat16):
@@ -38,6 +39,13 @@ class Scorer(nn.Module):
         self.train()  # A module may do more in `train` than set its flag.
         for module, training in modes:
             module.training = training
+
+    def checksums(self) -> dict[str, int]:
+        """Of each parameter's bits. They are added on the device, so this is cheap enough for every report."""
+        named = dict(self.task.named_parameters())
+        flat = (weight.detach().flatten().contiguous() for weight in named.values())
+        sums = [one.view(_WORDS.get(one.element_size(), torch.int32)).sum().to(self.device) for one in flat]
+        return dict(zip(named, torch.stack(sums).tolist(), strict=True))
 
 
 class Scored:

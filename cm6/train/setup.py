@@ -9,6 +9,7 @@ from cm6 import builtin
 from cm6.config.settings import Config, PlannedSettings
 from cm6.data.curriculum import Curriculum
 from cm6.data.gate import Verified, open_staged
+from cm6.data.items import Datasets
 from cm6.data.plan import Plan
 from cm6.data.withheld import ids_sha256, read_ids, withholding
 from cm6.errors import UserError
@@ -17,6 +18,8 @@ from cm6.store.identity import Identity, describe, differences, run_identity
 from cm6.store.results import final_state_sha256
 from cm6.task import Task
 from cm6.train.device import Hardware, set_up_hardware
+from cm6.train.loader import Loader
+from cm6.train.ordering import OTHER_ITEMS, sample_of
 from cm6.train.pace import flops_per_row, peak_flops
 from cm6.train.scorer import Scorer
 from cm6.train.tasks import build_task
@@ -37,6 +40,7 @@ class Setup:
     data: Verified
     curriculum: Curriculum  # the one that was verified, with train.without
     plan: Plan
+    loader: Loader
     scorer: Scorer
     traits: Traits
     row_flops: float | None  # if anything will report it
@@ -47,7 +51,13 @@ class Setup:
         return self.identity["model"]["kind"] in builtin.TASKS
 
 
-def set_up(config: Config, team: Team, task: type[Task] | None = None, count_flops: bool = False) -> Setup:
+def set_up(
+    config: Config,
+    team: Team,
+    task: type[Task] | None = None,
+    datasets: Datasets | None = None,
+    count_flops: bool = False,
+) -> Setup:
     """The one place that takes a config apart. `task` is the class that `model.kind` names, if the caller has it."""
     train, data, stage_dir = config.train, config.run.data, config.run.stage_dir
     if data is None:
@@ -67,12 +77,18 @@ def set_up(config: Config, team: Team, task: type[Task] | None = None, count_flo
             "and train.tail is drop. Lower train.micro_batch, or keep the tail."
         )
     if config.run.keep_best and curriculum.in_training()[1].all():
-        raise UserError(f"run.keep_best goes by the validation loss, and {data} has no validation set.")
+        setting = "train.patience" if train.patience else "run.keep_best"
+        raise UserError(f"{setting} goes by the validation loss, and the data has no validation set.")
     seed, device = train.seed, hardware.device
+    loader = Loader(curriculum.manifest.rows, device, datasets, seed, config.run.workers)
+    if datasets and any(team.gather(sample_of(datasets, curriculum.manifest.seed) != loader.form.sample)):
+        if not config.run.allow_inexact:
+            team.refuse(f"The dataset {OTHER_ITEMS}. If it is meant to be another, choose another run_dir.")
+        mixed = sorted({*mixed, "dataset"})
     built = team.together(lambda: build_task(config.model, curriculum.manifest.rows, seed, task))
     identity = run_identity(config, curriculum.manifest, ids_sha256(curriculum.withheld), _loaded_by(built))
     scorer = Scorer(built, device, hardware.bf16).to(device)
-    trial = Trial(scorer, curriculum, plan, seed, device)
+    trial = Trial(scorer, curriculum, plan, seed, loader)
     traits, *others = team.gather(team.together(trial.traits))
     if rank := next((rank for rank, theirs in enumerate(others, 1) if theirs != traits), None):
         if not config.run.allow_inexact:
@@ -83,7 +99,9 @@ def set_up(config: Config, team: Team, task: type[Task] | None = None, count_flo
         mixed = sorted({*mixed, "arithmetic"})
     flops = flops_per_row(trial) if count_flops or peak_flops(hardware, team) else None
     settings, inexact = PlannedSettings(**dict(config.train), steps=plan.steps), config.run.allow_inexact
-    return Setup(identity, settings, inexact, team, hardware, verified, curriculum, plan, scorer, traits, flops, mixed)
+    return Setup(
+        identity, settings, inexact, team, hardware, verified, curriculum, plan, loader, scorer, traits, flops, mixed
+    )
 
 
 def _loaded_by(task: Task) -> dict[str, Any]:

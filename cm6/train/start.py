@@ -31,10 +31,12 @@ def noted(training: Training) -> Note:
     learner, team = training.learner, training.setup.team
     own = training.last_outcome.values.cpu().numpy(), [quick_hash(state) for state in learner.random_states]
     values, random_states = zip(*team.gather(own), strict=True)
+    digests = team.gather(training.last_outcome.fed.digests)
     if not team.leader:
         return {}
     state = learner.state()
     parts = {
+        "batches": [one for by_lane in digests for one in by_lane],
         "losses": np.concatenate(values, 1).tobytes(),
         "random states": [one for by_lane in random_states for one in by_lane],
         "weights or buffers": [state["model"], state["buffers"]],
@@ -95,7 +97,7 @@ class Seam:
             return f"the task had come to hold its {lost[0]}, which no checkpoint has"
         if changed := changed_constants(training.proof.constants, training.constants):
             return f"{changed[0]} is not what it was"
-        parts = [name for name in note if self.note and note[name] != self.note.get(name)]
+        parts = [name for name in note if self.note and note[name] != self.note.get(name, note[name])]
         if not self.note and not np.array_equal(losses[known], self.recorded_losses[known]):
             parts = ["losses"]
         return f"step {self.step + 1:,} gives other {parts[0]} than it did" if parts else None

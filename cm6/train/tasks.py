@@ -18,6 +18,7 @@ from cm6 import builtin
 from cm6.config.loading import load_config
 from cm6.config.settings import ModelSettings
 from cm6.data.curriculum import Curriculum
+from cm6.data.items import Length
 from cm6.data.manifest import RowFormat
 from cm6.errors import UserError, whole
 from cm6.store.folder import RunFolder, home_of
@@ -103,13 +104,15 @@ def _search(folder: Path) -> None:
 
 def build_task(settings: ModelSettings, rows: RowFormat, seed: int, task: type[Task] | None = None) -> Task:
     """On the CPU, so that the first weights depend on the seed and not on the device."""
-    options = settings.task_options()
+    if rows.length and settings.built_in:
+        raise UserError(f"model.kind: {settings.kind} takes a curriculum. For a dataset, give a task of your own.")
+    options, data = settings.task_options(), Length(rows.length) if rows.length else rows
     state = seeded_state(seed, (Purpose.BUILD, 0), CPU) | {"torch": torch.Generator().manual_seed(seed).get_state()}
     with kept_randomness():
         task = task or find_task(settings.kind)
         _check_options(task, options)
         with drawing_from(state, CPU), in_users_code():
-            return task(rows, **options)
+            return task(data, **options)
 
 
 def _check_options(task: type[Task], options: dict[str, Any]) -> None:

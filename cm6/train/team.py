@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -82,8 +82,12 @@ class Team:
         except (UserError, OSError) as error:
             mistake = explain(error)
         if first := next(filter(None, self.gather(mistake)), None):
-            raise _Refusal(first)
+            self.refuse(first)
         return value
+
+    def refuse(self, message: str) -> NoReturn:
+        """For what every process has found, so that the team can part in order."""
+        raise _Refusal(message)
 
     def from_leader(self, attempt: Callable[[], Value]) -> Value:
         """Run `attempt` on the leader alone, and give its result to all."""
@@ -107,7 +111,7 @@ ALONE = Team(0, 1, 0, 1, dist.HashStore(), timedelta())
 
 
 @contextmanager
-def join_team(timeout: timedelta) -> Iterator[Team]:
+def join_team(timeout: timedelta, alone: bool = False) -> Iterator[Team]:
     """Join the other processes that torchrun started. Without torchrun, this is a team of one."""
     if dist.is_initialized():
         raise UserError(
@@ -116,7 +120,7 @@ def join_team(timeout: timedelta) -> Iterator[Team]:
         )
     store: dist.Store = dist.HashStore()
     rank, size = 0, 1
-    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ and not alone:
         store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
         store = dist.PrefixStore(_name_this_attempt(store, rank, size, timeout), store)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timeout)

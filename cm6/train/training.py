@@ -45,8 +45,7 @@ class Training:
         if weights is not None:
             load_tensors(setup.scorer.task, weights)
         self.learner = Learner(setup.scorer, setup.traits, setup.settings, setup.hardware, setup.team)
-        form = setup.curriculum.manifest.rows
-        self.validator = Validator(setup.scorer, form, settings, setup.team, setup.traits.weighted)
+        self.validator = Validator(setup.scorer, setup.loader, settings, setup.team, setup.traits.weighted)
         self.rows_interact = setup.traits.rows_interact  # until a checkpoint says how the run began
         self.learner.update.rehearse()
         self._watch = Watch(self.fingerprints(), self.learner.update.optimizers.values())
@@ -79,7 +78,7 @@ class Training:
     def batches(self) -> AbstractContextManager[Iterator[Batch]]:
         setup = self.setup
         padding: Padding = "none" if self.rows_interact else "blank" if setup.built_in else "copies"
-        feeder = Feeder(setup.curriculum, setup.plan, self.learner.lanes, padding, setup.hardware.device)
+        feeder = Feeder(setup.curriculum, setup.plan, self.learner.lanes, padding, setup.loader)
         return feeder.batches(self.step + 1)
 
     def advance(self, batch: Batch, midway: Callable[[], None] = lambda: None) -> None:
@@ -252,5 +251,6 @@ def _require_finite(first_step: int, step_size: int, ids: Array, rows: RowValues
         listed = ", ".join(map(str, states[:32])) + (f" and {len(states) - 32:,} more" if len(states) > 32 else "")
         raise RunFailure(
             f"The {what} at step {first_step + firsts[what]}, on states {listed}. No checkpoint holds that step. "
-            "Start a new run with a lower learning rate; train.init_from can take the last checkpoint's weights."
+            "Unless their rows hold NaN, start a new run with a lower learning rate; train.init_from can take the "
+            "last checkpoint's weights."
         )

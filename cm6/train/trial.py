@@ -20,9 +20,10 @@ from cm6.data.plan import Plan
 from cm6.errors import UserError
 from cm6.store.checkpoint import content_hash
 from cm6.task import Task, overrides
+from cm6.train.batches import leaves_of
 from cm6.train.buffers import Buffers
 from cm6.train.hidden_state import Watch, fingerprints, settles_at_first_use
-from cm6.train.prefetch import on_device
+from cm6.train.loader import Loader
 from cm6.train.randomness import Purpose, drawing_from, seeded_state
 from cm6.train.scorer import Scored, Scorer
 from cm6.train.tasks import in_users_code
@@ -53,7 +54,7 @@ class Trial:
     curriculum: Curriculum
     plan: Plan
     seed: int
-    device: torch.device
+    loader: Loader
 
     def traits(self) -> Traits:
         task = self.scorer.task
@@ -75,15 +76,14 @@ class Trial:
     def _entries(self) -> Array:
         return first_fed(self.curriculum, _BATCHES * _ROWS)
 
-    def _rows_at(self, places: Array) -> dict[str, Tensor]:
-        rows = gather(self.curriculum, self._entries.take(places, mode="wrap")).rows
-        return on_device(rows, self.curriculum.manifest.rows, self.device)
+    def _rows_at(self, places: Array) -> Any:
+        return self.loader.batch(gather(self.curriculum, self._entries.take(places, mode="wrap")).rows)
 
     @contextmanager
     def _occasion(self, number: int, buffers: Buffers | None = None) -> Iterator[None]:
-        state = seeded_state(self.seed, (Purpose.TRIAL, number), self.device)
+        state = seeded_state(self.seed, (Purpose.TRIAL, number), self.loader.device)
         kept = (buffers or Buffers(self.scorer.task)).kept()
-        with kept, drawing_from(state, self.device), refusing_collectives(), in_users_code():
+        with kept, drawing_from(state, self.loader.device), refusing_collectives(), in_users_code():
             yield
 
     def learn_nothing(self, number: int, size: int, buffers: Buffers | None = None) -> tuple[Scored, bool]:
@@ -140,19 +140,19 @@ class Trial:
         rows, micro_batch = self.curriculum.held_out()[0], self.plan.settings.micro_batch
         if count := min(map(len, rows.values())):
             size = min(_ROWS, count % micro_batch or micro_batch)
-            last = {name: array[-size:] for name, array in rows.items()}
+            last = self.loader.batch({name: array[-size:] for name, array in rows.items()})
             with self.scorer.evaluating(), self._occasion(0):
-                Scored(self.scorer(on_device(last, self.curriculum.manifest.rows, self.device)), size)
+                Scored(self.scorer(last), size)
 
     def _rows_interact(self) -> bool:
         """Does replacing every second row change the others' results, or the buffers?"""
         task, size = self.scorer.task, self._size
 
-        def augmented(batch: dict[str, Tensor]) -> Any:
-            outputs = task.augment(batch).values()
+        def augmented(batch: Any) -> Any:
+            outputs = leaves_of(task.augment(batch))
             return [value[::2] for value in outputs if isinstance(value, Tensor) and value.shape[:1] == (size,)]
 
-        def scored(batch: dict[str, Tensor]) -> Any:
+        def scored(batch: Any) -> Any:
             answer = Scored(self.scorer(task.augment(batch)), size)
             return [value[::2] for value in (answer.objective, answer.values().T)], Buffers(task).named()
 
@@ -163,10 +163,11 @@ class Trial:
         with self._without_zeros():
             return self._feels_other_rows(scored, _DRAWS)
 
-    def _feels_other_rows(self, function: Callable[[dict[str, Tensor]], Any], draws: int) -> bool:
+    def _feels_other_rows(self, function: Callable[[Any], Any], draws: int) -> bool:
         def result(number: int, places: Array) -> str:
+            batch = self._rows_at(places)
             with self._occasion(number):
-                return content_hash(function(self._rows_at(places)))
+                return content_hash(function(batch))
 
         rows = np.arange(self._size)
         firsts = (number * self._size + rows for number in range(draws))

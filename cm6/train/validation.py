@@ -1,21 +1,22 @@
 """Scores the task without training it: on the validation set, and on the curriculum's probes."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
 
 from cm6.config.settings import TrainSettings
 from cm6.data.curriculum import Curriculum
-from cm6.data.manifest import RowFormat
 from cm6.errors import RunFailure
-from cm6.store.checkpoint import quick_hash
 from cm6.store.dashboard import Scores
 from cm6.store.identity import differences
 from cm6.store.losses import RowValues
 from cm6.train.buffers import Buffers
-from cm6.train.prefetch import on_device
+from cm6.train.loader import Loader
 from cm6.train.randomness import Purpose, drawing_from, seeded_state
 from cm6.train.scorer import Scored, Scorer
 from cm6.train.tasks import in_users_code
@@ -28,7 +29,7 @@ _PROBED_STATES = 512
 @dataclass(frozen=True)
 class Validator:
     scorer: Scorer
-    form: RowFormat
+    loader: Loader
     settings: TrainSettings  # for its seed and its micro-batch
     team: Team
     weighted: bool = False
@@ -42,7 +43,7 @@ class Validator:
 
     def probe(self, curriculum: Curriculum) -> Scores:
         """Any tie is right, so the loss is that of all of a state's ties together, and a metric is their best."""
-        scores, targets = {}, self.form.targets
+        scores, targets = {}, self.loader.form.targets
         for name, probe in curriculum.probes(_PROBED_STATES).items():
             found, starts = self.score_rows(probe.rows), np.cumsum(probe.ties) - probe.ties
             values = {measure: np.maximum.reduceat(row, starts) for measure, row in found.values.items()}
@@ -58,11 +59,13 @@ class Validator:
         The batches are fixed and only dealt out, and their results are put back in order before any sum.
         """
         team, size = self.team, self.settings.micro_batch
-        starts = range(0, min(map(len, rows.values())), size)
-        before = self._parameters()
-        with self.scorer.evaluating():
-            own = [self._score_batch(rows, slice(start, start + size)) for start in starts[team.rank :: team.size]]
-        if changed := next(filter(None, team.gather(list(differences(before, self._parameters())))), None):
+        count, before = min(map(len, rows.values())), self.scorer.checksums()
+        starts = range(0, count, size)
+        mine = starts[team.rank :: team.size]
+        jobs = ({name: array[start : start + size] for name, array in rows.items()} for start in mine)
+        with self.loader.batches(jobs) as batches, self.scorer.evaluating():
+            own = [self._score_batch(next(batches), start, min(size, count - start)) for start in mine]
+        if changed := next(filter(None, team.gather(list(differences(before, self.scorer.checksums())))), None):
             raise RunFailure(f"The task's forward changes its {changed[0]}. Do that in after_step.")
         by_rank = team.gather([(measures, values.cpu().numpy()) for measures, values in own])
         in_order = [by_rank[index % team.size][index // team.size] for index in range(len(starts))]
@@ -77,17 +80,24 @@ class Validator:
     def _buffers(self) -> Buffers:
         return Buffers(self.scorer.task)
 
-    def _parameters(self) -> dict[str, str]:
-        return {name: quick_hash(weight) for name, weight in self.scorer.task.named_parameters()}
+    def tell(self, step: int, scores: dict[str, float]) -> None:
+        """Call the task's `report`, and let it change nothing."""
+        before = self.scorer.checksums()
+        with self.scorer.evaluating(), self._occasion(Purpose.REPORT, step):
+            self.scorer.task.report(step, scores)
+        if changed := list(differences(before, self.scorer.checksums())):
+            raise RunFailure(f"The task's report changes its {changed[0]}. Do that in after_step.")
 
-    def _score_batch(self, rows: Rows, part: slice) -> tuple[tuple[str, ...], torch.Tensor]:
-        device = self.scorer.device
-        batch = on_device({name: array[part] for name, array in rows.items()}, self.form, device)
-        size = min(map(len, batch.values()))
-        state = seeded_state(self.settings.seed, (Purpose.VALIDATION, part.start), device)
-        with self._buffers.kept(), drawing_from(state, device), refusing_collectives(), in_users_code():
+    def _score_batch(self, batch: Any, start: int, size: int) -> tuple[tuple[str, ...], torch.Tensor]:
+        with self._occasion(Purpose.VALIDATION, start):
             scored = Scored(self.scorer(batch), size, self.weighted)
             return scored.measures, scored.values()
+
+    @contextmanager
+    def _occasion(self, purpose: Purpose, number: int) -> Iterator[None]:
+        state = seeded_state(self.settings.seed, (purpose, number), device := self.scorer.device)
+        with self._buffers.kept(), drawing_from(state, device), refusing_collectives(), in_users_code():
+            yield
 
 
 def _scores(rows: RowValues) -> dict[str, float]:

@@ -66,6 +66,9 @@ class Votes:
             self._last_save = now
         if step == training.setup.plan.steps:
             return Decision(save, Stop("finished", "every planned step is done"))
+        if step in training.validations and is_out_of_patience(training.validations, training.setup.settings.patience):
+            best = f"the best validation was at step {best_step(training.validations):,}, which best.pt holds"
+            return Decision(save, Stop("finished", f"train.patience has run out: {best}"))
         if too_late and training.deadline is not None:
             return Decision(save, Stop("deadline", f"the deadline, {local_time(training.deadline)}, has passed"))
         if signal_number:
@@ -85,3 +88,8 @@ def best_step(validations: Validations, among: Container[int] | None = None) -> 
     """Of the lowest validation loss, and the earliest of equals."""
     steps = [step for step in sorted(validations) if validations[step] and (among is None or step in among)]
     return min(steps, key=lambda step: validations[step]["all"]["loss"], default=None)
+
+
+def is_out_of_patience(validations: Validations, patience: int | None) -> bool:
+    best = best_step(validations) if patience else None
+    return best is not None and sum(step > best for step in validations) >= (patience or 0)

@@ -8,6 +8,7 @@ from typing import Any
 import safetensors.torch
 
 from cm6 import builtin
+from cm6.data.items import Datasets
 from cm6.errors import RunFailure, UserError, explain
 from cm6.files import sha256_file
 from cm6.store.checkpoint import Proof
@@ -27,7 +28,7 @@ _OF_AN_EDITED_FILE = (KeyError, TypeError, ValueError, AttributeError)
 
 def verify(
     run: Path,
-    data: Path | None = None,
+    data: Path | Datasets | None = None,
     export: Path | None = None,
     full: bool = False,
     task: type[Task] | str | None = None,
@@ -39,7 +40,8 @@ def verify(
         folder.read_status()
     if export and not any((export / name).exists() for name in (EXPORT_CONFIG, EXPORT_WEIGHTS)):
         raise UserError(f"{export} is no export. Name a folder from `cm6 export`.")
-    evidence = Evidence(folder, data, export, full, folder.checkpoint_steps())
+    path, datasets = (None, data) if isinstance(data, Datasets) else (data, None)
+    evidence = Evidence(folder, path, datasets, export, full, folder.checkpoint_steps())
     links: list[dict[str, Any]] = []
     broken = None
     with ExitStack() as held:

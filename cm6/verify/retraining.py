@@ -43,7 +43,9 @@ class Retraining:
     @cached_property
     def _obstacle(self) -> str | None:
         model, obstacle = self._evidence.config.model, None
-        if not (model.built_in or self._task or self._trust_code):
+        if self._evidence.lacks_dataset:
+            obstacle = "its rows are a dataset, so call cm6.Run(path, data=dataset).verify(task=...) in Python"
+        elif not (model.built_in or self._task or self._trust_code):
             obstacle = f"it would run {model.kind!r}: add --trust-code, or name the class with --task"
         elif self._ran_on.get("device", "").startswith("cuda") and not torch.cuda.is_available():
             obstacle = "the run was on a GPU, and torch sees none here"
@@ -55,7 +57,9 @@ class Retraining:
     def _again(self) -> Recomputation:
         evidence, device = self._evidence, self._ran_on.get("device", "").partition(" ")[0]
         try:
-            again = recomputation(evidence.folder, evidence.data, self._task, self._trust_code, device)
+            again = recomputation(
+                evidence.folder, evidence.datasets or evidence.data, self._task, self._trust_code, device
+            )
             return self._held.enter_context(again)
         except UserError as error:
             raise CannotCheck(str(error)) from error
@@ -130,7 +134,8 @@ class Retraining:
             training.validate()
             training.inexact = results["inexact"]
             training.proof.not_measured = tuple(results.get("not_measured", ()))
-            evidence.terminal = training.checkpoint("finished" if training.step == evidence.plan.steps else "deadline")
+            early = results["ended"] if training.setup.settings.patience else "deadline"
+            evidence.terminal = training.checkpoint("finished" if training.step == evidence.plan.steps else early)
         evidence.recomputed_steps = training.step
         return "recomputed", f"all {training.step:,} steps"
 

@@ -12,6 +12,7 @@ from cm6.config.loading import load_config
 from cm6.config.settings import Config
 from cm6.data.curriculum import Curriculum
 from cm6.data.gather import Chains, read_again
+from cm6.data.items import Datasets
 from cm6.data.manifest import MANIFEST, read_manifest
 from cm6.data.opening import open_curriculum
 from cm6.data.plan import Plan
@@ -29,6 +30,10 @@ from cm6.store.losses import RowValues, files_of, mapped_values
 from cm6.store.record import Ancestor, lineage, pretrained_sha256, withheld_by
 from cm6.store.results import final_state_sha256, results_of
 from cm6.store.weights import load_weights
+from cm6.train.loader import Loader
+from cm6.train.ordering import OTHER_ITEMS, sample_of
+from cm6.train.prefetch import Feeder, Padding
+from cm6.train.randomness import CPU
 from cm6.upgrades import comparable_means
 
 Level = Literal["recomputed", "hashed", "not checked"]
@@ -49,6 +54,7 @@ class CannotCheck(Exception):
 class Evidence:
     folder: RunFolder
     data: Path | None
+    datasets: Datasets | None
     export: Path | None
     full: bool
     steps: list[int] = field(default_factory=list)  # whose checkpoints are kept. A live run may drop one at any time
@@ -68,6 +74,19 @@ class Evidence:
     def curriculum(self) -> Curriculum:
         assert self.data is not None
         return withholding(open_curriculum(self.data), withheld_by(self.folder, self.identity))
+
+    @property
+    def lacks_dataset(self) -> bool:
+        return "length" in self.identity["curriculum"] and not self.datasets
+
+    def read_again(self, chains: Chains, after_step: int, checkpoint: Checkpoint) -> Chains:
+        if not self.datasets:
+            return read_again(self.curriculum, self.plan, chains, after_step, checkpoint["step"])
+        train, form = self.config.train, self.curriculum.manifest.rows
+        loader = Loader(form, CPU, self.datasets, train.seed, self.config.run.workers)
+        padding: Padding = "none" if checkpoint["traits"]["rows_interact"] else "copies"
+        feeder = Feeder(self.curriculum, self.plan, range(train.lanes), padding, loader)
+        return feeder.read_again(chains, after_step, checkpoint["step"])
 
     @property
     def plan(self) -> Plan:
@@ -113,6 +132,11 @@ def curriculum(evidence: Evidence) -> Finding:
         raise Broken(f"{data} is not the run's: {describe(changes, 'there', 'in the run', most=1)}")
     if found := problems(examine(data, manifest, evidence.full)):
         raise Broken(f"{data} fails the audit: {found[0]}")
+    if given := evidence.datasets:
+        if not manifest.rows.length or (manifest.validation_states and not len(given.validation)):
+            raise CannotCheck("Give cm6.Run the data, validation and collate that cm6.fit had.")
+        if len(given.training) != manifest.rows.length or sample_of(given, manifest.seed) != manifest.rows.sample:
+            raise Broken(f"the dataset {OTHER_ITEMS}")
     return "recomputed", f"the hashes of {len(manifest.hashes())} files, and the audit"
 
 
@@ -157,9 +181,11 @@ def checkpoints(evidence: Evidence) -> Finding:
             raise Broken(f"{name}: its breakdown disagrees with the schedule")
         if fed.after_step != content.after_step:
             content, reached = Chains.begun(fed.after_step, plan.settings.lanes), fed.after_step
-        content, reached = read_again(evidence.curriculum, plan, content, reached, step), step
+        content = fed if evidence.lacks_dataset else evidence.read_again(content, reached, checkpoint)
         if fed != content:
-            raise Broken(f"{name}: the bytes that were fed are not the curriculum's")
+            whose = "dataset's" if evidence.datasets else "curriculum's"
+            raise Broken(f"{name}: the bytes that were fed after step {reached:,} are not the {whose}")
+        reached = step
         if before and (parting := first_differing_step(before, checkpoint)):
             raise Broken(f"{name} doesn't follow from step {before['step']:,}: their losses differ at {parting:,}")
         before = checkpoint
@@ -169,7 +195,7 @@ def checkpoints(evidence: Evidence) -> Finding:
         return "not checked", "none is kept"
     evidence.newest, evidence.terminal = before, before if before["terminal"] else None
     unhashed = f"; the run hashed no content, up to step {content.after_step:,}" if content.after_step else ""
-    what = "ledgers" if content.after_step == reached > 0 else "ledgers and content"
+    what = "ledgers" if content.after_step == reached > 0 or evidence.lacks_dataset else "ledgers and content"
     return "recomputed", f"the {what} of {len(evidence.steps):,}, up to step {reached:,}{unhashed}"
 
 

@@ -1,6 +1,7 @@
 """Any named arrays become a curriculum whose rows reach the task as they were stored."""
 
 import random
+import sys
 from collections import Counter
 
 import numpy as np
@@ -122,8 +123,6 @@ BAD = {
     "x in the training data holds Python objects": ({"x": np.array([{}, 1])}, {}),
     "holds <U1": ({"x": ["a", "b"]}, {}),
     "is no array": ({"x": [[1], [1, 2]]}, {}),
-    "x in the training data has NaN in row 2": ({"x": [[0, 1], [np.inf, 0], [1, np.nan]]}, {}),
-    "x in the validation data has NaN in row 0": ({"x": X}, {"validation": {"x": X + np.nan}}),
     "has masked values": ({"x": np.ma.masked_equal([1, 2], 2)}, {}),
     r"has the shape \(\)": ({"x": X, "classes": 10}, {}),
     "have no rows": ({"x": X[:0]}, {}),
@@ -146,6 +145,32 @@ def test_bad_arrays_are_named_and_leave_nothing(tmp_path, message):
     assert not list(tmp_path.iterdir())
 
 
+def test_nan_is_data(cm6, tmp_path):
+    class Filling(Plain):
+        def forward(self, batch):
+            return super().forward(batch | {"image": batch["image"].nan_to_num()})
+
+    rows, filled = some_arrays(20), some_arrays(20)
+    rows["image"][::3, 0, 0], filled["image"][::3, 0, 0] = np.nan, 0
+    prepare_arrays(rows, tmp_path / "data")
+    assert cm6("audit", tmp_path / "data", "--json")["status"] == "PASS"
+    runs = (
+        fit(Filling, tmp_path / "data", tmp_path / "a"),
+        fit(Filling, rows, tmp_path / "b"),
+        fit(Plain, filled, tmp_path / "c"),
+    )
+    assert len({run.results["final_state_sha256"] for run in runs}) == 1
+
+
+def test_a_table_is_named_with_a_line_that_loads_it(cm6, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "it's.csv").write_text("name,age,label\nAda,36,1\nAlan,,0\n")
+    what, line = cm6("prepare", "arrays", "it's.csv", "--out=data", status=2).splitlines()
+    assert "is a CSV table" in what
+    exec(line.strip(), {"cm6": sys.modules["cm6"], "pandas": pytest.importorskip("pandas")})
+    np.testing.assert_equal(open_verified(tmp_path / "data/table").training, {"age": [36, np.nan], "label": [1, 0]})
+
+
 def test_a_file_of_pickled_objects_is_not_loaded(cm6, tmp_path):
     np.savez(tmp_path / "rows.npz", x=np.array([{}, 1]))
     assert "is pickled objects" in cm6("prepare", "arrays", tmp_path / "rows.npz", "--out", tmp_path / "out", status=2)
@@ -156,7 +181,6 @@ DAMAGE = {
     "entry 3 has an ordinal": lambda files: files.schedule["ordinal"].put(3, 1),
     "entry 4 names a state that doesn't exist": lambda files: files.schedule["record"].put(4, 10),
     "20 entries are not 3 passes": lambda files: files.manifest.update(passes=3),
-    "row 2 of train.image.npy has NaN": lambda files: getattr(files, "train.image").put(2 * 36 + 5, np.nan),
     "train.label.npy is int64": lambda files: files.manifest["rows"]["arrays"]["label"].update(dtype="int32"),
 }
 

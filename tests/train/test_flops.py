@@ -3,6 +3,7 @@ import pytest
 from cm6.config.settings import BatchSettings, Shape
 from cm6.data.opening import open_curriculum
 from cm6.data.plan import Plan
+from cm6.train.loader import Loader
 from cm6.train.pace import flops_per_row
 from cm6.train.randomness import CPU
 from cm6.train.scorer import Scorer
@@ -17,6 +18,6 @@ def test_the_count_is_the_textbook_one_whatever_the_kernel(text_data, attention)
     settings = Shape(kind="causal", width=width, layers=layers, heads=2, mlp_ratio=4, attention=attention)
     weights, tokens = 12 * layers * width**2 + width * rows.vocabulary, rows.block_size
     scorer = Scorer(build_task(settings, rows, seed=0), CPU, bf16=False)
-    assert flops_per_row(Trial(scorer, curriculum, Plan(1, BatchSettings()), 0, CPU)) == tokens * (
+    assert flops_per_row(Trial(scorer, curriculum, Plan(1, BatchSettings()), 0, Loader(rows, CPU))) == tokens * (
         6 * weights + 12 * layers * width * tokens
     )

@@ -34,7 +34,7 @@ def test_a_short_last_step_with_an_empty_lane_has_the_gradient_of_one_batch(run,
     with training_of(config) as training:
         setup, learner = training.setup, training.learner
         last = setup.plan.steps
-        with Feeder(setup.curriculum, setup.plan, learner.lanes, "blank", learner.device).batches(last) as batches:
+        with Feeder(setup.curriculum, setup.plan, learner.lanes, "blank", setup.loader).batches(last) as batches:
             learner.step(next(batches), lr_scale=0)
 
     rows = gather(setup.curriculum, np.arange(setup.plan.cursor(last - 1), ENTRIES)).rows

@@ -1,0 +1,125 @@
+"""A user's Dataset as a kind of rows. Only its schedule is stored, and a row is a ticket for one of its items."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from cm6.data.arrays import as_rows
+from cm6.data.curriculum import Curriculum, OutOfRange
+from cm6.data.manifest import TICKET, Manifest
+from cm6.errors import UserError
+from cm6.types import Array, Rows
+
+LAYOUT = "dataset"
+TRAINING, VALIDATION = range(2)  # the sides
+
+Collate = Callable[[list[Any]], Any]
+
+
+def tickets(side: int, items: Array, showings: Array | int = 0) -> Rows:
+    return {TICKET: np.column_stack(np.broadcast_arrays(side, items.astype(np.int64), showings))}
+
+
+@dataclass(frozen=True)
+class Items(Curriculum):
+    @staticmethod
+    def stored(manifest: Manifest) -> tuple[str, ...]:
+        return ()
+
+    def rows(self, ids: Array, ties: Array) -> Rows:
+        OutOfRange.check("tie", ties > 0)
+        return tickets(TRAINING, ids)
+
+    def rows_as_shown(self, ids: Array, entries: Array) -> Rows:
+        """Each showing draws its own random transforms."""
+        return tickets(TRAINING, ids, entries["ordinal"])
+
+    def blank(self, state: int = 0) -> Rows:
+        return {TICKET: np.zeros(3, np.int64)}
+
+    def validation(self) -> Rows:
+        return tickets(VALIDATION, np.arange(self.manifest.validation_states))
+
+    def describe(self, state: int, tie: int) -> dict[str, Any]:
+        return {"origin": {"file": self.manifest.origin_files[0], "item": state}}
+
+
+@dataclass(frozen=True)
+class Columns:
+    """A dict of arrays, as a dataset of dicts."""
+
+    columns: Mapping[str, Any]
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values())))
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        return {name: column[index] for name, column in self.columns.items()}
+
+
+@dataclass(frozen=True)
+class Datasets:
+    """What a script gives in place of a curriculum. No folder can name it."""
+
+    training: Any
+    validation: Any
+    collate: Collate | None  # by default torch's
+    passes: float = 1
+
+    @classmethod
+    def of(cls, data: Any, validation: Any, collate: Collate | None, passes: float = 1) -> Self | None:
+        """None if `data` is a curriculum's path."""
+        if data is None or isinstance(data, str | os.PathLike):
+            if validation is not None or collate or passes != 1:
+                raise UserError("validation, collate and passes go with a dataset. A curriculum has its own.")
+            return None
+        if not len(training := as_dataset(data, "data", collate)):
+            raise UserError("data has no items.")
+        return cls(
+            training, () if validation is None else as_dataset(validation, "validation", collate), collate, passes
+        )
+
+    def side(self, number: int) -> Any:
+        return self.validation if number == VALIDATION else self.training
+
+    def arrays(self, side: int) -> Rows | None:
+        """If that side is plain arrays, which can be read many rows at once."""
+        dataset = self.side(side)
+        return dict(dataset.columns) if isinstance(dataset, Columns) and not self.collate else None
+
+
+def as_dataset(given: Any, name: str, collate: Collate | None) -> Any:
+    kinds = {kind.__name__ for kind in type(given).__mro__}
+    if kinds & {"DataLoader", "DatasetDict"}:
+        part = "its .dataset, and its collate_fn as collate" if "DataLoader" in kinds else 'a split, such as ["train"]'
+        raise UserError(f"{name} is a {type(given).__name__}. Give {part}.")
+    if hasattr(given, "keys") and not collate:
+        return Columns(as_rows(given, name))
+    if isinstance(given, Mapping):
+        if len({len(column) for column in given.values()}) != 1:
+            raise UserError(f"The columns of {name} need one length.")
+        return Columns(given)
+    if isinstance(given, str | os.PathLike):
+        raise UserError(f"{name} is a path, and a dataset's must be a dataset too.")
+    if "IterableDataset" in kinds or not (hasattr(given, "__len__") and hasattr(given, "__getitem__")):
+        raise UserError(
+            f"{name} is a {type(given).__name__}, which can't be asked for its length and for an item by its index. "
+            "cm6 needs both to fix the order and to resume in the middle. Make a list of it, or turn off streaming."
+        )
+    return given
+
+
+class Length:
+    """All that a task is told of a dataset."""
+
+    def __init__(self, length: int) -> None:
+        self._length = length
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"Of a dataset, a task's data has only len(data). Pass {name} through model.options.")

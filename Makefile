@@ -49,6 +49,7 @@ bench: $(INSTALLED)
 	$(BIN)/torchrun --standalone --nproc_per_node=2 -m benchmarks.loop
 	$(BIN)/torchrun --standalone --nproc_per_node=2 -m benchmarks.loop --task images
 	$(BIN)/torchrun --standalone --nproc_per_node=2 -m benchmarks.loop --task masked
+	$(BIN)/torchrun --standalone --nproc_per_node=2 -m benchmarks.loop --task jpeg --set run.workers=1
 	$(BIN)/python -m benchmarks.loop --task digits --steps 200
 	$(BIN)/python -m benchmarks.items
 	$(BIN)/python -m benchmarks.shards

@@ -20,14 +20,16 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from benchmarks.inputs import TENTH_SIZE, curriculum_of, kept_arrays
 from benchmarks.plain import Rows, plain_step
-from benchmarks.tasks import digits, random_images, random_tokens
+from benchmarks.tasks import Photos, digits, random_images, random_tokens
 from cm6.config.loading import config_text, load_config
 from cm6.config.settings import Config
+from cm6.data.items import Datasets
 from cm6.store.folder import RunFolder
 from cm6.tables import table
 from cm6.train.keeper import Keeper
 from cm6.train.loop import train
 from cm6.train.observer import Observer
+from cm6.train.ordering import write_schedule
 from cm6.train.pace import peak_flops
 from cm6.train.setup import Setup, set_up
 from cm6.train.signals import Signals
@@ -43,6 +45,7 @@ _TASKS: dict[str, tuple[Callable[[], dict[str, Array]], int, list[str]]] = {  # 
     "masked": (partial(random_tokens, 50_000), 20, ["model.kind=benchmarks.tasks:Tagger", "train.micro_batch=32"]),
     "digits": (digits, 255, ["model.kind=benchmarks.tasks:Digits", "train.lanes=4", "train.micro_batch=16"]),
 }
+_JPEG = ["model.kind=benchmarks.tasks:Images", "train.micro_batch=32"]
 _OURS = "cm6's whole loop"
 
 
@@ -84,19 +87,22 @@ class _Turns(Votes):
         if self._training.setup.hardware.device.type == "cuda":
             torch.cuda.synchronize()
         self._training.setup.team.begin_maximum([0])()  # A turn ends with its slowest process.
-        since, self._since = self._since, time.perf_counter()
         if self._training.step > _FIRST_TURN:
-            self.seconds[name].append(self._since - since)
+            self.seconds[name].append(time.perf_counter() - self._since)
+        if self._settings.workers:
+            time.sleep(0.2)  # They would finish loading ahead in the next one's time.
+        self._since = time.perf_counter()
 
 
 def _rivals(config: Config, setup: Setup) -> dict[str, Callable[[], None]]:
-    rows, device = Rows(setup.curriculum), setup.hardware.device
-    cuda = device.type == "cuda"  # On a CPU, a loader's workers would only take the trainer's cores.
+    given, device = setup.loader.datasets, setup.hardware.device
+    rows, cuda = given.training if given else Rows(setup.curriculum), device.type == "cuda"
+    workers = config.run.workers if given else 4 * cuda  # On a CPU, they would only take the trainer's cores.
     sampler: DistributedSampler[int] = DistributedSampler(rows)
     lanes, size, ddp = len(setup.team.own_lanes(config.train.lanes)), config.train.micro_batch, setup.team.size > 1
 
     def batches(size: int) -> Iterator[dict[str, torch.Tensor]]:
-        return iter(DataLoader(rows, size, sampler=sampler, num_workers=4 * cuda, pin_memory=cuda))
+        return iter(DataLoader(rows, size, sampler=sampler, num_workers=workers, pin_memory=cuda))
 
     loaded, name = batches(size), f"{'plain DDP' if ddp else 'a bare loop'} with a DataLoader"
     resident = itertools.repeat({name: tensor.to(device) for name, tensor in next(loaded).items()})
@@ -128,23 +134,29 @@ def _data(task: str | None) -> Path:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--config", default="cpu")
-    parser.add_argument("--task", choices=_TASKS, help="a task of one's own on arrays, instead of a config")
+    parser.add_argument("--task", choices=[*_TASKS, "jpeg"], help="a task of one's own, instead of a config")
     parser.add_argument("--turns", type=int, default=25)
     parser.add_argument("--steps", type=int, default=20, help="in a turn; on a GPU, many more than a loader has ready")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     arguments = parser.parse_args()
     with join_team(timedelta(minutes=10)) as team, tempfile.TemporaryDirectory() as scratch:
+        folder, on_files = RunFolder(Path(scratch, "run")), arguments.task == "jpeg"
+        datasets = Datasets.of(Photos(Path(scratch)), None, None) if on_files else None
+        if datasets:
+            write_schedule(folder, datasets, seed=0)
         settings = [
-            f"run.data={team.from_leader(lambda: _data(arguments.task))}",
+            f"run.data={folder.schedule if datasets else team.from_leader(lambda: _data(arguments.task))}",
             f"run.stop_after_step={_FIRST_TURN + arguments.steps * arguments.turns}",
             *("run.checkpoint_every=250", "run.validate_every=", "run.probe_every="),
         ]
-        name, task = (None, _TASKS[arguments.task][2]) if arguments.task else (arguments.config, ())
-        config = load_config(name, [f"train.lanes={team.size}", *task, *arguments.set, *settings])
+        own = _JPEG if on_files else _TASKS[arguments.task][2] if arguments.task else []
+        config = load_config(
+            None if own else arguments.config, [f"train.lanes={team.size}", *own, *arguments.set, *settings]
+        )
         if getattr(config.model, "loops", None):
             parser.error("The rivals have no short trajectory, so they would do less work for a looped model.")
-        setup = set_up(config, team)
-        with (folder := RunFolder(Path(scratch))).locked():
+        setup = set_up(config, team, datasets=datasets)
+        with folder.locked():
             training, seam = begin(setup, start := find_start(setup, folder, None), None, time.time())
             turns = _Turns(training, folder, config, arguments.steps)
             with (

@@ -1,13 +1,17 @@
 """Tasks as users would bring them, with generated rows."""
 
 import copy
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import OneCycleLR
+from torch.utils.data import Dataset
 
 from cm6 import Losses, Task, cross_entropy
 from cm6.config.settings import PlannedSettings
@@ -74,6 +78,26 @@ class Digits(Task):
         logits = self.net(batch["image"].float() / 16)
         loss = functional.cross_entropy(logits, batch["label"], reduction="none")
         return Losses(loss, metrics={"accuracy": logits.argmax(1) == batch["label"]})
+
+
+class Photos(Dataset[dict[str, Any]]):
+    """JPEG files of mixed sizes, with a random crop and flip."""
+
+    def __init__(self, folder: Path) -> None:
+        rng, self.files = np.random.default_rng(0), [folder / f"{number}.jpg" for number in range(256)]
+        for file in self.files:
+            pixels = rng.integers(0, 256, (*rng.integers(20, 50, 2), 3), np.uint8)
+            Image.fromarray(pixels).resize(tuple(rng.integers(200, 400, 2).tolist())).save(file)
+
+    def __len__(self) -> int:
+        return 1_000_000
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        image = Image.open(self.files[index % len(self.files)])
+        left, top = (int(torch.randint(side - 127, ())) for side in image.size)
+        pixels = np.array(image.resize((32, 32), box=(left, top, left + 128, top + 128)), np.float32)
+        channels = torch.from_numpy(pixels).permute(2, 0, 1)
+        return {"image": channels.flip(2) if torch.rand(()) < 0.5 else channels, "label": index % _CLASSES}
 
 
 def random_images(count: int, seed: int = 0) -> Rows:

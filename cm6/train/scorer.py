@@ -43,9 +43,11 @@ class Scorer(nn.Module):
     def checksums(self) -> dict[str, int]:
         """Of each parameter's bits. They are added on the device, so this is cheap enough for every report."""
         named = dict(self.task.named_parameters())
-        flat = (weight.detach().flatten().contiguous() for weight in named.values())
-        sums = [one.view(_WORDS.get(one.element_size(), torch.int32)).sum().to(self.device) for one in flat]
-        return dict(zip(named, torch.stack(sums).tolist(), strict=True))
+        sums = torch.zeros(len(named), dtype=torch.int64).to(self.device)
+        for weight, total in zip(named.values(), sums, strict=True):
+            words = weight.detach().flatten().contiguous().view(_WORDS.get(weight.element_size(), torch.int32))
+            torch.sum(words, 0, out=total)
+        return dict(zip(named, sums.tolist(), strict=True))
 
 
 class Scored:

@@ -17,6 +17,9 @@ from cm6.errors import UserError
 Optimizers = Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer]
 Schedulers = LRScheduler | Sequence[LRScheduler] | Mapping[str, LRScheduler]
 
+# Where the task's logits have had their classes, for a batch whose length happens to be the number of those.
+CLASS_DIMS: set[tuple[int, int, int]] = set()
+
 
 @dataclass(frozen=True)
 class Losses:
@@ -127,7 +130,10 @@ def _class_dim(logits: Tensor, labels: Tensor) -> int:
             f"cm6.cross_entropy can't match {shapes} ({labels.dtype}). "
             "Give a whole number for each row and target, or probabilities that are shaped like the logits."
         )
-    if len(fitting) > 1:
+    kind = logits.ndim, logits.shape[fitting[0]]
+    if len(fitting) == 1 and not torch.compiler.is_compiling():
+        CLASS_DIMS.add((*kind, fitting[0]))
+    if len(fitting) > 1 and len(fitting := [dim for dim in fitting if (*kind, dim) in CLASS_DIMS]) != 1:
         raise UserError(f"cm6.cross_entropy can't tell where the classes are in {shapes}. Give class_dim=1 or -1.")
     return fitting[0]
 

@@ -70,7 +70,9 @@ def hide_from_ddp(module: nn.Module, names: list[str]) -> None:
 
 
 def dead_workers(batches: Any) -> list[int]:
-    """Of a DataLoader's iterator."""
+    """Of a DataLoader's iterator. A worker's connections break a moment before it has ended."""
+    for worker in batches._workers:
+        worker.join(1 / len(batches._workers))
     return [number for number, worker in enumerate(batches._workers) if worker.exitcode]
 
 

@@ -1,6 +1,7 @@
 """`cm6.prepare_arrays` and `cm6 prepare arrays`: named arrays as a curriculum."""
 
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -26,6 +27,9 @@ def prepare_arrays(
     seed = whole("--seed", seed)
     check_passes(passes)
     training, where = read_rows(source, "the training data")
+    for name in training:
+        if not isinstance(name, str) or not re.fullmatch(r"\w[\w. -]{0,59}", name):
+            raise UserError(f"{name!r} in {where} can't name a file. Use up to 60 letters, digits and underscores.")
     states = len(next(iter(training.values())))
     if states == 0:
         raise UserError(f"The arrays of {where} have no rows.")

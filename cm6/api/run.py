@@ -37,11 +37,14 @@ class Run:
         """`data` is the curriculum if it has moved, or the dataset. `task` is the default for the methods."""
         self.path = Path(path).expanduser().absolute()
         self._folder, self._task = RunFolder(self.path), task
-        self._datasets = Datasets.of(data, validation, collate)
+        self._datasets, self._collate = Datasets.of(data, validation, None if data is None else collate), collate
         self._data = None if data is None or self._datasets else Path(data).expanduser().absolute()
         self._exported = (self.path / EXPORT_WEIGHTS).is_file()
         if not self._exported:
             self._folder.read_status()
+
+    def __fspath__(self) -> str:
+        return str(self.path)
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
@@ -106,7 +109,8 @@ class Run:
         from cm6.api.evaluation import evaluate
 
         trained = replace(self._trained(task, step, trust_code), device=self._device)
-        return self._call(evaluate, trained, rows, datasets=self._datasets)["scores"].get("all", {"states": 0})
+        datasets = self._datasets or (Datasets((), (), self._collate) if self._collate else None)
+        return self._call(evaluate, trained, rows, datasets=datasets)["scores"].get("all", {"states": 0})
 
     def verify(self, *, task: "type[Task] | str | None" = None, full: bool = False, trust_code: bool = False) -> Report:
         """What `cm6 verify --json` prints. Its `status` is PASS, FAIL or UNPROVEN."""
@@ -115,13 +119,17 @@ class Run:
         return self._call(verify, self.path, self._datasets or self._data, None, full, task or self._task, trust_code)
 
     def effect(
-        self, branch: "Run", *placebos: "Run", task: "type[Task] | str | None" = None, trust_code: bool = False
+        self,
+        branch: os.PathLike[str] | str,
+        *placebos: os.PathLike[str] | str,
+        task: "type[Task] | str | None" = None,
+        trust_code: bool = False,
     ) -> Report:
         """What `cm6 effect --json` prints."""
         from cm6.branch.effect import effect
 
-        others, data = [one.path for one in placebos], self._datasets or self._data
-        return self._call(effect, self.path, branch.path, others, data, task or self._task, trust_code)
+        others, data = [Path(one) for one in placebos], self._datasets or self._data
+        return self._call(effect, self.path, Path(branch), others, data, task or self._task, trust_code)
 
     @property
     def _device(self) -> str:

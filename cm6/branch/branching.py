@@ -169,7 +169,7 @@ def render_branch(report: dict[str, Any]) -> str:
     withheld = f" It withholds {report['withheld_states']:,} states." * bool(report["withheld_states"])
     how = f"torchrun --nproc_per_node=2 -m cm6.train --config {shlex.quote(report['config'])}"
     if report["dataset"]:
-        how = f"cm6.fit(task, data, {str(Path(report['config']).parent)!r}, ...), with the rest as for its parent"
+        how = f"cm6.fit(task, data, {str(Path(report['config']).parent)!r}, ...), as before but with no settings"
     return (
         f"The branch goes on from step {report['from_step']:,} of {report['steps']:,}. {parting}{withheld} "
         f"To train it:\n\n    {how}"

@@ -22,6 +22,10 @@ OWN_SCHEDULE = "schedule"  # the folder in a run that holds the order of a datas
 PATHS = "run.data", "run.dir", "run.stage_dir", "train.init_from", "train.without"
 
 _NAMES = *PATHS, "run.deadline"  # These keep their spelling: a folder may be named 007.
+_OTHER_WORDS = {
+    "batch_size": "A step has train.lanes times train.micro_batch rows.",
+    "epoch": "The schedule has the passes: give passes=N to cm6.fit, or --passes N to cm6 prepare.",
+}
 _DEFAULTS = Config().flat()
 _OPTIONS = "model.options"
 _SECTIONS = *Config.model_fields, _OPTIONS
@@ -134,6 +138,8 @@ def _known(key: str, where: str) -> str:
         return key
     if key.startswith(_OPTIONS):
         raise UserError(f"{where}: {key} names no option. Write {_OPTIONS}.NAME, with one word for the name.")
+    if hint := next((hint for word, hint in _OTHER_WORDS.items() if word in key), None):
+        raise UserError(f"{where}: unknown key {key}. {hint}")
     # The right name in the wrong section is a likelier slip than a similar name in the same one.
     moved = [known for known in _DEFAULTS if known.endswith("." + key.rpartition(".")[2])]
     nearest = moved or difflib.get_close_matches(key, [*_DEFAULTS, *_SECTIONS], n=1, cutoff=0)

@@ -1,7 +1,6 @@
 """The kind of rows that anyone can bring: named arrays, which reach the task as they were stored, and their sources."""
 
 import os
-import re
 import zipfile
 import zlib
 from collections.abc import Container, Iterator, Mapping
@@ -117,8 +116,6 @@ def as_rows(given: Mapping[str, ArrayLike], where: str) -> Rows:
 
 
 def _as_array(name: str, value: ArrayLike, where: str) -> Array:
-    if not isinstance(name, str) or not re.fullmatch(r"\w[\w. -]{0,59}", name):
-        raise UserError(f"{name!r} in {where} can't name a file. Use up to 60 letters, digits and underscores.")
     if np.ma.is_masked(value):
         raise UserError(f"{name} in {where} has masked values. Fill them, and give the mask as an array of its own.")
     try:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, Self
 
 import numpy as np
@@ -52,6 +53,7 @@ class Columns:
     """A dict of arrays, as a dataset of dicts."""
 
     columns: Mapping[str, Any]
+    are_arrays: bool = False
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))
@@ -88,7 +90,7 @@ class Datasets:
     def arrays(self, side: int) -> Rows | None:
         """If that side is plain arrays, which can be read many rows at once."""
         dataset = self.side(side)
-        return dict(dataset.columns) if isinstance(dataset, Columns) and not self.collate else None
+        return dict(dataset.columns) if isinstance(dataset, Columns) and dataset.are_arrays else None
 
 
 def as_dataset(given: Any, name: str, collate: Collate | None) -> Any:
@@ -96,12 +98,17 @@ def as_dataset(given: Any, name: str, collate: Collate | None) -> Any:
     if kinds & {"DataLoader", "DatasetDict"}:
         part = "its .dataset, and its collate_fn as collate" if "DataLoader" in kinds else 'a split, such as ["train"]'
         raise UserError(f"{name} is a {type(given).__name__}. Give {part}.")
-    if hasattr(given, "keys") and not collate:
-        return Columns(as_rows(given, name))
-    if isinstance(given, Mapping):
-        if len({len(column) for column in given.values()}) != 1:
+    if "Series" in kinds:
+        return given.to_numpy()
+    if hasattr(given, "keys"):
+        columns = {key: given[key].to_numpy() if "DataFrame" in kinds else given[key] for key in given}
+        if not (collate or any(map(_is_no_array, columns.values()))):
+            return Columns(as_rows(columns, name), are_arrays=True)
+        if len({len(column) for column in columns.values()}) != 1:
             raise UserError(f"The columns of {name} need one length.")
-        return Columns(given)
+        return Columns(columns)
+    if isinstance(given, Real) or (isinstance(given, tuple) and given and all(hasattr(one, "shape") for one in given)):
+        raise UserError(f"{name} is a {type(given).__name__}. Give a TensorDataset, or a part from random_split.")
     if isinstance(given, str | os.PathLike):
         raise UserError(f"{name} is a path, and a dataset's must be a dataset too.")
     if "IterableDataset" in kinds or not (hasattr(given, "__len__") and hasattr(given, "__getitem__")):
@@ -110,6 +117,12 @@ def as_dataset(given: Any, name: str, collate: Collate | None) -> Any:
             "cm6 needs both to fix the order and to resume in the middle. Make a list of it, or turn off streaming."
         )
     return given
+
+
+def _is_no_array(column: Any) -> bool:
+    """Text or bf16, which torch's collate takes all the same."""
+    first = next(iter(column), None) if np.iterable(column) else None
+    return isinstance(first, str) or "bfloat16" in str(getattr(first, "dtype", ""))
 
 
 class Length:

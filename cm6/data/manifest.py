@@ -68,6 +68,7 @@ class RowFormat(_Part):
     extras: dict[str, ArrayFormat] | None = None  # beside `x` and `y`
     length: int | None = None  # of a dataset
     sample: str | None = None  # a hash of some of its items
+    collated: bool | None = None  # true if the user gave a collate function
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:

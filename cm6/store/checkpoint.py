@@ -139,6 +139,7 @@ class Proof:
     seams: tuple[tuple[int, bool], ...] = ()  # each checkpoint that a launch took over from, and whether it had a note
     gained: dict[str, str] = field(default_factory=dict)  # fingerprints of what the task has come to hold
     constants: dict[str, str] = field(default_factory=dict)  # and of those that it was built with
+    answer: str | None = None  # what the task gave in the trial
 
     @classmethod
     def begun(cls, step: int, lanes: int) -> Self:

@@ -143,7 +143,7 @@ def check_identity(saved: Identity, identity: Identity, folder: RunFolder) -> No
     if changes := differences(with_defaults(saved), with_defaults(identity)):
         raise UserError(
             f"{folder.path} is another run: the identity differs. {describe(changes, 'in the run', 'now')}. "
-            "Go back to the run's settings and data, or choose another --run-dir."
+            "Go back to the run's settings and data (one that you leave out is the run's), or choose another --run-dir."
         )
 
 

@@ -2,23 +2,28 @@
 
 import copy
 from collections.abc import Callable, Mapping
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from cm6.errors import UserError
 from cm6.store.checkpoint import quick_hash
 from cm6.types import Array
 
-_PLAIN = str | bytes | int | float | complex | np.generic | np.ndarray | None
+_PLAIN = str | bytes | int | float | complex | np.generic | np.ndarray | PurePath | None
 
 
 def mapped(function: Callable[[Any], Any], batch: Any) -> Any:
     """With the function applied to each leaf, and each container of its own type, such as a BatchEncoding."""
     if isinstance(batch, Tensor | _PLAIN):
         return function(batch)
+    if isinstance(batch, PackedSequence):  # Its sizes stay on the host, as an array does.
+        data, sizes, *orders = map(function, (batch.data, batch.batch_sizes.numpy(), *batch[2:]))
+        return PackedSequence(data, torch.from_numpy(sizes), *orders)
     if isinstance(batch, list | tuple):
         items = [mapped(function, item) for item in batch]
         return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
@@ -35,7 +40,7 @@ def mapped(function: Callable[[Any], Any], batch: Any) -> Any:
 
 def leaves_of(batch: Any) -> list[Any]:
     found: list[Any] = []
-    mapped(found.append, batch)
+    mapped(lambda leaf: found.append(leaf) or leaf, batch)  # type: ignore[func-returns-value]
     return found
 
 

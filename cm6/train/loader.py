@@ -41,6 +41,8 @@ class Loader:
     def __post_init__(self) -> None:
         if self.form.length and not self.datasets:
             raise UserError(NEEDS_DATASET)
+        if self.form.collated and self.datasets and not self.datasets.collate:
+            raise UserError("The run has a collate function. Give it to cm6.fit or cm6.Run too, as collate.")
 
     def on_host(self, rows: Rows) -> dict[str, Tensor]:
         return {name: host_tensor(rows[name], dtype, self.device) for name, dtype in self.form.dtypes.items()}

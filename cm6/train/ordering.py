@@ -29,7 +29,7 @@ _SAMPLED_ITEMS, _SAMPLED_BYTES, _TOGETHER = 2048, 1 << 24, 8
 
 OTHER_ITEMS = (
     "gives other items than it did. Seed any random split or list of files, and let transforms draw only from torch's, "
-    "NumPy's or Python's global generator"
+    "NumPy's or Python's global generator, with no seed of their own"
 )
 
 
@@ -43,7 +43,9 @@ def write_schedule(folder: RunFolder, datasets: Datasets, seed: int) -> None:
             shutil.rmtree(folder.schedule)
         if (sample := sample_of(datasets, seed)) != sample_of(datasets, seed):
             raise UserError(f"Asked twice, the dataset or its collate {OTHER_ITEMS}.")
-        rows = RowFormat(layout=LAYOUT, length=len(datasets.training), sample=sample)
+        rows = RowFormat(
+            layout=LAYOUT, length=len(datasets.training), sample=sample, collated=bool(datasets.collate) or None
+        )
         report = {"states": len(datasets.training), "validation_states": len(datasets.validation)}
         with atomic_folder(folder.schedule) as new:
             entries = shuffled_pass(len(datasets.training), seed)

@@ -119,6 +119,6 @@ def _by_row(what: str, value: Any, rows: int) -> Tensor:
     if value.shape[:1] != (rows,) or value.numel() == 0:
         raise UserError(
             f"The task's {what} has the shape {tuple(value.shape)} for a batch of {rows} rows. "
-            'It needs the rows first, as from reduction="none".'
+            'It needs the rows first, as from reduction="none", and a collate function may drop none.'
         )
     return (value if value.ndim == 1 else value.reshape(rows, -1).squeeze(1)).float()

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,12 +13,12 @@ import cm6
 from cm6.config.values import deadline_time
 from cm6.errors import UserError
 from cm6.files import read_json
-from cm6.store.checkpoint import Checkpoint, Note, quick_hash, read_checkpoint, read_note
+from cm6.store.checkpoint import Checkpoint, Note, Proof, quick_hash, read_checkpoint, read_note
 from cm6.store.folder import RunFolder
 from cm6.store.identity import Identity, with_parent
 from cm6.store.losses import read_losses
 from cm6.store.record import Ancestor, lineage_from
-from cm6.store.resume import check_identity, check_resumable, newest_sound, was_resumed_from
+from cm6.store.resume import NoSoundCheckpoint, check_identity, check_resumable, newest_sound, was_resumed_from
 from cm6.store.weights import Weights, load_parent
 from cm6.train.device import known_differences
 from cm6.train.hidden_state import Fingerprints, changed_constants
@@ -125,7 +126,9 @@ def find_start(setup: Setup, folder: RunFolder, resume: Path | None, set_aside: 
         if resume:
             _read_resumable(resume)
             raise UserError(f"The run in {folder.path} has ended. To resume from {resume}, choose another --run-dir.")
-        return Start(_identify(setup, folder, [folder.read_results()["identity"]])[0], ended=True)
+        identity = _identify(setup, folder, [folder.read_results()["identity"]])[0]
+        _require_same_task(setup, folder)
+        return Start(identity, ended=True)
 
     checkpoint = _read_resumable(resume) if resume else newest_sound(folder, set_aside)
     earlier = [checkpoint["identity"]] if checkpoint else []
@@ -140,12 +143,28 @@ def find_start(setup: Setup, folder: RunFolder, resume: Path | None, set_aside: 
         losses = np.full(len(entries), np.nan) if resume else read_losses(folder, entries).values["loss"]
         note = read_note(resume or folder.checkpoint(step))
         return Start(identity, checkpoint["terminal"], checkpoint, resume, note, losses, lineage=ancestors)
-    if folder.status.exists() and folder.read_status().get("step"):
+    status = folder.read_status() if folder.status.exists() else {}
+    if status.get("state") == "paused" and not status.get("step"):  # a branch that shares no step with its parent
+        check_identity(identity | read_json(folder.identity), identity, folder)
+    if status.get("step"):
         raise UserError(
             f"{folder.path} has trained before, but its checkpoints are gone. "
             "Restore one from a copy, or start again in another --run-dir."
         )
     return Start(identity, first_weights=parent.tensors if parent else None, lineage=ancestors)
+
+
+def _require_same_task(setup: Setup, folder: RunFolder) -> None:
+    """An ended run has no seam to measure, and would pass for the result of code that was edited since."""
+    with suppress(NoSoundCheckpoint):
+        if setup.built_in or setup.allow_inexact or not (last := newest_sound(folder)):
+            return
+        comparable = last["environment"] == setup.hardware.environment()
+        if comparable and Proof.of(last).answer not in (None, setup.traits.answer):
+            raise UserError(
+                f"The run in {folder.path} has ended, and its task gave other losses than this one does. "
+                "To train the task as it is now, choose another run folder."
+            )
 
 
 def _read_resumable(path: Path) -> Checkpoint:

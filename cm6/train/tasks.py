@@ -24,7 +24,7 @@ from cm6.errors import UserError, whole
 from cm6.store.folder import RunFolder, home_of
 from cm6.store.record import find_curriculum, past_of
 from cm6.store.weights import Weights, load_weights
-from cm6.task import Task
+from cm6.task import CLASS_DIMS, Task
 from cm6.train.randomness import CPU, Purpose, drawing_from, kept_randomness, seeded_state
 
 
@@ -43,6 +43,8 @@ def in_users_code() -> Iterator[None]:
 def find_task(kind: str) -> type[Task]:
     """`kind` is a built-in name, `package.module:Class` or `file.py:Class`."""
     place, _, name = builtin.TASKS.get(kind, kind).rpartition(":")
+    if not place:
+        raise UserError(f"{kind} names no class. Write FILE.py:Class or package.module:Class.")
     if place.endswith(".py") and not Path(place).is_file():
         raise UserError(f"model.kind: there is no file {place}. A relative path starts at the working folder.")
     with in_users_code():
@@ -111,6 +113,7 @@ def build_task(settings: ModelSettings, rows: RowFormat, seed: int, task: type[T
     with kept_randomness():
         task = task or find_task(settings.kind)
         _check_options(task, options)
+        CLASS_DIMS.clear()
         with drawing_from(state, CPU), in_users_code():
             return task(data, **options)
 
@@ -120,6 +123,8 @@ def _check_options(task: type[Task], options: dict[str, Any]) -> None:
     try:
         signature.bind("self", "data", **options)
     except TypeError as error:
+        if len(signature.parameters) < 2:
+            raise UserError(f"{task.__name__} takes no data. Write __init__(self, data).") from error
         known = ", ".join(list(signature.parameters)[2:]) or "none"
         call = f"{task.__name__}(data, ...)"
         raise UserError(f"model.options don't fit {call}: {error}. Its options are: {known}.") from error

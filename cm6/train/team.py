@@ -24,7 +24,7 @@ Value = TypeVar("Value")
 _TALKING = re.compile(r"_?(all|barrier|broadcast|gather|monitored|recv|reduce|scatter|send)\w*")
 
 
-class _Refusal(UserError):
+class Refusal(UserError):
     """One that every process raises."""
 
 
@@ -87,7 +87,7 @@ class Team:
 
     def refuse(self, message: str) -> NoReturn:
         """For what every process has found, so that the team can part in order."""
-        raise _Refusal(message)
+        raise Refusal(message)
 
     def from_leader(self, attempt: Callable[[], Value]) -> Value:
         """Run `attempt` on the leader alone, and give its result to all."""
@@ -129,7 +129,7 @@ def join_team(timeout: timedelta, alone: bool = False) -> Iterator[Team]:
         yield Team(rank, size, local_rank, local_size, store, timeout)
     except BaseException as error:
         # Otherwise this would wait for the others, and they may be waiting in a collective.
-        if size == 1 or isinstance(error, _Refusal):
+        if size == 1 or isinstance(error, Refusal):
             dist.destroy_process_group()
         raise
     dist.destroy_process_group()

@@ -179,7 +179,7 @@ class Training:
             "exposures": exposures | {"entries_not_trained": setup.plan.schedule_entries - self.ledger.cursor},
             "breakdown": self.ledger.breakdown(),
             "metrics": {"steps": history, "validations": self.validations, "probes": self.probes},
-            "proof": asdict(self.proof) | noticed,
+            "proof": asdict(self.proof) | noticed | {"answer": setup.traits.answer},
         }
         return checkpoints.snapshot(contents)
 

@@ -133,7 +133,8 @@ def curriculum(evidence: Evidence) -> Finding:
     if found := problems(examine(data, manifest, evidence.full)):
         raise Broken(f"{data} fails the audit: {found[0]}")
     if given := evidence.datasets:
-        if not manifest.rows.length or (manifest.validation_states and not len(given.validation)):
+        lacks_collate = manifest.rows.collated and not given.collate
+        if not manifest.rows.length or lacks_collate or (manifest.validation_states and not len(given.validation)):
             raise CannotCheck("Give cm6.Run the data, validation and collate that cm6.fit had.")
         if len(given.training) != manifest.rows.length or sample_of(given, manifest.seed) != manifest.rows.sample:
             raise Broken(f"the dataset {OTHER_ITEMS}")

@@ -294,6 +294,9 @@ REFUSED = {
     "Stream, which can't be asked for its length and for an item": (Stream(), {}),
     "its .dataset, and its collate_fn": (DataLoader([1, 2]), {}),
     "has no items": ([], {}),
+    "data is a tuple. Give a TensorDataset": ((torch.ones(3), torch.ones(3)), {}),
+    "validation is a float. Give": ([1], {"validation": 0.1}),
+    "give passes=N": ([1], {"settings": {"train.epochs": 3}}),
     "columns of data need one length": ({"a": [1], "b": []}, {"collate": default_collate}),
     "Asked twice": (OwnGenerator(range(9)), {}),
     "go with a dataset": ("data", {"passes": 2}),
@@ -323,3 +326,65 @@ def test_validation_arrays_that_training_has_are_not_silent(tmp_path, capsys):
     rows = tasks.some_arrays(9)
     api.fit(tasks.Plain, rows, tmp_path, validation={name: array[:4] for name, array in rows.items()})
     assert "4 of the 4 validation rows are training rows too" in capsys.readouterr().err
+
+
+class Reading(api.Task):
+    def __init__(self, data):
+        super().__init__()
+        self.net = nn.GRU(1, 2)
+
+    def forward(self, batch):
+        return self.net(batch[0])[1][0].square().sum(1)
+
+
+def packed(items):
+    sequences = [torch.linspace(0, 1, 2 + item % 3)[:, None] for item in items]
+    return nn.utils.rnn.pack_sequence(sequences, enforce_sorted=False), Path("any.png")
+
+
+def test_a_run_is_never_scored_or_verified_without_its_collate(tmp_path):
+    items = list(range(9))
+    run = api.fit(Reading, items, tmp_path, SMALL, collate=packed)
+    expected = run.model()(packed(items)).mean().item()
+    assert api.Run(tmp_path, task=Reading, collate=packed).evaluate(items)["loss"] == pytest.approx(expected)
+    with pytest.raises(UserError, match="has a collate function"):
+        api.Run(tmp_path, task=Reading).evaluate(items)
+    with pytest.raises(UserError, match="and collate that"):
+        api.Run(tmp_path, items, Reading).verify()
+
+
+def test_a_call_cannot_undo_what_a_branch_has_changed(cm6, tmp_path):
+    rows, settings = tasks.some_arrays(9), SMALL | {"train.lr": 0.1}
+    parent = api.fit(tasks.Plain, rows, tmp_path / "run", settings)
+    cm6("branch", parent.path, "--set=train.lr=0.01", "--out", tmp_path / "new")
+    with pytest.raises(UserError, match=r"train\.lr is 0\.01 in the run"):
+        api.fit(tasks.Plain, rows, tmp_path / "new", settings)
+    assert api.fit(tasks.Plain, rows, tmp_path / "new").config.train.lr == 0.01
+
+
+def test_an_ended_run_does_not_pass_for_that_of_an_edited_task(tmp_path, monkeypatch):
+    first = api.fit(tasks.Plain, tasks.some_arrays(9), tmp_path).results
+    assert api.fit(tasks.Plain, tasks.some_arrays(9), tmp_path).results == first
+    monkeypatch.setattr(nn, "GELU", nn.Tanh)
+    with pytest.raises(UserError, match="its task gave other losses"):
+        api.fit(tasks.Plain, tasks.some_arrays(9), tmp_path)
+
+
+def test_a_table_may_have_any_names_and_text(tmp_path):
+    pandas = pytest.importorskip("pandas")
+
+    class Measuring(Reading):
+        def forward(self, batch):
+            assert [f"leaf {int(one)}" for one in batch["length (cm)"]] == batch.get("name", []) or len(batch) == 1
+            return self.net(batch["length (cm)"].float()[None, :, None])[1][0].sum(1)
+
+    table = pandas.DataFrame({"length (cm)": range(9), "name": [f"leaf {n}" for n in range(9)]}, index=range(9, 0, -1))
+    whole, numbers = (api.fit(Measuring, table.iloc[:, :n], tmp_path / f"{n}") for n in (2, 1))
+    assert whole.results["final_state_sha256"] == numbers.results["final_state_sha256"]
+
+
+def test_a_batch_as_long_as_the_classes_are_many_has_them_where_the_others_had():
+    logits, labels = torch.randn(2, 11, 11), torch.randint(11, (2, 11))
+    api.cross_entropy(logits[:, :5], labels[:, :5])
+    expected = nn.functional.cross_entropy(logits.mT, labels, reduction="none")
+    torch.testing.assert_close(api.cross_entropy(logits, labels).loss, expected)

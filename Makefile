@@ -44,7 +44,7 @@ soak: $(INSTALLED)
 	$(BIN)/pytest -m soak
 	$(BIN)/python -m benchmarks.soak
 
-# docs/performance.md says what GAMES, TEXT and NANOGPT are. Without one, its benchmarks are left out.
+# docs/performance.md says what GAMES, TEXT, CHAT and NANOGPT are. Without one, its benchmarks are left out.
 bench: $(INSTALLED)
 	$(BIN)/torchrun --standalone --nproc_per_node=2 -m benchmarks.loop
 	$(BIN)/torchrun --standalone --nproc_per_node=2 -m benchmarks.loop --task images
@@ -59,6 +59,7 @@ bench: $(INSTALLED)
 	$(if $(GAMES),$(BIN)/python -m benchmarks.prepare $(GAMES))
 	$(if $(TEXT),$(BIN)/python -m benchmarks.text $(TEXT))
 	$(if $(TEXT),$(BIN)/python -m benchmarks.trainer $(TEXT))
+	$(if $(CHAT),$(BIN)/python -m benchmarks.chat $(CHAT))
 	$(if $(NANOGPT),$(BIN)/python -m benchmarks.nanogpt $(NANOGPT))
 
 lint: $(INSTALLED)

@@ -54,9 +54,9 @@ def _private_bytes(pid: int | str) -> Iterator[int]:
                 yield from _private_bytes(child)
 
 
-def logged(run: RunFolder, tag: str) -> float:
-    """The median of one of a run's TensorBoard scalars."""
-    return statistics.median(event.value for event in EventAccumulator(str(run.tensorboard)).Reload().Scalars(tag))
+def logged(run: RunFolder, tag: str, summary: Callable[[list[float]], float] = statistics.median) -> float:
+    """Of one of a run's TensorBoard scalars."""
+    return summary([event.value for event in EventAccumulator(str(run.tensorboard)).Reload().Scalars(tag)])
 
 
 def median_costs(rounds: int, *rivals: Callable[[], Cost]) -> list[Cost]:

@@ -38,11 +38,12 @@ LAYOUTS = {
     "dataset": Layout("cm6.data.items:Items", "cm6.audit.checking:order_checks"),
     "tokens": Layout("cm6.text.windows:Windows", "cm6.text.audit:checks"),
     "text": Layout("cm6.text.windows:Corpus", "cm6.text.audit:corpus_checks"),
+    "sequences": Layout("cm6.text.sequences:Sequences", "cm6.text.audit:sequence_checks"),
     "rows": _DECISIONS,
     "cm6-chess-v1": _DECISIONS,
     "cm6-chess-v2": _DECISIONS._replace(curriculum="cm6.chess.packed:Packed"),
 }
-ALIKE = {"cm6-chess-v1", "cm6-chess-v2"}  # A model of either can train on from the other.
+ALIKE = {"cm6-chess-v1", "cm6-chess-v2"}, {"text", "sequences"}  # A model of either can train on from the other.
 
 
 def load(path: str) -> Any:

@@ -133,12 +133,9 @@ def _names(paths: Sequence[Path]) -> list[str]:
 
 
 def _check_alike(paths: Sequence[Path]) -> None:
-    first, *others = (read_manifest(path).rows.model_dump(mode="json") for path in paths)
+    first, *others = (read_manifest(path).rows.essentials() for path in paths)
     for path, rows in zip(paths[1:], others, strict=True):
-        changes = differences(first, rows)
-        if not first["block_size"]:
-            changes.pop("vocabulary", None)  # Of ready-made rows, it is only the largest token that they have.
-        if changes:
+        if changes := differences(first, rows):
             hint = " If their tokenizer is one, prepare both with one --vocabulary." * (list(changes) == ["vocabulary"])
             raise UserError(
                 f"A mix's parts need one kind of rows, one shape and one tokenizer, but "
@@ -180,6 +177,10 @@ def _write(
         for name, part in parts.items()
     ]
     rows = max((manifest.rows for manifest in manifests), key=lambda rows: rows.vocabulary or 0)
+    if rows.tokenizer:
+        used = [manifest.rows.tokenizer.largest_token for manifest in manifests if manifest.rows.tokenizer]
+        largest = {"largest_token": None if None in used else max(filter(None, used), default=0)}
+        rows = rows.model_copy(update={"tokenizer": rows.tokenizer.model_copy(update=largest)})
     baselines = {} if manifests[1:] else {"baselines": manifests[0].preparation.get("baselines", {})}
     entries = (chunk for counts in stages for chunk in interleaved(streams, counts))
     fields = {"origin_files": [], "seed": seed, "shuffle": "mix", "parts": bound, "stages": stages}

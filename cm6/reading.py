@@ -66,7 +66,7 @@ class Inputs:
 
 
 def _below(top: Path) -> Iterator[Path]:
-    """All that is no folder, and the folders that can't be entered. Links are followed, to each folder once.
+    """All that is no folder, and the folders that are closed or cm6's. Links are followed, to each folder once.
 
     A link to a folder above `top` is not followed: it would bring in everything beside what the user has named.
     """
@@ -76,7 +76,7 @@ def _below(top: Path) -> Iterator[Path]:
         if (real := _real(folder)) in seen:
             continue
         seen.add(real)
-        if real in above or not os.access(folder, os.R_OK | os.X_OK):
+        if real in above or not os.access(folder, os.R_OK | os.X_OK) or (folder != top and _is_cm6s(folder)):
             yield folder
             continue
         for path in sorted(folder.iterdir()):
@@ -86,6 +86,12 @@ def _below(top: Path) -> Iterator[Path]:
                 folders.append(path)  # last, so that a folder goes by its own name if it can
             else:
                 folders.appendleft(path)
+
+
+def _is_cm6s(folder: Path) -> bool:
+    """A curriculum, a run or a model."""
+    signs = ("manifest.json", "schedule.bin"), ("identity.json", "status.json"), ("config.json", "model.safetensors")
+    return any(all((folder / name).exists() for name in names) for names in (*signs, ("cm6.json",)))
 
 
 def _real(path: Path) -> Path:

@@ -37,6 +37,7 @@ class Task(nn.Module):
     rows_interact: bool | None = None  # Does a row act on the others of its batch? None leaves it to a trial.
     has_a_past: bool = False  # Has it loaded pretrained weights? Then their hash is part of the run's identity.
     looked_up: Mapping[str, str] = {}  # further options, with which the trained task is built without loading anything
+    reloaded: frozenset[str] = frozenset()  # frozen weights that it loads at each launch. Only their hash is stored.
 
     def __init__(self, data: object = None) -> None:
         super().__init__()
@@ -44,6 +45,9 @@ class Task(nn.Module):
     def forward(self, batch: Any) -> Tensor | Losses:
         """A loss for each row, or for each row and target. The batch's tensors are on the device."""
         raise UserError(f"{type(self).__name__} has no forward(self, batch). Give it one that returns each row's loss.")
+
+    def set_precision(self, bf16: bool) -> None:
+        """Learn, before the first batch, whether `forward` will run under autocast."""
 
     def augment(self, batch: Any) -> Any:
         """Change a batch before `forward`, in training only. Unlike `forward`, this is never compiled."""
@@ -71,6 +75,10 @@ class Task(nn.Module):
     def optimizers(self, settings: PlannedSettings) -> Optimizers | tuple[Optimizers, Schedulers] | None:
         """Optimizers in place of `train.optimizer`. Without schedulers, each group's rate is taken for its peak."""
         return None
+
+
+def stored_state(task: Task) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in task.state_dict().items() if name not in task.reloaded}
 
 
 def overrides(task: Task, method: str) -> bool:

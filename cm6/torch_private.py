@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -102,3 +103,10 @@ scale_each: Callable[..., Any] = torch._foreach_mul_
 
 def copy_each(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     return torch._foreach_mul(list(tensors), 1)
+
+
+@cache
+def autocast_grouped_products() -> None:
+    """Autocast overlooks the product that runs a layer's experts, which would stay in fp32."""
+    for device in ("cpu", "cuda"):
+        torch.library.register_autocast("aten::_grouped_mm", device, torch.bfloat16)

@@ -1,5 +1,6 @@
 """All that cm6 knows of the files of its earlier releases. They take today's form as they are read."""
 
+import json
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -14,6 +15,8 @@ _CORRECTIONS = {
     "weights": "Losses.weights now count over the whole step, and not within each row",
     "filler rows": "empty and withheld places no longer hold a row that could act on the others",
     "unused parameters": "a parameter that a step doesn't use no longer moves by decay or momentum",
+    "experts": "an hf model's experts now run in bf16 with the rest, and its routers' loss counts if it is on",
+    "architecture": "an hf model is now of the class that AutoConfig chooses",
 }
 
 
@@ -79,11 +82,23 @@ def comparable_means(means: Iterable[float]) -> list[float]:
     return [0.0 if math.isnan(mean) else mean for mean in means]
 
 
-def corrected_since(version: str, weights: bool, filler_rows: Callable[[], bool], unused_parameters: bool) -> list[str]:
-    """The faults of that version which a run meets, given what it has. The second takes time to find out."""
+def corrected_since(version: str, weights: bool, filler_rows: Callable[[], bool], *others: bool) -> list[str]:
+    """The faults of that version which a run meets, given for each whether it does. One takes time to find out."""
     if not _is_before(version, "0.3"):
         return []
-    return [name for name, met in zip(_CORRECTIONS, (weights, filler_rows(), unused_parameters), strict=True) if met]
+    return [name for name, met in zip(_CORRECTIONS, (weights, filler_rows(), *others), strict=True) if met]
+
+
+def hf_faults(identity: dict[str, Any], task: Any, bf16: bool) -> tuple[bool, bool]:
+    if identity["model"]["kind"] != "hf":
+        return False, False
+    config, published = task.inner.config, json.loads(task.looked_up.get("published", "{}"))
+    named = (published | identity["model"]["options"].get("config", {}))["model_type"]
+    grouped = bf16 and any(".experts." in name and weight.ndim == 3 for name, weight in task.named_parameters())
+    return grouped or getattr(config, "output_router_logits", False), (named, config.model_type) == (
+        "mistral",
+        "ministral",
+    )
 
 
 def corrections_text(names: Sequence[str]) -> str:

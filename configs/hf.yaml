@@ -1,4 +1,5 @@
-# Fine-tunes a pretrained model of transformers on a curriculum from `cm6 prepare text`. docs/text.md has its options.
+# Fine-tunes a pretrained model of transformers on a curriculum from `cm6 prepare text` or `chat`.
+# docs/text.md has its options.
 model:
   kind: hf
   options:
@@ -9,6 +10,7 @@ train:
   optimizer: adamw
   lr: 5e-5
   beta2: 0.999
+  precision: auto
 run:
   data: data/text
   dir: runs/hf

@@ -21,7 +21,7 @@ def checks(folder: Path, manifest: Manifest, problems: Problems) -> Iterator[Nam
         for path, part in parts:
             if found := problems(path, part):
                 raise Fault(f"{path}: {found[0]}")
-            if part.rows.model_copy(update={"vocabulary": manifest.rows.vocabulary}) != manifest.rows:
+            if part.rows.essentials() != manifest.rows.essentials():
                 raise Fault(f"{path} has other rows than the mix")
         for name in ("unique_states", "validation_states"):
             require_totals(manifest, **{name: sum(getattr(part, name) for _, part in parts)})

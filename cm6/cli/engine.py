@@ -128,5 +128,5 @@ def _add_export(new: New) -> Command:
     export = new("export", "write the weights as safetensors with their config", answer)
     export.flag("model RUN", "a run, one checkpoint, or the folder of an export")
     export.flag("--out DIR", "a new folder (default: RUN/export, or RUN/hf)")
-    export.run_flags()
+    export.run_flags(code=True)
     return export

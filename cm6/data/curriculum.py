@@ -144,6 +144,10 @@ class Curriculum(ABC):
     def tie_counts(self, ids: Array) -> Array:
         return np.ones(len(ids), np.int64)
 
+    def target_counts(self, ids: Array) -> Array | int:
+        """That a task is asked to predict of each. One number holds for all states."""
+        return self.manifest.rows.targets
+
     def groups(self, ids: Array) -> Array:
         """One number for the states that are not independent, such as those of a game."""
         return ids

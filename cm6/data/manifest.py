@@ -15,7 +15,7 @@ from cm6.upgrades import FIRST_CURRICULA, upgraded_manifest
 FORMAT = "cm6-curriculum-v2"
 MANIFEST = "manifest.json"
 SCHEDULE = "schedule.bin"
-TOKENIZER = "tokenizer.json"
+TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
 TICKET = "ticket"  # the one array in the rows of a dataset: its side, an index and a showing
 READY = "independently_reviewed_ready"
 UNREVIEWED = "unreviewed"
@@ -54,6 +54,12 @@ class TokenizerFormat(_Part):
     sha256: str  # of the curriculum's tokenizer.json
     pieces_sha256: str  # of what its ids mean
     end_token: int
+    start_token: int | None = None  # if it puts one before each text
+    config_sha256: str | None = None  # of the curriculum's tokenizer_config.json
+    largest_token: int | None = None  # that the curriculum has
+
+    def hashes(self) -> dict[str, str]:
+        return {TOKENIZER: self.sha256} | ({TOKENIZER_CONFIG: self.config_sha256} if self.config_sha256 else {})
 
 
 class RowFormat(_Part):
@@ -69,6 +75,11 @@ class RowFormat(_Part):
     length: int | None = None  # of a dataset
     sample: str | None = None  # a hash of some of its items
     collated: bool | None = None  # true if the user gave a collate function
+
+    def essentials(self) -> dict[str, Any]:
+        """What the parts of a mix share. Of ready-made rows, the vocabulary is only their largest token."""
+        own: dict[str, Any] = {"tokenizer": {"sha256", "config_sha256", "largest_token"}}
+        return self.model_dump(mode="json", exclude=own | ({} if self.block_size else {"vocabulary": True}))
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -96,7 +107,7 @@ class RowFormat(_Part):
 
     @property
     def targets(self) -> int:
-        """What the ledger counts for a row."""
+        """The places in `y`."""
         return self._slots[1]
 
     @property

@@ -94,6 +94,10 @@ class Mixed(Curriculum):
     def tie_counts(self, ids: Array) -> Array:
         return self._joined(ids, "tie_counts")
 
+    def target_counts(self, ids: Array) -> Array | int:
+        count = self._first_leaf.target_counts(ids[:0])
+        return count if isinstance(count, int) else self._joined(ids, "target_counts")
+
     def groups(self, ids: Array) -> Array:
         return mix(mix(self._joined(ids, "groups")), self._part_of(ids)).view(np.int64)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from cm6 import builtin
 from cm6.data.curriculum import Curriculum
-from cm6.data.manifest import READY, SCHEDULE, TOKENIZER, Manifest, TokenizerFormat, parts_of, read_manifest
+from cm6.data.manifest import READY, SCHEDULE, Manifest, TokenizerFormat, parts_of, read_manifest
 from cm6.data.mixed import Mixed
 from cm6.errors import UserError
 from cm6.files import allow_open_files, sha256_file
@@ -49,7 +49,9 @@ def ready_manifest(folder: Path) -> Manifest:
     return manifest
 
 
-def sound_tokenizer(folder: Path, stored: TokenizerFormat) -> Path:
-    if sha256_file(folder / TOKENIZER) != stored.sha256:
-        raise UserError(f"{folder / TOKENIZER} has changed since cm6 stored it. Restore it from a copy.")
-    return folder / TOKENIZER
+def sound_tokenizer(folder: Path, stored: TokenizerFormat) -> list[Path]:
+    """Its files."""
+    for name, sha256 in stored.hashes().items():
+        if sha256_file(folder / name) != sha256:
+            raise UserError(f"{folder / name} has changed since cm6 stored it. Restore it from a copy.")
+    return [folder / name for name in stored.hashes()]

@@ -12,7 +12,7 @@ import numpy as np
 from tqdm import tqdm
 
 from cm6.data.curriculum import Curriculum
-from cm6.data.manifest import ENTRY, SCHEDULE, TOKENIZER, Manifest, RowFormat, write_manifest
+from cm6.data.manifest import ENTRY, SCHEDULE, Manifest, RowFormat, write_manifest
 from cm6.data.opening import open_curriculum
 from cm6.data.passes import MOST_ENTRIES, Stream, interleaved, shuffled
 from cm6.errors import UserError
@@ -54,7 +54,7 @@ def seal(
 
     `entries` are those of one pass, and `fields` what else the manifest is to say. `report` gains `schedule_entries`.
     """
-    files = sorted([*folder.glob("*.npy"), *folder.glob(TOKENIZER)])
+    files = sorted([*folder.glob("*.npy"), *folder.glob("tokenizer*.json")])
     fields |= {
         "rows": rows,
         "dependencies": [{"path": path.name, "sha256": sha256_file(path)} for path in files],

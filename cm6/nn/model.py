@@ -51,11 +51,12 @@ class Model(Task, ABC):
             short_loss_BY = cross_entropy(self.predict(short_BTD, x_BT), y_BY)
             objective_BY = loss_BY + _SHORT_WEIGHT * short_loss_BY + _CONSISTENCY_WEIGHT * distance_B[:, None]
         right_BY = logits_BYC.argmax(2) == y_BY
-        accuracy_B = right_BY.float().mean(1) if self.by_token else right_BY.all(1).float()
+        accuracy = right_BY.float().mean(1) if self.by_token else right_BY.all(1).float()
+        weights_BY, accuracy = (y_BY >= 0, right_BY) if "length" in batch else (None, accuracy)  # of sequences
         metrics = {}
         for name, (weight, side_B) in self.side_losses(full_BTD, batch).items():
             objective_BY, metrics[name] = objective_BY + weight * side_B[:, None], side_B
-        return Losses(loss_BY, objective=objective_BY, metrics=metrics | {"accuracy": accuracy_B})
+        return Losses(loss_BY, weights_BY, objective_BY, metrics | {"accuracy": accuracy})
 
     def augment(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         """Draw a looped model's short trajectory."""

@@ -16,6 +16,7 @@ from cm6.files import NoLocks, lock, read_json, remove_partial_files, sync, writ
 
 RESULTS_FORMAT = "cm6-training-results-v1"
 EXPORT_WEIGHTS, EXPORT_CONFIG = "model.safetensors", "config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 CONVERTED_RECORD = "cm6.json"  # in an export whose config.json is another library's
 
 State = Literal["running", "paused", "finished", "deadline", "failed"]

@@ -36,13 +36,14 @@ class _Book:
 
 
 class _Division:
-    """Each cell's unique states and exposures."""
+    """Each cell's unique states, exposures and targets."""
 
     def __init__(self, names: tuple[str, ...], cells: Array) -> None:
-        self.names, self.cells, self.totals = names, cells, np.zeros((2, len(names)), np.int64)
+        self.names, self.cells, self.totals = names, cells, np.zeros((3, len(names)), np.int64)
 
-    def add(self, states: Array | slice, are_new: Array, showings: Array) -> None:
-        sums = [np.bincount(self.cells[states], counts, len(self.names)) for counts in (are_new, showings)]
+    def add(self, states: Array, are_new: Array, showings: Array, targets: Array | int) -> None:
+        cells, columns = self.cells[states], (are_new, showings, showings.astype(float) * targets)
+        sums = [np.bincount(cells, counts, len(self.names)) for counts in columns]
         self.totals += np.array(sums, np.int64)
 
 
@@ -67,19 +68,19 @@ class Ledger:
         if (over := after > self._most).any():
             raise RunFailure(f"Ledger: state {states[over.argmax()]} was fed more than {self._most} times.")
         for division in self._divisions:
-            division.add(states, before == 0, showings)
+            division.add(states, before == 0, showings, self._curriculum.target_counts(states))
         self.states_by_times_seen += np.bincount(after, minlength=self._most + 1)
         self.states_by_times_seen -= np.bincount(before, minlength=self._most + 1)
         self._fed.add(ids, ties)
 
     def totals(self) -> dict[str, int]:
-        unique_states, exposures = self._divisions[0].totals.sum(1).tolist()
+        unique_states, exposures, targets = self._divisions[0].totals.sum(1).tolist()
         withheld = self.cursor - exposures
         return ({"withheld_entries": withheld} if withheld else {}) | {
             "cursor": self.cursor,
             "unique_states_seen": unique_states,
             "decision_exposures": exposures,
-            "prediction_targets": exposures * self._curriculum.manifest.rows.targets,
+            "prediction_targets": targets,
         }
 
     def breakdown(self) -> Breakdown:
@@ -87,11 +88,10 @@ class Ledger:
 
     def breakdowns(self) -> list[Breakdown]:
         """A mix's is by part, and may be followed by its kind's."""
-        targets = self._curriculum.manifest.rows.targets
         return [
             {
-                cell: {"unique_states": unique, "decision_exposures": shown, "prediction_targets": shown * targets}
-                for cell, unique, shown in zip(division.names, *division.totals.tolist(), strict=True)
+                cell: {"unique_states": unique, "decision_exposures": shown, "prediction_targets": targets}
+                for cell, unique, shown, targets in zip(division.names, *division.totals.tolist(), strict=True)
             }
             for division in self._divisions
         ]
@@ -128,10 +128,10 @@ class Ledger:
         self._divisions = [_Division(division.names, division.cells) for division in self._divisions]
         self.states_by_times_seen[:] = 0
         for start in range(0, self._curriculum.states, _CHUNK):
-            counts = self._fed.counts[states := slice(start, start + _CHUNK)]
+            counts = self._fed.counts[states := np.arange(start, min(start + _CHUNK, self._curriculum.states))]
             self.states_by_times_seen += np.bincount(counts, minlength=self._most + 1)
             for division in self._divisions:
-                division.add(states, counts > 0, counts)
+                division.add(states, counts > 0, counts, self._curriculum.target_counts(states))
 
     def _follow_schedule(self, cursor: int) -> None:
         for start in range(self._scheduled.entries, cursor, _CHUNK):

@@ -166,7 +166,8 @@ def lineage(path: Path, identity: Identity) -> list[Ancestor]:
 def pretrained_sha256(identity: Identity, ancestors: Sequence[Ancestor]) -> str | None:
     """Of the weights from outside cm6 with which the first of these runs began."""
     first = ancestors[-1].identity if ancestors else identity
-    return (first or {}).get("loaded", {}).get("weights_sha256")
+    loaded = (first or {}).get("loaded", {})
+    return loaded.get("weights_sha256") or loaded.get("reloaded_sha256")
 
 
 def _from_config(folder: RunFolder, sha256: str) -> list[Ancestor]:

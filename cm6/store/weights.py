@@ -12,13 +12,22 @@ import torch
 from torch import Tensor
 
 from cm6 import builtin
+from cm6.config.loading import load_config
 from cm6.config.settings import Config, Shape
 from cm6.data.manifest import TOKENIZER, RowFormat
 from cm6.data.opening import sound_tokenizer
 from cm6.errors import UserError
 from cm6.files import atomic_folder, sha256_file, write_bytes, write_json
 from cm6.store.checkpoint import Checkpoint, read_checkpoint
-from cm6.store.folder import CONVERTED_RECORD, EXPORT_CONFIG, EXPORT_WEIGHTS, RunFolder, export_record, home_of
+from cm6.store.folder import (
+    ADAPTER_WEIGHTS,
+    CONVERTED_RECORD,
+    EXPORT_CONFIG,
+    EXPORT_WEIGHTS,
+    RunFolder,
+    export_record,
+    home_of,
+)
 from cm6.store.identity import Identity, describe, differences, stored_config, understood
 from cm6.store.record import find_curriculum, lineage, stored
 from cm6.store.results import final_state_sha256, widened
@@ -27,9 +36,11 @@ from cm6.store.resume import newest_sound
 EXPORT_FORMAT, CONVERTED_FORMAT = "cm6-export-v1", "cm6-hf-export-v1"
 
 # What a fine-tune must share with its parent. The config of an hf model decides the rest, such as the block size.
-_OF_ANY_MODEL = re.compile(r"curriculum\.tokenizer\.pieces")
-_OF_A_BUILT_IN = re.compile(r"model\.|curriculum\.(?!extras|sha256|tokenizer\.sha256)")
-_OF_AN_HF_MODEL = re.compile(r"curriculum\.(alphabet|tokenizer\.pieces)|model\.options\.config\.(?!\w*drop)")
+_OF_ANY_MODEL = re.compile(r"curriculum\.tokenizer\.pieces|loaded\.reloaded")
+_OF_A_BUILT_IN = re.compile(r"model\.|curriculum\.(?!extras|sha256|tokenizer\.(?!pieces|end))")
+_OF_AN_HF_MODEL = re.compile(
+    rf"{_OF_ANY_MODEL.pattern}|curriculum\.alphabet|model\.options\.(config\.|lora)(?!\S*drop)"
+)
 
 
 @dataclass(frozen=True)
@@ -53,6 +64,14 @@ class Weights:
     def config(self) -> Config:
         return stored_config(self.identity)
 
+    @property
+    def base(self) -> dict[str, Any]:
+        """The options that say where its pretrained model is, as far as that is known. An identity doesn't."""
+        home = RunFolder(home_of(self.path))
+        options = (load_config(home.config) if home.config.is_file() else self.config).model.options
+        exported = export_record(home.path).get("base", {}) if (home.path / EXPORT_WEIGHTS).is_file() else {}
+        return {name: options[name] for name in ("name", "revision") if options.get(name)} | exported
+
     def check_fits(self, child: Identity) -> None:
         """Of a user's task, only the names and shapes of its weights can tell, when they are loaded."""
         kinds = {self.identity["model"]["kind"], child["model"]["kind"]}
@@ -68,7 +87,7 @@ def _anatomy(identity: Identity) -> dict[str, Any]:
 
 
 def _are_alike(first: Any, second: Any) -> bool:
-    return {str(first), str(second)} == builtin.ALIKE
+    return {str(first), str(second)} in builtin.ALIKE
 
 
 def load_weights(path: Path) -> Weights:
@@ -123,8 +142,8 @@ def _from_export(path: Path) -> Weights:
 def export(model: Path, out: Path | None = None, data: Path | None = None) -> dict[str, Any]:
     weights = load_weights(model)
     form = weights.rows.tokenizer
-    files = {TOKENIZER: sound_tokenizer(tokenizer_home(weights, data), form).read_bytes()} if form else {}
-    return write_export(weights, out or beside(model, "export"), files)
+    paths = sound_tokenizer(tokenizer_home(weights, data), form) if form else []
+    return write_export(weights, out or beside(model, "export"), {path.name: path.read_bytes() for path in paths})
 
 
 def beside(model: Path, name: str) -> Path:
@@ -136,21 +155,28 @@ def render_export(report: dict[str, Any]) -> str:
 
 
 def write_export(
-    weights: Weights, out: Path, more_files: Mapping[str, bytes], converted: Mapping[str, Tensor] | None = None
+    weights: Weights,
+    out: Path,
+    more_files: Mapping[str, bytes],
+    converted: Mapping[str, Tensor] | None = None,
+    adapter: bool = False,
 ) -> dict[str, Any]:
     """`converted` is the weights in the form of `transformers`, to be written in their place."""
+    own = ADAPTER_WEIGHTS if adapter else EXPORT_WEIGHTS
     with atomic_folder(out) as folder:
         tensors = {name: tensor.contiguous() for name, tensor in (converted or weights.tensors).items()}
         saved = safetensors.torch.save(tensors, {"format": "pt"} if converted else None)
-        for name, content in {EXPORT_WEIGHTS: saved, **more_files}.items():
+        for name, content in {own: saved, **more_files}.items():
             write_bytes(folder / name, content)
         config: dict[str, Any] = {
             "format": CONVERTED_FORMAT if converted else EXPORT_FORMAT,
             "identity": weights.identity,
             "step": weights.step,
             "final_state_sha256": weights.sha256,
-            "safetensors_sha256": sha256_file(folder / EXPORT_WEIGHTS),
-        }
+            "safetensors_sha256": sha256_file(folder / own),
+        } | ({"adapter": True} if adapter else {})
+        if not converted and "reloaded_sha256" in weights.identity.get("loaded", {}):
+            config["base"] = weights.base
         if more_files:
             config["files_sha256"] = {name: sha256_file(folder / name) for name in more_files}
         if ancestors := lineage(weights.path, weights.identity):

@@ -9,6 +9,7 @@ from cm6.errors import UserError
 class Codec(ABC):
     size: int  # A padded vocabulary has further tokens, with no text.
     opening: int  # the token that a text follows
+    start: int | None = None  # the same, if the tokenizer puts it before every text
     unknown: int | None = None  # the one that stands for whatever the others can't spell
 
     @abstractmethod
@@ -25,6 +26,9 @@ class Codec(ABC):
     def spelled(self, text: str, what: str) -> bytes:
         """The text as it would stand among those bytes."""
         return text.encode(errors="surrogatepass")
+
+    def spelled_with_specials(self, text: str) -> bytes:
+        return self.spelled(text, "")
 
 
 class Characters(Codec):

@@ -50,8 +50,9 @@ class Cutting:
     ) -> dict[str, Any]:
         """Seal and audit a folder of streams. `report` has their lengths, and `more` goes into the manifest alone."""
         held_out = windows.window_count(report["validation_tokens"], self.block_size, self.block_size)
+        held_out, stride = (report["validation_states"], None) if rows.extras else (held_out, self.stride)
         sealed = report | more | {"vocabulary": rows.vocabulary, "states": len(ids), "validation_states": held_out}
-        fields = {"origin_files": files, "seed": self.seed, "shuffle": self.order, "stride": self.stride}
+        fields = {"origin_files": files, "seed": self.seed, "shuffle": self.order, "stride": stride}
         seal(folder, rows, entries_for(len(ids), ids.take), sealed, self.passes, **fields)
         pass_audit(folder)
         return {name: value for name, value in sealed.items() if name not in more} | note_overlap(folder)

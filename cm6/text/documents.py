@@ -1,170 +1,136 @@
-"""Reads documents from JSONL, Parquet and text files, and from folders of them, as a stream."""
+"""The documents or the conversations of some files, as a stream."""
 
 import json
 import math
-import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
-from typing import Any
+from itertools import chain, groupby
+from operator import itemgetter
+from typing import Any, Literal
 
 import xxhash
-from tqdm import tqdm
 
-from cm6.errors import UserError, needing_extra
-from cm6.reading import DECOMPRESSORS, Inputs, content_suffix, opened
+from cm6.errors import UserError
+from cm6.reading import content_suffix
 from cm6.tables import printable
+from cm6.text.conversations import FIELDS, conversation_in, is_conversation
+from cm6.text.records import Files, kind_of
 
-with needing_extra("text"):
-    import pyarrow
-    import pyarrow.parquet
-
-MAX_LINE = 100_000_000  # characters
-
-_KINDS = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".parquet": "parquet", ".txt": "text", ".md": "text"}
-_ABOUT_THE_FOLDER = ("readme", "license", "licence", "dataset_info", "dataset_infos")
-_PART = 1 << 20  # characters of a text file that are read at once
-_PARQUET_ROWS = 64
-
-# Bytes that aren't UTF-8 become lone surrogates, which are refused where their line is known.
-_opened = partial(opened, encoding="utf-8-sig", errors="surrogateescape")
-
-Record = tuple[int, dict[str, Any]]  # a line or a row: its number and its fields
+_HELD_BACK = 256  # characters at the end of a part, in which a separator may begin
 
 
 @dataclass(frozen=True)
 class Document:
     name: str  # its id
-    file: int  # an index into its reader's `files`
+    file: int  # an index into its reader's files
     line: int
     hash: int  # of its text
     parts: Iterable[str]  # of its text. They can be gone through once
+    is_chat: bool = False  # Then its text is a conversation, in JSON.
 
 
+@dataclass
 class Reader:
-    def __init__(self, sources: Sequence[Path], field: str = "text", id_field: str | None = None) -> None:
-        """Without an `id_field`, a document's id is its `id` if it has one, and else its place."""
-        self._field, self._id_field, self._needed = field, id_field or "id", [field, *filter(None, [id_field])]
-        self.empty = 0  # documents whose text is null or ""
-        found = (inputs := Inputs()).find(sources, _KINDS, but=_ABOUT_THE_FOLDER)
-        self._paths, self.files, self.passed_over = list(found), list(found.values()), inputs.passed_over
-        if wrong := [path for path in found if not (_kind(path) and path.is_file())]:
-            raise UserError(
-                f"{wrong[0]} is no file that ends in {', '.join(_KINDS)}, with or without {', '.join(DECOMPRESSORS)} "
-                "after that. Rename or convert it."
-            )
-        if len(set(self.files)) < len(self.files):
-            real = [path.resolve() for path in found]
-            self.files = [printable(str(path.relative_to(os.path.commonpath(real)))) for path in real]
+    files: Files
+    field: str = "text"
+    id_field: str | None = None  # By default, a document's id is its `id` if it has one, and else its place.
+    chat: Literal["never", "if no text", "if it can", "always"] = "never"  # When is a record a conversation?
+    pair: tuple[str, ...] = ()  # the fields of a prompt and of its completion
+    separators: Sequence[str] = ()  # the spellings of tokens that stand between documents
+    empty: int = 0  # so many were left out for having no text, or no answer
 
     def __iter__(self) -> Iterator[Document]:
-        sizes = [path.stat().st_size for path in self._paths]
-        with tqdm(desc="text", total=sum(sizes), unit="B", unit_scale=True, disable=None, delay=2) as self._bar:
-            self._done = 0
-            for index, (path, size) in enumerate(zip(self._paths, sizes, strict=True)):
-                if _kind(path) == "text":
-                    yield from self._whole_file(index, path)
-                else:
-                    records = self._rows(path) if _kind(path) == "parquet" else self._lines(path)
-                    yield from filter(None, (self._document(index, *record) for record in records))
-                self._done += size
+        wanted = {self.field, self.id_field or "id", *self.pair, *(FIELDS if self.chat != "never" else ())}
+        for index in self.files:
+            if kind_of(path := self.files.paths[index]) != "text":
+                yield from filter(None, (self._document(index, *one) for one in self.files.records(index, wanted)))
+            elif self.chat == "always":
+                raise UserError(f"{path} is plain text. Give conversations in JSON, Parquet, Arrow or CSV.")
+            else:
+                yield from self._in_text_file(index)
 
-    def _reached(self, place: int) -> None:
-        self._bar.update(self._done + place - self._bar.n)
-
-    def _whole_file(self, index: int, path: Path) -> Iterator[Document]:
-        """It is read twice, since its hash decides where its tokens go and it may be larger than memory."""
-        digest, line, empty = xxhash.xxh3_64(), 1, True
-        with _opened(path) as (text, _):
-            for part in iter(partial(text.read, _PART), ""):
-                if "\0" in part:
-                    raise UserError(f"{path} is not UTF-8 text: it has a zero byte, as UTF-16 does. Save it as UTF-8.")
-                try:
-                    digest.update(part.encode())
-                except UnicodeEncodeError as error:
-                    raise _not_utf8(f"{path}, line {line + part.count(chr(10), 0, error.start)}") from error
-                line, empty = line + part.count("\n"), False
-        self.empty += empty
-        if not empty:
-            yield Document(self.files[index], index, 1, digest.intdigest(), self._parts(path))
-
-    def _parts(self, path: Path) -> Iterator[str]:
-        with _opened(path) as (text, position):
-            for part in iter(partial(text.read, _PART), ""):
-                self._reached(position())
-                yield part
-
-    def _lines(self, path: Path) -> Iterator[Record]:
-        with _opened(path) as (text, position):
-            for number, line in enumerate(iter(partial(text.readline, MAX_LINE + 1), ""), 1):
-                if len(line) > MAX_LINE:
-                    raise UserError(f"{path}, line {number} has over {MAX_LINE:,} characters. Save it as a text file.")
-                if number % 64 == 0:
-                    self._reached(position())
-                if line := line.lstrip("\ufeff").strip():  # Files that were joined have a byte order mark each.
-                    yield number, _parsed(line, path, number)
-
-    def _rows(self, path: Path) -> Iterator[Record]:
-        try:
-            with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-                self._require_fields(str(path), names := file.schema_arrow.names)
-                wanted, done = list({self._field, self._id_field}.intersection(names)), 0
-                for batch in file.iter_batches(_PARQUET_ROWS, columns=wanted, use_threads=False):
-                    yield from enumerate(batch.to_pylist(), done + 1)
-                    done += len(batch)
-                    self._reached(path.stat().st_size * done // file.metadata.num_rows)
-        except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
-            raise UserError(f"{path} can't be read as Parquet: {printable(str(error)):.200} Fetch it again.") from error
-
-    def _require_fields(self, where: str, fields: Iterable[str]) -> None:
-        for name in self._needed:
-            if name not in fields:
-                listed = printable(", ".join(fields)) or "none"
-                flag = "--field" if name == self._field else "--id-field"
-                raise UserError(f"{where} has no field {name!r}. Its fields are: {listed:.500}. Choose with {flag}.")
-
-    def _where(self, index: int, number: int) -> str:
-        return f"{self._paths[index]}, {'row' if _kind(self._paths[index]) == 'parquet' else 'line'} {number}"
+    def _in_text_file(self, index: int) -> Iterator[Document]:
+        """It is read twice, since a hash decides where a document's tokens go and it may be larger than memory."""
+        name = self.files.names[index]
+        separators = self.separators if content_suffix(self.files.paths[index]) == ".txt" else ()
+        ahead, again = (groupby(_split(self.files.parts(index), separators), itemgetter(0)) for _ in range(2))
+        for ((number, line), pieces), (_, same) in zip(ahead, again, strict=True):
+            digest, blank = xxhash.xxh3_64(), True
+            for _, piece in pieces:
+                digest.update(piece.encode())
+                blank &= not (piece.strip() if number else piece)
+            self.empty += blank and not number
+            if not blank:
+                own = f"{name}#{number + 1}" if number else name
+                yield Document(own, index, line, digest.intdigest(), map(itemgetter(1), same))
 
     def _document(self, index: int, number: int, fields: dict[str, Any]) -> Document | None:
-        if not all(name in fields for name in self._needed):
-            self._require_fields(self._where(index, number), fields)
-        text, name = fields[self._field], fields.get(self._id_field)
-        if text is None or text == "":
+        is_chat = bool(self.pair) or self.chat == "always"
+        if not is_chat and (self.chat == "if it can" or (self.chat == "if no text" and self.field not in fields)):
+            is_chat = is_conversation(fields)
+        try:
+            if self.id_field:
+                _require(fields, self.id_field, "--id-field")
+            text = self._conversation(fields) if is_chat else self._text(fields)
+        except UserError as error:
+            raise UserError(f"{self.files.where(index, number)} {error}") from error
+        if not text:
             self.empty += 1
             return None
-        if not isinstance(text, str):
-            kind = type(text).__name__
-            raise UserError(f"{self._where(index, number)}: {self._field} is a {kind}, not text. Choose with --field.")
-        if isinstance(name, float):  # pandas makes these of a column with gaps.
+        if isinstance(name := fields.get(self.id_field or "id"), float):  # pandas makes these of a column with gaps.
             name = int(name) if name.is_integer() else None if math.isnan(name) else name
-        name = f"{self.files[index]}:{number}" if name is None or name == "" else str(name)
-        try:
-            name.encode()
-            return Document(name, index, number, xxhash.xxh3_64_intdigest(text.encode()), [text])
-        except UnicodeEncodeError as error:
-            raise _not_utf8(self._where(index, number)) from error
+        name = f"{self.files.names[index]}:{number}" if name is None or name == "" else str(name)
+        return Document(name, index, number, xxhash.xxh3_64_intdigest(text.encode()), [text], is_chat)
+
+    def _text(self, fields: dict[str, Any]) -> str | None:
+        """Without a token's spelling round it, since that token is added."""
+        _require(fields, self.field, "--field")
+        if not isinstance(text := fields[self.field], str | None):
+            raise UserError(f"has a {type(text).__name__} in {self.field}, and no text. Choose with --field.")
+        for separator in self.separators if text else ():
+            text = text and text.removeprefix(separator).removesuffix(separator)
+        return text
+
+    def _conversation(self, fields: dict[str, Any]) -> str | None:
+        for name, flag in zip(self.pair, ("--prompt-field", "--completion-field"), strict=False):
+            _require(fields, name, flag)
+        if not (self.pair or is_conversation(fields)):
+            _require(fields, "messages", "--prompt-field and --completion-field")
+        conversation = conversation_in(fields, self.pair)
+        return json.dumps(conversation, default=str) if conversation else None
 
 
-def _kind(path: Path) -> str | None:
-    """Parquet has a compression of its own."""
-    return _KINDS.get(path.suffix.lower() if content_suffix(path) == ".parquet" else content_suffix(path))
+def field_pair(prompt: str | None, completion: str | None) -> tuple[str, ...]:
+    if bool(prompt) != bool(completion):
+        raise UserError("--prompt-field and --completion-field go together. Give both.")
+    return (prompt, completion) if prompt and completion else ()
 
 
-def _parsed(line: str, path: Path, number: int) -> dict[str, Any]:
-    try:
-        fields = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        if "\0" in line:
-            raise _not_utf8(f"{path}, line {number}") from error
-        cause = f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else "it is too large"
-        cause = "it opens an array" if line.startswith("[") else cause
-        raise UserError(f"{path}, line {number} is not JSON ({cause}). Give one whole object on each line.") from error
-    if not isinstance(fields, dict):
-        raise UserError(f'{path}, line {number} is no JSON object. Give one on each line, such as {{"text": "..."}}.')
-    return fields
+def _require(fields: dict[str, Any], name: str, flag: str) -> None:
+    if name not in fields:
+        listed = printable(", ".join(fields)) or "none"
+        hint = ", or for conversations use `cm6 prepare chat`" * (flag == "--field" and is_conversation(fields))
+        raise UserError(f"has no field {name!r}. Its fields are: {listed:.500}. Choose with {flag}{hint}.")
 
 
-def _not_utf8(where: str) -> UserError:
-    return UserError(f"{where} is not UTF-8 text, or has half of a surrogate pair. Save it as UTF-8.")
+def _split(parts: Iterable[str], separators: Sequence[str]) -> Iterator[tuple[tuple[int, int], str]]:
+    r"""Pieces of the texts between separators, each with its text's number and first line.
+
+    >>> [piece for piece in _split(["ab\n<e", "nd>\ncd"], ["<end>"]) if piece[1]]
+    [((0, 1), 'ab'), ((1, 3), 'cd')]
+    """
+    pattern = re.compile(rf"\n{{0,8}}(?:{'|'.join(map(re.escape, separators))})\n{{0,8}}")
+    key, line, rest = (0, 1), 1, ""
+    for part in chain(parts, [""]):
+        rest, start = rest + part, 0
+        safe = len(rest) - _HELD_BACK * bool(part)
+        for found in pattern.finditer(rest) if any(separator in rest for separator in separators) else ():
+            if found.end() > safe:
+                safe = min(safe, found.start())
+                break
+            yield key, rest[start : found.start()]
+            line += rest.count("\n", start, found.end())
+            key, start = (key[0] + 1, line), found.end()
+        yield key, rest[start : (safe := max(start, safe))]
+        line, rest = line + rest.count("\n", start, safe), rest[safe:]

@@ -21,6 +21,7 @@ from cm6.report.trace import Found, ask_ancestors
 from cm6.store.record import Record
 from cm6.tables import table
 from cm6.text.codec import Codec
+from cm6.text.sequences import Sequences
 from cm6.text.token_files import Shard, open_shard
 from cm6.text.windows import FILES, Corpus, Windows, curriculums_codec, require_text
 from cm6.types import Array, Report
@@ -41,28 +42,23 @@ _NOWHERE = b"\xfd"  # No stream of UTF-8 has this byte.
 _CHUNK = 1 << 20
 
 Meeting = dict[str, Any]
+Sought = tuple[str, bool]  # a text, and whether it is a conversation as its template wrote it
 
 
 @dataclass(frozen=True)
 class Matches:
     """Some stretches of one stream, in order of their starts."""
 
-    leaf: Windows
-    first_state: int  # the id of the leaf's first window in the whole curriculum
+    leaf: Windows | Sequences
+    first_state: int  # the id of the leaf's first state in the whole curriculum
     side: int  # 0 for training, 1 for validation
     spans: Array  # of each, its first token and the one past its last
     strings: Array  # of each, which string it is
 
-    def windows(self) -> tuple[Array, Array]:
-        """Of each, the ids from and before which a window has some of it, as an input or as a target."""
-        leaf, (starts, stops) = self.leaf, self.spans.T
-        stop = np.minimum((stops - 1) // leaf.stride + 1, leaf.states)
-        first = np.clip(-((leaf.manifest.rows.inputs - starts) // leaf.stride), 0, None).clip(None, stop)
+    def states(self) -> tuple[Array, Array]:
+        """Of each, the ids from and before which a state has some of it."""
+        first, stop = self.leaf.states_with(*self.spans.T)
         return self.first_state + first, self.first_state + stop
-
-
-def windows_leaves(curriculum: Curriculum) -> list[tuple[int, Windows]]:
-    return [(first, leaf) for first, leaf in curriculum.leaves() if isinstance(leaf, Windows)]
 
 
 def search(curriculum: Curriculum, codec: Codec, strings: Sequence[bytes]) -> Iterator[Matches]:
@@ -70,7 +66,8 @@ def search(curriculum: Curriculum, codec: Codec, strings: Sequence[bytes]) -> It
     finder, threads = _Finder(codec, strings), min(core_count(), _MOST_THREADS)
     streams = [
         (leaf, first, side, open_shard(Path(leaf.folder, f"{name}.npy"), None))
-        for first, leaf in windows_leaves(curriculum)
+        for first, leaf in curriculum.leaves()
+        if isinstance(leaf, Windows | Sequences)
         for side, name in enumerate(FILES)
     ]
     total = sum(shard.length for *_, shard in streams)
@@ -114,7 +111,7 @@ class _Finder:
 
 def trace_document(record: Record, document: str) -> Found:
     if (curriculum := record.curriculum).manifest.rows.tokenizer is None:
-        raise UserError("--document needs a curriculum from `cm6 prepare text`. On this one, use --step or --state.")
+        raise UserError("--document needs a curriculum from `cm6 prepare text` or `chat`. Here, use --step or --state.")
     found, like = _gathered(curriculum, _named(curriculum, document)), curriculum.describe(0, 0)["origin"]["document"]
     mistake = f"No document has the id {document!r:.80}. The first one's is {like!r:.80}."
     return found if found.report["places"] else replace(found, mistake=mistake)
@@ -132,7 +129,7 @@ def trace_text(record: Record, text: str) -> Found:
 
 def _named(curriculum: Curriculum, name: str) -> Iterator[Matches]:
     for first, leaf in curriculum.leaves():
-        assert isinstance(leaf, Corpus)
+        assert isinstance(leaf, Corpus | Sequences)
         for side, documents in enumerate(leaf.sides):
             if len(spans := documents.named(name)):
                 yield Matches(leaf, first, side, spans, np.zeros(len(spans), int))
@@ -148,7 +145,7 @@ def _gathered(curriculum: Curriculum, found: Iterable[Matches]) -> Found:
             for start, stop in matches.spans[: _MOST_PLACES - len(places)].tolist()
         ]
         if side == "training":
-            for ids, change in zip(matches.windows(), (1, -1), strict=True):
+            for ids, change in zip(matches.states(), (1, -1), strict=True):
                 np.add.at(edges, ids, np.int32(change))
     states, report = np.flatnonzero(edges.cumsum(dtype=np.int32)), {"occurrences": counts, "places": places}
     return Found(states, report, _render_places(counts, places), "No step shows it.")
@@ -164,7 +161,7 @@ def _render_places(counts: dict[str, int], places: list[dict[str, Any]]) -> str:
     return f"{listed}\n\n{totals}{some}"
 
 
-def meetings(texts: Sequence[str], record: Record | None) -> tuple[list[Meeting], Report]:
+def meetings(texts: Sequence[Sought], record: Record | None) -> tuple[list[Meeting], Report]:
     """One for each text, and the model's past with its ancestors' answers. Weights outside a run have no record."""
     if record is None:
         return [dict.fromkeys(("occurrences", "first_step", "seen_earlier"))] * len(texts), {}
@@ -180,16 +177,19 @@ def was_seen(row: Meeting, step: int) -> bool | None:
     return None if row["occurrences"] is None or (seen and row["unknown_tokens"]) else seen
 
 
-def _in_run(record: Record, texts: Sequence[str]) -> list[Meeting]:
+def _in_run(record: Record, texts: Sequence[Sought]) -> list[Meeting]:
     """How often the curriculum has each text whole, and the first committed step that fed any part of one of those."""
     require_text(record.curriculum.manifest.rows, "--documents")
     codec, steps = curriculums_codec(record.curriculum), _first_steps(record)
     counts, first = np.zeros((len(texts), 2), np.int64), np.full(len(texts), _NEVER)
-    strings = [codec.spelled(text.strip() or text, "A document") or _NOWHERE for text in texts]
-    for matches in search(record.curriculum, codec, strings):
+    strings = [
+        codec.spelled_with_specials(text) if is_chat else codec.spelled(text.strip() or text, "A document")
+        for text, is_chat in texts
+    ]
+    for matches in search(record.curriculum, codec, [string or _NOWHERE for string in strings]):
         np.add.at(counts[:, matches.side], matches.strings, 1)
         if matches.side == 0:
-            ranges = np.column_stack(matches.windows())
+            ranges = np.column_stack(matches.states())
             earliest = np.minimum.reduceat(steps[: ranges.max() + 1], ranges.ravel())[::2]
             np.minimum.at(first, matches.strings, np.where(ranges[:, 0] < ranges[:, 1], earliest, _NEVER))
     return [
@@ -207,6 +207,6 @@ def _first_steps(record: Record) -> Array:
     return steps
 
 
-def _in_ancestor(ancestor: Record, texts: Sequence[str]) -> tuple[Report, str]:
+def _in_ancestor(ancestor: Record, texts: Sequence[Sought]) -> tuple[Report, str]:
     met = _in_run(ancestor, texts)
     return {"documents": met}, f"Those steps fed {sum(bool(one['first_step']) for one in met):,} of the documents."

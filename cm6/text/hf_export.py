@@ -1,69 +1,116 @@
 """`cm6 export --format hf`: a folder that `transformers` opens, from an `hf` model or from cm6's own GPT."""
 
+import json
 import re
 import sys
+import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors.torch
 import torch
 from torch import Tensor
 
-from cm6.config.loading import load_config
 from cm6.config.settings import Shape
-from cm6.data.manifest import SCHEDULE, TOKENIZER, RowFormat
+from cm6.data.manifest import SCHEDULE, TOKENIZER, TOKENIZER_CONFIG, RowFormat
 from cm6.data.passes import content_of
-from cm6.errors import UserError, needing_extra
-from cm6.files import json_text
-from cm6.store.folder import CONVERTED_RECORD, RunFolder, home_of
+from cm6.errors import UserError
+from cm6.files import json_text, read_json
+from cm6.store.folder import ADAPTER_WEIGHTS, CONVERTED_RECORD
 from cm6.store.record import lineage, pretrained_sha256
-from cm6.store.weights import Weights, beside, load_weights, tokenizer_home, write_export
+from cm6.store.weights import Weights, beside, write_export
+from cm6.text.chat import Chat
 from cm6.text.codec import Characters, Codec, Numbers
-from cm6.text.windows import codec_in
-from cm6.train.tasks import build_task, load_tensors
+from cm6.text.language import Language
+from cm6.text.published import is_gone, published_file, published_tokenizer, tokenizer_files
+from cm6.text.sequences import LAYOUT
+from cm6.train.tasks import Trained
 
+_GENERATION, _ADAPTER_CONFIG = "generation_config.json", "adapter_config.json"
+_SPECIAL_IDS = "bos_token_id", "eos_token_id", "pad_token_id"
 _GPT2_NAMES = {"attention_norm": "ln_1", "mlp_norm": "ln_2"}
 _GPT2_NAMES |= {"attention.qkv": "attn.c_attn", "attention.out": "attn.c_proj", "up": "mlp.c_fc", "down": "mlp.c_proj"}
 
 
-def export_hf(model: Path, out: Path | None = None, data: Path | None = None) -> dict[str, Any]:
-    weights, out = load_weights(model), out or beside(model, "hf")
-    tensors, config = converted(weights)
-    files = {"config.json": config, "README.md": _card(weights)}
-    if not isinstance(codec := codec_in(tokenizer_home(weights, data), weights.rows), Numbers):
-        files |= _tokenizer_files(codec)
-    report = write_export(weights, out, {name: text.encode() for name, text in files.items()}, tensors)
-    if weights.rows.tokenizer and weights.config.model.kind == "hf":
-        _warn_of_another_tokenizer(out, codec)
-    return report
+def export_hf(trained: Trained, out: Path | None = None, adapter: bool = False) -> dict[str, Any]:
+    weights, language = trained.weights, Language(trained)
+    tensors, files = converted(trained, adapter)
+    files["README.md"] = _card(weights, language.base.get("name"), adapter).encode()
+    if language.tokenizer is not None:
+        files |= tokenizer_files(language.tokenizer)
+        _check_tokenizer(files, language.codec)
+    files[_GENERATION] = json_text(_generation(language, json.loads(files["config.json"]))).encode()
+    if adapter:  # transformers would take the folder for a whole model.
+        del files["config.json"]
+    return write_export(weights, out or beside(trained.model, "adapter" if adapter else "hf"), files, tensors, adapter)
 
 
-def _warn_of_another_tokenizer(out: Path, codec: Codec) -> None:
+def _check_tokenizer(files: dict[str, bytes], codec: Codec) -> None:
     """For some types of model, such as qwen2, AutoTokenizer puts that type's rules in the place of the file's."""
-    from transformers import AutoTokenizer
+    probe = "It's 1234567,  cafe\u0301!\n\n\tOK? " if not isinstance(codec, Characters | Numbers) else ""
+    with tempfile.TemporaryDirectory() as folder:
+        for name in ("config.json", TOKENIZER, TOKENIZER_CONFIG):
+            Path(folder, name).write_bytes(files[name])
+        if published_tokenizer(folder).encode(probe, add_special_tokens=False) != codec.encode(probe, ""):
+            raise UserError(
+                "For this type of model, AutoTokenizer would encode a text otherwise than training did. Train with "
+                "that type's own tokenizer, or export without --format hf."
+            )
 
-    probe = "It's 1234567,  cafe\u0301!\n\n\tOK?"
-    if AutoTokenizer.from_pretrained(out, trust_remote_code=False).encode(probe) != codec.encode(probe, ""):
-        print(
-            "cm6: WARNING: for this type of model, AutoTokenizer and pipeline encode a text otherwise than training "
-            "did. Load the tokenizer with PreTrainedTokenizerFast.from_pretrained.",
-            file=sys.stderr,
-        )
+
+def _generation(language: Language, config: dict[str, Any]) -> dict[str, Any]:
+    """The published settings. It also stops where training has ended its documents and turns."""
+    base, rows = language.base, language.trained.weights.rows
+    settings = {name: config[name] for name in _SPECIAL_IDS if config.get(name) is not None}
+    if base and is_gone(base["name"]):
+        print(f"cm6: note: {base['name']} has gone, so the export lacks its {_GENERATION}.", file=sys.stderr)
+    elif base and (path := published_file(file=_GENERATION, **base)):
+        settings = read_json(path)
+    given, learned = (
+        np.ravel(settings.get("eos_token_id", [])).tolist(),
+        [rows.tokenizer.end_token] if rows.tokenizer else [],
+    )
+    if rows.layout == LAYOUT and language.tokenizer.chat_template:
+        with suppress(UserError):  # Then it has trained on documents alone.
+            learned += Chat(language.tokenizer).closers.values()
+    stops = list(dict.fromkeys(token for token in given + learned if token is not None))
+    return settings if stops == given else settings | {"eos_token_id": stops, "_from_model_config": False}
 
 
-def converted(weights: Weights) -> tuple[dict[str, Tensor], str]:
-    """The tensors by the names of `transformers`, and the text of config.json."""
-    settings = weights.config.model
-    if settings.kind == "hf":
-        load_tensors(task := build_task(weights.config.model, weights.rows, seed=0), weights.tensors)
-        model: Any = task.model
-        model.config.architectures = [type(model).__name__]
-        # A tied weight is stored under its first name alone.
-        by_place = {tensor.data_ptr(): (name, tensor) for name, tensor in reversed(model.state_dict().items())}
-        return dict(by_place.values()), model.config.to_json_string()
-    if settings.kind != "causal" or not isinstance(settings, Shape) or settings.loops or not weights.rows.block_size:
-        raise UserError("--format hf is for models of token windows: model.kind hf, or causal with no model.loops.")
-    return _as_gpt2(weights.tensors), json_text(_gpt2_config(settings, weights.rows))
+def converted(trained: Trained, adapter: bool = False) -> tuple[dict[str, Tensor], dict[str, bytes]]:
+    """The tensors by the names of transformers or of peft, and their configs."""
+    weights, settings = trained.weights, trained.weights.config.model
+    if (
+        settings.kind == "causal"
+        and isinstance(settings, Shape)
+        and weights.rows.block_size
+        and not (settings.loops or adapter)
+    ):
+        return _as_gpt2(weights.tensors), {"config.json": json_text(_gpt2_config(settings, weights.rows)).encode()}
+    task: Any = None if isinstance(settings, Shape) else trained.built()
+    if not hasattr(task, "inner"):
+        raise UserError("--format hf is for hf, the tasks that derive from it, and causal on text with no model.loops.")
+    model, config = task.inner, task.inner.config
+    config.architectures, config.dtype = [type(model).__name__], torch.float32
+    files = {"config.json": config.to_json_string().encode()}
+    if adapter:
+        if not task.reloaded:
+            raise UserError("--adapter is for a run with model.options.lora on a pretrained model. Leave it out.")
+        with tempfile.TemporaryDirectory() as folder:
+            task.model.save_pretrained(folder, save_embedding_layers=False)
+            tensors = safetensors.torch.load(Path(folder, ADAPTER_WEIGHTS).read_bytes())
+            fields = read_json(Path(folder, _ADAPTER_CONFIG)) | {"revision": weights.base.get("revision")}
+        if isinstance(fields["target_modules"], list):
+            fields["target_modules"].sort()
+        return tensors, files | {_ADAPTER_CONFIG: json_text(fields).encode()}
+    if model is not task.model:  # In bf16, most of what the adapter adds would be rounded away.
+        model = task.model.float().merge_and_unload()
+        files = {"config.json": model.config.to_json_string().encode()}  # It may have untied the head.
+    # A tied weight is stored under its first name alone.
+    by_place = {tensor.data_ptr(): (name, tensor) for name, tensor in reversed(model.state_dict().items())}
+    return dict(by_place.values()), files
 
 
 def _as_gpt2(own: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -86,34 +133,17 @@ def _as_gpt2(own: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _gpt2_config(shape: Shape, rows: RowFormat) -> dict[str, Any]:
+    start, end = (rows.tokenizer.start_token, rows.tokenizer.end_token) if rows.tokenizer else (None, None)
     return {
         **{"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"], "tie_word_embeddings": False},
         **{"vocab_size": rows.classes, "n_positions": rows.inputs, "n_embd": shape.width, "n_layer": shape.layers},
         **{"n_head": shape.heads, "n_inner": shape.mlp_ratio * shape.width, "activation_function": "gelu"},
         **{"resid_pdrop": shape.dropout, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
-        **dict.fromkeys(("bos_token_id", "eos_token_id"), rows.tokenizer and rows.tokenizer.end_token),
+        **{"bos_token_id": end if start is None else start, "eos_token_id": end},
     }
 
 
-def _tokenizer_files(codec: Codec) -> dict[str, str]:
-    """As in training, they put no token before or after a text."""
-    with needing_extra("text"):
-        from tokenizers import Tokenizer, decoders, models
-
-        from cm6.text.subwords import Subwords
-    settings: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
-    settings |= {"model_input_names": ["input_ids", "attention_mask"], "split_special_tokens": True}
-    if isinstance(codec, Subwords):
-        tokenizer = codec.tokenizer
-        settings["eos_token"] = tokenizer.id_to_token(codec.opening)
-    else:
-        assert isinstance(codec, Characters)
-        tokenizer = Tokenizer(models.BPE(codec.tokens, []))
-        tokenizer.decoder = decoders.Fuse()
-    return {TOKENIZER: tokenizer.to_str(), "tokenizer_config.json": json_text(settings)}
-
-
-def _card(weights: Weights) -> str:
+def _card(weights: Weights, name: str | None, adapter: bool) -> str:
     identity, ancestors = weights.identity, lineage(weights.path, weights.identity)
     files, start = identity["curriculum"]["sha256"], pretrained_sha256(identity, ancestors)
     hashes = {
@@ -125,10 +155,10 @@ def _card(weights: Weights) -> str:
         "The curriculum's tokenizer": weights.rows.tokenizer and weights.rows.tokenizer.sha256,
         "The list of withheld states": identity["train"].get("without"),
     }
-    base = _hub_name(weights) if start and not ancestors else None
+    base = name if name and not ancestors and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) else None
     return "\n".join(
         [
-            *("---", "library_name: transformers", "pipeline_tag: text-generation"),
+            *("---", f"library_name: {'peft' if adapter else 'transformers'}", "pipeline_tag: text-generation"),
             *([f'base_model: "{base}"'] if base else []),
             *("---", "", "# A language model trained with cm6", ""),
             f"These are the weights after step {weights.step:,}, from seed {identity['train']['seed']}."
@@ -139,9 +169,3 @@ def _card(weights: Weights) -> str:
             "`cm6 verify RUN --export DIR` checks the chain from the seed to this folder.\n",
         ]
     )
-
-
-def _hub_name(weights: Weights) -> str | None:
-    config = RunFolder(home_of(weights.path)).config
-    name = load_config(config).model.options.get("name") if config.is_file() else None
-    return name if isinstance(name, str) and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) else None

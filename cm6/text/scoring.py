@@ -1,13 +1,16 @@
 """`cm6 eval --documents`: a model's loss on each of some documents, and whether its training had them."""
 
+import json
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from tqdm import tqdm
 
 from cm6.errors import UserError
@@ -15,15 +18,18 @@ from cm6.report.page import Page, Part, heading, line_plot
 from cm6.report.trace import past_notes
 from cm6.store.folder import RunFolder, home_of
 from cm6.store.record import open_record
-from cm6.store.weights import tokenizer_home
 from cm6.tables import Table
 from cm6.task import Task
+from cm6.text.chat import Chat
 from cm6.text.codec import Codec
-from cm6.text.documents import Reader
-from cm6.text.finding import meetings, was_seen
-from cm6.text.windows import codec_in, require_text
+from cm6.text.documents import Reader, field_pair
+from cm6.text.finding import Sought, meetings, was_seen
+from cm6.text.language import Language
+from cm6.text.records import Files
+from cm6.text.sequences import LAYOUT, UNTRAINED
+from cm6.text.windows import require_text
 from cm6.train.tasks import Trained
-from cm6.types import Array, Report
+from cm6.types import Array, Report, Rows
 
 _LONGEST, _MOST_CHARACTERS = 5_000_000, 200_000_000  # in one document, and in all
 _BATCH_LOGITS, _BATCH_TOKENS = 1 << 25, 1 << 13
@@ -33,10 +39,11 @@ _MEASURES = "loss", "perplexity", "bits per byte"
 
 
 @dataclass(frozen=True)
-class _Text:
+class Text:
     about: dict[str, Any]
-    text: str
+    sought: Sought
     tokens: Array  # after the token that a text follows
+    targets: Array  # the tokens after the first, or UNTRAINED for one that isn't scored
 
 
 def score_documents(
@@ -44,32 +51,39 @@ def score_documents(
     documents: Sequence[Path],
     field: str = "text",
     id_field: str | None = None,
+    prompt_field: str | None = None,
+    completion_field: str | None = None,
     every_checkpoint: bool = False,
     by_token: bool = False,
 ) -> Report:
-    reader, form, run = Reader(documents, field, id_field), trained.weights.rows, RunFolder(home_of(trained.model))
-    require_text(form, "--documents")
-    codec = codec_in(tokenizer_home(trained.weights, trained.data), form)
-    texts = _read(reader, codec)
-    record = open_record(run.path, trained.data) if run.status.exists() else None
-    met, past = meetings([text.text for text in texts], record)
+    language, run, form = Language(trained), RunFolder(home_of(trained.model)), trained.weights.rows
+    reader = Reader(Files(documents), field, id_field, pair=field_pair(prompt_field, completion_field))
+    texts, codec = read_texts(reader, language), language.codec
+    record = open_record(run.path, trained.data) if run.status.exists() and form.block_size else None
+    met, past = meetings([text.sought for text in texts], record)
     rows: list[dict[str, Any]] = [text.about | own | {"scores": []} for text, own in zip(texts, met, strict=True)]
     overall = []
     for model in trained.at_each_checkpoint() if every_checkpoint else [trained]:
-        step, losses = model.weights.step, _losses(model.built(), texts, form.inputs, form.classes)
+        task = language.task if model is trained else model.built()
+        step, losses = model.weights.step, _losses(task, texts, language.block, codec)
         overall.append({"step": step} | _measures(np.concatenate(losses), sum(row["bytes"] for row in rows)))
         for row, own in zip(rows, losses, strict=True):
             row["scores"].append({"step": step, "seen": was_seen(row, step)} | _measures(own, row["bytes"]))
             row["scores"][-1] |= {"token_losses": own.tolist()} if by_token else {}
     for row, text in zip(rows, texts, strict=True):
         row |= {name: value for name, value in row["scores"][-1].items() if name != "step"}
-        row |= {"token_texts": [codec.decode([token]) for token in text.tokens[1:].tolist()]} if by_token else {}
+        row |= {"token_texts": [codec.decode([one]) for one in text.targets.tolist() if one >= 0]} if by_token else {}
     report = overall[-1] | {"scores": overall, "documents": rows, "empty_documents": reader.empty}
     return trained.about() | past | report
 
 
-def _read(reader: Reader, codec: Codec) -> list[_Text]:
-    texts, left = [], _MOST_CHARACTERS
+def read_texts(reader: Reader, language: Language) -> list[Text]:
+    """After training on sequences, a record that has both a text and a conversation is the second."""
+    texts, left, codec, rows = [], _MOST_CHARACTERS, language.codec, language.trained.weights.rows
+    if rows.block_size:
+        require_text(rows, "--documents")
+    reader.chat = "if it can" if rows.layout == LAYOUT and reader.field == "text" else "if no text"
+    chat = cache(lambda: Chat(language.tokenizer))
     for document in reader:
         text, what = "", f"The document {document.name!r:.80}"
         for part in document.parts:
@@ -79,13 +93,20 @@ def _read(reader: Reader, codec: Codec) -> list[_Text]:
                     f"{what} is past what `cm6 eval` takes: {_LONGEST:,} characters in one, "
                     f"and {_MOST_CHARACTERS:,} in all. Give it less."
                 )
-        if not (tokens := codec.encode(text, what)):
+        if document.is_chat:
+            text, tokens, scored = chat().encode(json.loads(text))
+            size = len(codec.decode(tokens[scored].tolist()).encode())
+        else:
+            tokens, size = np.array([codec.opening, *codec.encode(text, what)]), len(text.encode())
+            scored = np.arange(len(tokens)) > 0
+        if not scored.any():
             reader.empty += 1
             continue
-        unknown = sum(token == codec.unknown for token in tokens)
-        about = {"id": document.name, "file": reader.files[document.file], "line": document.line}
-        about |= {"tokens": len(tokens), "unknown_tokens": unknown, "bytes": len(text.encode())}
-        texts.append(_Text(about, text, np.array([codec.opening, *tokens], np.int64)))
+        about = {"id": document.name, "file": reader.files.names[document.file], "line": document.line}
+        unknown = sum(token == codec.unknown for token in tokens[1:].tolist())
+        about |= {"tokens": int(scored.sum()), "unknown_tokens": unknown, "bytes": size}
+        targets = np.where(scored, tokens, UNTRAINED)[1:]
+        texts.append(Text(about, (text, document.is_chat), tokens, targets))
     if not texts:
         raise UserError("--documents has no document with any text.")
     return texts
@@ -100,28 +121,45 @@ def _windows(targets: int, block: int) -> Iterator[tuple[int, int, int]]:
         done = stop
 
 
-@torch.no_grad()
-def _losses(task: Task, texts: Sequence[_Text], block: int, vocabulary: int) -> list[Array]:
-    """Of each token. The padding of a short window comes after it, where a causal model can't see it."""
-    losses = [np.empty(len(text.tokens) - 1, np.float32) for text in texts]
-    windows = [(index, *window) for index, own in enumerate(losses) for window in _windows(len(own), block)]
+def window_batches(texts: Sequence[Text], block: int, codec: Codec) -> Iterator[tuple[Sequence[tuple[int, ...]], Rows]]:
+    """Each with its rows' texts and windows. Padding comes last, where a causal model can't see it."""
+    windows = [(index, *window) for index, text in enumerate(texts) for window in _windows(len(text.targets), block)]
     windows.sort(key=lambda window: window[3] - window[1])
-    device, budget = next(task.parameters()).device, min(_BATCH_TOKENS, _BATCH_LOGITS // vocabulary)
+    budget = min(_BATCH_TOKENS, _BATCH_LOGITS // codec.size)
     with tqdm(desc="scoring", total=len(windows), unit=" windows", disable=None, delay=2, leave=False) as bar:
         while windows:
             length = windows[-1][3] - windows[-1][1]
             batch = [windows.pop() for _ in range(min(len(windows), max(1, budget // length)))]
-            padded = np.zeros((len(batch), length + 1), np.int64)
-            for row, (index, start, _, stop) in zip(padded, batch, strict=True):
-                row[: stop - start + 1] = texts[index].tokens[start : stop + 1]
-            tokens_BT = torch.from_numpy(padded).to(device)
-            answer = task({"x": tokens_BT[:, :-1], "y": tokens_BT[:, 1:]})
-            if (loss_BT := getattr(answer, "loss", answer)).shape != (len(batch), length):
-                raise UserError("--documents needs a task that gives a loss for each token. Use --rows for this one.")
-            for row, (index, start, new, stop) in zip(loss_BT.cpu().numpy(), batch, strict=True):
-                losses[index][new:stop] = row[new - start : stop - start]
+            x, y = np.zeros((len(batch), length), np.int64), np.full((len(batch), length), UNTRAINED)
+            for row, (index, start, new, stop) in enumerate(batch):
+                x[row, : stop - start] = texts[index].tokens[start:stop]
+                y[row, new - start : stop - start] = texts[index].targets[new:stop]
+                if start and length > 1 and codec.start is not None:
+                    x[row, 0] = codec.start
+            yield batch, {"x": x, "y": y}
             bar.update(len(batch))
-    return losses
+
+
+def token_losses(task: Task, rows: Rows) -> Tensor:
+    """0 where there is no target. A task that doesn't derive from `hf` need not know of such places."""
+    batch = {name: torch.from_numpy(array).to(next(task.parameters()).device) for name, array in rows.items()}
+    if own := getattr(task, "token_losses", None):
+        return own(batch)
+    answer = task(batch | {"y": batch["y"].clamp(min=0)})
+    if (loss_BT := getattr(answer, "loss", answer)).shape != batch["y"].shape:
+        raise UserError("--documents needs a task that gives a loss for each token. Use --rows for this one.")
+    return loss_BT * (batch["y"] >= 0)
+
+
+@torch.no_grad()
+def _losses(task: Task, texts: Sequence[Text], block: int, codec: Codec) -> list[Array]:
+    """Of each token that is scored."""
+    task.set_precision(bf16=False)
+    losses = [np.empty(len(text.targets), np.float32) for text in texts]
+    for batch, rows in window_batches(texts, block, codec):
+        for row, (index, start, new, stop) in zip(token_losses(task, rows).cpu().numpy(), batch, strict=True):
+            losses[index][new:stop] = row[new - start : stop - start]
+    return [own[text.targets >= 0] for own, text in zip(losses, texts, strict=True)]
 
 
 def _measures(losses: Array, size: int) -> dict[str, float]:
@@ -178,5 +216,5 @@ def render_scores(report: Report) -> Page:
             "for. That flatters their scores."
         )
     if documents[0]["occurrences"] is None:
-        parts.append("Only a run's folder can say what it trained on.")
+        parts.append("Only the folder of a run on a curriculum can say what it trained on.")
     return Page(f"cm6 eval: {Path(report['path']).resolve().name}", [*parts, *past_notes(report)])

@@ -10,15 +10,12 @@ from typing import Any
 
 from cm6.data.manifest import TOKENIZER
 from cm6.errors import UserError, needing_extra
-from cm6.files import read_json
 from cm6.tables import printable
 from cm6.text.codec import Codec
 
 with needing_extra("text"):
-    from huggingface_hub import errors, hf_hub_download
     from tokenizers import Regex, Tokenizer, pre_tokenizers
 
-_USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 _SPECIAL, _UNKNOWN = b"\xff", b"\xfe"  # No UTF-8 text has these bytes.
 
 # A byte-level tokenizer writes a visible byte as itself, and the others as the characters from 256 on.
@@ -27,10 +24,18 @@ _BYTE_OF = {256 + place: byte for place, byte in enumerate(sorted(set(range(256)
 
 
 class Subwords(Codec):
-    def __init__(self, path: Path, end_token: int) -> None:
-        self.tokenizer = read_tokenizer(path)
-        self.tokenizer.add_special_tokens([self.tokenizer.id_to_token(end_token)])
-        self.size, self.opening = max(self.tokenizer.get_vocab().values()) + 1, end_token
+    def __init__(self, published: Tokenizer, end: int, start: int | None) -> None:
+        self.tokenizer = tokenizer = Tokenizer.from_str(published.to_str())
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        tokenizer.post_processor, tokenizer.encode_special_tokens = None, True
+        if getattr(tokenizer.model, "dropout", None):
+            tokenizer.model.dropout = None
+        # An added token's piece may be normalized, and to add that would make a new token.
+        if not getattr(added := tokenizer.get_added_tokens_decoder().get(end), "special", False):
+            tokenizer.add_special_tokens([added.content if added else tokenizer.id_to_token(end)])
+        self.size, self.end, self.start = max(tokenizer.get_vocab().values()) + 1, end, start
+        self.opening = end if start is None else start
         self._fields = json.loads(self.tokenizer.to_str())
         model, self._added = self._fields["model"], self.tokenizer.get_added_tokens_decoder()
         self.unknown = model.get("unk_id", self.tokenizer.token_to_id(model.get("unk_token") or ""))
@@ -64,6 +69,17 @@ class Subwords(Codec):
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self.tokenizer.decode(tokens, skip_special_tokens=False)
+
+    def name_of(self, token: int) -> str:
+        """Of a special token."""
+        return self._added[token].content if token in self._added else self.decode([token])
+
+    def spelled_with_specials(self, text: str) -> bytes:
+        """Of a conversation, as its template wrote it."""
+        self.tokenizer.encode_special_tokens = False
+        tokens = self.tokenizer.encode(text).ids
+        self.tokenizer.encode_special_tokens = True
+        return b"".join(self._spellings[token] for token in tokens)
 
     def spellings(self) -> list[bytes]:
         return self._spellings
@@ -108,16 +124,9 @@ def _spelling(piece: str, model: dict[str, Any], byte_level: bool) -> bytes:
 def read_tokenizer(path: Path) -> Tokenizer:
     content = path.read_bytes()
     try:
-        tokenizer = Tokenizer.from_str(content.decode("utf-8-sig"))
+        return Tokenizer.from_str(content.decode("utf-8-sig"))
     except Exception as error:
         raise UserError(f"{path} is no {TOKENIZER}: {printable(str(error)):.200}. Give one of `tokenizers`.") from error
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    tokenizer.post_processor = None
-    tokenizer.encode_special_tokens = True
-    if getattr(tokenizer.model, "dropout", None):
-        tokenizer.model.dropout = None
-    return tokenizer
 
 
 def pieces_sha256(tokenizer: Tokenizer) -> str:
@@ -125,43 +134,3 @@ def pieces_sha256(tokenizer: Tokenizer) -> str:
     added = tokenizer.get_added_tokens_decoder()
     pieces = sorted((token, piece) for piece, token in tokenizer.get_vocab(False).items() if token not in added)
     return hashlib.sha256(json.dumps(pieces).encode()).hexdigest()
-
-
-def published_file(name: str, file: str, revision: str | None = None) -> Path | None:
-    """Of a folder or a model on the hub. None if that has no such file."""
-    if (folder := Path(name).expanduser()).is_dir():
-        return folder / file if (folder / file).is_file() else None
-    try:
-        return Path(hf_hub_download(name, file, revision=revision))
-    except errors.EntryNotFoundError:  # With no network, this means that it is not in the cache.
-        return None
-    except (errors.HfHubHTTPError, errors.HFValidationError) as error:
-        raise UserError(
-            f"{name} is no file or folder here, and the hub doesn't give its {file} ({type(error).__name__}). "
-            "Check the name, and log in if the model is gated."
-        ) from error
-
-
-def find_tokenizer(name: str, end_token: str | None) -> tuple[Path, int]:
-    """Its file, and the id of the token that ends a document."""
-    given = Path(name).expanduser()
-    path = given if given.is_file() else published_file(name, TOKENIZER)
-    if path is None:
-        raise UserError(
-            f"--tokenizer: {name} has no {TOKENIZER}, or the hub can't be reached. "
-            "Give a folder from AutoTokenizer's save_pretrained, or that file."
-        )
-    tokenizer = read_tokenizer(path)
-    end_token = end_token or _named_end(str(path.parent) if given.is_file() else name)
-    candidates = map(tokenizer.token_to_id, [end_token] if end_token else _USUAL_ENDS)
-    ids = [token for token in candidates if token is not None]
-    if not ids:
-        lack = f"no token {end_token!r}" if end_token else "no token that is known to end a text"
-        raise UserError(f"The tokenizer {name} has {lack}. Name one of its tokens with --end-token.")
-    return path, ids[0]
-
-
-def _named_end(name: str) -> str | None:
-    path = published_file(name, "tokenizer_config.json")
-    token = read_json(path).get("eos_token") if path else None
-    return token.get("content") if isinstance(token, dict) else token

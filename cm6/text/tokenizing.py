@@ -1,185 +1,215 @@
-"""`cm6 prepare text`: documents, through a tokenizer, as a curriculum of windows."""
+"""`cm6 prepare text` and `cm6 prepare chat`: files, through a tokenizer, as a curriculum of windows or of sequences."""
 
-import os
-import re
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
-from itertools import chain
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from cm6.data.manifest import TOKENIZER, RowFormat, TokenizerFormat
+from cm6.data.manifest import TOKENIZER, TOKENIZER_CONFIG, RowFormat, TokenizerFormat
+from cm6.data.opening import open_curriculum
 from cm6.data.writer import write_arrays
 from cm6.errors import UserError, whole
 from cm6.files import atomic_folder, sha256_file, write_bytes
-from cm6.parallel import Workers, worker_processes
-from cm6.text import windows
+from cm6.parallel import worker_processes
+from cm6.text import sequences, windows
+from cm6.text.chat import Chat
 from cm6.text.cutting import Cutting
-from cm6.text.documents import Document, Reader
-from cm6.text.subwords import Subwords, find_tokenizer, pieces_sha256
-from cm6.text.windows import MAX_VOCABULARY
-from cm6.types import Array, Rows
+from cm6.text.documents import Reader, field_pair
+from cm6.text.encoding import TRAINED, Encoding, Piece, encode_conversations, encode_texts, encoded
+from cm6.text.published import codec_of, published_tokenizer, tokenizer_files
+from cm6.text.records import Files
+from cm6.text.subwords import Subwords, pieces_sha256
+from cm6.types import Array, Report, Rows
 
-_PIECE = 1 << 18  # characters. The tokenizer needs some hundred bytes for each, so a longer document goes in pieces.
-_CONTEXT = 64
-# Where tokenizers begin a new token whatever follows: before the space between two words, or else after a letter.
-_CUTS = re.compile(r"(?<=[^\W\d_])(?= \w)"), re.compile(r"(?<=[^\W\d_])(?=\W)")
-
-
-@dataclass(frozen=True)
-class _Piece:
-    document: Document
-    before: str  # the end of the piece before it
-    text: str
-    last: bool
+Location = Path | str
 
 
 def prepare_text(
-    sources: Sequence[Path | str],
-    out: Path | str,
-    tokenizer: Path | str,
+    sources: Sequence[Location],
+    out: Location,
+    tokenizer: Location,
     block_size: int,
     field: str = "text",
     id_field: str | None = None,
     end_token: str | None = None,
-    validation_share: float = windows.DEFAULT_VALIDATION_SHARE,
+    validation_share: float | None = None,
     stride: int | None = None,
     order: str = "permuted",
     seed: int = windows.DEFAULT_SEED,
     workers: int | None = None,
     passes: float = 1,
-) -> dict[str, Any]:
+    separate: bool = False,
+) -> Report:
     """`tokenizer` is a name on the hub, a folder or a tokenizer.json."""
-    cutting = Cutting.checked(block_size, stride, order, seed, passes)
-    if not 0 <= validation_share < 1:
-        raise UserError("--validation-share must be at least 0 and less than 1.")
-    workers = None if workers is None else whole("--workers", workers, 1024, least=1)
-    reader = Reader([Path(source) for source in sources], field, id_field)
+    if separate and (stride is not None or block_size in (1, 2)):
+        raise UserError("--separate takes no --stride, and a --block-size of 3 or more.")
+    work = _Work.of(sources, Cutting.checked(block_size, stride, order, seed, passes), validation_share, workers)
     with atomic_folder(Path(out)) as folder:
-        path, end = find_tokenizer(str(tokenizer), end_token)
-        write_bytes(stored := folder / TOKENIZER, path.read_bytes())
-        codec = Subwords(stored, end)
-        vocabulary = whole("The tokenizer's vocabulary", codec.size, MAX_VOCABULARY, least=1)
-        dtype = windows.token_type(vocabulary)
-        sides = training, validation = [_Side(prefix, dtype, codec.unknown) for prefix in windows.SIDES]
-        with worker_processes(workers) as pool:
-            encoded = _encoded(_batches(reader), pool, partial(_encode, stored, end))
-            write_arrays(folder, _chunks(encoded, sides, validation_share))
-        held_out = f", less the {validation.documents:,} document(s) of --validation-share,"
-        cutting.require_a_window(f"The text{held_out if validation.documents else ''}", training.tokens)
-        form = TokenizerFormat(sha256=sha256_file(stored), pieces_sha256=pieces_sha256(codec.tokenizer), end_token=end)
-        rows = RowFormat(
-            layout=windows.TEXT_LAYOUT, vocabulary=vocabulary, block_size=cutting.block_size, tokenizer=form
+        codec = codec_of(_store_tokenizer(str(tokenizer), folder), end_token)
+        names = {
+            f"{name}_token": codec.name_of(token)
+            for name in ("start", "end")
+            if (token := getattr(codec, name)) is not None
+        }
+        # In a stream, an end token that is the start token too already stands before the next document.
+        opening = [] if codec.start is None or (codec.start == codec.end and not separate) else [codec.start]
+        marks = [name for name in {*names.values(), "<|endoftext|>"} if name[0] + name[-1] in ("<>", "[]")]
+        reader = Reader(work.files, field, id_field, separators=sorted(marks))
+        encode = partial(encode_texts, folder, names["end_token"], opening)
+        return work.write(folder, reader, codec, encode, separate) | names
+
+
+def prepare_chat(
+    sources: Sequence[Location],
+    out: Location,
+    tokenizer: Location,
+    block_size: int,
+    prompt_field: str | None = None,
+    completion_field: str | None = None,
+    id_field: str | None = None,
+    validation_share: float | None = None,
+    order: str = "permuted",
+    seed: int = windows.DEFAULT_SEED,
+    workers: int | None = None,
+    passes: float = 1,
+) -> Report:
+    work = _Work.of(sources, Cutting.checked(block_size, None, order, seed, passes), validation_share, workers)
+    reader = Reader(work.files, id_field=id_field, chat="always", pair=field_pair(prompt_field, completion_field))
+    with atomic_folder(Path(out)) as folder:
+        stored = _store_tokenizer(str(tokenizer), folder)
+        closer = next(iter(Chat(stored).closers))
+        encode = partial(encode_conversations, folder, work.cutting.block_size)
+        report = work.write(folder, reader, codec_of(stored, stored.eos_token or closer), encode, separate=True)
+        return report | {"example": open_curriculum(folder).describe(0, 0)["text"]}
+
+
+def _store_tokenizer(name: str, folder: Path) -> Any:
+    if (tokenizer := published_tokenizer(name)) is None:
+        raise UserError(
+            f"--tokenizer: {name} has no {TOKENIZER}, or the hub can't be reached. "
+            "Give a folder from AutoTokenizer's save_pretrained, or that file."
         )
-        counts = {"documents": training.documents, "validation_documents": validation.documents}
-        counts |= {"empty_documents": reader.empty, "tokens": training.tokens, "validation_tokens": validation.tokens}
-        counts |= {} if codec.unknown is None else {"unknown_tokens": training.unknowns + validation.unknowns}
-        more = {"validation_share": float(validation_share)}
-        report = cutting.finish(folder, rows, cutting.ordered(training.tokens), reader.files, counts, more)
-    files = {"files": reader.files, "passed_over": reader.passed_over}
-    return report | files | {"end_token": codec.tokenizer.id_to_token(end)}
+    for file, content in tokenizer_files(tokenizer).items():
+        write_bytes(folder / file, content)
+    return tokenizer
 
 
-def _pieces(document: Document) -> Iterator[_Piece]:
-    before, rest = "", ""
-    for part in document.parts:
-        rest, start = rest + part, 0
-        while len(rest) - start > _PIECE:
-            found = (pattern.search(rest, start + _PIECE // 2, start + _PIECE) for pattern in _CUTS)
-            cut = next((place.start() for place in found if place), start + _PIECE)
-            yield _Piece(document, before, rest[start:cut], last=False)
-            before, start = rest[cut - _CONTEXT : cut], cut
-        rest = rest[start:]
-    yield _Piece(document, before, rest, last=True)
+@dataclass(frozen=True)
+class _Work:
+    files: Files
+    cutting: Cutting
+    share: float  # for validation
+    workers: int | None
 
+    @classmethod
+    def of(cls, sources: Sequence[Location], cutting: Cutting, share: float | None, workers: int | None) -> "_Work":
+        if not 0 <= (share or 0) < 1:
+            raise UserError("--validation-share must be at least 0 and less than 1.")
+        files = Files([Path(source) for source in sources], splits=True)
+        share = windows.DEFAULT_VALIDATION_SHARE * (not files.held_out) if share is None else float(share)
+        return cls(files, cutting, share, None if workers is None else whole("--workers", workers, 1024, least=1))
 
-def _batches(documents: Iterable[Document]) -> Iterator[list[_Piece]]:
-    batch, size = [], 0
-    for piece in chain.from_iterable(map(_pieces, documents)):
-        batch.append(piece)
-        if (size := size + len(piece.text) + _CONTEXT) >= _PIECE:
-            yield batch
-            batch, size = [], 0
-    yield batch
+    def write(self, folder: Path, reader: Reader, codec: Subwords, encode: Encoding, separate: bool) -> Report:
+        size, block = whole("The tokenizer's vocabulary", codec.size, windows.MAX_VOCABULARY), self.cutting.block_size
+        sides = [_Side(prefix, codec, block if separate else None) for prefix in windows.SIDES]
+        with worker_processes(self.workers) as pool:
+            write_arrays(folder, self._chunks(encoded(reader, pool, encode), sides))
+        (ours, theirs), what = (
+            (side.counts for side in sides),
+            "conversations" if reader.chat == "always" else "documents",
+        )
+        counts = {what: ours["documents"], f"validation_{what}": theirs["documents"], f"empty_{what}": reader.empty}
+        counts |= {f"too_long_{what}": (ours + theirs)["too_long"]} if reader.chat == "always" else {}
+        counts |= {"tokens": ours["tokens"], "validation_tokens": theirs["tokens"]}
+        counts |= {} if codec.unknown is None else {"unknown_tokens": (ours + theirs)["unknowns"]}
+        if separate:
+            if not ours["states"]:
+                found = ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in counts.items() if count)
+                raise UserError(
+                    f"Nothing is left to train on: {found or 'no record'}. See --block-size and --validation-share."
+                )
+            counts |= {"trained_tokens": ours["targets"], "validation_states": theirs["states"]}
+            ids = windows.window_order(ours["states"], self.cutting.order, self.cutting.seed)
+        else:
+            held_out = f", less the {theirs['documents']:,} document(s) of --validation-share,"
+            self.cutting.require_a_window(f"The text{held_out if theirs['documents'] else ''}", ours["tokens"])
+            ids = self.cutting.ordered(ours["tokens"])
+        form = TokenizerFormat(
+            sha256=sha256_file(folder / TOKENIZER),
+            config_sha256=sha256_file(folder / TOKENIZER_CONFIG),
+            pieces_sha256=pieces_sha256(codec.tokenizer),
+            end_token=codec.end,
+            start_token=codec.start,
+            largest_token=max(side.largest for side in sides),
+        )
+        layout, extras = (sequences.LAYOUT, sequences.EXTRAS) if separate else (windows.TEXT_LAYOUT, None)
+        rows = RowFormat(layout=layout, vocabulary=size, block_size=block, tokenizer=form, extras=extras)
+        report = self.cutting.finish(folder, rows, ids, self.files.names, counts, {"validation_share": self.share})
+        held = [self.files.names[index] for index in sorted(self.files.held_out)]
+        return report | {"files": self.files.names, "validation_files": held, "passed_over": self.files.passed_over}
 
-
-def _encoded(
-    batches: Iterable[list[_Piece]], pool: Workers, encode: Callable[..., tuple[Array, list[int]]]
-) -> Iterator[Iterable[tuple[_Piece, Array]]]:
-    waiting: deque[list[_Piece]] = deque()
-
-    def jobs() -> Iterator[Callable[[], tuple[Array, list[int]]]]:
+    def _chunks(self, batches: Iterable[Iterable[tuple[Piece, Array]]], sides: list["_Side"]) -> Iterator[Rows]:
+        """The text alone decides a document's side, so its repeats share one, in this curriculum and in any other."""
+        held_out: set[int] = set()
         for batch in batches:
-            waiting.append(batch)
-            yield partial(encode, [(piece.before, piece.text, piece.last) for piece in batch])
-
-    for tokens, lengths in pool.run(jobs()):
-        yield zip(waiting.popleft(), np.split(tokens, np.cumsum(lengths, dtype=int))[:-1], strict=True)
-
-
-@cache
-def _workers_codec(path: Path, end: int) -> Subwords:
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    return Subwords(path, end)
-
-
-def _encode(path: Path, end: int, pieces: list[tuple[str, str, bool]]) -> tuple[Array, list[int]]:
-    """All their tokens, and the number of each one's.
-
-    A later piece is encoded behind the end of the one before, since a tokenizer may mark the start of a text.
-    """
-    codec = _workers_codec(path, end)
-    found = codec.encode_each([before + text for before, text, _ in pieces])
-    for tokens, (before, text, last) in zip(found, pieces, strict=True):
-        if before:
-            known = codec.encode(before, "")
-            tokens[:] = tokens[len(known) :] if tokens[: len(known)] == known else codec.encode(text, "")
-        if end in tokens:
-            raise UserError(f"A text encodes to the end token, {codec.decode([end])!r}. Name another with --end-token.")
-        tokens += [end] * last
-    return np.fromiter(chain.from_iterable(found), np.uint32), list(map(len, found))
+            for piece, tokens in batch:
+                if (document := piece.document).file in self.files.held_out:
+                    held_out.add(document.hash)
+                sides[document.hash in held_out or document.hash < self.share * 2**64].add(piece, tokens)
+            yield sides[0].take() | sides[1].take()
 
 
 class _Side:
-    """Training or validation: its totals, and what is still to be written."""
+    """Training or validation: its totals, and what is still to be written. With a `block`, it is cut into sequences."""
 
-    def __init__(self, prefix: str, dtype: str, unknown: int | None) -> None:
-        self.tokens = self.documents = self.unknowns = self._name_bytes = 0
-        self._prefix, self._dtype, self._unknown = prefix, dtype, unknown
+    def __init__(self, prefix: str, codec: Subwords, block: int | None) -> None:
+        self.counts, self.largest = Counter[str](), 0
+        self._prefix, self._codec, self._block = prefix, codec, block
+        self._first = 0  # token of the document at hand
         self._begin()
 
     def _begin(self) -> None:
         self._tokens, self._names = [np.empty(0, np.uint32)], bytearray()
-        self._rows: list[tuple[int, ...]] = []
+        self._documents: list[tuple[int, ...]] = []
+        self._sequences: list[tuple[int, int]] = []
 
-    def add(self, piece: _Piece, tokens: Array) -> None:
+    def add(self, piece: Piece, tokens: Array) -> None:
+        counts, document = self.counts, piece.document
+        if document.is_chat and not len(tokens):
+            counts["too_long"] += 1
+            return
+        if counts["tokens"] == self._first:
+            tokens[:1] &= ~TRAINED  # Nothing predicts it.
         self._tokens.append(tokens)
-        self.tokens += len(tokens)
+        counts["tokens"] += len(tokens)
         if piece.last:
-            document, name = piece.document, piece.document.name.encode()
-            self._names += name
-            self.documents, self._name_bytes = self.documents + 1, self._name_bytes + len(name)
+            self._names += (name := document.name.encode())
+            counts.update(documents=1, name_bytes=len(name))
             hashes = windows.name_hash(name), document.hash
-            self._rows.append((self.tokens, self._name_bytes, *hashes, document.file, document.line))
+            self._documents.append((counts["tokens"], counts["name_bytes"], *hashes, document.file, document.line))
+            if document.is_chat:
+                self._sequences.append((counts["tokens"], int(np.count_nonzero(tokens & TRAINED))))
+            elif self._block:
+                self._cut(self._block, counts["tokens"])
+            self._first = counts["tokens"]
+
+    def _cut(self, block: int, end: int) -> None:
+        """A later state leaves room for what leads it in."""
+        ends = [*range(self._first + block, end, block - 1 - (self._codec.start is not None)), end]
+        self._sequences += zip(ends, np.diff([self._first + 1, *ends]).tolist(), strict=True)
 
     def take(self) -> Rows:
-        arrays = {
-            "tokens": np.concatenate(self._tokens).astype(self._dtype),
-            "documents": np.array(self._rows, windows.DOCUMENT),
-            "names": np.frombuffer(self._names, np.uint8),
-        }
-        self.unknowns += 0 if self._unknown is None else int(np.count_nonzero(arrays["tokens"] == self._unknown))
+        marked, cuts = np.concatenate(self._tokens), np.array(self._sequences, sequences.SEQUENCE)
+        tokens = (marked & ~TRAINED).astype(windows.token_type(self._codec.size))
+        arrays = {"tokens": tokens, "documents": np.array(self._documents, windows.DOCUMENT)}
+        arrays["names"] = np.frombuffer(self._names, np.uint8)
+        arrays |= {"trained": marked >= TRAINED, "sequences": cuts} if self._block else {}
+        unknowns = int(np.count_nonzero(tokens == self._codec.unknown)) if self._codec.unknown is not None else 0
+        self.counts.update(unknowns=unknowns, states=len(cuts), targets=int(cuts["targets"].sum()))
+        self.largest = max(self.largest, int(tokens.max(initial=0)))
         self._begin()
         return {self._prefix + name: array for name, array in arrays.items()}
-
-
-def _chunks(encoded: Iterable[Iterable[tuple[_Piece, Array]]], sides: list[_Side], share: float) -> Iterator[Rows]:
-    """The text alone decides a document's side, so its repeats share one, in this curriculum and in any other."""
-    for batch in encoded:
-        for piece, tokens in batch:
-            sides[piece.document.hash < share * 2**64].add(piece, tokens)
-        yield sides[0].take() | sides[1].take()

@@ -30,7 +30,7 @@ TEXT_LAYOUT = "text"
 SIDES = "", "val_"  # what the files of training and of validation start with
 DEFAULT_VALIDATION_SHARE = 0.01
 
-# A document's tokens and its name each start where those of the one before it end. Its last token is the end token.
+# A document's tokens and its name each start where those of the one before it end.
 DOCUMENT = np.dtype(
     [("end", "<u8"), ("name_end", "<u8"), ("name_hash", "<u8"), ("text_hash", "<u8"), ("file", "<u4"), ("line", "<u8")]
 )
@@ -100,6 +100,11 @@ class Windows(Curriculum):
         """So many tokens stand in for a document, where none is known."""
         return _GROUP_WINDOWS * self.manifest.rows.inputs
 
+    def states_with(self, starts: Array, stops: Array) -> tuple[Array, Array]:
+        """For stretches of the stream, the ids from and before which a state has some, as an input or a target."""
+        stop = np.minimum((stops - 1) // self.stride + 1, self.states)
+        return np.clip(-((self.manifest.rows.inputs - starts) // self.stride), 0, None).clip(None, stop), stop
+
     def groups(self, ids: Array) -> Array:
         return ids * self.stride // self.stretch
 
@@ -134,9 +139,10 @@ def require_text(rows: RowFormat, flag: str) -> None:
 def codec_in(folder: Path, rows: RowFormat) -> Codec:
     if rows.tokenizer is None:
         return Characters(rows.alphabet) if rows.alphabet else Numbers(rows.classes)
-    from cm6.text.subwords import Subwords  # Only this needs the extra.
+    from cm6.text.subwords import Subwords, read_tokenizer  # Only this needs the extra.
 
-    return Subwords(sound_tokenizer(folder, rows.tokenizer), rows.tokenizer.end_token)
+    form = rows.tokenizer
+    return Subwords(read_tokenizer(sound_tokenizer(folder, form)[0]), form.end_token, form.start_token)
 
 
 def curriculums_codec(curriculum: Curriculum) -> Codec:
@@ -155,6 +161,10 @@ class Documents:
     names: Array
     files: list[str]
 
+    @classmethod
+    def of(cls, stored: Rows, manifest: Manifest) -> tuple[Self, ...]:
+        return tuple(cls(stored[f"{side}documents"], stored[f"{side}names"], manifest.origin_files) for side in SIDES)
+
     def _span(self, index: int, column: str) -> tuple[int, int]:
         return int(self.table[column][index - 1]) if index else 0, int(self.table[column][index])
 
@@ -167,6 +177,9 @@ class Documents:
         found = np.flatnonzero(self.table["name_hash"] == name_hash(wanted)).tolist()
         spans = [self._span(index, "end") for index in found if self._name(index) == wanted]
         return np.array(spans, np.int64).reshape(-1, 2) - [0, 1]
+
+    def indexes_of(self, tokens: Array) -> Array:
+        return self.table["end"].astype(np.int64).searchsorted(tokens, "right")
 
     def place_of(self, token: int) -> dict[str, Any]:
         index = bisect_right(self.table["end"], token)  # searchsorted would first copy the column.
@@ -187,8 +200,7 @@ class Corpus(Windows):
 
     @classmethod
     def of(cls, folder: Path, manifest: Manifest, schedule: Array, stored: Rows) -> Self:
-        sides = (Documents(stored[f"{side}documents"], stored[f"{side}names"], manifest.origin_files) for side in SIDES)
-        return replace(super().of(folder, manifest, schedule, stored), sides=tuple(sides))
+        return replace(super().of(folder, manifest, schedule, stored), sides=Documents.of(stored, manifest))
 
     def groups(self, ids: Array) -> Array:
         """The document in which a window starts. A long one is several, as a stream with no documents is."""

@@ -56,8 +56,7 @@ def fingerprints(task: nn.Module, optimizers: Iterable[Optimizer] = (), but: Ite
         things |= {f"{name} {_owner(number, optimizer)}": value for name, value in own.items()}
     things |= _outside([*task.modules(), *optimizers])
     free = {tensor.data_ptr() for tensor in but}
-    states = {name: list(_states(value, _DEEPEST, free)) for name, value in things.items()}
-    return {name: quick_hash(state) for name, state in states.items() if state}
+    return {name: quick_hash(state) for name, one in things.items() if (state := list(_states(one, _DEEPEST, free)))}
 
 
 def _owner(number: int, optimizer: Optimizer) -> str:

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from cm6.config.settings import PlannedSettings
 from cm6.errors import RunFailure
 from cm6.store.checkpoint import Checkpoint
-from cm6.task import overrides
+from cm6.task import overrides, stored_state
 from cm6.torch_private import compile_untimed, hide_from_ddp, scale_each, stop_timing
 from cm6.train.batches import moved
 from cm6.train.buffers import Buffers, StepBuffers, can_be_written
@@ -162,7 +162,7 @@ class Learner:
 
     def state(self) -> dict[str, Any]:
         """All that is the same on every process, under a checkpoint's keys."""
-        return {"model": self.task.state_dict(), "buffers": self.buffers.beyond_state_dict(), **self.update.state()}
+        return {"model": stored_state(self.task), "buffers": self.buffers.beyond_state_dict(), **self.update.state()}
 
     def restore(self, checkpoint: Checkpoint) -> None:
         load_tensors(self.task, checkpoint["model"])

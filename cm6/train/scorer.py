@@ -22,6 +22,7 @@ class Scorer(nn.Module):
     def __init__(self, task: Task, device: torch.device, bf16: bool) -> None:
         super().__init__()
         self.task, self.device, self._bf16 = task, device, bf16
+        task.set_precision(bf16)
 
     def forward(self, batch: Any) -> Any:
         if not self._bf16:

@@ -22,7 +22,7 @@ from cm6.train.loader import Loader
 from cm6.train.ordering import OTHER_ITEMS, sample_of
 from cm6.train.pace import flops_per_row, peak_flops
 from cm6.train.scorer import Scorer
-from cm6.train.tasks import build_task
+from cm6.train.tasks import build_task, reloaded_sha256
 from cm6.train.team import Team
 from cm6.train.trial import Traits, Trial
 from cm6.types import Array
@@ -105,7 +105,9 @@ def set_up(
 
 
 def _loaded_by(task: Task) -> dict[str, Any]:
-    weights = {"weights_sha256": final_state_sha256(task.state_dict())} if task.has_a_past else {}
+    weights = {"reloaded_sha256": reloaded_sha256(task)} if task.reloaded else {}
+    if task.has_a_past and not weights:
+        weights = {"weights_sha256": final_state_sha256(task.state_dict())}
     return weights | ({"options": dict(task.looked_up)} if task.looked_up else {})
 
 

@@ -21,6 +21,7 @@ from cm6.data.curriculum import Curriculum
 from cm6.data.items import Length
 from cm6.data.manifest import RowFormat
 from cm6.errors import UserError, whole
+from cm6.store.checkpoint import content_hash
 from cm6.store.folder import RunFolder, home_of
 from cm6.store.record import find_curriculum, past_of
 from cm6.store.weights import Weights, load_weights
@@ -130,6 +131,14 @@ def _check_options(task: type[Task], options: dict[str, Any]) -> None:
         raise UserError(f"model.options don't fit {call}: {error}. Its options are: {known}.") from error
 
 
+def _reloaded(task: Task) -> dict[str, torch.Tensor]:
+    return {name: tensor for name, tensor in task.state_dict().items() if name in task.reloaded}
+
+
+def reloaded_sha256(task: Task) -> str | None:
+    return content_hash(_reloaded(task)) if task.reloaded else None
+
+
 def load_tensors(task: Task, tensors: dict[str, torch.Tensor]) -> None:
     first_names: dict[torch.Tensor, str] = {}
     for name, weight in task.named_parameters(remove_duplicate=False):
@@ -137,7 +146,7 @@ def load_tensors(task: Task, tensors: dict[str, torch.Tensor]) -> None:
         if twin != name and {twin, name} <= set(tensors) and not torch.equal(tensors[twin], tensors[name]):
             raise UserError(f"the stored weights don't fit {type(task).__name__}, which ties {name} to {twin}")
     try:
-        task.load_state_dict(tensors)
+        task.load_state_dict(_reloaded(task) | tensors)
     except RuntimeError as error:
         causes = " ".join(str(error).split()).partition(": ")[2]
         raise UserError(f"the stored weights don't fit {type(task).__name__}: {causes:.300}".rstrip(". ")) from error
@@ -153,10 +162,11 @@ class Trained:
     device: str = "cpu"
     loops: int | None = None  # a smaller budget for a looped model
     data: Path | None = None  # its curriculum, if that has moved
+    given: Weights | None = None  # in place of those that `model` holds
 
     @cached_property
     def weights(self) -> Weights:
-        return load_weights(self.model)
+        return self.given or load_weights(self.model)
 
     @cached_property
     def curriculum(self) -> Curriculum:
@@ -173,7 +183,12 @@ class Trained:
         model, config = self.weights.config.model, RunFolder(home_of(self.model)).config
         kind = load_config(config).model.kind if config.is_file() and not model.built_in else model.kind
         chosen = permitted_task(kind, self.task, self.trust_code)
+        if base_sha256 := self.weights.identity.get("loaded", {}).get("reloaded_sha256"):
+            model = model.model_copy(update={"options": model.options | self.weights.base})
         task = build_task(model, self.weights.rows, self.weights.config.train.seed, chosen)
+        if reloaded_sha256(task) != base_sha256:
+            found = self.weights.base.get("name", "a model that only its run can name")
+            raise UserError(f"{self.model} lacks the frozen weights that it was trained on, and {found} has others.")
         load_tensors(task, self.weights.tensors)
         if self.loops is not None:
             if not (most := getattr(model, "loops", None)):

@@ -19,6 +19,7 @@ from cm6.store.dashboard import Scores
 from cm6.store.identity import Identity
 from cm6.store.ledger import Ledger
 from cm6.store.losses import Exposures, RowValues
+from cm6.task import stored_state
 from cm6.train.device import circumstances
 from cm6.train.hidden_state import Fingerprints, Watch, constants, fingerprints, is_outside
 from cm6.train.learner import Learner, Outcome
@@ -28,7 +29,7 @@ from cm6.train.setup import Setup
 from cm6.train.tasks import load_tensors
 from cm6.train.validation import Validator
 from cm6.types import Array
-from cm6.upgrades import corrected_since, corrections_text
+from cm6.upgrades import corrected_since, corrections_text, hf_faults
 
 _EARLY_LOOKS = 2  # A value may appear in the first step, and the second shows whether it stays.
 
@@ -91,7 +92,8 @@ class Training:
     def corrections(self, version: str) -> list[str]:
         """Of that cm6's faults, those that the run is known to meet."""
         weights, unused = self.setup.traits.weighted, self._left_unused
-        return corrected_since(version, weights, lambda: self._needed_filler_rows, unused)
+        of_hf = hf_faults(self.identity, self.learner.task, self.setup.hardware.bf16)
+        return corrected_since(version, weights, lambda: self._needed_filler_rows, unused, *of_hf)
 
     @cached_property
     def _needed_filler_rows(self) -> bool:
@@ -208,14 +210,15 @@ class Training:
 
     def fingerprints(self) -> Fingerprints:
         learner = self.learner
-        weights = learner.task.parameters() if learner.has_own_update else learner.update.parameters
+        stored = [weight for name, weight in learner.task.named_parameters() if name not in learner.task.reloaded]
+        weights = stored if learner.has_own_update else learner.update.parameters
         optimizers = learner.update.optimizers.values() if learner.update.own else ()
         return fingerprints(learner.task, optimizers, but=[*weights, *learner.buffers.named().values()])
 
     def _require_no_hidden_state(self) -> None:
         """The task's own update may change what else is frozen, if it does so alike on every process."""
         learner, team = self.learner, self.setup.team
-        shared = checkpoints.quick_hash(learner.task.state_dict()) if team.size > 1 else ""
+        shared = checkpoints.quick_hash(stored_state(learner.task)) if team.size > 1 else ""
         complaint = self._watch.complaint(self.fingerprints(), lambda name: self.step == 1 and is_outside(name))
         complaints, hashes = zip(*team.gather((complaint, shared)), strict=True)
         if changed := next(filter(None, complaints), None):

@@ -12,10 +12,10 @@ from cm6.data.items import Datasets
 from cm6.errors import RunFailure, UserError, explain
 from cm6.files import sha256_file
 from cm6.store.checkpoint import Proof
-from cm6.store.folder import CONVERTED_RECORD, EXPORT_CONFIG, EXPORT_WEIGHTS, RunFolder, export_record
+from cm6.store.folder import ADAPTER_WEIGHTS, CONVERTED_RECORD, EXPORT_CONFIG, EXPORT_WEIGHTS, RunFolder, export_record
 from cm6.store.record import lineage
 from cm6.store.results import final_state_sha256
-from cm6.store.weights import CONVERTED_FORMAT, Weights, load_weights
+from cm6.store.weights import CONVERTED_FORMAT, load_weights
 from cm6.tables import printable, table
 from cm6.task import Task
 from cm6.upgrades import why_inexact
@@ -102,7 +102,8 @@ def _export(evidence: Evidence, again: Retraining) -> Finding:
         raise Broken(f"its weights don't have the hash in its {EXPORT_CONFIG}")
     evidence.require_identity(record["identity"], "the export")
     lineage(path, record["identity"])
-    files, step = record.get("files_sha256", {}) | {EXPORT_WEIGHTS: record["safetensors_sha256"]}, record["step"]
+    own = ADAPTER_WEIGHTS if record.get("adapter") else EXPORT_WEIGHTS
+    files, step = record.get("files_sha256", {}) | {own: record["safetensors_sha256"]}, record["step"]
     for name, sha256 in files.items():
         if sha256_file(path / name) != sha256:
             raise Broken(f"{name} has changed since it was exported")
@@ -111,8 +112,10 @@ def _export(evidence: Evidence, again: Retraining) -> Finding:
         return level, tensors
     same = final_state_sha256(tensors) == record["final_state_sha256"]
     if same and converted:
-        expected, _ = builtin.load(builtin.HF_CONVERSION)(Weights(tensors, evidence.identity, step))
-        same = final_state_sha256(expected) == final_state_sha256(safetensors.torch.load_file(path / EXPORT_WEIGHTS))
+        if (trained := again.trained(tensors, step)) is None:
+            return "not checked", "to convert the weights would run the task's code: add --trust-code"
+        expected, _ = builtin.load(builtin.HF_CONVERSION)(trained, own == ADAPTER_WEIGHTS)
+        same = final_state_sha256(expected) == final_state_sha256(safetensors.torch.load_file(path / own))
     if not same:
         raise Broken(f"it doesn't hold the run's weights of step {step:,}")
     unlisted = sorted({file.name for file in path.glob("[!.]*")} - {*files, EXPORT_CONFIG, CONVERTED_RECORD})

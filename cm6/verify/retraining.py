@@ -10,13 +10,13 @@ import cm6
 from cm6.errors import UserError
 from cm6.store.checkpoint import Checkpoint, Proof, snapshot
 from cm6.store.identity import describe, differences
-from cm6.store.record import lineage, pretrained_sha256
+from cm6.store.record import lineage
 from cm6.store.results import final_state_sha256
-from cm6.store.weights import load_weights
-from cm6.task import Task
+from cm6.store.weights import Weights, load_weights
+from cm6.task import Task, stored_state
 from cm6.train.device import known_differences
 from cm6.train.recomputation import Recomputation, recomputation
-from cm6.train.tasks import load_tensors
+from cm6.train.tasks import Trained, load_tensors
 from cm6.train.training import Training
 from cm6.upgrades import corrections_text
 from cm6.verify.written import Broken, CannotCheck, Evidence, Finding, Level
@@ -71,7 +71,8 @@ class Retraining:
     def step_zero(self) -> Finding:
         evidence = self._evidence
         kept, parent = evidence.checkpoint(0), evidence.identity["train"]["init_from"]
-        sha256, whose = parent or pretrained_sha256(evidence.identity, ()), "parent's" if parent else "pretrained"
+        loaded = evidence.identity.get("loaded", {})
+        sha256, whose = parent or loaded.get("weights_sha256"), "parent's" if parent else "pretrained"
         if kept and sha256 and final_state_sha256(kept["model"]) != sha256:
             raise Broken(f"the first weights are not the {whose}" + " ones" * (not parent))
         if self._obstacle:
@@ -157,6 +158,14 @@ class Retraining:
             return "not checked", f"this machine gives other bytes: {describe(changes, 'in the run', 'here')}"
         raise Broken(f"{found}. {known_differences(kept['environment'], Proof.of(kept).circumstances, here, now)}")
 
+    def trained(self, tensors: dict[str, torch.Tensor], step: int) -> Trained | None:
+        """None if that would run code which isn't trusted."""
+        evidence = self._evidence
+        if not (evidence.config.model.built_in or self._task or self._trust_code):
+            return None
+        weights = Weights(tensors, evidence.identity, step, evidence.folder.path)
+        return Trained(evidence.folder.path, self._task, self._trust_code, given=weights)
+
     def weights_at(self, step: int) -> tuple[Level, dict[str, torch.Tensor] | str]:
         """The run's weights, or why they aren't known."""
         evidence = self._evidence
@@ -171,4 +180,4 @@ class Retraining:
             return "not checked", f"step {step:,} is not kept, and {self._obstacle or 'neither is an earlier one'}"
         self._training.restore(start)
         self._again.run_to(step)
-        return "recomputed", snapshot(self._training.learner.task.state_dict())
+        return "recomputed", snapshot(stored_state(self._training.learner.task))

@@ -144,6 +144,10 @@ def test_the_same_input_gives_the_same_curriculum(stored, enter, cm6, release, n
     now, then = (read_manifest(Path("data", folder)).model_dump(exclude={"format"}) for folder in ("again", name))
     then["preparation"].pop("validation_contexts_in_training", None)  # The manifest marks each now.
     then = {key: value for key, value in then.items() if name != "once" or key not in OF_PASSES}
+    if "tokenizer" in then["rows"]:  # It is now stored as transformers builds it, with its config.
+        del then["rows"]["tokenizer"]["sha256"]
+        for one in (now, then):
+            one["dependencies"] = [file for file in one["dependencies"] if not file["path"].startswith("tokenizer")]
     if name in REORDERED:
         assert sorted(schedule(Path("data/again"))["record"]) == sorted(schedule(Path("data", name))["record"])
         del then["schedule_sha256"]

@@ -64,7 +64,7 @@ def saved_tokenizer(folder, kind="bytes"):
     """With what published files often have, and cm6 must turn off."""
     tokenizer = Tokenizer.from_str(tokenizer_of(kind).to_str())
     first = tokenizer.id_to_token(0)
-    tokenizer.post_processor = processors.TemplateProcessing(f"{first} $A", special_tokens=[(first, 0)])
+    tokenizer.post_processor = processors.TemplateProcessing(f"$A {first}", special_tokens=[(first, 0)])
     tokenizer.enable_truncation(4)
     tokenizer.enable_padding(length=500)
     folder.mkdir(exist_ok=True)

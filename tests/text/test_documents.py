@@ -1,6 +1,8 @@
 """`cm6 prepare text`."""
 
+import csv
 import gzip
+import io
 import json
 import random
 import shutil
@@ -13,8 +15,7 @@ import pytest
 import zstandard
 
 from cm6.data.opening import open_curriculum
-from cm6.text import documents as reading
-from cm6.text import tokenizing
+from cm6.text import encoding, records
 from tests.harness import Tamper, contents
 from tests.test_project import without
 from tests.text.corpora import (
@@ -56,8 +57,10 @@ def encoded(documents, kind="bytes"):
     return {one["id"]: [*tokenizer_of(kind).encode(one["text"]).ids, end] for one in documents}
 
 
-def parquet(columns):
-    pyarrow.parquet.write_table(pyarrow.table(columns), sink := pyarrow.BufferOutputStream(), row_group_size=25)
+def parquet(columns, **options):
+    pyarrow.parquet.write_table(
+        pyarrow.table(columns), sink := pyarrow.BufferOutputStream(), row_group_size=25, **options
+    )
     return sink.getvalue().to_pybytes()
 
 
@@ -76,6 +79,13 @@ def test_each_document_keeps_its_id_and_tokens_and_ends_with_the_end_token(prepa
 
 HALF = LINES.index(b"\n", len(LINES) // 2) + 1
 BOM = "\ufeff".encode()
+
+
+def table(delimiter):
+    csv.writer(text := io.StringIO(), delimiter=delimiter).writerows([["id", "text"], *map(dict.values, DOCUMENTS)])
+    return text.getvalue().encode()
+
+
 SAVED = {
     "a byte order mark and CRLF": {"a.jsonl": BOM + LINES.replace(b"\n", b"\r\n")},
     "blank lines, and no last newline": {"a.jsonl": b"\n \n" + LINES.replace(b"\n", b"\n\n").rstrip()},
@@ -85,6 +95,12 @@ SAVED = {
     "gzip members": {"a.json.gz": gzip.compress(LINES[:99]) + gzip.compress(LINES[99:])},
     "zstd frames": {"a.jsonl.zst": zstandard.compress(LINES[:99]) + zstandard.compress(LINES[99:])},
     "parquet": {"a.parquet": parquet({key: [None, *(one[key] for one in DOCUMENTS)] for key in ("text", "id")})},
+    "one array": {"a.json": json.dumps(DOCUMENTS)},
+    "an indented array": {"a.json.gz": gzip.compress(BOM + json.dumps(DOCUMENTS, indent=1).encode())},
+    "a spreadsheet's table": {"a.csv": BOM + table(",") + b",\r\n"},
+    "tabs": {"a.tsv": table("\t")},
+    "end tokens round the texts": {"a.jsonl": jsonl(one | {"text": END + one["text"] + END} for one in DOCUMENTS)},
+    "a table beside the texts": {"in/a.jsonl": LINES, "in/metadata.csv": "a,b"},
     "a folder": {"in/b/a.jsonl": LINES[HALF:], "in/a.jsonl": LINES[:HALF], "in/README.md": "no", "in/._a.jsonl": "\0"},
 }
 
@@ -111,22 +127,35 @@ def test_files_of_one_name_are_told_apart(prepare):
 
 
 BAD = {
-    "it opens an array": ("a.json", json.dumps(DOCUMENTS, indent=2)),
+    "a.json, line 8 is not JSON": ("a.json", "\n".join(json.dumps(DOCUMENTS, indent=2).split("\n")[:8])),
+    "or for conversations use `cm6 prepare chat`": ("a.jsonl", '{"messages": []}'),
     "is no file that ends": ("a.parquet.gz", ""),
     "a.jsonl, line 61 is not JSON": ("a.jsonl", LINES + b'{"text": "cut o'),
-    "a.json, line 1 is no JSON object": ("a.json", json.dumps(DOCUMENTS)),
+    "a.json, line 1 is no JSON object": ("a.json", '["ka"]'),
     "line 2 has no field 'text'. Its fields are: body, url.": ("a.jsonl", '\n{"body": "ka", "url": 1}'),
-    "a.parquet has no field 'text'. Its fields are: body.": ("a.parquet", parquet({"body": ["ka"]})),
-    "a.parquet, row 1: text is a list": ("a.parquet", parquet({"text": [["ka"]]})),
+    "a.parquet, row 1 has no field 'text'. Its fields are: body.": ("a.parquet", parquet({"body": ["ka"]})),
+    "a.parquet, row 1 has a list in text": ("a.parquet", parquet({"text": [["ka"]]})),
     "a.parquet can't be read as Parquet": ("a.parquet", parquet({"text": ["ka"]})[:-9]),
     "a.jsonl, line 2 is not UTF-8": ("a.jsonl", b'{"text": "a"}\n{"text": "\xe9"}'),
-    "line 1 is not UTF-8 text, or has half of a surrogate": ("a.jsonl", r'{"text": "\ud83d"}'),
+    "as Parquet: 'utf-8' codec": ("a.parquet", parquet({"text": [b"\xe9"]})),
     "a.jsonl, line 1 is not UTF-8": ("a.jsonl", jsonl(DOCUMENTS).encode("utf-16")),
     "a.txt, line 3 is not UTF-8": ("a.txt", b"ka\nto\n\xe9"),
     "as UTF-16 does": ("a.txt", "kato".encode("utf-16")),
     "a.jsonl.gz is cut off or damaged": ("a.jsonl.gz", gzip.compress(LINES)[:-30]),
     "a.jsonl.zst is cut off or damaged": ("a.jsonl.zst", zstandard.compress(LINES)[:-30]),
-    "a.csv is no file that ends in .jsonl": ("a.csv", "text\nka"),
+    "a.xls is no file that ends in .jsonl": ("a.xls", "text\nka"),
+    "row 2 has 3 cells under 2 names": ("a.csv", "id,text\n1,ka\n2,to, mi"),
+    "row 1 has a quote out of place": ("a.csv", 'id,text\n1,"ka'),
+    "Its fields are: id;text": ("a.csv", "id;text\n1;ka"),
+    "checksum": (
+        "a.parquet",
+        parquet(
+            {"text": ["kato mira"] * 2, "id": ["a", "b"]},
+            write_page_checksum=True,
+            compression="none",
+            write_statistics=False,
+        ).replace(b"kato", b"kata"),
+    ),
     "has 0 tokens, and one window needs 5": ("a.jsonl", ""),
 }
 
@@ -147,27 +176,28 @@ def test_bad_flags_and_an_endless_line_are_refused(prepare, monkeypatch, tmp_pat
         "--tokenizer=no/such/file.json": "is no file or folder here",
     }.items():
         assert message in prepare({"a.jsonl": LINES}, flag, status=2)
-    monkeypatch.setattr(reading, "MAX_LINE", 20)
+    monkeypatch.setattr(records, "MAX_LINE", 20)
     assert "line 1 has over 20 characters" in prepare({"a.jsonl": LINES}, status=2)
 
 
 def test_a_tokenizer_may_be_a_folder_or_a_name_on_the_hub_and_says_how_a_text_ends(prepare, tmp_path, monkeypatch):
     (model := tmp_path / "cache/models--acme--tiny/snapshots").mkdir(parents=True)
     folder = saved_tokenizer(model / ("a" * 40), "wordpiece").parent
-    (folder / "tokenizer_config.json").write_text('{"eos_token": {"content": "z"}}')
+    (folder / "tokenizer_config.json").write_text('{"eos_token": {"content": "z", "__type": "AddedToken"}}')
+    (folder / "config.json").write_text("{}")
     (model.parent / "refs").mkdir()
     (model.parent / "refs/main").write_text(folder.name)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
     for name in (folder, "acme/tiny"):
         assert prepare({"a.jsonl": LINES}, "--tokenizer", name)["end_token"] == "z"
-        assert (prepare.out / "tokenizer.json").read_bytes() == (folder / "tokenizer.json").read_bytes()
+        assert str(tmp_path) not in (prepare.out / "tokenizer_config.json").read_text()
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_special_tokens_spelling_stays_text(prepare, kind):
     text = f"ka {END} to</s>mi [SEP] ra"
-    prepare({"a.txt": text}, kind=kind)
-    *tokens, end = stored_documents(prepare.out)["a.txt"]
+    prepare({"a.md": text}, kind=kind)
+    *tokens, end = stored_documents(prepare.out)["a.md"]
     assert end not in tokens
     assert kind in ("pieces", "wordpiece") or tokenizer_of(kind).decode(tokens).strip() == text
     assert kind != "pieces" or "to</s>mi" in tokenizer_of(kind).decode(tokens)
@@ -175,8 +205,8 @@ def test_a_special_tokens_spelling_stays_text(prepare, kind):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_long_document_in_pieces_has_the_tokens_of_the_whole_on_any_number_of_workers(prepare, kind, monkeypatch):
-    monkeypatch.setattr(tokenizing, "_PIECE", 200)
-    monkeypatch.setattr(reading, "_PART", 333)
+    monkeypatch.setattr(encoding, "_PIECE", 200)
+    monkeypatch.setattr(records, "_PART", 333)
     text = some_text(random.Random(1), 2000)
     files = {"a.jsonl": LINES, "b.txt": text}
     prepare(files, "--workers=1", kind=kind)
@@ -221,6 +251,36 @@ def test_a_missing_extra_gets_a_line_that_names_it_and_preparing_needs_no_torch(
     for library in ("tokenizers", "pyarrow"):
         (line,) = without([library], "cm6.cli", *command, "--out", tmp_path / "out").stderr.splitlines()
         assert f"needs {library}, from the extra cm6[text]" in line
-    assert without(["torch", "transformers"], "cm6.cli", *command, "--out", tmp_path / "out").returncode == 0
+    assert without(["torch"], "cm6.cli", *command, "--out", tmp_path / "out").returncode == 0
     by_name = without([], "cm6.cli", *command, "--tokenizer=acme/absent", "--out", tmp_path / "other")
     assert (by_name.returncode, "or the hub can't be reached" in by_name.stderr) == (2, True)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_end_tokens_divide_a_text_file_wherever_its_parts_are_cut(prepare, monkeypatch, seed):
+    rng = random.Random(seed)
+    monkeypatch.setattr(records, "_PART", rng.randint(5, 900))
+    text = "".join(one["text"] + rng.choice([END, f"\n{END}\n", f"\n\n{END}\n{END}"]) for one in DOCUMENTS)
+    prepare({"a.txt": text})
+    assert list(stored_documents(prepare.out).values()) == list(encoded(DOCUMENTS).values())
+    lines = np.load(prepare.out / "documents.npy")["line"]
+    assert all(one["text"].split("\n")[0] in text.split("\n")[at - 1] for one, at in zip(DOCUMENTS, lines, strict=True))
+
+
+def test_a_time_is_an_id(prepare):
+    prepare({"a.parquet": parquet({"text": ["kato mira sen"], "id": pyarrow.array([10**18 + 1], "timestamp[ns]")})})
+    assert list(stored_documents(prepare.out)) == ["2001-09-09 01:46:40.000000001"]
+
+
+def test_a_curriculum_in_its_source_folder_is_not_read(prepare, tmp_path):
+    prepare({"in/a.jsonl": LINES})
+    shutil.copytree(prepare.out, tmp_path / "in/earlier")
+    report = prepare({"in/a.jsonl": LINES})
+    assert (report["files"], report["passed_over"]) == (["a.jsonl"], ["earlier"])
+
+
+def test_a_repeat_of_a_folders_validation_is_not_trained_on_and_titles_are_no_splits(prepare):
+    prepare({"in/train.jsonl": LINES, "in/valid/0.jsonl": jsonl(DOCUMENTS[:9])})
+    assert stored_documents(prepare.out) == encoded(DOCUMENTS[9:])
+    stories = {f"stories/{title}.txt": title * 3 for title in ("the-last-train", "a-test", "kato", "mira", "sen")}
+    assert prepare(stories)["documents"] == 5

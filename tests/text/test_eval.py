@@ -132,7 +132,7 @@ def test_the_causal_model_is_a_gpt2_to_transformers(cm6, text_run, text_data, tm
 
 
 def test_only_a_model_of_token_windows_goes_to_transformers(cm6, reference, text_run, tmp_path):
-    assert "is for models of token windows" in cm6("export", reference.path, "--format=hf", status=2)
+    assert "--format hf is for hf" in cm6("export", reference.path, "--format=hf", status=2)
     moved = shutil.copy(text_run.checkpoint(0), tmp_path / "alone.pt")
     assert "--data DIR" in cm6("export", moved, "--format=hf", status=2)
     cm6("export", moved, "--format=hf", "--data", text_run.data)

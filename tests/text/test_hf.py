@@ -16,7 +16,6 @@ from cm6.files import sha256_file
 from cm6.store.checkpoint import read_checkpoint
 from cm6.store.weights import load_weights
 from cm6.text.hf import HuggingFace
-from cm6.text.hf_export import export_hf
 from cm6.train.tasks import load_tensors
 from tests.harness import DEVICES, Run, flip_bit
 from tests.test_project import without
@@ -144,12 +143,11 @@ def test_a_parent_must_be_the_same_model_but_for_its_dropout(corpus, tmp_path):
         load_tensors(tied, load_weights(tmp_path / "parent").tensors)
 
 
-def test_an_export_warns_if_transformers_would_tokenize_otherwise(corpus, tuned, tmp_path, capsys):
+def test_an_export_that_transformers_would_tokenize_otherwise_is_refused(cm6, corpus, tmp_path):
     config = LLAMA.replace("llama", "qwen2, num_key_value_heads: 1, pad_token_id: null")
     run = Run(tmp_path / "run", corpus, (*HF, "train.max_steps=1", f"model.options.config={config}")).train()
-    for one, warned in ((run, True), (tuned, False)):
-        export_hf(one.path, tmp_path / str(warned))
-        assert ("AutoTokenizer" in capsys.readouterr().err) == warned
+    assert "would encode a text otherwise" in cm6("export", run.path, "--format=hf", status=2)
+    assert not (run.path / "hf").exists()
 
 
 def test_from_the_seed_no_token_is_taken_for_padding(corpus):
@@ -219,7 +217,7 @@ def lose(name):
 BERT = "{model_type: bert, hidden_size: 16, num_hidden_layers: 1, num_attention_heads: 2, intermediate_size: 8}"
 REFUSED = {
     "block size is 16, and the model takes 8": ({"n_positions": 8}, None, ()),
-    "tokenizer has 320 tokens, and the model's vocabulary 300": ({"vocab_size": 300}, None, ("pretrained=false",)),
+    "a vocabulary of 320, and the model's is 300": ({"vocab_size": 300}, None, ("pretrained=false",)),
     "is not the one that .* was trained with. Run": ({}, other_tokenizer, ()),
     "is not the one that": ({"eos_token_id": 5}, lose("tokenizer.json"), ()),
     "has no weights for transformer.ln_f.bias": ({}, lose_a_weight, ()),
@@ -263,4 +261,4 @@ def test_code_that_comes_with_a_model_never_runs(corpus, tmp_path):
 
 def test_without_transformers_a_line_names_the_extra(tuned, tmp_path):
     done = without(["transformers"], "cm6.train", *Run(tmp_path / "run", tuned.data, tuned.settings).arguments())
-    assert (done.returncode, "from the extra cm6[hf]" in done.stderr, "Traceback" in done.stderr) == (2, True, False)
+    assert (done.returncode, "from the extra cm6[" in done.stderr, "Traceback" in done.stderr) == (2, True, False)

@@ -1,0 +1,232 @@
+"""Builds a causal language model as transformers would, with LoRA if it is wanted, and with no code from elsewhere."""
+
+import inspect
+import json
+import os
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import Json, JsonValue
+
+from cm6.config.settings import Section
+from cm6.data.manifest import TOKENIZER, RowFormat
+from cm6.errors import UserError, needing_extra
+from cm6.files import read_json
+from cm6.text.codec import Characters
+from cm6.text.published import in_a_line, published_file, published_tokenizer
+from cm6.text.subwords import pieces_sha256, read_tokenizer
+
+# transformers would otherwise run kernels from the hub and from these packages, which know no deterministic mode.
+os.environ["USE_HUB_KERNELS"] = "NO"
+_KERNEL_PACKAGES = "mamba_ssm", "causal_conv1d", "fla"
+for _name in _KERNEL_PACKAGES:
+    sys.modules.setdefault(_name, None)  # type: ignore[arg-type]
+
+with needing_extra("hf"):
+    import transformers
+
+_KERNELS = "eager", "sdpa"  # Any other name may be that of code on the hub.
+_NOT_FOR_LORA = "megatron_config", "megatron_core", "auto_mapping", "alora_invocation_tokens", "layer_replication"
+
+
+class Options(Section):
+    name: str | None = None
+    revision: str | None = None
+    pretrained: bool = True
+    config: dict[str, JsonValue] = {}  # noqa: RUF012
+    lora: dict[str, JsonValue] | None = None
+    gradient_checkpointing: bool = False
+    published: Json[dict[str, Any]] | None = None  # the config.json that a name once gave
+
+    @property
+    def loads_weights(self) -> bool:
+        return bool(self.name) and self.pretrained
+
+
+def published_config(options: Options) -> dict[str, Any]:
+    """Without the fields that could name code, or that say only how it was saved."""
+    if not options.name:
+        return options.published or {}
+    if (path := published_file(options.name, "config.json", options.revision)) is None:
+        raise UserError(f"model.options.name: {options.name} has no config.json, or the hub can't be reached.")
+    if (fields := read_json(path)).get("quantization_config"):
+        raise UserError(f"model.options.name: {options.name} is quantized. Name a model with plain weights.")
+    return _plain(fields)
+
+
+def _plain(fields: dict[str, Any]) -> dict[str, Any]:
+    """`__float__` is how transformers writes an infinity."""
+    dropped = "auto_map", "custom_pipelines", "transformers_version", "torch_dtype", "dtype", "configuration_files"
+    return {
+        name: _plain(value) if isinstance(value, dict) else value
+        for name, value in fields.items()
+        if name == "__float__" or not (name.startswith("_") or name.endswith("_implementation") or name in dropped)
+    }
+
+
+def build_model(published: dict[str, Any], options: Options, data: RowFormat | None) -> Any:
+    """`data` is None for rows that are no tokens of cm6's, of which nothing can be checked."""
+    config = _config(published, options, data)
+    if data:
+        _check_sizes(config.get_text_config(), data)
+        if options.loads_weights:
+            _check_tokenizer(options, config.get_text_config(), data)
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise UserError(f"model.kind: hf takes a causal language model, and {config.model_type} is none.")
+    transformers.logging.disable_progress_bar()  # Each process would draw one, into a log.
+    try:
+        model = _loaded(config, options) if options.loads_weights else _from_the_seed(config)
+        if options.gradient_checkpointing:
+            enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+            enable({"use_reentrant": False})
+        _check_kernels(model)
+        _check_causal(model)
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:
+        name = options.name or config.model_type
+        raise UserError(f"transformers can't build or run {name}: {in_a_line(error)}") from error
+    return model if options.lora is None else _with_lora(model, options.lora)
+
+
+def _config(published: dict[str, Any], options: Options, data: RowFormat | None) -> Any:
+    changes = dict(options.config)
+    kernel = changes.pop("attn_implementation", None)
+    if kernel not in (None, *_KERNELS) or changes != _plain(changes):
+        kernels = " or ".join(_KERNELS)
+        raise UserError(f"model.options.config may name no code or type. Its attn_implementation is {kernels}.")
+    kind = changes.pop("model_type", None) or published.get("model_type")
+    if kind is None and not published:
+        raise UserError("model.kind: hf needs model.options.name, or a model_type in model.options.config.")
+    if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
+        raise UserError(
+            f"transformers {transformers.__version__} has no model_type {kind!r:.60}, and cm6 runs no code that "
+            "comes with a model. Upgrade transformers, or write a task of your own."
+        )
+    fields = ({"vocab_size": data.vocabulary} if data and not published else {}) | published
+    if data and not (published and options.pretrained):
+        start, end = (data.tokenizer.start_token, data.tokenizer.end_token) if data.tokenizer else (None, None)
+        fields |= {"bos_token_id": end if start is None else start, "eos_token_id": end}
+        fields["pad_token_id"] = None  # Its embedding would never learn.
+    names = transformers.CONFIG_MAPPING[kind].attribute_map
+    config = _auto_config(kind, fields | {names.get(name, name): value for name, value in changes.items()}, kernel)
+    plain = _auto_config(config.model_type, published, None)
+    if unknown := [name for name in changes if not hasattr(plain, name)]:
+        raise UserError(f"model.options.config: {kind} has no {unknown[0]!r}. It has: {', '.join(plain.to_dict())}.")
+    return config
+
+
+def _auto_config(kind: str, fields: dict[str, Any], kernel: Any) -> Any:
+    """AutoConfig reads only files. It may choose another class than the one that `kind` names."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(fields | {"model_type": kind}))
+        try:
+            config = transformers.AutoConfig.from_pretrained(
+                folder, trust_remote_code=False, attn_implementation=kernel
+            )
+        except Exception as error:  # Its checks raise types of their own.
+            raise UserError(f"The model's config is refused by transformers: {in_a_line(error)}") from error
+    config.name_or_path = ""
+    return config
+
+
+def longest_of(config: Any) -> int | None:
+    """The most tokens that the model takes, if there is a limit."""
+    places = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+    return places if places and places > 0 else None
+
+
+def _check_sizes(config: Any, data: RowFormat) -> None:
+    largest = data.tokenizer and data.tokenizer.largest_token
+    if (needed := largest + 1 if largest else data.classes) > config.vocab_size:
+        raise UserError(
+            f"The text needs a vocabulary of {needed:,}, and the model's is {config.vocab_size:,}. "
+            "Prepare the text with the model's tokenizer, or from the seed, raise vocab_size in model.options.config."
+        )
+    if (places := longest_of(config)) and places < data.inputs:
+        raise UserError(
+            f"The curriculum's block size is {data.inputs:,}, and the model takes {places:,} tokens at most. "
+            "Prepare it with a lower --block-size."
+        )
+
+
+def _check_tokenizer(options: Options, config: Any, data: RowFormat) -> None:
+    """Of tokens that came with no text, nothing is known. A model with no tokenizer tells only how a text ends."""
+    assert options.name
+    fits = not data.alphabet
+    own = published_tokenizer(options.name, options.revision) if data.alphabet or data.tokenizer else None
+    if own is not None and data.alphabet:
+        fits = own.get_vocab() == Characters(data.alphabet).tokens
+    elif own is not None and data.tokenizer:
+        file = published_file(options.name, TOKENIZER, options.revision)
+        forms = own.backend_tokenizer, *([read_tokenizer(file)] if file else [])
+        fits = any(pieces_sha256(form) == data.tokenizer.pieces_sha256 for form in forms)
+    elif data.tokenizer and (ends := getattr(config, "eos_token_id", None)) is not None:
+        fits = data.tokenizer.end_token in (ends if isinstance(ends, list) else [ends])
+    if not fits:
+        raise UserError(
+            f"The curriculum's tokenizer is not the one that {options.name} was trained with. "
+            "Run `cm6 prepare` with the model's, or set model.options.pretrained=false."
+        )
+
+
+def _from_the_seed(config: Any) -> Any:
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
+
+
+def _loaded(config: Any, options: Options) -> Any:
+    """Frozen weights stay in bf16. In fp16, the gradients that pass through them would round to 0."""
+    assert options.name
+    auto: Any = transformers.AutoModelForCausalLM
+    model, loading = auto.from_pretrained(
+        os.path.expanduser(options.name),  # noqa: PTH111 (it may be a name on the hub)
+        config=config,
+        revision=options.revision,
+        dtype=torch.float32 if options.lora is None else "auto",
+        output_loading_info=True,
+        use_kernels=False,
+        trust_remote_code=False,
+    )
+    if missing := sorted(loading["missing_keys"]):
+        raise UserError(f"{options.name} has no weights for {missing[0]}. Name a whole causal language model.")
+    for weight in model.parameters():  # They may be mapped from the file, at any alignment.
+        weight.data = weight.data.to(torch.float32 if weight.dtype == torch.float16 else weight.dtype, copy=True)
+    return model
+
+
+def _with_lora(model: Any, keywords: dict[str, Any]) -> Any:
+    with needing_extra("hf"):
+        import peft
+
+    if wrong := [
+        name for name in keywords if name in _NOT_FOR_LORA or name not in peft.LoraConfig.__dataclass_fields__
+    ]:
+        raise UserError(f"model.options.lora takes no {wrong[0]!r}. See peft's LoraConfig, such as r and lora_alpha.")
+    if keywords.get("init_lora_weights", True) not in (True, False, "gaussian", "orthogonal"):
+        raise UserError("model.options.lora: init_lora_weights may change no frozen weight. Leave it out.")
+    try:
+        keywords = {"task_type": "CAUSAL_LM", "target_modules": "all-linear"} | keywords
+        model = peft.get_peft_model(model, peft.LoraConfig(**keywords))
+    except Exception as error:  # It raises many types.
+        raise UserError(f"model.options.lora is refused by peft: {in_a_line(error)}") from error
+    for weight in model.parameters():
+        weight.data = weight.data.float() if weight.requires_grad else weight.data
+    return model
+
+
+def _check_kernels(model: Any) -> None:
+    for name in (name for name in _KERNEL_PACKAGES if sys.modules.get(name)):
+        if f'"{name}"' in inspect.getsource(sys.modules[type(model).__module__]):
+            raise UserError(f"This model would use {name}, which is not deterministic. Import cm6.text.hf before it.")
+
+
+@torch.no_grad()
+def _check_causal(model: Any) -> None:
+    """`transformers` also builds encoders such as BERT for this, which would read their targets."""
+    first, second = (model.eval()(torch.tensor([[0, last]]), use_cache=False).logits[0, 0] for last in (0, 1))
+    rounding = 1e-5 if model.dtype == torch.float32 else 0.02 * first.abs().max().item()
+    if not torch.allclose(first, second, rtol=1e-4, atol=rounding):
+        raise UserError(f"{type(model).__name__} sees later tokens, so it is no causal model. Name one that is.")

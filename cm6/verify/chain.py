@@ -38,7 +38,7 @@ def verify(
     folder = RunFolder(run)
     if not (folder.status.exists() or folder.identity.exists()):
         folder.read_status()
-    if export and not any((export / name).exists() for name in (EXPORT_CONFIG, EXPORT_WEIGHTS)):
+    if export and not any((export / name).exists() for name in (EXPORT_CONFIG, EXPORT_WEIGHTS, CONVERTED_RECORD)):
         raise UserError(f"{export} is no export. Name a folder from `cm6 export`.")
     path, datasets = (None, data) if isinstance(data, Datasets) else (data, None)
     evidence = Evidence(folder, path, datasets, export, full, folder.checkpoint_steps())

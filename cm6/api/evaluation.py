@@ -33,7 +33,7 @@ def evaluate(
     datasets: Datasets | None = None,
 ) -> Report:
     """By default on its validation set. It is in fp32, and in the run's micro-batches."""
-    loader, given, parts = _rows_to_score(trained, rows, datasets)
+    loader, given, parts = rows_to_score(trained, rows, datasets)
     if not (count := min(map(len, given.values()))):
         raise UserError("There are no rows to score: name some with --rows." if rows is None else "--rows has none.")
     models = with_other(trained, other)
@@ -56,7 +56,7 @@ def about(models: list[Trained]) -> Report:
     return models[0].about() | ({"other": models[1].about()} if models[1:] else {})
 
 
-def _rows_to_score(trained: Trained, rows: Any, datasets: Datasets | None) -> tuple[Loader, Rows, dict[str, Array]]:
+def rows_to_score(trained: Trained, rows: Any, datasets: Datasets | None) -> tuple[Loader, Rows, dict[str, Array]]:
     """With flags for those that are also scored apart."""
     form, seed, is_path = trained.weights.rows, trained.weights.config.train.seed, isinstance(rows, str | os.PathLike)
     if rows is None:

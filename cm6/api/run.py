@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -11,7 +12,7 @@ import numpy as np
 from cm6.config.loading import load_config
 from cm6.config.settings import Config
 from cm6.data.items import Collate, Datasets
-from cm6.errors import UserError
+from cm6.errors import RunFailure, UserError
 from cm6.files import read_json
 from cm6.report.showings import exposure_columns
 from cm6.store.folder import EXPORT_WEIGHTS, RunFolder, export_record
@@ -20,6 +21,7 @@ from cm6.store.record import open_record, past_of
 from cm6.types import Report, Rows
 
 if TYPE_CHECKING:
+    from cm6.blame.answer import Blame
     from cm6.task import Task
     from cm6.train.tasks import Trained
 
@@ -131,11 +133,38 @@ class Run:
         others, data = [Path(one) for one in placebos], self._datasets or self._data
         return self._call(effect, self.path, Path(branch), others, data, task or self._task, trust_code)
 
+    def blame(
+        self,
+        rows: Any = None,
+        *,
+        task: "type[Task] | str | None" = None,
+        from_step: int = 1,
+        check: int = 8,
+        each: bool = False,
+        disk: float = 20,
+        trust_code: bool = False,
+    ) -> "Blame":
+        """For each `state`, a `forecast` of how much the loss on the rows would rise had it been withheld.
+
+        The rows are by default the validation set. It raises RunFailure if `check` reruns don't bear the forecasts out.
+        """
+        from cm6.api.blaming import about_rows
+        from cm6.blame.answer import answer
+
+        trained = self._trained(task, None, trust_code)
+        question = partial(about_rows, trained=trained, rows=rows, each=each)
+        given = self._call(answer, trained, question, from_step, check, disk, self._datasets)
+        if given.found.failed:
+            failure = RunFailure(given.verdict)
+            vars(failure).update(check=given.found.check, from_step=given.found.holds_from)
+            raise failure
+        return given.arrays(each)
+
     @property
     def _device(self) -> str:
         return "cpu" if self.config.run.device == "cpu" else "auto"
 
-    def _call(self, function: Callable[..., Report], *arguments: Any, **keywords: Any) -> Report:
+    def _call(self, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         from cm6.train.device import in_a_callers_process
 
         with in_a_callers_process(self._device):

@@ -34,7 +34,8 @@ from cm6.types import Array
 _OF_ONE_RUN = "run.deadline=", "run.stop_after_step="
 
 # These decide only which entries and which share of the learning rate each step has.
-_BY_STEP = ("max_steps", "tail", "without", "warmup_steps", "decay", "decay_fraction", "final_lr_fraction")
+_WITHHOLDING = "without", "without_from"
+_BY_STEP = (*_WITHHOLDING, "max_steps", "tail", "warmup_steps", "decay", "decay_fraction", "final_lr_fraction")
 
 
 def branch(
@@ -44,11 +45,15 @@ def branch(
     placebo_seed: int | None = None,
     data: Path | None = None,
     overrides: Sequence[str] = (),
+    from_step: int | None = None,
 ) -> dict[str, Any]:
     """`data` is the branch's curriculum: another, or the parent's own if that has moved."""
     source, new = RunFolder(run), RunFolder(out.resolve())
     source.read_status()
-    before = load_config(source.config)
+    before, overrides = (
+        load_config(source.config),
+        [*overrides, *[f"train.without_from={from_step}"] * (from_step is not None)],
+    )
     config = load_config(source.config, [*_OF_ONE_RUN, *overrides], {"run.data": data} if data else {})
     if config.run.data is None:
         raise UserError("No curriculum is named. Pass --data DIR.")
@@ -61,7 +66,15 @@ def branch(
     if not is_the_parents:
         open_verified(find_curriculum(run, identity, None).folder)
     inherited = parent.curriculum.withheld if config.train.without == before.train.without else None
-    ids = _withheld(withholding(curriculum, inherited), config, without, placebo_seed)
+    if inherited is not None and without and config.train.without_from != before.train.without_from:
+        raise UserError(
+            f"A run has one list, and that of {run} holds from step {before.train.without_from:,}. Branch its parent."
+        )
+    ids = _withheld(
+        withholding(curriculum, inherited, config.train.first_withheld_entry), config, without, placebo_seed
+    )
+    if from_step is not None and ids is None:
+        raise UserError("--from-step says when a list begins to hold. Name that with --without FILE.")
 
     values = {"run.data": config.run.data, "run.dir": new.path, "train.without": None if ids is None else new.without}
     config = load_config(source.config, [*_OF_ONE_RUN, *overrides], values).with_absolute_paths()
@@ -70,7 +83,7 @@ def branch(
         parent_sha256 = config.train.init_from and load_parent(config.train.init_from).sha256
     loaded = identity.get("loaded") if config.model == before.model else None  # Otherwise only a launch can tell.
     own = run_identity(config, curriculum.manifest, ids_sha256(ids), loaded)
-    child = Course(with_parent(own, parent_sha256), withholding(curriculum, ids))
+    child = Course(with_parent(own, parent_sha256), withholding(curriculum, ids, config.train.first_withheld_entry))
     kept = source.checkpoint_steps()
     scheduled = bool(kept and not config.model.built_in and read_checkpoint(source.checkpoint(kept[0]))["schedulers"])
     step, cause = first_difference(parent, child, scheduled)
@@ -96,7 +109,7 @@ def _withheld(curriculum: Curriculum, config: Config, file: Path | None, seed: i
             raise UserError("--placebo stands in for the states of a list. Name that with --without FILE.")
         return curriculum.withheld
     ids = read_ids(file)
-    withholding(curriculum, ids, file)
+    withholding(curriculum, ids, where=file)
     if seed is not None:
         ids = placebo(curriculum, Plan(len(curriculum.schedule), config.train), ids, seed)
     return ids if curriculum.withheld is None else np.union1d(ids, curriculum.withheld)
@@ -179,7 +192,7 @@ def render_branch(report: dict[str, Any]) -> str:
 def from_the_start(first: Course, second: Course, scheduled: bool = False) -> list[str]:
     """The settings by which the two don't even share a step 0. A task's own schedulers may go by any of them."""
     changes = differences(with_defaults(first.identity), with_defaults(second.identity))
-    by_step = tuple(f"train.{name}" for name in (("without",) if scheduled else _BY_STEP))
+    by_step = tuple(f"train.{name}" for name in (_WITHHOLDING if scheduled else _BY_STEP))
     settings = [name for name in changes if name not in by_step and not name.startswith("curriculum.sha256")]
     return settings or (["the number of steps"] if scheduled and first.plan.steps != second.plan.steps else [])
 

@@ -1,27 +1,34 @@
 """What a branch's change did: the paired change in each row's loss, beside that of placebos."""
 
+import math
 from collections.abc import Sequence
+from itertools import combinations
 from pathlib import Path
+from statistics import fmean, stdev
 from typing import Any
 
 import numpy as np
 
+from cm6.branch.placebo import doses
 from cm6.data.items import Datasets
 from cm6.errors import UserError
 from cm6.report.intervals import means
 from cm6.report.page import Page, Part, interval_plot
 from cm6.store.folder import RunFolder
-from cm6.store.identity import describe, differences
+from cm6.store.identity import Identity, describe, differences, with_defaults
 from cm6.store.losses import RowValues
-from cm6.store.record import withheld_by
-from cm6.store.weights import Weights, load_weights
+from cm6.store.record import Record, open_record, withheld_by
+from cm6.store.weights import load_weights
 from cm6.tables import Table
 from cm6.task import Task
 from cm6.train.recomputation import recomputation
 from cm6.train.tasks import load_tensors
 from cm6.types import Array
 
-_SETS = {"withheld": "the withheld states", "validation": "validation"}
+_SETS = {"withheld": "the branch's states", "own": "its own states", "validation": "validation"}
+_FEWEST = 3  # placebos
+# Student's t at 0.9875, by the placebos less 3. Each of two verdicts may be false 2.5% of the time.
+_T = (6.205, 4.177, 3.495, 3.163, 2.969, 2.841, 2.752, 2.685, 2.634, 2.593, 2.560, 2.533, 2.510)
 
 
 def effect(
@@ -32,36 +39,60 @@ def effect(
     task: type[Task] | str | None = None,
     trust_code: bool = False,
 ) -> dict[str, Any]:
-    """Every model is scored on the states that `branch` withholds, and on `run`'s validation set."""
-    weights = [_final_weights(path) for path in (run, branch, *placebos)]
-    for other in weights[1:]:
-        if changes := differences({"model": weights[0].identity["model"]}, {"model": other.identity["model"]}):
-            raise UserError(f"{other.path} is no branch of {run}: {describe(changes, 'in the run', 'there')}.")
-    own, listed = (withheld_by(RunFolder(one.path), one.identity) for one in weights[:2])
-    ids = np.empty(0, np.int64) if listed is None else np.setdiff1d(listed, () if own is None else own)
+    """Each is scored on the states that `branch` withholds, on those that it withholds itself, and on validation."""
+    paths = run, branch, *placebos
+    already, *lists = (withheld_by(RunFolder(path), _comparable(path, run)) for path in paths)
+    lists = [
+        np.setdiff1d(np.empty(0, np.int64) if one is None else one, () if already is None else already) for one in lists
+    ]
     with recomputation(RunFolder(run), data, task, trust_code, device="auto") as again:
         training, curriculum = again.training, again.training.setup.curriculum
-        if len(ids) and ids[-1] >= curriculum.states:
-            raise UserError(f"{branch} withholds states that the curriculum of {run} lacks.")
+        _require_placebos(open_record(branch, curriculum.folder), lists, placebos)
         held_out = curriculum.held_out()[0]
-        sets = {"withheld": curriculum.rows(ids, np.zeros(len(ids), np.uint16)), "validation": held_out}
-        groups = {"withheld": curriculum.groups(ids), "validation": np.arange(min(map(len, held_out.values())))}
-        losses = []
-        for one in weights:
-            load_tensors(training.learner.task, one.tensors)
-            losses.append({name: training.validator.score_rows(rows) for name, rows in sets.items()})
-    changed = [
-        {"run": str(one.path)} | {name: _change(losses[0][name], after[name], groups[name]) for name in sets}
-        for one, after in zip(weights[1:], losses[1:], strict=True)
-    ]
-    return changed[0] | {"parent": str(run), "placebos": changed[1:], "verdict": _verdict(*changed)}
+
+        def scored(path: Path, ids: Array | None) -> RowValues:
+            load_tensors(training.learner.task, load_weights(path).tensors)
+            return training.validator.score_rows(
+                held_out if ids is None else curriculum.rows(ids, np.zeros(len(ids), np.uint16))
+            )
+
+        shared, changed = {"withheld": scored(run, lists[0]), "validation": scored(run, None)}, []
+        for path, own in zip(paths[1:], lists, strict=True):
+            before, changes = shared | {"own": scored(run, own)}, dict[str, Any](run=str(path))
+            for name, ids in (("withheld", lists[0]), ("own", own), ("validation", None)):
+                groups = np.arange(len(before[name])) if ids is None else curriculum.groups(ids)
+                changes[name] = _change(before[name], scored(path, ids), groups)
+            changed.append(changes)
+    return changed[0] | {"parent": str(run), "placebos": changed[1:]} | judged(changed, lists)
 
 
-def _final_weights(path: Path) -> Weights:
+def _comparable(path: Path, run: Path) -> Identity:
+    """Its identity, if it differs from the run in nothing but what it withholds."""
     if not RunFolder(path).results.exists():
         state = RunFolder(path).read_status()["state"]
         raise UserError(f"{path} has not ended: it is {state}. Train it with --config {RunFolder(path).config}.")
-    return load_weights(path)
+    ours, theirs = (RunFolder(one).read_results() for one in (run, path))
+    first, second = (with_defaults(one["identity"]) | {"steps": one["steps"]} for one in (ours, theirs))
+    if changes := {
+        name: pair for name, pair in differences(first, second).items() if not name.startswith("train.without")
+    }:
+        raise UserError(
+            f"{path} is no branch of {run} that only withholds: {describe(changes, 'in the run', 'there')}."
+        )
+    return theirs["identity"]
+
+
+def _require_placebos(branch: Record, lists: Sequence[Any], placebos: Sequence[Path]) -> None:
+    dose, firsts = doses(branch.curriculum, branch.plan)
+    wanted, *others = (np.sort(dose[ids][firsts[ids] < branch.plan.schedule_entries]) for ids in lists)
+    if not len(wanted):
+        raise UserError(f"{branch.folder.path} withholds nothing that its parent was fed, so it has no effect.")
+    for path, found in zip(placebos, others, strict=True):
+        first = open_record(path, branch.curriculum.folder).settings.without_from
+        if first != branch.settings.without_from or not np.array_equal(found, wanted):
+            raise UserError(
+                f"{path} withholds other showings or parts than the branch. Make it with `cm6 branch --placebo`."
+            )
 
 
 def _change(before: RowValues, after: RowValues, groups: Array) -> dict[str, Any] | None:
@@ -78,21 +109,27 @@ def _change(before: RowValues, after: RowValues, groups: Array) -> dict[str, Any
     }
 
 
-def _verdict(branch: dict[str, Any], *placebos: dict[str, Any]) -> str:
-    name = "withheld" if branch["withheld"] else "validation"
-    if not placebos or not branch[name]:
-        return (
-            "With no placebo, this can't be told from drift: any change sends training down another path. "
-            "Make some with `cm6 branch --placebo SEED`."
+def judged(changed: Sequence[dict[str, Any]], lists: Sequence[Any]) -> dict[str, Any]:
+    """Any run drifts, and is worse on what it lacked. So the branch, the first, must differ as no placebo would."""
+    found: dict[str, Any] = {"beyond_placebos": {}}
+    shared = max((len(np.intersect1d(a, b)) / len(a) for a, b in combinations(lists, 2)), default=0)
+    if (count := len(changed) - 1) < _FEWEST or shared > 0.5:
+        lack = (
+            f"two of these runs share {shared:.0%} of their states"
+            if shared > 0.5
+            else f"that takes {_FEWEST} placebos or more"
         )
-    drift = [placebo[name]["mean_change"] for placebo in placebos]
-    low, high = branch[name]["interval"] or [branch[name]["mean_change"]] * 2
-    apart = low > max(0, *drift) or high < min(0, *drift)
-    return (
-        f"On the {name} states, the placebos change the loss by {min(drift):+.4f} to {max(drift):+.4f}. "
-        f"The branch's {'interval' if branch[name]['interval'] else 'change'} "
-        + ("lies beyond all of them." if apart else "doesn't lie beyond them and 0, so it may be drift.")
-    )
+        return found | {"verdict": f"Can't tell this from drift: {lack}. Make some with `cm6 branch --placebo SEED`."}
+    sentences = []
+    for name in (name for name in ("own", "validation") if all(one[name] for one in changed)):
+        ours, *drift = (one[name]["mean_change"] for one in changed)
+        reach = _T[min(count - _FEWEST, len(_T) - 1)] * stdev(drift) * math.sqrt(1 + 1 / count)
+        beyond = found["beyond_placebos"][name] = abs(ours - fmean(drift)) > reach
+        sentences.append(
+            f"On {_SETS[name]}, one more placebo would change the loss by {fmean(drift) - reach:+.4f} to "
+            f"{fmean(drift) + reach:+.4f}. The branch's {ours:+.4f} {'lies beyond that' if beyond else 'may be drift'}."
+        )
+    return found | {"verdict": " ".join(sentences)}
 
 
 def render_effect(report: dict[str, Any]) -> Page:
@@ -107,7 +144,7 @@ def render_effect(report: dict[str, Any]) -> Page:
     plots = [
         interval_plot(
             f"Change in loss on {title}",
-            [(Path(run["run"]).name, run[name]["mean_change"], run[name]["interval"]) for run in runs],
+            [(Path(run["run"]).name, run[name]["mean_change"], run[name]["interval"]) for run in runs if run[name]],
         )
         for name, title in sets.items()
     ]
@@ -117,6 +154,8 @@ def render_effect(report: dict[str, Any]) -> Page:
     return Page(title, [*parts, groups + report["verdict"]])
 
 
-def _change_text(change: dict[str, Any]) -> str:
+def _change_text(change: dict[str, Any] | None) -> str:
+    if change is None:
+        return ""
     ends = " to ".join(f"{end:+.4f}" for end in change["interval"] or ()) or "one group, so no interval"
     return f"{change['mean_change']:+.4f} ({ends})"

@@ -1,4 +1,4 @@
-"""Other states to withhold, as many and from the same steps."""
+"""Other states to withhold: as many, from the same parts, shown as often, and first shown at about the same steps."""
 
 import numpy as np
 
@@ -8,23 +8,33 @@ from cm6.errors import UserError
 from cm6.hashing import mix
 from cm6.types import Array
 
+_CHUNK = 1 << 20
+_LEAST_CHOICE = 8  # entries that count as one step, so that two seeds can choose otherwise
+
+
+def doses(curriculum: Curriculum, plan: Plan) -> tuple[Array, Array]:
+    """For each state, a number for its part and how often withholding it would act, and the first entry where."""
+    counts, firsts = np.zeros(curriculum.states, np.int64), np.full(curriculum.states, plan.schedule_entries)
+    for start in range(curriculum.withheld_from, end := plan.cursor(plan.steps), _CHUNK):
+        ids = curriculum.schedule["record"][start : min(start + _CHUNK, end)].astype(np.int64)
+        np.add.at(counts, ids, 1)
+        np.minimum.at(firsts, ids, start + np.arange(len(ids)))
+    starts = [first for first, _ in curriculum.leaves()]
+    return counts * len(starts) + np.searchsorted(starts, np.arange(curriculum.states), "right") - 1, firsts
+
 
 def placebo(curriculum: Curriculum, plan: Plan, ids: Array, seed: int) -> Array:
-    """A state is from the step that first shows it. What a step lacks in others, the next makes up."""
-    met, listed = np.zeros((2, curriculum.states), bool)
-    listed[ids] = True
-    if curriculum.withheld is not None:
-        met[curriculum.withheld] = True
-    chosen, owed = [np.empty(0, np.int64)], 0
-    for step in range(1, plan.steps + 1):
-        shown = np.unique(curriculum.schedule["record"][plan.cursor(step - 1) : plan.cursor(step)]).astype(np.int64)
-        new = shown[~met[shown]]
-        met[new] = True
-        owed += int(listed[new].sum())
-        if owed:
-            others = new[~listed[new]]
-            chosen.append(others[mix(others, mix(np.array([seed]))).argsort()[:owed]])
-            owed -= len(chosen[-1])
-    if owed:
-        raise UserError(f"--placebo: the steps of those states lack {owed:,} others to withhold instead. List fewer.")
+    """What a step lacks in others, its neighbours make up."""
+    (dose, firsts), chosen = doses(curriculum, plan), [np.empty(0, np.int64)]
+    steps = firsts // (plan.step_size * -(-_LEAST_CHOICE // plan.step_size))
+    taken = np.union1d(ids, ids if curriculum.withheld is None else curriculum.withheld)
+    ids = ids if curriculum.withheld is None else np.setdiff1d(ids, curriculum.withheld)
+    for own in np.unique(dose[ids][firsts[ids] < plan.schedule_entries]):
+        wanted, others = np.sort(steps[ids[dose[ids] == own]]), np.setdiff1d(np.flatnonzero(dose == own), taken)
+        if (spare := len(others) - len(wanted)) < 0:
+            raise UserError(
+                f"--placebo: those states lack {-spare:,} others to withhold that are as often shown. List fewer."
+            )
+        others, ranks = others[np.lexsort((mix(others, mix(np.array([seed]))), steps[others]))], np.arange(len(wanted))
+        chosen.append(others[np.maximum.accumulate(steps[others].searchsorted(wanted) - ranks).clip(max=spare) + ranks])
     return np.sort(np.concatenate(chosen))

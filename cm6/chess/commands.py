@@ -13,7 +13,7 @@ from cm6.chess.prepare.recipe import LAYOUTS, READERS, SPEEDS, Filters, Recipe
 from cm6.chess.readers.tally import unread_lines
 from cm6.chess.schedule import SHUFFLES, THEORY_LAYOUTS
 from cm6.cli.declaring import Answer, Command, Commands, Flags, preparing, reporting
-from cm6.cli.engine import tracing
+from cm6.cli.engine import blaming, tracing
 from cm6.errors import UserError
 from cm6.tables import Cell, table
 
@@ -29,6 +29,13 @@ def add_commands(commands: Commands) -> None:
     trace.flag("--encoding NAME", "of the games", "utf-8")
     trace.way(lambda flags: flags.has("fen"), tracing("cm6.chess.queries:trace_position"))
     trace.way(lambda flags: flags.has("games"), tracing("cm6.chess.queries:trace_games"))
+
+    blame = commands.blame
+    blame.section("in chess")
+    blame.flag("--games FILE...", "the loss on the moves of these")
+    blame.flag("--last-move", "on only the last move of each")
+    blame.flag("--encoding NAME", "of the games", "utf-8")
+    blame.way(lambda flags: flags.has("games"), blaming("cm6.chess.blaming:about_games"))
 
     uci = commands.new("uci", "play chess as a UCI engine", _uci, reports=False)
     uci.flag("model RUN", "a run, one checkpoint, or the folder of an export")

@@ -106,6 +106,7 @@ class Commands:
     trace: Command
     eval: Command
     export: Command
+    blame: Command
 
 
 class Flags:

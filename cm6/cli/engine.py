@@ -17,7 +17,7 @@ def engine_commands(group: Any) -> Commands:
     _add_curricula(new, prepare)
     _add_checks(new)
     _add_experiments(new)
-    return Commands(new, prepare, _add_trace(new), _add_eval(new), _add_export(new))
+    return Commands(new, prepare, _add_trace(new), _add_eval(new), _add_export(new), _add_blame(new))
 
 
 def _add_curricula(new: New, prepare: New) -> None:
@@ -76,6 +76,7 @@ def _add_experiments(new: New) -> None:
     branch.flag("run RUN")
     branch.flag("--out NEW", "the new run's folder", required=True)
     branch.flag("--without FILE", "ids of states to withhold, or a trace's CSV")
+    branch.flag("--from-step STEP", "withhold them only from this step on")
     branch.flag("--placebo SEED", "withhold as many others instead", dest="placebo_seed")
     branch.flag("--data DIR", "the branch's curriculum, such as a longer mix")
     branch.flag("--set KEY=VALUE", "change a setting", [], action="append", dest="overrides")
@@ -106,6 +107,30 @@ def tracing(query: str | None) -> Callable[[Flags], Answer]:
         if sum(map(bool, (query, flags.has("step"), flags.has("state")))) > 1:
             raise UserError("A trace takes one query. Leave the others out.")
         return flags.call("cm6.report.trace:trace", query=query and flags.bound(query))
+
+    return answer
+
+
+def _add_blame(new: New) -> Command:
+    about = "name the training data behind a loss, by default that on the validation set"
+    blame = new("blame", about, blaming("cm6.api.blaming:about_rows"))
+    blame.flag("model RUN")
+    blame.run_flags(code=True)
+    blame.flag("--rows SOURCE", "arrays like those of training, as an .npz or a folder of .npy files")
+    blame.flag("--from-step STEP", "ask only about this step and the later ones", 1)
+    blame.flag("--check N", "reruns that test the answer", 8)
+    blame.flag("--top N", "states to list (default: 10 at each end, or with --csv all)")
+    blame.flag("--csv", "print state and forecast, the most harmful first")
+    blame.flag("--disk NUMBER", "GB that it may fill in RUN/blame; with fewer, it replays more", 20)
+    blame.page_flag("blame.html")
+    return blame
+
+
+def blaming(question: str) -> Callable[[Flags], Answer]:
+    def answer(flags: Flags) -> Answer:
+        if flags["csv"] and (flags["json"] or flags["html"]):
+            raise UserError("--csv can't go with --json or --html. Ask twice: the answer is kept.")
+        return flags.call("cm6.blame.answer:blame", question=flags.bound(question))
 
     return answer
 

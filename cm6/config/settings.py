@@ -154,6 +154,7 @@ class UpdateSettings(Section):
     muon_lr: Rate = 0.02
     beta1: BelowOne = 0.9
     beta2: BelowOne = 0.95
+    adam_epsilon: Rate = 1e-8
     muon_momentum: BelowOne = 0.95
     weight_decay: Annotated[float, Field(ge=0, le=1e6)] = 0.01
     warmup_steps: Natural = 20
@@ -164,7 +165,7 @@ class UpdateSettings(Section):
 
 
 class TrainSettings(UpdateSettings, BatchSettings):
-    listed_if_set = {"cuda_graphs", "without", "patience"}
+    listed_if_set = {"cuda_graphs", "without", "without_from", "patience", "adam_epsilon"}
 
     seed: Natural = 0
     precision: Literal["auto", "bf16", "fp32"] = "fp32"
@@ -173,7 +174,12 @@ class TrainSettings(UpdateSettings, BatchSettings):
     threads: Annotated[Count, Field(le=512)] = 1
     init_from: Location | None = None
     without: Location | None = None
+    without_from: Count = 1
     patience: Count | None = None
+
+    @property
+    def first_withheld_entry(self) -> int:
+        return (self.without_from - 1) * self.lanes * self.micro_batch
 
     @model_validator(mode="after")
     def _graphs_come_from_the_compiler(self) -> Self:

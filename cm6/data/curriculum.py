@@ -3,7 +3,7 @@
 import base64
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -48,6 +48,7 @@ class Curriculum(ABC):
     manifest: Manifest
     schedule: Array
     withheld: Array | None = field(default=None, kw_only=True)  # a run's train.without, as sorted ids
+    withheld_from: int = field(default=0, kw_only=True)  # the first entry for which that holds
 
     cell_axes: ClassVar[str] = ""  # what a cell's name is made of
     cell_names: ClassVar[dict[str, str]] = {"all": ""}  # each with its meaning
@@ -61,7 +62,7 @@ class Curriculum(ABC):
 
     @classmethod
     def of(cls, folder: Path, manifest: Manifest, schedule: Array, stored: Rows) -> Self:
-        return cls(folder, manifest, schedule, **stored)
+        return cls(folder, manifest, schedule, **stored)  # type: ignore[arg-type]
 
     @abstractmethod
     def rows(self, ids: Array, ties: Array) -> Rows:
@@ -126,10 +127,11 @@ class Curriculum(ABC):
             rows, parts = ({name: array[~left_out] for name, array in some.items()} for some in (rows, parts))
         return rows, parts
 
-    def is_withheld(self, ids: Array) -> Array:
+    def is_withheld(self, ids: Array, entries: Array) -> Array:
         if self.withheld is None or not len(self.withheld):
             return np.zeros(ids.shape, bool)
-        return self.withheld.take(self.withheld.searchsorted(ids), mode="clip") == ids
+        listed = self.withheld.take(self.withheld.searchsorted(ids), mode="clip") == ids
+        return listed & (entries >= self.withheld_from)
 
     @cached_property
     def blank_row(self) -> Rows:
@@ -151,6 +153,13 @@ class Curriculum(ABC):
     def groups(self, ids: Array) -> Array:
         """One number for the states that are not independent, such as those of a game."""
         return ids
+
+    def sums_by_source(self, values: Array) -> tuple[Array, Callable[[int], dict[str, Any]]] | None:
+        """Of a value for each state, by document or game, and a function for each one's origin. None if it has none."""
+        if not {"document", "game"} & set(self.describe(0, 0)["origin"]):
+            return None
+        _, firsts, which = np.unique(self.groups(np.arange(self.states)), return_index=True, return_inverse=True)
+        return np.bincount(which, values), lambda index: self.describe(int(firsts[index]), 0)["origin"]
 
     def fingerprints(self, rows: Rows) -> Array:
         """A hash of each row, by which it is known in another curriculum."""

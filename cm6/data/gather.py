@@ -28,7 +28,7 @@ def fed_entries(curriculum: Curriculum, indexes: Array) -> Array:
     """The ids, which may be EMPTY or WITHHELD, and the ties, as one array."""
     entries = take(curriculum.schedule, np.maximum(indexes, 0))
     ids = entries["record"].astype(np.int64)
-    ids = np.where(indexes == EMPTY, EMPTY, np.where(curriculum.is_withheld(ids), WITHHELD, ids))
+    ids = np.where(indexes == EMPTY, EMPTY, np.where(curriculum.is_withheld(ids, indexes), WITHHELD, ids))
     return np.stack([ids, np.where(ids < 0, 0, entries["tie"])])
 
 

@@ -54,9 +54,11 @@ def ids_sha256(ids: Array | None) -> str | None:
     return None if ids is None else hashlib.sha256(ids_text(ids)).hexdigest()
 
 
-def withholding(curriculum: Curriculum, ids: Array | None, where: object = "train.without") -> Curriculum:
+def withholding(
+    curriculum: Curriculum, ids: Array | None, first_entry: int = 0, where: object = "train.without"
+) -> Curriculum:
     if ids is not None and len(ids) and ids[-1] >= curriculum.states:
         raise UserError(f"{where} has the id {ids[-1]}, and the curriculum's last is {curriculum.states - 1}.")
     if ids is not None and len(ids) == curriculum.states:
         raise UserError(f"{where} has every state of the curriculum, which leaves nothing to train on.")
-    return replace(curriculum, withheld=ids)
+    return replace(curriculum, withheld=ids, withheld_from=first_entry)

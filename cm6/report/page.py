@@ -118,6 +118,20 @@ def interval_plot(title: str, rows: Sequence[tuple[str, float, Sequence[float] |
     return _half(title, bottom + 24, marks)
 
 
+def scatter_plot(title: str, xs: Sequence[float], ys: Sequence[float]) -> Markup:
+    """On one scale, with the line on which the two would be equal."""
+    if not xs:
+        return Markup()
+    reach = 1.1 * max(map(abs, (*xs, *ys))) or 1
+    x, y = _Axis(-reach, reach, 64, 520 - _MARGIN), _Axis(-reach, reach, _BOTTOM, _TOP)
+    marks = [f'<path class="zero" d="M{x.start} {y.start}L{x.end} {y.end}"/>']
+    for tick in x.ticks():
+        marks.append(f'<path class="grid" d="M{x.start} {y.at(tick)}H{x.end}M{x.at(tick)} {_TOP}V{_BOTTOM}"/>')
+        marks += [_text(x.start - 6, y.at(tick) + 4, f"{tick:g}", "end"), _text(x.at(tick), _BOTTOM + 16, f"{tick:g}")]
+    dots = "".join(f'<circle cx="{x.at(a)}" cy="{y.at(b)}" r="4"/>' for a, b in zip(xs, ys, strict=True))
+    return _half(title, 296, [*marks, f'<g class="line0">{dots}</g>', _text(280, _BOTTOM + 34, "forecast")])
+
+
 def timeline(entries: int, windows: Mapping[str, Span], cursor: int | None) -> Markup:
     """The whole schedule as a bar, with its named windows and, for a run, how far it has come."""
     x = _Axis(0, entries, _MARGIN, 1040 - _MARGIN)

@@ -48,7 +48,8 @@ def csv_chunks(record: Record, entries: Array) -> Iterator[str]:
 def describe_entries(record: Record, entries: Array) -> list[Showing]:
     """An entry past the end of the plan has no step or lane, and one that is still to come has no loss."""
     columns = entries, record.curriculum.schedule["tie"][entries], *exposure_columns(record, entries).values()
-    withheld, passes = record.curriculum.is_withheld(columns[4]), record.curriculum.passes_of(*columns[4:6])
+    withheld = record.curriculum.is_withheld(columns[4], entries)
+    passes = record.curriculum.passes_of(*columns[4:6])
     rows = zip(*(column.tolist() for column in columns), strict=True)
     return [
         record.curriculum.describe(state, tie)

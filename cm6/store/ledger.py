@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from cm6.data.curriculum import Curriculum
+from cm6.data.gather import fed_entries
 from cm6.data.plan import WITHHELD
 from cm6.errors import RunFailure, UserError
 from cm6.types import Array
@@ -135,9 +136,7 @@ class Ledger:
 
     def _follow_schedule(self, cursor: int) -> None:
         for start in range(self._scheduled.entries, cursor, _CHUNK):
-            entries = self._curriculum.schedule[start : min(start + _CHUNK, cursor)]
-            ids = entries["record"].astype(np.int64)
-            self._scheduled.add(np.where(self._curriculum.is_withheld(ids), WITHHELD, ids), entries["tie"])
+            self._scheduled.add(*fed_entries(self._curriculum, np.arange(start, min(start + _CHUNK, cursor))))
 
     def _summary(self) -> dict[str, Any]:
         return self.totals() | {

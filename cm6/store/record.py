@@ -52,7 +52,8 @@ class Record(Course):
 
     @classmethod
     def of(cls, folder: RunFolder, identity: Identity, curriculum: Curriculum, step: int) -> Self:
-        return cls(identity, withholding(curriculum, withheld_by(folder, identity)), folder, step)
+        first = understood(TrainSettings, identity["train"]).first_withheld_entry
+        return cls(identity, withholding(curriculum, withheld_by(folder, identity), first), folder, step)
 
     @property
     def cursor(self) -> int:

@@ -1,7 +1,7 @@
 """The subcommands of text, and its flags for the engine's."""
 
 from cm6.cli.declaring import Command, Commands, Flags, preparing, render_counts, reporting
-from cm6.cli.engine import tracing
+from cm6.cli.engine import blaming, tracing
 from cm6.tables import printable
 from cm6.text import windows
 from cm6.text.token_files import DTYPES
@@ -33,6 +33,16 @@ def add_commands(commands: Commands) -> None:
     score.flag("--by-token", "also give each token's loss")
     answer = reporting("cm6.text.scoring:score_documents", "cm6.text.scoring:render_scores")
     score.way(lambda flags: flags.has("documents"), answer)
+
+    blame = commands.blame
+    blame.section("in text")
+    blame.flag("--text TEXT", "the loss on this")
+    blame.flag("--prompt TEXT", "that it follows, or after training on chat, answers")
+    blame.flag("--documents FILE...", _DOCUMENTS)
+    _add_fields(blame)
+    _add_pair(blame)
+    blame.way(lambda flags: flags.has("text"), blaming("cm6.text.blaming:about_text"))
+    blame.way(lambda flags: flags.has("documents"), blaming("cm6.text.blaming:about_documents"))
 
     commands.export.flag("--format", "hf is for transformers", "cm6", choices=("cm6", "hf"))
     commands.export.flag("--adapter", "with --format hf, only the LoRA adapter, for peft")

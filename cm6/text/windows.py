@@ -1,6 +1,7 @@
 """A stream of tokens as states, each a window with the tokens one place later as its targets, and its documents."""
 
 from bisect import bisect_right
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -206,6 +207,15 @@ class Corpus(Windows):
         """The document in which a window starts. A long one is several, as a stream with no documents is."""
         ends, starts = self.sides[0].table["end"].astype(np.int64), ids * self.stride
         return starts - (starts - np.append(0, ends)[ends.searchsorted(starts, "right")]) % self.stretch
+
+    def sums_by_source(self, values: Array) -> tuple[Array, Callable[[int], dict[str, Any]]]:
+        """A window's value is shared among its targets."""
+        edges, block = np.append(0, self.sides[0].table["end"].astype(np.int64)), self.manifest.rows.inputs
+        starts = 1 + np.arange(self.states) * self.stride
+        places, which = np.unique([starts, starts + block], return_inverse=True)
+        slopes = np.bincount(which.ravel(), np.append(values, -values) / block).cumsum()
+        totals = np.interp(edges, places, np.append(0, (slopes[:-1] * np.diff(places)).cumsum()))
+        return np.diff(totals), lambda index: self.place_of(int(edges[index]))
 
     def place_of(self, token: int, side: int = 0) -> dict[str, Any]:
         return self.sides[side].place_of(token)

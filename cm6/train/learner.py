@@ -58,7 +58,7 @@ class Learner:
     def __init__(self, scorer: Scorer, traits: Traits, settings: PlannedSettings, hardware: Hardware, team: Team):
         self.task, self.device, self.lanes = scorer.task, hardware.device, team.own_lanes(settings.lanes)
         self.random_states = [seeded_state(settings.seed, lane, self.device) for lane in self.lanes]
-        self.buffers = Buffers(self.task)
+        self.buffers, self.unused = Buffers(self.task), list[nn.Parameter]()  # The second are those of the last step.
         self._no_values = torch.empty(traits.columns, 0, dtype=torch.float32, device=self.device)
         self._traits, self._team, self._seed, self._cuda_graphs = traits, team, settings.seed, settings.cuda_graphs
 
@@ -93,12 +93,17 @@ class Learner:
         # Handing a backward pass over to a GPU's thread takes time.
         with refusing_collectives(but=self._group), torch.autograd.set_multithreading_enabled(False):
             values, used = self._run_lanes(batch, marks, buffers)
-        if (total := self._lane.tally.grad) is not None:
+        if (total := self.total_weight) is not None:
             self._divide_by_weights(total, batch.fed_rows)
-        unused = self._agree(buffers, used)
+        unused = self.unused = self._agree(buffers, used)
         midway()
         norm = self._update(batch.step, lr_scale, unused)
         return Outcome(batch.fed, torch.cat(values, 1) if values[1:] else values[0], norm, bool(unused))
+
+    @property
+    def total_weight(self) -> Tensor | None:
+        """The step's Σ weight, if the task has weights."""
+        return self._lane.tally.grad
 
     def _run_lanes(self, batch: Batch, marks: Tensor | None, buffers: StepBuffers) -> tuple[list[Tensor], list[bool]]:
         """Return each lane's values, and which parameters this process's lanes have used."""

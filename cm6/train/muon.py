@@ -18,8 +18,8 @@ from cm6.torch_private import add_each, copy_into, mark_static, scale_each
 
 Compiler = Callable[[Any], Any]
 
-_ROUNDS = 5
-_A, _B, _C = 3.4445, -4.775, 2.0315  # A round takes each singular value s to A·s + B·s³ + C·s⁵.
+ROUNDS = 5
+COEFFICIENTS = _A, _B, _C = 3.4445, -4.775, 2.0315  # A round takes each singular value s to A·s + B·s³ + C·s⁵.
 
 
 class BatchedMuon(Optimizer):
@@ -112,10 +112,10 @@ def orthogonalize(stacks: Sequence[Tensor]) -> list[Tensor]:
     stacks = [x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=1e-7) for x in stacks]
     # All rounds from one Gram matrix take two thirds of the arithmetic, but magnify its rounding errors by A¹⁰.
     # fp32 bears that. bf16 would not, nor would the TF32 that a GPU may put in its place.
-    at_once = _ROUNDS if stacks[0].is_cpu and stacks[0].dtype == torch.float32 else 1
+    at_once = ROUNDS if stacks[0].is_cpu and stacks[0].dtype == torch.float32 else 1
     for side in sorted({min(x.shape[1:]) for x in stacks}):
         alike = [index for index, x in enumerate(stacks) if min(x.shape[1:]) == side]
-        for _ in range(_ROUNDS // at_once):
+        for _ in range(ROUNDS // at_once):
             factors = _factor(torch.cat([_gram(stacks[index]) for index in alike]), at_once)
             for index, factor_NSS in zip(alike, factors.split([len(stacks[index]) for index in alike]), strict=True):
                 x_NRC = stacks[index]

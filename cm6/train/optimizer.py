@@ -42,9 +42,7 @@ class Update:
 
     def __call__(self, lr_scale: float, unused: Sequence[nn.Parameter] = ()) -> Tensor:
         """Return the gradient's norm before clipping. `unused` come with a gradient of zeros, and don't move."""
-        for group, peak in self._unscheduled_groups():
-            group["lr"] = lr_scale * peak
-        self.rates = {name: optimizer.param_groups[0]["lr"] for name, optimizer in self.optimizers.items()}
+        self.set_rates(lr_scale)
         if self._batched:
             norm = self._batched.step([weight.grad for weight in self._others if weight.grad is not None], unused)
         else:
@@ -57,6 +55,11 @@ class Update:
         for scheduler in self._schedulers.values():
             scheduler.step()
         return norm
+
+    def set_rates(self, lr_scale: float) -> None:
+        for group, peak in self._unscheduled_groups():
+            group["lr"] = lr_scale * peak
+        self.rates = {name: optimizer.param_groups[0]["lr"] for name, optimizer in self.optimizers.items()}
 
     def _unscheduled_groups(self) -> Iterator[tuple[dict[str, Any], float]]:
         """Each with its peak, if it is cm6 that sets the rates."""
@@ -212,7 +215,8 @@ def _standard(
     ]
     if groups:
         fused = all(weight.is_floating_point() for weight in rest)
-        optimizers["adamw"] = torch.optim.AdamW(groups, settings.lr, (settings.beta1, settings.beta2), fused=fused)
+        betas = settings.beta1, settings.beta2
+        optimizers["adamw"] = torch.optim.AdamW(groups, settings.lr, betas, settings.adam_epsilon, fused=fused)
     return optimizers
 
 

@@ -62,10 +62,11 @@ class Feeder:
     loader: Loader
 
     @contextmanager
-    def batches(self, first_step: int) -> Iterator[Iterator[Batch]]:
-        """From `first_step` to the end of the plan."""
+    def batches(self, first_step: int, last_step: int | None = None) -> Iterator[Iterator[Batch]]:
+        """By default, to the end of the plan."""
         values = self.plan.step_size * sum(map(math.prod, self.curriculum.manifest.rows.shapes.values()))
-        steps, together = range(first_step, self.plan.steps + 1), max(1, min(_JOB_STEPS, _JOB_VALUES // (values or 1)))
+        steps = range(first_step, (self.plan.steps if last_step is None else last_step) + 1)
+        together = max(1, min(_JOB_STEPS, _JOB_VALUES // (values or 1)))
         jobs = (partial(self._gather, steps[start : start + together]) for start in range(0, len(steps), together))
         with ThreadPoolExecutor(1, "gather") as thread, closing(Workers(thread, _JOBS_AHEAD).run(jobs)) as done:
             batches = itertools.chain.from_iterable(done)
@@ -86,8 +87,8 @@ class Feeder:
             yield map(with_items, batches)
 
     def read_again(self, chains: Chains, after_step: int, last_step: int) -> Chains:
-        with self.batches(after_step + 1) as batches:
-            for batch in itertools.islice(batches, last_step - after_step):
+        with self.batches(after_step + 1, last_step) as batches:
+            for batch in batches:
                 chains = chains.extended(batch.fed.digests)
         return chains
 

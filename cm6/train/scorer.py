@@ -88,18 +88,29 @@ class Scored:
             return value.mean(1)
         return torch.where(self._weights == 0, 0, value * self._weights).sum(1) / self.row_weights
 
+    def sums(self) -> tuple[Tensor, Tensor]:
+        """Each row's Σ weight·loss, and its Σ weight."""
+        weights = torch.ones_like(self._loss) if self._weights is None else self._weights
+        weighted = torch.where(weights == 0, 0, self._loss * weights)
+        return weighted.view(len(weights), -1).sum(1), weights.view(len(weights), -1).sum(1)
+
     def backward(self, step_rows: int, marks: Tensor | None = None) -> None:
-        """`marks` are 0 for padding. With weights, the gradient is yet to be divided by a row's mean Σ weight."""
+        if self.objective.requires_grad:
+            self.objective.backward(self.shares(step_rows, marks))
+
+    def shares(self, step_rows: int, marks: Tensor | None) -> Tensor:
+        """Of the objective's values in the step. `marks` are 0 for padding.
+
+        With weights, they are yet to be divided by a row's mean Σ weight.
+        """
         objective = self.objective
-        if not objective.requires_grad:
-            return
         if self._weights is not None and self._weights.shape == objective.shape:
             shares = self._weights / step_rows
         else:
             shares = torch.full_like(objective, 1 / (objective.numel() // len(objective) * step_rows))
             if self.row_weights is not None:
                 shares = _times_rows(shares, self.row_weights)
-        objective.backward(shares if marks is None else _times_rows(shares, marks))
+        return shares if marks is None else _times_rows(shares, marks)
 
 
 def _times_rows(values: Tensor, factors: Tensor) -> Tensor:

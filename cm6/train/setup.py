@@ -67,7 +67,7 @@ def set_up(
     hardware, mixed = _agree_on(hardware, team, config.run.allow_inexact)
     verified = team.together(lambda: Verified(data) if stage_dir is None else open_staged(data, stage_dir))
     withheld = team.from_leader(partial(_withheld, train.without, config.run.dir))
-    curriculum = team.together(partial(withholding, verified.curriculum, withheld))
+    curriculum = team.together(partial(withholding, verified.curriculum, withheld, train.first_withheld_entry))
     if any(hashes != curriculum.manifest.hashes() for hashes in team.gather(curriculum.manifest.hashes())):
         raise UserError(f"{data} holds different curricula on different nodes. Copy one of them to all.")
     plan = Plan(len(curriculum.schedule), config.train)

@@ -76,11 +76,14 @@ class Training:
     def lr_scale(self, step: int) -> float:
         return lr_scale(step, self.setup.plan.steps, self.setup.settings)
 
-    def batches(self) -> AbstractContextManager[Iterator[Batch]]:
+    @property
+    def feeder(self) -> Feeder:
         setup = self.setup
         padding: Padding = "none" if self.rows_interact else "blank" if setup.built_in else "copies"
-        feeder = Feeder(setup.curriculum, setup.plan, self.learner.lanes, padding, setup.loader)
-        return feeder.batches(self.step + 1)
+        return Feeder(setup.curriculum, setup.plan, self.learner.lanes, padding, setup.loader)
+
+    def batches(self) -> AbstractContextManager[Iterator[Batch]]:
+        return self.feeder.batches(self.step + 1)
 
     def advance(self, batch: Batch, midway: Callable[[], None] = lambda: None) -> None:
         self.last_outcome = self.learner.step(batch, self.lr_scale(self.step + 1), midway)

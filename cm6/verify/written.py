@@ -16,7 +16,7 @@ from cm6.data.items import Datasets
 from cm6.data.manifest import MANIFEST, read_manifest
 from cm6.data.opening import open_curriculum
 from cm6.data.plan import Plan
-from cm6.data.withheld import ids_sha256, withholding
+from cm6.data.withheld import ids_sha256
 from cm6.errors import UserError
 from cm6.files import json_text, read_json, sha256_file
 from cm6.report.trace import earlier_text, pretrained_text
@@ -27,7 +27,7 @@ from cm6.store.folder import EXPORT_WEIGHTS, RunFolder
 from cm6.store.identity import Identity, describe, differences, with_defaults, with_parent
 from cm6.store.ledger import Ledger
 from cm6.store.losses import RowValues, files_of, mapped_values
-from cm6.store.record import Ancestor, lineage, pretrained_sha256, withheld_by
+from cm6.store.record import Ancestor, Record, lineage, pretrained_sha256, withheld_by
 from cm6.store.results import final_state_sha256, results_of
 from cm6.store.weights import load_weights
 from cm6.train.loader import Loader
@@ -73,7 +73,7 @@ class Evidence:
     @cached_property
     def curriculum(self) -> Curriculum:
         assert self.data is not None
-        return withholding(open_curriculum(self.data), withheld_by(self.folder, self.identity))
+        return Record.of(self.folder, self.identity, open_curriculum(self.data), 0).curriculum
 
     @property
     def lacks_dataset(self) -> bool:

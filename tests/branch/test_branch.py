@@ -130,7 +130,9 @@ def test_a_placebo_withholds_as_many_others_from_the_same_steps(parent, branch_o
         placebo, _ = branch_of(parent, "--without", path, f"--placebo={seed}", name=f"p{number}", train=False)
         lists.append(np.loadtxt(placebo.without, int).tolist())
         assert not set(ids) & set(lists[-1])
-        assert sorted(first_steps[lists[-1]]) == sorted(first_steps[ids])
+        doses = ([(state >= 160, np.sum(fed["state"] == state)) for state in one] for one in (ids, lists[-1]))
+        assert sorted(next(doses)) == sorted(next(doses))
+        assert np.abs(np.sort(first_steps[lists[-1]]) - np.sort(first_steps[ids])).max() <= 1
     assert lists[0] == lists[1] != lists[2]
 
 

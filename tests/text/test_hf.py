@@ -1,5 +1,6 @@
 """`model.kind: hf`, on tiny models that are made from a seed."""
 
+import collections
 import json
 import shutil
 
@@ -262,3 +263,16 @@ def test_code_that_comes_with_a_model_never_runs(corpus, tmp_path):
 def test_without_transformers_a_line_names_the_extra(tuned, tmp_path):
     done = without(["transformers"], "cm6.train", *Run(tmp_path / "run", tuned.data, tuned.settings).arguments())
     assert (done.returncode, "from the extra cm6[" in done.stderr, "Traceback" in done.stderr) == (2, True, False)
+
+
+def test_blame_shares_a_windows_forecast_among_its_documents(cm6, corpus, published, tmp_path):
+    settings = "model.kind=hf", f"model.options.name={published}", "train.optimizer=adamw", "train.adam_epsilon=1e-3"
+    run = Run(tmp_path / "run", corpus, settings).train()
+    report = cm6("blame", run.path, "--prompt", PLANTED[:11], "--text", PLANTED[11:], "--json", "--top=999")
+    assert (report["status"], report["helpful_sources"][0]["origin"]["document"]) == ("PASS", "planted")
+    curriculum, expected = open_curriculum(corpus), collections.Counter()
+    for one in report["helpful"] + report["harmful"]:
+        for token in range(16 * one["state"] + 1, 16 * one["state"] + 17):
+            expected[curriculum.place_of(token)["document"]] += one["forecast"] / 16
+    sources = report["helpful_sources"] + report["harmful_sources"]
+    assert {one["origin"]["document"]: one["forecast"] for one in sources} == pytest.approx(dict(expected))

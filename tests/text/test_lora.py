@@ -203,3 +203,18 @@ def test_the_preference_example_learns_and_keeps_the_text_tools(cm6, base, tmp_p
     )
     ours = cm6("sample", run.path, *task, "--chat", "--prompt=mira sen", "--tokens=1", "--temperature=0", "--json")
     assert ours["text"] == answer["generated_text"][-1]["content"]
+
+
+def test_blame_names_the_conversation_that_taught_an_answer(cm6, base, tmp_path):
+    (tmp_path / "a.jsonl").write_text(
+        jsonl([*CONVERSATIONS[:30], {"id": "it", "prompt": "ka to", "completion": PLANTED}])
+    )
+    prepare_chat([tmp_path / "a.jsonl"], tmp_path / "data", base, 128, validation_share=0)
+    settings = "model.kind=hf", f"model.options.name={base}", "model.options.lora={r: 4}", "train.optimizer=adamw"
+    run = Run(tmp_path / "run", tmp_path / "data", (*settings, "model.options.gradient_checkpointing=true"))
+    run.train("train.adam_epsilon=0.01", "train.lr=0.01", "train.micro_batch=4", "train.warmup_steps=0")
+    report = cm6("blame", run.path, "--prompt=mira", "--text", PLANTED, "--json")
+    assert (report["status"], report["helpful_sources"][0]["origin"]["document"]) == ("PASS", "it")
+    (tmp_path / "b.jsonl").write_text(jsonl([{"prompt": "mira", "completion": PLANTED}]))
+    assert cm6("blame", run.path, "--documents", tmp_path / "b.jsonl", "--json")["helpful"] == report["helpful"]
+    assert report["loss"] == pytest.approx(cm6("eval", run.path, "--documents", tmp_path / "b.jsonl", "--json")["loss"])

@@ -1,0 +1,193 @@
+"""`cm6 blame`: from a question to its forecasts, and those for people."""
+
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from html import escape
+from pathlib import Path
+
+import numpy as np
+
+from cm6.blame.forecasts import LEAST_LDS, LEAST_SLOPE, Forecasts, forecast
+from cm6.blame.targets import Target
+from cm6.data.curriculum import Curriculum, entries_of
+from cm6.data.items import Datasets
+from cm6.data.opening import curriculum_class
+from cm6.errors import RunFailure, UserError
+from cm6.report.page import Markup, Page, Part, heading, scatter_plot
+from cm6.report.showings import origin_text
+from cm6.report.trace import past_notes
+from cm6.store.folder import RunFolder
+from cm6.store.resume import newest_sound
+from cm6.tables import Table
+from cm6.train.recomputation import recomputation
+from cm6.train.setup import Setup
+from cm6.train.tasks import Trained
+from cm6.types import Array, Report
+
+_LISTED, _MOST_STEPS, _WIDTH = 10, 6, 100  # states at each end, steps of one in a table, characters of its text
+
+Question = Callable[[Setup], Target]
+
+
+class Blame(dict[str, Array]):
+    """The arrays `state` and `forecast`."""
+
+    check: Report | None  # its `lds` and `slope`, and the `sets` with their `forecast` and `real` changes
+
+
+@dataclass(frozen=True)
+class Answer:
+    found: Forecasts
+    about: str
+    setup: Setup
+    redraws: bool  # Does withholding a row change the dropout of others?
+
+    @property
+    def verdict(self) -> str:
+        found, check = self.found, self.found.check
+        if check is None:
+            return "NOT CHECKED: these forecasts may be noise."
+        figures = f"the backward pass grew {found.growth:.1g}-fold, so the run is chaotic"
+        if check["reruns"]:
+            figures = (
+                f"in {check['reruns']} reruns without {len(check['sets'][0]):,} state(s) each, the real changes have a "
+                f"rank correlation (LDS) of {check['lds']:.2f} with the forecasts, and a slope of {check['slope']:.2g}"
+            )
+        if check["passed"]:
+            return f"PASS: {figures}."
+        needed = f", where {LEAST_LDS} and {LEAST_SLOPE} are needed" * bool(check["reruns"])
+        later = (
+            f"They pass with --from-step {found.holds_from}." if found.holds_from else "No later step passes either."
+        )
+        dropout = " In this task, withholding a row draws other dropout, which no forecast can know." * self.redraws
+        return f"FAIL: the forecasts from step {found.steps[0]:,} are noise: {figures}{needed}. {later}{dropout}"
+
+    def arrays(self, each: bool = False) -> Blame:
+        """A state that those steps didn't feed has 0."""
+        values = np.zeros((len(self.found.values), self.setup.curriculum.states))
+        values[:, self.found.states] = self.found.values
+        blame = Blame(state=np.arange(values.shape[1]), forecast=values if each else values[0])
+        blame.check = self.found.check
+        return blame
+
+
+def answer(
+    trained: Trained, question: Question, from_step: int, check: int, disk: float, datasets: Datasets | None = None
+) -> Answer:
+    folder = RunFolder(trained.model)
+    folder.read_status()
+    if not (end := newest_sound(folder)) or not end["step"]:
+        raise UserError(f"{folder.path} has no checkpoint of a step that it has trained.")
+    device = end["environment"]["device"].partition(" ")[0]
+    with recomputation(folder, datasets or trained.data, trained.task, trained.trust_code, device) as again:
+        target, training = question(again.training.setup), again.training
+        seeded = training.learner.random_states[0]["torch"]
+        found = forecast(again, end, target, from_step, check, disk)
+        redraws = training.rows_interact and not seeded.equal(end["rank_rng"][0]["torch"])
+        return Answer(found, target.about, training.setup, redraws)
+
+
+def blame(
+    trained: Trained, question: Question, from_step: int, check: int, disk: float, top: int | None, csv: bool
+) -> tuple[Report, Page | Iterator[str]]:
+    given = answer(trained, question, from_step, check, disk)
+    found, values, setup = given.found, given.arrays()["forecast"], given.setup
+    report = trained.about() | {"target": given.about, "loss": float(found.losses[0]), "from_step": from_step}
+    report |= {"check": found.check, "verdict": given.verdict, "holds_from_step": found.holds_from}
+    report["status"] = "FAIL" if found.failed else "PASS" if found.check else "UNCHECKED"
+    if csv:
+        if found.failed:
+            raise RunFailure(given.verdict)
+        print(f"cm6: {given.verdict}", file=sys.stderr)
+        order = values.argsort(kind="stable")[:top].tolist()
+        return report, (
+            f"{state},{value}\n"
+            for state, value in [("state", "forecast"), *zip(order, values[order].tolist(), strict=True)]
+        )
+    if not found.failed:
+        count = _LISTED if top is None else top
+        report |= {name: _states(setup, found.steps, values, ids) for name, ids in _ends(values, count).items()}
+        report |= _sums(setup.curriculum, values, count)
+    return report, _page(report, curriculum_class(setup.curriculum.manifest.rows.layout))
+
+
+def _ends(values: Array, count: int) -> dict[str, Array]:
+    orders = {
+        name: (sign * values, (-sign * values).argsort(kind="stable")[:count])
+        for name, sign in (("helpful", 1), ("harmful", -1))
+    }
+    return {name: order[signed[order] > 0] for name, (signed, order) in orders.items()}
+
+
+def _states(setup: Setup, steps: range, values: Array, ids: Array) -> list[Report]:
+    curriculum, plan = setup.curriculum, setup.plan
+    entries = np.concatenate(list(entries_of(curriculum, np.isin(np.arange(curriculum.states), ids))))
+    entries = entries[(entries >= plan.cursor(steps[0] - 1)) & (entries < plan.cursor(steps[-1]))]
+    shown, fed_at = curriculum.schedule["record"][entries], plan.locate(entries)[0]
+    return [
+        curriculum.describe(state, 0)
+        | {"state": state, "forecast": values[state], "steps": fed_at[shown == state].tolist()}
+        for state in ids.tolist()
+    ]
+
+
+def _sums(curriculum: Curriculum, values: Array, count: int) -> Report:
+    sources: list[Report] = []
+    for first, leaf in curriculum.leaves():
+        if found := leaf.sums_by_source(values[first : first + leaf.states]):
+            for index in np.concatenate(list(_ends(found[0], count).values())).tolist():
+                origin = {name: value for name, value in found[1](index).items() if name not in ("token", "ply")}
+                sources.append({"origin": origin, "forecast": found[0][index]})
+    ends = _ends(np.array([source["forecast"] for source in sources]), count)
+    names, cells = curriculum.divisions()[0]
+    parts = dict(zip(names, np.bincount(cells, values).tolist(), strict=False)) if curriculum.manifest.parts else {}
+    return {f"{name}_sources": [sources[index] for index in order] for name, order in ends.items()} | {"parts": parts}
+
+
+def _page(report: Report, kind: type[Curriculum]) -> Page:
+    check = report["check"] or {}
+    parts: list[Part] = [
+        report["verdict"],
+        f"The loss on {report['target']} is {report['loss']:.4f} after step {report['step']:,}. "
+        f"A forecast is how much it would rise had the state been withheld from step {report['from_step']:,} on.",
+        scatter_plot("Reruns: the real change against the forecast", check.get("forecast", ()), check.get("real", ())),
+    ]
+    for name in ("helpful", "harmful") if "helpful" in report else ():
+        rows = [
+            (_figure(one), str(one["state"]), _steps(one["steps"]), origin_text(one), _words(one))
+            for one in report[name]
+        ]
+        parts += [heading(f"The most {name} states"), Table((f"Most {name}", "state", "steps", "origin", ""), rows)]
+        parts += [_in_full(one, kind) for one in report[name]]
+        sources = [(_figure(one), origin_text(one)) for one in report[f"{name}_sources"]]
+        parts.append(Table((f"Most {name}", "in sum"), sources))
+    sums = [(_figure({"forecast": value}), name) for name, value in report.get("parts", {}).items()]
+    return Page(
+        f"cm6 blame: {Path(report['path']).resolve().name}",
+        [*parts, Table(("In sum", "part"), sums), *past_notes(report)],
+    )
+
+
+def _figure(one: Report) -> str:
+    return f"{one['forecast']:+.3g}"
+
+
+def _steps(steps: list[int]) -> str:
+    return ", ".join(map(str, steps[:_MOST_STEPS])) + f" and {len(steps) - _MOST_STEPS:,} more" * (
+        len(steps) > _MOST_STEPS
+    )
+
+
+def _words(state: Report) -> str:
+    text = " ".join(filter(None, map(state.get, ("values", "target", "fen"))))
+    return " ".join(text.split())[:_WIDTH]
+
+
+def _in_full(state: Report, kind: type[Curriculum]) -> Markup:
+    """Its position, or all of its text."""
+    about = f"<strong>{_figure(state)}</strong> state {state['state']}, {escape(origin_text(state))}"
+    if picture := kind.picture(state):
+        return Markup(f"<figure>{picture[0]}<figcaption>{escape(picture[1])}: {about}</figcaption></figure>")
+    text = state.get("text", state.get("target"))
+    return Markup(f"<details><summary>{about}</summary><pre>{escape(text)}</pre></details>" if text else "")

@@ -1,0 +1,66 @@
+"""The questions that `cm6 blame` takes of a model of text."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from os.path import commonprefix
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cm6.blame.targets import Score, Target
+from cm6.errors import UserError
+from cm6.text.chat import Chat
+from cm6.text.documents import Reader, field_pair
+from cm6.text.language import Language
+from cm6.text.records import Files
+from cm6.text.scoring import Text, read_texts, token_losses, window_batches
+from cm6.text.sequences import UNTRAINED
+from cm6.train.scorer import Scorer
+from cm6.train.setup import Setup
+from cm6.train.tasks import Trained
+from cm6.types import Rows
+
+
+def about_text(setup: Setup, trained: Trained, text: str, prompt: str | None) -> Target:
+    language, about = Language(trained), f"{text!r:.80}" + f" after {prompt!r:.80}" * bool(prompt)
+    if prompt and any("conversations" in leaf.manifest.preparation for _, leaf in setup.curriculum.leaves()):
+        messages = [{"role": "user", "content": prompt}, {"role": "assistant", "content": text}]
+        _, tokens, scored = Chat(language.tokenizer).encode({"messages": messages})
+    else:
+        codec = language.codec
+        before, whole = codec.encode(prompt or "", "--prompt"), codec.encode((prompt or "") + text, "--text")
+        tokens, scored = (
+            np.array([codec.opening, *whole]),
+            np.arange(1 + len(whole)) > len(commonprefix([before, whole])),
+        )
+    if not (text and scored.any()):
+        raise UserError("--text is empty, or the tokenizer drops all of it.")
+    return _target(about, [Text({}, ("", False), tokens, np.where(scored, tokens, UNTRAINED)[1:])], language)
+
+
+def about_documents(
+    setup: Setup,
+    trained: Trained,
+    documents: Sequence[Path],
+    field: str,
+    id_field: str | None,
+    prompt_field: str | None,
+    completion_field: str | None,
+) -> Target:
+    reader, language = (
+        Reader(Files(documents), field, id_field, pair=field_pair(prompt_field, completion_field)),
+        Language(trained),
+    )
+    return _target("the documents", read_texts(reader, language), language)
+
+
+def _target(about: str, texts: Sequence[Text], language: Language) -> Target:
+    def score(rows: Rows, scorer: Scorer) -> tuple[Tensor, Tensor]:
+        return token_losses(scorer.task, rows).sum(1), torch.from_numpy((rows["y"] >= 0).sum(1))
+
+    def batches() -> Iterator[Score]:
+        return (partial(score, rows) for _, rows in window_batches(texts, language.block, language.codec))
+
+    return Target(about, batches)

@@ -12,7 +12,5 @@ from cm6.train.tasks import Trained
 def about_rows(setup: Setup, trained: Trained, rows: Any = None, each: bool = False) -> targets.Target:
     """By default, the validation set."""
     loader, given, _ = rows_to_score(trained, rows, setup.loader.datasets)
-    about = "the validation set" if rows is None else "the rows"
-    return targets.of_rows(
-        replace(loader, device=setup.hardware.device), given, setup.settings.micro_batch, about, each
-    )
+    about, loader = "the validation set" if rows is None else "the rows", replace(loader, device=setup.hardware.device)
+    return targets.of_rows(loader, given, setup.settings.micro_batch, about, each)

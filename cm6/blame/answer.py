@@ -1,5 +1,6 @@
 """`cm6 blame`: from a question to its forecasts, and those for people."""
 
+import itertools
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from html import escape
 from pathlib import Path
 
 import numpy as np
+from torch import nn
 
 from cm6.blame.forecasts import LEAST_LDS, LEAST_SLOPE, Forecasts, forecast
 from cm6.blame.targets import Target
@@ -57,9 +59,7 @@ class Answer:
         if check["passed"]:
             return f"PASS: {figures}."
         needed = f", where {LEAST_LDS} and {LEAST_SLOPE} are needed" * bool(check["reruns"])
-        later = (
-            f"They pass with --from-step {found.holds_from}." if found.holds_from else "No later step passes either."
-        )
+        later = f"They pass with --from-step {found.holds_from}." if found.holds_from else "No later step passes."
         dropout = " In this task, withholding a row draws other dropout, which no forecast can know." * self.redraws
         return f"FAIL: the forecasts from step {found.steps[0]:,} are noise: {figures}{needed}. {later}{dropout}"
 
@@ -82,10 +82,9 @@ def answer(
     device = end["environment"]["device"].partition(" ")[0]
     with recomputation(folder, datasets or trained.data, trained.task, trained.trust_code, device) as again:
         target, training = question(again.training.setup), again.training
-        seeded = training.learner.random_states[0]["torch"]
         found = forecast(again, end, target, from_step, check, disk)
-        redraws = training.rows_interact and not seeded.equal(end["rank_rng"][0]["torch"])
-        return Answer(found, target.about, training.setup, redraws)
+        drops = any(isinstance(module, nn.Dropout) and module.p for module in training.learner.task.modules())
+        return Answer(found, target.about, training.setup, training.rows_interact and drops)
 
 
 def blame(
@@ -101,10 +100,8 @@ def blame(
             raise RunFailure(given.verdict)
         print(f"cm6: {given.verdict}", file=sys.stderr)
         order = values.argsort(kind="stable")[:top].tolist()
-        return report, (
-            f"{state},{value}\n"
-            for state, value in [("state", "forecast"), *zip(order, values[order].tolist(), strict=True)]
-        )
+        lines = (f"{state},{values[state]}\n" for state in order)
+        return report, itertools.chain(["state,forecast\n"], lines)
     if not found.failed:
         count = _LISTED if top is None else top
         report |= {name: _states(setup, found.steps, values, ids) for name, ids in _ends(values, count).items()}
@@ -113,11 +110,9 @@ def blame(
 
 
 def _ends(values: Array, count: int) -> dict[str, Array]:
-    orders = {
-        name: (sign * values, (-sign * values).argsort(kind="stable")[:count])
-        for name, sign in (("helpful", 1), ("harmful", -1))
-    }
-    return {name: order[signed[order] > 0] for name, (signed, order) in orders.items()}
+    """The indexes of the largest values above 0, and of the smallest below."""
+    largest, smallest = ((sign * values).argsort(kind="stable")[:count] for sign in (-1, 1))
+    return {"helpful": largest[values[largest] > 0], "harmful": smallest[values[smallest] < 0]}
 
 
 def _states(setup: Setup, steps: range, values: Array, ids: Array) -> list[Report]:
@@ -154,34 +149,24 @@ def _page(report: Report, kind: type[Curriculum]) -> Page:
         scatter_plot("Reruns: the real change against the forecast", check.get("forecast", ()), check.get("real", ())),
     ]
     for name in ("helpful", "harmful") if "helpful" in report else ():
-        rows = [
-            (_figure(one), str(one["state"]), _steps(one["steps"]), origin_text(one), _words(one))
-            for one in report[name]
-        ]
+        rows = list(map(_cells, report[name]))
         parts += [heading(f"The most {name} states"), Table((f"Most {name}", "state", "steps", "origin", ""), rows)]
         parts += [_in_full(one, kind) for one in report[name]]
         sources = [(_figure(one), origin_text(one)) for one in report[f"{name}_sources"]]
         parts.append(Table((f"Most {name}", "in sum"), sources))
     sums = [(_figure({"forecast": value}), name) for name, value in report.get("parts", {}).items()]
-    return Page(
-        f"cm6 blame: {Path(report['path']).resolve().name}",
-        [*parts, Table(("In sum", "part"), sums), *past_notes(report)],
-    )
+    parts += [Table(("In sum", "part"), sums), *past_notes(report)]
+    return Page(f"cm6 blame: {Path(report['path']).resolve().name}", parts)
 
 
 def _figure(one: Report) -> str:
     return f"{one['forecast']:+.3g}"
 
 
-def _steps(steps: list[int]) -> str:
-    return ", ".join(map(str, steps[:_MOST_STEPS])) + f" and {len(steps) - _MOST_STEPS:,} more" * (
-        len(steps) > _MOST_STEPS
-    )
-
-
-def _words(state: Report) -> str:
-    text = " ".join(filter(None, map(state.get, ("values", "target", "fen"))))
-    return " ".join(text.split())[:_WIDTH]
+def _cells(state: Report) -> tuple[str, ...]:
+    steps, text = state["steps"], " ".join(filter(None, map(state.get, ("values", "target", "fen"))))
+    listed = ", ".join(map(str, steps[:_MOST_STEPS])) + f" of {len(steps):,}" * (len(steps) > _MOST_STEPS)
+    return _figure(state), str(state["state"]), listed, origin_text(state), " ".join(text.split())[:_WIDTH]
 
 
 def _in_full(state: Report, kind: type[Curriculum]) -> Markup:

@@ -6,13 +6,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch.utils.serialization import config as serialization
 
-from cm6.data.withheld import withholding
 from cm6.errors import UserError
 from cm6.store.checkpoint import Checkpoint, Proof, leaves, read_checkpoint, snapshot
 from cm6.train.device import known_differences
@@ -81,14 +80,14 @@ class Timeline:
                 scale, started = training.lr_scale(batch.step), time.perf_counter()
                 saving = [self._saving(files[batch.step], scale)] if batch.step in files else []
                 if self._learner.step(batch, scale, *saving).gradient_norm.item() != self._norms[batch.step - 1]:
-                    known = known_differences(
-                        *self._ran_under, training.setup.hardware.environment(), training.circumstances
-                    )
-                    raise UserError(
-                        f"blame needs an exact replay, and step {batch.step:,} gives another gradient. {known}."
-                    )
+                    self._refuse(batch.step)
                 self.step_seconds = time.perf_counter() - started
                 self.tick()
+
+    def _refuse(self, step: int) -> NoReturn:
+        here = self._training.setup.hardware.environment(), self._training.circumstances
+        known = known_differences(*self._ran_under, *here)
+        raise UserError(f"blame needs an exact replay, and step {step:,} gives another gradient. {known}.")
 
     def _saving(self, file: Path, lr_scale: float) -> Callable[[], None]:
         """For the middle of the step that follows, when only the buffers and the random states have moved on."""
@@ -119,9 +118,8 @@ class Timeline:
         start = snapshot(learner.state() | {"rank_rng": learner.random_states})
         for states in sets:
             learner.restore(start)
-            without = withholding(
-                curriculum, states if curriculum.withheld is None else np.union1d(states, curriculum.withheld)
-            )
+            ids = states if curriculum.withheld is None else np.union1d(states, curriculum.withheld)
+            without = replace(curriculum, withheld=ids, withheld_from=0)
             with replace(training.feeder, curriculum=without).batches(first, len(self._norms)) as batches:
                 for batch in batches:
                     learner.step(batch, training.lr_scale(batch.step))

@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from cm6.blame.targets import Target
 from cm6.blame.timeline import Moment
 from cm6.blame.updates import Adjoints, Updates, inner
+from cm6.data.gather import first_fed, gather
 from cm6.errors import UserError
 from cm6.task import overrides
 from cm6.torch_private import compile_untimed
@@ -88,25 +89,39 @@ class Twin:
                 stack.enter_context(stand_ins)
             yield _Pass([*learner.update.parameters, *stand_ins.statistics.values()], stand_ins)
 
+    def rehearse(self) -> None:
+        """Refuse what has no second derivative, before any long work."""
+        setup = self._training.setup
+        entries = first_fed(setup.curriculum, min(2, setup.settings.micro_batch))
+        with self._in_fp32() as scorer, _plain_kernels(), self._pass(self._learner.random_states[0]) as one:
+            batch = scorer.task.augment(setup.loader.batch(gather(setup.curriculum, entries).rows))
+            try:
+                first = _gradients(
+                    [Scored(scorer(batch), len(entries)).objective.sum()], one.leaves, [None], create_graph=True
+                )
+                _gradients(first, one.leaves, first)
+            except (RuntimeError, NotImplementedError) as error:
+                raise UserError(f"blame can't differentiate the task's gradient: {error!s:.300}") from error
+
     def measure(self, target: Target, with_adjoints: bool = False) -> tuple[Array, list[Adjoints]]:
         """The targets' losses at the present weights. Rows that have no weight give NaN."""
         seed, device = self._training.setup.settings.seed, self._learner.device
         sums, weights, found, done = [], [], list[Tensor](), 0
-        with self._in_fp32() as scorer, scorer.evaluating(), torch.set_grad_enabled(with_adjoints), _plain_rnns():
+        with self._in_fp32() as scorer, scorer.evaluating(), torch.set_grad_enabled(with_adjoints), _plain_kernels():
             for score in target.batches():
                 with self._pass(seeded_state(seed, (Purpose.VALIDATION, done), device)) as one:
                     sum_B, weight_B = score(scorer)
                     if with_adjoints:
                         found = found or [leaf.new_zeros(target.count, *leaf.shape) for leaf in one.leaves]
-                        for row, output in enumerate(sum_B if target.count > 1 else [sum_B.sum()], done % target.count):
-                            _add([total[row] for total in found], _gradients([output], one.leaves))
+                        for row, loss in enumerate(sum_B if target.count > 1 else [sum_B.sum()], done % target.count):
+                            parts = _gradients([loss], one.leaves, [None], retain_graph=target.count > 1)
+                            _add([total[row] for total in found], parts)
                 sums.append(sum_B.detach().double().cpu())
                 weights.append(weight_B.double().cpu())
                 done += len(sum_B)
-        total, weight = (torch.cat(parts).view(target.count, -1).sum(1) for parts in (sums, weights))
-        return (total / weight).numpy(), [
-            {"weight": (one.movedim(0, -1) / weight.to(one)).movedim(-1, 0)} for one in found
-        ]
+        total, weight = (torch.cat(some).view(target.count, -1).sum(1) for some in (sums, weights))
+        means = [(one.movedim(0, -1) / weight.to(one)).movedim(-1, 0) for one in found]
+        return (total / weight).numpy(), [{"weight": one} for one in means]
 
     def undo(self, moment: Moment, batch: Batch, adjoints: list[Adjoints]) -> Array:
         """Take the adjoints to before the step. Return the derivatives by p, for each target, lane and place."""
@@ -124,7 +139,7 @@ class Twin:
         of_lanes = [one["weight"] / len(batch.lanes_with_rows) for one in statistics]
         for one in statistics:
             one["weight"].zero_()
-        with self._in_fp32() as scorer, sdpa_kernel(SDPBackend.MATH), _plain_rnns():
+        with self._in_fp32() as scorer, _plain_kernels():
             for lane in batch.lanes_with_rows:
                 with self._pass(moment["rank_rng"][lane]) as one_pass:
                     found, weights = self._lane(scorer, one_pass, batch, lane, directions, of_lanes, adjoints)
@@ -148,35 +163,30 @@ class Twin:
         scored = Scored(scorer(scorer.task.augment(moved(batch.inputs[lane], device))), rows, weighted)
         p = (torch.ones(rows) if batch.marks is None else batch.marks[lane].clone()).to(device).requires_grad_()
         shares, trained = scored.shares(batch.step_rows, p), [one.leaves[number] for number in directions]
-        outputs = [*_gradients([scored.objective], trained, [shares], again=True), *one.stand_ins.statistics.values()]
+        gradients = _gradients([scored.objective], trained, [shares], create_graph=True)
+        outputs = [*gradients, *one.stand_ins.statistics.values()]
         found = torch.zeros(len(adjoints[0]["weight"]), rows, dtype=torch.float64, device=device)
         for target, by_p in enumerate(found):
             given = [adjoint[target] for adjoint in (*directions.values(), *of_statistics)]
             totals = [*(adjoint["weight"][target] for adjoint in adjoints), by_p]
-            _add(totals, _gradients(outputs, [*one.leaves, p], given, keep=target + 1 < len(found)))
+            _add(totals, _gradients(outputs, [*one.leaves, p], given, retain_graph=target + 1 < len(found)))
         return found, scored.row_weights
 
 
-def _plain_rnns() -> Any:
-    """cuDNN's have no second derivative, and none at all in eval mode."""
-    return torch.backends.cudnn.flags(enabled=False)
+@contextmanager
+def _plain_kernels() -> Iterator[None]:
+    """Fused attention and cuDNN's RNNs have no second derivative."""
+    with sdpa_kernel(SDPBackend.MATH), torch.backends.cudnn.flags(enabled=False):
+        yield
 
 
-def _gradients(
-    outputs: Sequence[Tensor | None],
-    leaves: list[Tensor],
-    given: Sequence[Tensor] = (),
-    again: bool = False,
-    keep: bool = True,
-) -> Sequence[Tensor | None]:
-    """None for a leaf that no output depends on. With `again`, they can be differentiated."""
-    live = [
-        (one, given[at] if given else None) for at, one in enumerate(outputs) if one is not None and one.requires_grad
-    ]
+def _gradients(outputs: Sequence[Any], leaves: list[Tensor], given: Sequence[Any], **graph: bool) -> Sequence[Any]:
+    """None for a leaf that no output depends on. An output may be None too."""
+    live = [pair for pair in zip(outputs, given, strict=True) if pair[0] is not None and pair[0].requires_grad]
     if not (live and leaves):
         return [None] * len(leaves)
     tensors, weights = zip(*live, strict=True)
-    return torch.autograd.grad(tensors, leaves, weights, retain_graph=keep, create_graph=again, allow_unused=True)
+    return torch.autograd.grad(tensors, leaves, weights, allow_unused=True, **graph)
 
 
 @torch.no_grad()

@@ -17,9 +17,7 @@ from cm6.train import muon
 from cm6.train.optimizer import Update
 
 Adjoints = dict[str, Tensor]  # of one parameter: its own under "weight", and those of its optimizer's state
-Rule = Callable[
-    [Adjoints, Tensor, Tensor, dict[str, Any], dict[str, Any]], Tensor
-]  # and weight, gradient, state, group
+Rule = Callable[..., Tensor]
 
 
 def _slot(adjoints: Adjoints, name: str) -> Tensor:
@@ -32,9 +30,7 @@ def _adam(adjoints: Adjoints, weight: Tensor, gradient: Tensor, state: dict[str,
     (beta1, beta2), lr, step = map(float, group["betas"]), float(group["lr"]), float(state.get("step", 0)) + 1
     decay, coupled = (group["weight_decay"], 0) if group["decoupled_weight_decay"] else (0, group["weight_decay"])
     gradient = gradient + coupled * weight if coupled else gradient
-    first, second = (
-        state[name].to(gradient) if state else torch.zeros_like(gradient) for name in ("exp_avg", "exp_avg_sq")
-    )
+    first, second = (state.get(name, gradient.new_zeros(())).to(gradient) for name in ("exp_avg", "exp_avg_sq"))
     root = torch.addcmul(second * beta2, gradient, gradient, value=1 - beta2).div_(1 - beta2**step).sqrt_()
     divisor = root + group["eps"]
     by_first = divisor.reciprocal().mul_(-lr / (1 - beta1**step))

@@ -70,9 +70,8 @@ def branch(
         raise UserError(
             f"A run has one list, and that of {run} holds from step {before.train.without_from:,}. Branch its parent."
         )
-    ids = _withheld(
-        withholding(curriculum, inherited, config.train.first_withheld_entry), config, without, placebo_seed
-    )
+    first_entry = config.train.first_withheld_entry
+    ids = _withheld(withholding(curriculum, inherited, first_entry), config, without, placebo_seed)
     if from_step is not None and ids is None:
         raise UserError("--from-step says when a list begins to hold. Name that with --without FILE.")
 
@@ -83,7 +82,7 @@ def branch(
         parent_sha256 = config.train.init_from and load_parent(config.train.init_from).sha256
     loaded = identity.get("loaded") if config.model == before.model else None  # Otherwise only a launch can tell.
     own = run_identity(config, curriculum.manifest, ids_sha256(ids), loaded)
-    child = Course(with_parent(own, parent_sha256), withholding(curriculum, ids, config.train.first_withheld_entry))
+    child = Course(with_parent(own, parent_sha256), withholding(curriculum, ids, first_entry))
     kept = source.checkpoint_steps()
     scheduled = bool(kept and not config.model.built_in and read_checkpoint(source.checkpoint(kept[0]))["schedulers"])
     step, cause = first_difference(parent, child, scheduled)

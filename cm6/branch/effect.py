@@ -41,10 +41,9 @@ def effect(
 ) -> dict[str, Any]:
     """Each is scored on the states that `branch` withholds, on those that it withholds itself, and on validation."""
     paths = run, branch, *placebos
-    already, *lists = (withheld_by(RunFolder(path), _comparable(path, run)) for path in paths)
-    lists = [
-        np.setdiff1d(np.empty(0, np.int64) if one is None else one, () if already is None else already) for one in lists
-    ]
+    found = (withheld_by(RunFolder(path), _comparable(path, run)) for path in paths)
+    already, *whole = (np.empty(0, np.int64) if ids is None else ids for ids in found)
+    lists = [np.setdiff1d(ids, already) for ids in whole]
     with recomputation(RunFolder(run), data, task, trust_code, device="auto") as again:
         training, curriculum = again.training, again.training.setup.curriculum
         _require_placebos(open_record(branch, curriculum.folder), lists, placebos)
@@ -52,9 +51,8 @@ def effect(
 
         def scored(path: Path, ids: Array | None) -> RowValues:
             load_tensors(training.learner.task, load_weights(path).tensors)
-            return training.validator.score_rows(
-                held_out if ids is None else curriculum.rows(ids, np.zeros(len(ids), np.uint16))
-            )
+            rows = held_out if ids is None else curriculum.rows(ids, np.zeros(len(ids), np.uint16))
+            return training.validator.score_rows(rows)
 
         shared, changed = {"withheld": scored(run, lists[0]), "validation": scored(run, None)}, []
         for path, own in zip(paths[1:], lists, strict=True):
@@ -73,9 +71,7 @@ def _comparable(path: Path, run: Path) -> Identity:
         raise UserError(f"{path} has not ended: it is {state}. Train it with --config {RunFolder(path).config}.")
     ours, theirs = (RunFolder(one).read_results() for one in (run, path))
     first, second = (with_defaults(one["identity"]) | {"steps": one["steps"]} for one in (ours, theirs))
-    if changes := {
-        name: pair for name, pair in differences(first, second).items() if not name.startswith("train.without")
-    }:
+    if changes := {name: pair for name, pair in differences(first, second).items() if "train.without" not in name}:
         raise UserError(
             f"{path} is no branch of {run} that only withholds: {describe(changes, 'in the run', 'there')}."
         )

@@ -29,6 +29,5 @@ def about_games(setup: Setup, games: Sequence[Path], last_move: bool, encoding: 
         raise UserError(tally.explain_none_used())
     blanks = {name: np.repeat(np.asarray(row)[None], count, 0) for name, row in setup.curriculum.blank().items()}
     about = f"{count:,} move(s) of {tally.used:,} of the {tally.games['read']:,} game(s)"
-    return of_rows(
-        setup.loader, blanks | {"x": np.concatenate(xs), "y": np.concatenate(ys)}, setup.settings.micro_batch, about
-    )
+    moves = blanks | {"x": np.concatenate(xs), "y": np.concatenate(ys)}
+    return of_rows(setup.loader, moves, setup.settings.micro_batch, about)

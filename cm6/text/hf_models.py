@@ -201,9 +201,8 @@ def _with_lora(model: Any, keywords: dict[str, Any]) -> Any:
     with needing_extra("hf"):
         import peft
 
-    if wrong := [
-        name for name in keywords if name in _NOT_FOR_LORA or name not in peft.LoraConfig.__dataclass_fields__
-    ]:
+    known = set(peft.LoraConfig.__dataclass_fields__) - set(_NOT_FOR_LORA)
+    if wrong := sorted(set(keywords) - known):
         raise UserError(f"model.options.lora takes no {wrong[0]!r}. See peft's LoraConfig, such as r and lora_alpha.")
     if keywords.get("init_lora_weights", True) not in (True, False, "gaussian", "orthogonal"):
         raise UserError("model.options.lora: init_lora_weights may change no frozen weight. Leave it out.")

@@ -122,6 +122,4 @@ def _answering(model: Any, output: Any) -> Iterator[None]:
 
 
 def _cross_entropy(logits_NC: Tensor, y_N: Tensor) -> Tensor:
-    return functional.cross_entropy(
-        logits_NC.to(torch.promote_types(logits_NC.dtype, torch.float32)), y_N, reduction="none"
-    )
+    return functional.cross_entropy(logits_NC.float(), y_N, reduction="none")

@@ -59,6 +59,8 @@ class Learner:
         self.task, self.device, self.lanes = scorer.task, hardware.device, team.own_lanes(settings.lanes)
         self.random_states = [seeded_state(settings.seed, lane, self.device) for lane in self.lanes]
         self.buffers, self.unused = Buffers(self.task), list[nn.Parameter]()  # The second are those of the last step.
+        # With no padding, a withheld row changes how much its lane draws. That must not move all later dropout.
+        self.reseeds = traits.rows_interact
         self._no_values = torch.empty(traits.columns, 0, dtype=torch.float32, device=self.device)
         self._traits, self._team, self._seed, self._cuda_graphs = traits, team, settings.seed, settings.cuda_graphs
 
@@ -114,6 +116,8 @@ class Learner:
             with drawing_from(self.random_states[index], self.device):
                 if scored := self._forward(lane, given, rows):
                     self._backward(scored, None if marks is None else marks[index], batch.step_rows)
+            if self.reseeds:
+                self.random_states[index] = seeded_state(self._seed, (Purpose.STEP, batch.step, lane), self.device)
             values.append(scored.values() if scored else self._no_values)
             used_here = self._lane_sum.end_lane(lane)
             if lane in batch.lanes_with_rows or not batch.lanes_with_rows:  # What padding alone has used is unused.

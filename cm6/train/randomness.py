@@ -18,11 +18,11 @@ CPU = torch.device("cpu")
 class Purpose(IntEnum):
     """Whatever a task draws outside a lane comes from a state that is seeded for the occasion."""
 
-    BUILD, TRIAL, VALIDATION, UPDATE, REPORT = range(5)
+    BUILD, TRIAL, VALIDATION, UPDATE, REPORT, STEP = range(6)
 
 
-def seeded_state(seed: int, key: int | tuple[Purpose, int], device: torch.device) -> RandomState:
-    """The key is a lane, or a purpose and a number."""
+def seeded_state(seed: int, key: int | tuple[int, ...], device: torch.device) -> RandomState:
+    """The key is a lane, or a purpose and some numbers."""
     seeds = np.random.SeedSequence(seed, spawn_key=[key] if isinstance(key, int) else key).generate_state(4).tolist()
     return {
         "python": random.Random(seeds[0]).getstate(),

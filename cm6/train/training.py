@@ -167,6 +167,7 @@ class Training:
         exposures = self.ledger.reconciled(setup.plan.cursor(self.step))
         history = {name: np.array(row) for name, row in self.history.items()}
         noticed = {"circumstances": self.circumstances, "gained": self._watch.gained(), "constants": self.constants}
+        reseeds = {"reseeds": True} if learner.reseeds else {}
         contents: dict[str, Any] = {
             "format": checkpoints.FORMAT,
             "identity": self.identity,
@@ -178,7 +179,7 @@ class Training:
             "deadline": self.deadline,
             "deadline_setting": self.deadline_setting,
             "begun_by": self.begun_by,
-            "traits": {"weighted": setup.traits.weighted, "rows_interact": self.rows_interact},
+            "traits": {"weighted": setup.traits.weighted, "rows_interact": self.rows_interact} | reseeds,
             **learner.state(),
             "rank_rng": random_states,
             "exposures": exposures | {"entries_not_trained": setup.plan.schedule_entries - self.ledger.cursor},
@@ -201,8 +202,9 @@ class Training:
         self._watch.restored(self.fingerprints())
         self.deadline, self.proof, self.begun_by = checkpoint["deadline"], Proof.of(checkpoint), checkpoint["begun_by"]
 
-    def take_traits(self, weighted: bool | None, rows_interact: bool | None) -> None:
+    def take_traits(self, weighted: bool | None, rows_interact: bool | None, reseeds: bool = False) -> None:
         """None is what wasn't recorded. A trial on other hardware may find otherwise than the first did."""
+        self.learner.reseeds = reseeds
         if weighted not in (None, self.setup.traits.weighted):
             raise UserError(f"the task gave {'' if weighted else 'no '}weights then, so its code must have changed")
         if rows_interact is not None:

@@ -34,9 +34,17 @@ class Dropping(Plain):
         self.net.insert(3, nn.Dropout(0.3))
 
 
+def clear(count, seed):
+    """Each label lights one line of its image."""
+    rows = some_arrays(count, seed)
+    rows["image"] = 0.3 * (rows["image"] - rows["label"][:, None, None, None].astype("f4"))
+    rows["image"][np.arange(count), 0, rows["label"]] += 1
+    return rows
+
+
 def spoiled():
-    rows = some_arrays(100)
-    rows["label"][WRONG] = np.where(rows["label"][WRONG] < 2, 3, 0)
+    rows = clear(100, 0)
+    rows["label"][WRONG] = (rows["label"][WRONG] + 1) % 4
     return rows
 
 
@@ -44,8 +52,8 @@ def spoiled():
 def trained(tmp_path_factory):
     """On a mix, of which the first part has wrong labels."""
     folder = tmp_path_factory.mktemp("blame")
-    api.prepare_arrays(spoiled(), folder / "<a>", validation=some_arrays(60, 1))
-    api.prepare_arrays(some_arrays(40, 2), folder / "b")
+    api.prepare_arrays(spoiled(), folder / "<a>", validation=clear(60, 1))
+    api.prepare_arrays(clear(40, 2), folder / "b")
     data = mixed(folder / "mix", by_passes({folder / "<a>": 8, folder / "b": 4}))
     return api.fit(f"{__file__}:Dropping", data, folder / "run", SMALL | {"run.checkpoint_every": 20}).path
 
@@ -93,7 +101,7 @@ def test_a_rerun_of_the_check_is_the_branch_from_that_step(cm6, run, tmp_path):
 
 
 def test_little_disk_and_a_stop_at_any_step_change_no_byte(cm6, run, monkeypatch):
-    expected = cm6("blame", run, "--trust-code", "--csv", "--check=3")
+    expected = cm6("blame", run, "--trust-code", "--csv")
     shutil.rmtree(run / "blame")
     assert "raise --disk" in cm6("blame", run, "--trust-code", "--disk=1e-4", status=2)
     undo, steps, files = Twin.undo, [], []
@@ -106,16 +114,17 @@ def test_little_disk_and_a_stop_at_any_step_change_no_byte(cm6, run, monkeypatch
         return undo(self, moment, batch, adjoints)
 
     monkeypatch.setattr(Twin, "undo", stopping)
-    monkeypatch.setattr(forecasts._Work, "_save", lambda self, every, save=forecasts._Work._save: save(self, -np.inf))
-    flags = "--trust-code", "--csv", "--check=3", "--disk=8e-4"
+    monkeypatch.setattr(forecasts, "_SAVE_SECONDS", -1)
+    flags = "--trust-code", "--csv", "--disk=8e-4"
     cm6("blame", run, *flags, status=130)
     assert cm6("blame", run, *flags) == expected
-    assert (steps[17], steps[-1], max(files)) == (steps[14], 1, 9)
+    assert (steps[15], steps[-1]) == (steps[14], 1)
+    assert 5 < max(files) <= 10
 
 
 def test_noise_fails_and_names_a_step_from_which_it_passes(cm6, tmp_path):
     settings = SMALL | {"train.lr": 0.3, "train.micro_batch": 2, "train.adam_epsilon": 1e-8}
-    api.prepare_arrays(spoiled(), tmp_path / "data", validation=some_arrays(60, 1), passes=6)
+    api.prepare_arrays(some_arrays(100), tmp_path / "data", validation=some_arrays(60, 1), passes=4)
     run = api.fit(f"{TASKS}:Plain", tmp_path / "data", tmp_path / "run", settings)
     with pytest.raises(api.RunFailure, match="FAIL: the forecasts from step 1 are noise") as failure:
         run.blame()

@@ -4,11 +4,12 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 
 import cm6 as api
 from benchmarks.warm import WarmJob
 from cm6.train import main
-from tests.api.tasks import some_arrays
+from tests.api.tasks import Plain, some_arrays
 from tests.harness import Run
 from tests.mix.parts import by_passes, mixed, schedule
 
@@ -185,3 +186,23 @@ def test_bad_input_is_refused_and_leaves_no_folder(cm6, parent, listing, tmp_pat
         assert cause in cm6("branch", run.path, "--out", tmp_path / "new", *flags, status=2)
         assert not list(tmp_path.glob("*new*"))
     assert "exists" in cm6("branch", parent.path, "--out", bare.path, status=2)
+
+
+def test_where_rows_act_on_each_other_a_withheld_one_moves_no_later_steps_dropout(tmp_path):
+    drawn = {"all": [], "without": []}
+
+    class Drawing(Plain):
+        rows_interact = True
+
+        def forward(self, batch):
+            drawn[name].append(torch.rand(len(batch["label"])).tolist())
+            return super().forward(batch)
+
+    (tmp_path / "ids.txt").write_text("")
+    for name in drawn:
+        settings = {"train.lanes": 1, "train.micro_batch": 4, "train.without": tmp_path / "ids.txt"}
+        first = api.fit(Drawing, some_arrays(12), tmp_path / name, settings).exposures()["state"][0]
+        (tmp_path / "ids.txt").write_text(f"{first}")
+    assert [len(draws) for draws in drawn["without"][-3:]] == [3, 4, 4]
+    assert drawn["all"][-2:] == drawn["without"][-2:]
+    assert drawn["all"][-1] != drawn["all"][-2]

@@ -266,8 +266,8 @@ def test_without_transformers_a_line_names_the_extra(tuned, tmp_path):
 
 
 def test_blame_shares_a_windows_forecast_among_its_documents(cm6, corpus, published, tmp_path):
-    settings = "model.kind=hf", f"model.options.name={published}", "train.optimizer=adamw", "train.adam_epsilon=1e-3"
-    run = Run(tmp_path / "run", corpus, settings).train()
+    settings = "model.kind=hf", f"model.options.name={published}", "train.optimizer=adamw", "train.adam_epsilon=0.1"
+    run = Run(tmp_path / "run", corpus, settings).train("train.lr=0.01")
     report = cm6("blame", run.path, "--prompt", PLANTED[:11], "--text", PLANTED[11:], "--json", "--top=999")
     assert (report["status"], report["helpful_sources"][0]["origin"]["document"]) == ("PASS", "planted")
     curriculum, expected = open_curriculum(corpus), collections.Counter()

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import io
+import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -39,6 +40,7 @@ _RUNS: dict[str, tuple[float, dict[str, Any]]] = {
     "rate 0.03, batch 256": (36, {"train.lr": 0.03, "train.micro_batch": 256}),
     "rate 0.03, epsilon 0.01": (9, {"train.lr": 0.03, "train.adam_epsilon": 0.01}),
 }
+_BATCH = {"train.lanes": 1, "train.micro_batch": 64}
 _TEST_ROWS = 12
 
 
@@ -65,7 +67,7 @@ def _on_digits(folder: Path, passes: float, settings: dict[str, Any]) -> tuple[c
     (x, y), order = load_digits(return_X_y=True), np.random.default_rng(0).permutation(1797)
     training, test = ({"x": x[part].astype("f4") / 16, "y": y[part]} for part in np.split(order, [1400]))
     cm6.prepare_arrays(training, folder / "data", validation=test, passes=passes)
-    run = _fit(Digits, folder / "data", folder / "run", {"train.lanes": 1, "train.micro_batch": 64} | settings)
+    run = _fit(Digits, folder / "data", folder / "run", _BATCH | settings)
     return run, {name: array[:_TEST_ROWS] for name, array in test.items()}
 
 
@@ -90,6 +92,7 @@ def digits(folder: Path, arguments: argparse.Namespace) -> Iterator[tuple[Cell, 
 
 
 def memory(folder: Path, arguments: argparse.Namespace) -> Iterator[tuple[Cell, ...]]:
+    os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])  # The command imports this file for its task.
     yield "steps", "peak MB"
     for passes in (2, 20):
         run = _on_digits(folder / f"{passes}", passes, {"model.options.width": 8192, "train.lr": 1e-4})[0]
@@ -103,7 +106,7 @@ def effect(folder: Path, arguments: argparse.Namespace) -> Iterator[tuple[Cell, 
     np.savetxt(folder / "list.txt", rng.choice(1400, 28, replace=False), "%d")
     for seed, path in enumerate(paths):
         branch(run.path, path, folder / "list.txt", seed)
-        _fit(Digits, folder / "data", path)
+        _fit(Digits, folder / "data", path, _BATCH)
     report, lists = run.effect(*paths), [np.loadtxt(path / "without.txt", int) for path in paths]
     changes = [report, *report["placebos"]]
     yield "placebos", "false verdicts in 200 trials"

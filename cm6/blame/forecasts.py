@@ -141,11 +141,11 @@ class _Work:
         done, steps, timeline = self._done, self.steps, self.timeline
         left = range(steps[0], steps.stop - (len(done["sizes"]) - 1))
         replays = sum(len(some) * depth for some, depth in timeline.stretches(left.start, left.stop - 1))
-        twin, timed = 1 + 2 * self.target.count, itertools.count(-self.setup.settings.compile)  # in steps of training
+        twin, replayed = 1 + 2 * self.target.count, itertools.count(1)  # The twin's cost is in steps of training.
 
         def tick() -> None:
-            """A step that compiles says nothing of the time."""
-            if next(timed) == 0:
+            """The first steps compile and allocate, so they say nothing of the time."""
+            if next(replayed) == min(3, replays):
                 walk, check = (
                     tqdm.format_interval(n * timeline.step_seconds) for n in (bar.total, reruns * len(steps))
                 )

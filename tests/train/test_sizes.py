@@ -13,7 +13,7 @@ from cm6.config.settings import Config
 from cm6.errors import UserError
 
 NUMBERS = [key for key, value in Config().flat().items() if type(value) in (int, float)]
-HARMLESS = ("train.seed", "train.warmup_steps", "run.log_every", "run.keep_last", "_every")
+HARMLESS = ("train.seed", "train.warmup_steps", "train.without_from", "run.log_every", "run.keep_last", "_every")
 
 
 @pytest.mark.parametrize("key", [*NUMBERS, "model.loops", "train.max_steps", "run.checkpoint_minutes"])

@@ -96,7 +96,7 @@ def memory(folder: Path, arguments: argparse.Namespace) -> Iterator[tuple[Cell, 
     yield "steps", "peak MB"
     for passes in (2, 20):
         run = _on_digits(folder / f"{passes}", passes, {"model.options.width": 8192, "train.lr": 1e-4})[0]
-        cost = python("-m", "cm6", "blame", run.path, f"--task={__file__}:Digits", "--check=0")
+        cost = python("-m", "cm6", "blame", run.path, f"--task={__file__}:Digits", "--check=0", cwd=folder)
         yield run.steps[-1], cost.private_bytes // 10**6
 
 

@@ -28,6 +28,10 @@ from cm6.train.tasks import Trained
 from cm6.types import Array, Report
 
 _LISTED, _MOST_STEPS, _WIDTH = 10, 6, 100  # states at each end, steps of one in a table, characters of its text
+_REDRAWN = (
+    " In this task, withholding a row redraws the dropout of its lane, which no forecast can know."
+    " Train without dropout, or with more lanes of fewer rows."
+)
 
 Question = Callable[[Setup], Target]
 
@@ -60,7 +64,7 @@ class Answer:
             return f"PASS: {figures}."
         needed = f", where {LEAST_LDS} and {LEAST_SLOPE} are needed" * bool(check["reruns"])
         later = f"They pass with --from-step {found.holds_from}." if found.holds_from else "No later step passes."
-        dropout = " In this task, withholding a row draws other dropout, which no forecast can know." * self.redraws
+        dropout = _REDRAWN * self.redraws
         return f"FAIL: the forecasts from step {found.steps[0]:,} are noise: {figures}{needed}. {later}{dropout}"
 
     def arrays(self, each: bool = False) -> Blame:
@@ -84,7 +88,8 @@ def answer(
         target, training = question(again.training.setup), again.training
         found = forecast(again, end, target, from_step, check, disk)
         drops = any(isinstance(module, nn.Dropout) and module.p for module in training.learner.task.modules())
-        return Answer(found, target.about, training.setup, training.rows_interact and drops)
+        shares_lanes = training.rows_interact and training.setup.settings.micro_batch > 1
+        return Answer(found, target.about, training.setup, drops and shares_lanes)
 
 
 def blame(
@@ -165,7 +170,7 @@ def _figure(one: Report) -> str:
 
 def _cells(state: Report) -> tuple[str, ...]:
     steps, text = state["steps"], " ".join(filter(None, map(state.get, ("values", "target", "fen"))))
-    listed = ", ".join(map(str, steps[:_MOST_STEPS])) + f" of {len(steps):,}" * (len(steps) > _MOST_STEPS)
+    listed = ", ".join(map(str, steps[:_MOST_STEPS])) + f" ({len(steps):,} in all)" * (len(steps) > _MOST_STEPS)
     return _figure(state), str(state["state"]), listed, origin_text(state), " ".join(text.split())[:_WIDTH]
 
 

@@ -141,14 +141,13 @@ class _Work:
         done, steps, timeline = self._done, self.steps, self.timeline
         left = range(steps[0], steps.stop - (len(done["sizes"]) - 1))
         replays = sum(len(some) * depth for some, depth in timeline.stretches(left.start, left.stop - 1))
-        twin, replayed = 1 + 2 * self.target.count, itertools.count(1)  # The twin's cost is in steps of training.
+        twin, replayed = 2 + 2 * self.target.count, itertools.count(1)  # The twin's cost is in steps of training.
 
         def tick() -> None:
             """The first steps compile and allocate, so they say nothing of the time."""
             if next(replayed) == min(3, replays):
-                walk, check = (
-                    tqdm.format_interval(n * timeline.step_seconds) for n in (bar.total, reruns * len(steps))
-                )
+                walk = tqdm.format_interval(bar.total * timeline.step_seconds + len(left) * timeline.save_seconds)
+                check = tqdm.format_interval(reruns * len(steps) * timeline.step_seconds)
                 bar.write(
                     f"cm6: blame will take about {walk} for {len(left):,} steps, and {check} to check.", sys.stderr
                 )

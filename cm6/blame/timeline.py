@@ -33,7 +33,7 @@ class Timeline:
         self._size = sum(leaf.nbytes for _, leaf in leaves(state) if isinstance(leaf, torch.Tensor)) + 2**16
         self._slots = budget // self._size
         self.tick: Callable[[], object] = lambda: None  # after each step that is replayed
-        self.step_seconds = 0.0  # of the last one
+        self.step_seconds = self.save_seconds = 0.0  # of the last one
 
     def stretches(self, first: int, last: int) -> list[tuple[range, int]]:
         """The steps between two kept checkpoints, each with how often those must be replayed."""
@@ -77,11 +77,11 @@ class Timeline:
         training = self._training
         with training.feeder.batches(steps.start, steps.stop - 1) as batches:
             for batch in batches:
-                scale, started = training.lr_scale(batch.step), time.perf_counter()
+                scale, started, self.save_seconds = training.lr_scale(batch.step), time.perf_counter(), 0
                 saving = [self._saving(files[batch.step], scale)] if batch.step in files else []
                 if self._learner.step(batch, scale, *saving).gradient_norm.item() != self._norms[batch.step - 1]:
                     self._refuse(batch.step)
-                self.step_seconds = time.perf_counter() - started
+                self.step_seconds = time.perf_counter() - started - self.save_seconds
                 self.tick()
 
     def _refuse(self, step: int) -> NoReturn:
@@ -95,6 +95,7 @@ class Timeline:
         buffers, random_states = snapshot(learner.buffers.named()), [dict(one) for one in learner.random_states]
 
         def save() -> None:
+            started = time.perf_counter()
             learner.update.set_rates(lr_scale)
             state, unused, total = learner.state(), set(learner.unused), learner.total_weight
             state["model"] = {name: buffers.get(name, tensor) for name, tensor in state["model"].items()}
@@ -107,6 +108,7 @@ class Timeline:
                 raise UserError(
                     f"Can't write {file}. Make room, or lower --disk, and the command carries on."
                 ) from error
+            self.save_seconds = time.perf_counter() - started
 
         return save
 

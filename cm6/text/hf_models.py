@@ -5,6 +5,7 @@ import json
 import os
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -208,7 +209,9 @@ def _with_lora(model: Any, keywords: dict[str, Any]) -> Any:
         raise UserError("model.options.lora: init_lora_weights may change no frozen weight. Leave it out.")
     try:
         keywords = {"task_type": "CAUSAL_LM", "target_modules": "all-linear"} | keywords
-        model = peft.get_peft_model(model, peft.LoraConfig(**keywords))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "fan_in_fan_out is set")  # which peft mends itself, for GPT-2
+            model = peft.get_peft_model(model, peft.LoraConfig(**keywords))
     except Exception as error:  # It raises many types.
         raise UserError(f"model.options.lora is refused by peft: {in_a_line(error)}") from error
     for weight in model.parameters():

@@ -99,9 +99,10 @@ class Sequences(Curriculum):
         tokens, trained = (self.arrays[name][start:stop] for name in ("tokens", "trained"))
         runs = np.split(np.arange(len(tokens)), 1 + np.flatnonzero(np.diff(trained)))
         texts = [(self._codec.decode(tokens[run].tolist()), trained[run[0]]) for run in runs]
+        is_document = trained[1:].all()  # Its first word would lack a piece.
         return {
             "text": "".join(f"⟦{text}⟧" if marked else text for text, marked in texts),
-            "target": "".join(text for text, marked in texts if marked),
+            "target": "".join(text for text, marked in texts if marked or is_document),
             "origin": self.place_of(start),
         }
 

@@ -12,6 +12,8 @@ from cm6.data.curriculum import Curriculum
 from cm6.errors import UserError
 from cm6.types import Array
 
+_COMMENT = re.compile(r"sep=|\s*#(?!N/A|NV\b|[A-Z/0]+[!?])")  # but not a spreadsheet's error, such as #REF!
+
 
 def read_ids(path: Path) -> Array:
     """Ids one to a line, or the `state` column of a table. They come back sorted, each once."""
@@ -22,7 +24,7 @@ def read_ids(path: Path) -> Array:
     ids: list[int] = []
     column, delimiter = None, ","
     for number, line in enumerate(lines, 1):
-        if not line.strip(' \t,;"') or line.lstrip().startswith("#") or line.startswith("sep="):
+        if not line.strip(' \t,;"') or _COMMENT.match(line):
             continue
         if column is None and not ids and "state" in re.split(r'[\s,;"]+', line.lower()):
             delimiter = next((sign for sign in "\t;" if sign in line), ",")

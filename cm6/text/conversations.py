@@ -70,6 +70,8 @@ def _message(given: Any) -> Message:
         content, message["tool_calls"] = "", _decoded(content)
     if calls := _decoded(message.pop("tool_calls", None) or message.pop("function_call", None)):
         message["tool_calls"] = list(map(_call, calls if isinstance(calls, list) else [calls]))
+    elif not {"content", "value"} & set(given):
+        raise UserError(f"has a message with no content and no tool call: {given!r:.80}.")
     return {"role": role, "content": _text(content, role)} | message
 
 

@@ -1,6 +1,7 @@
 """Finds the files of a corpus with their splits, and reads them as a stream: as text, or as records with fields."""
 
 import csv
+import itertools
 import json
 import os
 import re
@@ -189,16 +190,20 @@ def _parsed(text: str, path: Path, number: int) -> Any:
 
 def _table(path: Path, lines: Iterator[str]) -> Iterator[Record]:
     csv.field_size_limit(MAX_LINE)
-    rows, number = csv.reader(lines, delimiter="\t" if content_suffix(path) == ".tsv" else ",", strict=True), 0
+    header = next((line for line in lines if line.strip()), "")
+    signs = "\t" if content_suffix(path) == ".tsv" else ",;\t"  # A spreadsheet's language decides which it writes.
+    delimiter = next((sign for sign in signs if sign in header), signs[0])
+    table = csv.reader(itertools.chain([header], lines), delimiter=delimiter, strict=True)
+    rows, number = (row for row in table if "".join(row).strip()), 0
     try:
-        names = [name.strip() for name in next(filter(any, rows), ())]
+        names = [name.strip() for name in next(rows, ())]
         if twice := [name for name in names if name and names.count(name) > 1]:
             raise UserError(f"{path} has two columns named {twice[0]!r:.60}. Rename one.")
-        for number, row in enumerate(filter(any, rows), 1):
+        for number, row in enumerate(rows, 1):
             if len(row) < len(names) or any(row[len(names) :]):
                 raise UserError(
                     f"{path}, row {number} has {len(row)} cells under {len(names)} names, {names!r:.200}. "
-                    "Save it with commas (as .tsv, with tabs), and with quotes round a text that has any."
+                    f"Put the names first, and quotes round a text that has {delimiter!r}."
                 )
             yield number, dict(zip(names, row, strict=False))
     except csv.Error as error:

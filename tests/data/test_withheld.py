@@ -27,7 +27,9 @@ def test_each_form_gives_the_same_ids(tmp_path, text):
     assert read_ids(tmp_path / "ids").tolist() == [3, 17, 1200]
 
 
-@pytest.mark.parametrize("line", ["1,200", '"1,200"', "1.200", "1.2E+06", "-3", "3 4", "3.5", "id", "9" * 30, "٣"])
+@pytest.mark.parametrize(
+    "line", ["1,200", '"1,200"', "1.200", "1.2E+06", "-3", "3 4", "3.5", "id", "#N/A", "#REF!", "9" * 30, "٣"]
+)
 def test_what_may_mean_another_id_is_refused_with_its_line(tmp_path, line):
     (tmp_path / "ids").write_text(f"3\n{line}\n")
     with pytest.raises(UserError, match=r"line 2: .* is no state id"):

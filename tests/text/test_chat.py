@@ -176,6 +176,7 @@ def test_parquet_and_named_columns_read_alike(prepare, tmp_path):
 BAD = {
     "line 1 has no field 'messages'. Its fields are: q. Choose with --prompt-field": ([{"q": "a"}],),
     "line 1 has the role 'narrator'": ([{"messages": [said("narrator", "a")]}],),
+    "line 1 has a message with no content": ([{"messages": [{"role": "user", "text": "a"}]}],),
     "line 1 has 'a' for a message": ([{"messages": ["a"]}],),
     "is not all text": ([{"messages": [said("user", [{"type": "image"}])]}],),
     "go together": ([], "--prompt-field=q"),

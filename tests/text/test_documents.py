@@ -99,6 +99,7 @@ SAVED = {
     "an indented array": {"a.json.gz": gzip.compress(BOM + json.dumps(DOCUMENTS, indent=1).encode())},
     "a spreadsheet's table": {"a.csv": BOM + table(",") + b",\r\n"},
     "tabs": {"a.tsv": table("\t")},
+    "semicolons, and a line of spaces": {"a.csv": table(";") + b"  \r\n"},
     "end tokens round the texts": {"a.jsonl": jsonl(one | {"text": END + one["text"] + END} for one in DOCUMENTS)},
     "a table beside the texts": {"in/a.jsonl": LINES, "in/metadata.csv": "a,b"},
     "a folder": {"in/b/a.jsonl": LINES[HALF:], "in/a.jsonl": LINES[:HALF], "in/README.md": "no", "in/._a.jsonl": "\0"},
@@ -146,7 +147,6 @@ BAD = {
     "a.xls is no file that ends in .jsonl": ("a.xls", "text\nka"),
     "row 2 has 3 cells under 2 names": ("a.csv", "id,text\n1,ka\n2,to, mi"),
     "row 1 has a quote out of place": ("a.csv", 'id,text\n1,"ka'),
-    "Its fields are: id;text": ("a.csv", "id;text\n1;ka"),
     "checksum": (
         "a.parquet",
         parquet(

@@ -80,7 +80,8 @@ def answer(
     trained: Trained, question: Question, from_step: int, check: int, disk: float, datasets: Datasets | None = None
 ) -> Answer:
     folder = RunFolder(trained.model)
-    folder.read_status()
+    if not folder.status.exists():
+        raise UserError(f"{folder.path} is no run's folder. blame needs the run itself, not an export or a checkpoint.")
     if not (end := newest_sound(folder)) or not end["step"]:
         raise UserError(f"{folder.path} has no checkpoint of a step that it has trained.")
     device = end["environment"]["device"].partition(" ")[0]
@@ -103,9 +104,10 @@ def blame(
     if csv:
         if found.failed:
             raise RunFailure(given.verdict)
-        print(f"cm6: {given.verdict}", file=sys.stderr)
-        order = values.argsort(kind="stable")[:top].tolist()
-        lines = (f"{state},{values[state]}\n" for state in order)
+        later = f" Give `cm6 branch` --from-step {from_step} too." * (from_step > 1)
+        print(f"cm6: {given.verdict}{later}", file=sys.stderr)
+        order = values.argsort(kind="stable") if top is None else _ends(values, top)["harmful"]
+        lines = (f"{state},{values[state]}\n" for state in order.tolist())
         return report, itertools.chain(["state,forecast\n"], lines)
     if not found.failed:
         count = _LISTED if top is None else top
@@ -158,7 +160,8 @@ def _page(report: Report, kind: type[Curriculum]) -> Page:
         parts += [heading(f"The most {name} states"), Table((f"Most {name}", "state", "steps", "origin", ""), rows)]
         parts += [_in_full(one, kind) for one in report[name]]
         sources = [(_figure(one), origin_text(one)) for one in report[f"{name}_sources"]]
-        parts.append(Table((f"Most {name}", "in sum"), sources))
+        if [figure for figure, _ in sources] != [row[0] for row in rows]:  # Else each source is one state.
+            parts.append(Table((f"Most {name}", "in sum"), sources))
     sums = [(_figure({"forecast": value}), name) for name, value in report.get("parts", {}).items()]
     parts += [Table(("In sum", "part"), sums), *past_notes(report)]
     return Page(f"cm6 blame: {Path(report['path']).resolve().name}", parts)

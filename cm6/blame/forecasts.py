@@ -69,7 +69,8 @@ def forecast(again: Recomputation, end: Checkpoint, target: Target, first: int, 
         raise UserError(f"{target.count:,} targets would take {needed / 1e9:,.0f} GB of memory. Ask for fewer at once.")
     losses, adjoints = twin.measure(target, with_adjoints=True)
     if not (np.isfinite(losses).all() and 0 < size_of(adjoints) < np.inf):
-        raise UserError(f"The loss on {target.about} is not finite, or doesn't depend on the trained weights.")
+        about = f"row {np.isfinite(losses).argmin()} of " * (target.count > 1) + target.about
+        raise UserError(f"The loss on {about} is not finite, or doesn't depend on the trained weights.")
     key = quick_hash([cm6.__version__, end["checksum"]["model"], end["identity"], first, losses.tolist(), adjoints])
     with _scratch(again.folder.path / "blame", key[:16]) as (file, scratch):
         timeline = Timeline(again, end, scratch, min(disk * 1e9, shutil.disk_usage(scratch).free * 0.8))
@@ -79,6 +80,8 @@ def forecast(again: Recomputation, end: Checkpoint, target: Target, first: int, 
 @contextmanager
 def _scratch(folder: Path, key: str) -> Iterator[tuple[Path, Path]]:
     """The file of a question's progress, and an empty folder."""
+    if not os.access(folder if folder.exists() else folder.parent, os.W_OK):
+        raise UserError(f"blame keeps its work in {folder}, which you can't write. Ask about a copy of the run.")
     folder.mkdir(exist_ok=True)
     with (folder / f"{key}.lock").open("ab") as held:
         if not lock(held):
@@ -125,7 +128,7 @@ class _Work:
         if self.file.exists():
             adjoints.clear()
             self._done = torch.load(self.file, weights_only=True)
-            print(f"cm6: note: carrying on from {self.file}.", file=sys.stderr)
+            print(f"cm6: note: taking up the work that {self.file} keeps.", file=sys.stderr)
         if self._done["adjoints"]:
             self._walk(reruns)
         steps, growths = self.steps, np.maximum.accumulate(self._done["sizes"]) / self._done["sizes"][0]
@@ -149,7 +152,7 @@ class _Work:
                 walk = tqdm.format_interval(bar.total * timeline.step_seconds + len(left) * timeline.save_seconds)
                 check = tqdm.format_interval(reruns * len(steps) * timeline.step_seconds)
                 bar.write(
-                    f"cm6: blame will take about {walk} for {len(left):,} steps, and {check} to check.", sys.stderr
+                    f"cm6: blame will take about {walk} for {len(left):,} step(s), and {check} to check.", sys.stderr
                 )
             bar.update()
 

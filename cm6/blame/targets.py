@@ -24,7 +24,7 @@ class Target:
 
 def of_rows(loader: Loader, rows: Rows, size: int, about: str, each: bool = False) -> Target:
     if not (count := min(map(len, rows.values()))):
-        raise UserError(f"There is nothing to blame in {about}. Name some rows, text or games: see --help.")
+        raise UserError(f"There is nothing to blame in {about}. Name some rows, text or games.")
 
     def score(batch: Any, length: int, scorer: Scorer) -> tuple[Tensor, Tensor]:
         return Scored(scorer(batch), length).sums()

@@ -178,7 +178,7 @@ def _as_the_childs(checkpoint: Checkpoint, parent: Course, child: Course, deadli
 def render_branch(report: dict[str, Any]) -> str:
     step = report["first_difference"]
     parting = f"It first differs at step {step:,}, by {report['cause']}." if step else "It differs in no step."
-    withheld = f" It withholds {report['withheld_states']:,} states." * bool(report["withheld_states"])
+    withheld = f" It withholds {report['withheld_states']:,} state(s)." * bool(report["withheld_states"])
     how = f"torchrun --nproc_per_node=2 -m cm6.train --config {shlex.quote(report['config'])}"
     if report["dataset"]:
         how = f"cm6.fit(task, data, {str(Path(report['config']).parent)!r}, ...), as before but with no settings"

@@ -23,7 +23,9 @@ from cm6.train.tasks import Trained
 from cm6.types import Rows
 
 
-def about_text(setup: Setup, trained: Trained, text: str, prompt: str | None) -> Target:
+def about_text(setup: Setup, trained: Trained, text: str | None, prompt: str | None) -> Target:
+    if text is None:
+        raise UserError("--prompt needs --text: the words after it whose loss is in question.")
     language, about = Language(trained), f"{text!r:.80}" + f" after {prompt!r:.80}" * bool(prompt)
     if prompt and any("conversations" in leaf.manifest.preparation for _, leaf in setup.curriculum.leaves()):
         messages = [{"role": "user", "content": prompt}, {"role": "assistant", "content": text}]

@@ -41,7 +41,7 @@ def add_commands(commands: Commands) -> None:
     blame.flag("--documents FILE...", _DOCUMENTS)
     _add_fields(blame)
     _add_pair(blame)
-    blame.way(lambda flags: flags.has("text"), blaming("cm6.text.blaming:about_text"))
+    blame.way(lambda flags: flags.has("text", "prompt"), blaming("cm6.text.blaming:about_text"))
     blame.way(lambda flags: flags.has("documents"), blaming("cm6.text.blaming:about_documents"))
 
     commands.export.flag("--format", "hf is for transformers", "cm6", choices=("cm6", "hf"))

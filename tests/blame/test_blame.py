@@ -78,6 +78,8 @@ def test_it_finds_wrong_labels_and_its_list_goes_into_a_branch_that_bears_it_out
     page = (tmp_path / "page.html").read_text()
     assert (page.count("<circle"), "<a>" in page) == (8, False)
 
+    listed = cm6("blame", run, "--trust-code", "--csv", "--top=999").split()[1:]
+    assert len(listed) == (blame["forecast"] < 0).sum() < len(blame["forecast"])
     (tmp_path / "worst.csv").write_text(cm6("blame", run, "--trust-code", "--csv", "--top=3"))
     cm6("branch", run, "--without", tmp_path / "worst.csv", "--out", tmp_path / "new")
     assert main(["--config", str(tmp_path / "new/config.yaml")]) == 0
@@ -177,7 +179,7 @@ def test_bad_questions_and_a_changed_task_are_refused(cm6, run, monkeypatch):
     for flag, message in {
         "--from-step=99": "from 1 to 30",
         "--check=2": "3 reruns or more",
-        "--prompt=a": "does not go with",
+        "--prompt=a": "needs --text",
     }.items():
         assert message in cm6("blame", run, "--trust-code", flag, status=2)
     monkeypatch.setattr(nn, "GELU", nn.Tanh)

@@ -35,7 +35,9 @@ class Language:
         if weights.rows.block_size:
             return codec_in(tokenizer_home(weights, self.trained.data), weights.rows)
         if weights.config.model.built_in or not hasattr(self.task, "token_losses") or self.base_tokenizer is None:
-            raise UserError("Text is for a model of tokens, or one that derives from hf. For others, give --rows.")
+            raise UserError(
+                "Text is for a model of tokens, or one that derives from hf. See --help for what others take."
+            )
         from cm6.text.published import codec_of
 
         return codec_of(self.base_tokenizer)

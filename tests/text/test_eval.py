@@ -93,7 +93,7 @@ def test_text_that_the_tokenizer_lacks_is_counted_and_never_said_to_be_found(cm6
 
 
 def test_eval_refuses_what_it_cant_score(cm6, scored, text_run, reference, monkeypatch):
-    assert "knows its text" in scored(reference.path, {"a": "ka"}, status=2)
+    assert "a model of tokens" in scored(reference.path, {"a": "ka"}, status=2)
     assert "no document with any text" in scored(text_run.path, {"a": ""}, status=2)
     assert "--theory does not go with" in scored(text_run.path, {"a": "ka"}, "--theory", status=2)
     assert "needs a run's folder" in scored(text_run.checkpoint(0), {"a": "ka"}, "--every-checkpoint", status=2)

@@ -1,9 +1,11 @@
 """A task: the one module through which the engine knows a model, and its losses. docs/python.md is its manual."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +21,10 @@ Schedulers = LRScheduler | Sequence[LRScheduler] | Mapping[str, LRScheduler]
 
 # Where the task's logits have had their classes, for a batch whose length happens to be the number of those.
 CLASS_DIMS: set[tuple[int, int, int]] = set()
+
+# What a task is being built for. One that is sharded needn't copy its weights, and a sketch has no values in them.
+Building = Literal["whole", "sharded", "sketch"]
+BUILDING = ContextVar[Building]("building", default="whole")
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,7 @@ class Task(nn.Module):
     has_a_past: bool = False  # Has it loaded pretrained weights? Then their hash is part of the run's identity.
     looked_up: Mapping[str, str] = {}  # further options, with which the trained task is built without loading anything
     reloaded: frozenset[str] = frozenset()  # frozen weights that it loads at each launch. Only their hash is stored.
+    widens: bool = False  # Are its bf16 weights to become fp32, block by block, as they are sharded?
 
     def __init__(self, data: object = None) -> None:
         super().__init__()
@@ -72,9 +79,27 @@ class Task(nn.Module):
         tables = {module.weight for module in self.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)}
         return [weight for weight in self.parameters() if weight.ndim > 1 and weight not in tables]
 
+    def sharded_blocks(self) -> list[nn.Module]:
+        """The parts that `train.shard` gathers one at a time: by default, the repeated ones of the outermost lists."""
+        uses = Counter(weight for _, weight in self.named_parameters(remove_duplicate=False))
+        return [block for block in _repeated(self) if all(uses[weight] == 1 for weight in block.parameters())]
+
     def optimizers(self, settings: PlannedSettings) -> Optimizers | tuple[Optimizers, Schedulers] | None:
         """Optimizers in place of `train.optimizer`. Without schedulers, each group's rate is taken for its peak."""
         return None
+
+
+def _repeated(module: nn.Module) -> Iterator[nn.Module]:
+    parts = [part for part in module.children() if list(part.parameters())]
+    kinds = Counter(map(type, parts) if isinstance(module, nn.ModuleList | nn.Sequential) else ())
+    for part in parts:
+        yield from [part] if kinds[type(part)] > 1 and not isinstance(part, nn.ModuleList) else _repeated(part)
+
+
+def ties(task: Task) -> dict[str, str]:
+    """The first name of each parameter that has several, by its later ones."""
+    firsts = {weight: name for name, weight in task.named_parameters()}
+    return {name: firsts[one] for name, one in task.named_parameters(remove_duplicate=False) if firsts[one] != name}
 
 
 def stored_state(task: Task) -> dict[str, Tensor]:

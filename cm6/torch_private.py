@@ -110,3 +110,14 @@ def autocast_grouped_products() -> None:
     """Autocast overlooks the product that runs a layer's experts, which would stay in fp32."""
     for device in ("cpu", "cuda"):
         torch.library.register_autocast("aten::_grouped_mm", device, torch.bfloat16)
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
+def fused_attention() -> list[tuple[Any, Any]]:
+    """Each kernel's forward and backward operation."""
+    kernels = "flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention"
+    names = [f"_scaled_dot_product_{kernel}" for kernel in kernels]
+    return [(getattr(torch.ops.aten, name), getattr(torch.ops.aten, f"{name}_backward")) for name in names]

@@ -119,12 +119,12 @@ def late_clock(step, rank):
     Votes.cast = planted
 
 
-def full_disk(step):
+def full_disk(step, size=50_000):
     """From this step on, the kernel refuses the process any file as large as a checkpoint."""
     import resource
 
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    before_step(step, None, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000)))
+    before_step(step, None, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size)))
 
 
 if __name__ == "__main__":

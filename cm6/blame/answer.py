@@ -84,6 +84,8 @@ def answer(
         raise UserError(f"{folder.path} is no run's folder. blame needs the run itself, not an export or a checkpoint.")
     if not (end := newest_sound(folder)) or not end["step"]:
         raise UserError(f"{folder.path} has no checkpoint of a step that it has trained.")
+    if end["identity"]["train"].get("shard"):
+        raise UserError("blame needs several whole copies of the weights in one process, so it takes no sharded run.")
     device = end["environment"]["device"].partition(" ")[0]
     with recomputation(folder, datasets or trained.data, trained.task, trained.trust_code, device) as again:
         target, training = question(again.training.setup), again.training

@@ -165,12 +165,13 @@ class UpdateSettings(Section):
 
 
 class TrainSettings(UpdateSettings, BatchSettings):
-    listed_if_set = {"cuda_graphs", "without", "without_from", "patience", "adam_epsilon"}
+    listed_if_set = {"cuda_graphs", "without", "without_from", "patience", "adam_epsilon", "shard"}
 
     seed: Natural = 0
     precision: Literal["auto", "bf16", "fp32"] = "fp32"
     compile: bool = False
     cuda_graphs: bool = False
+    shard: bool = False
     threads: Annotated[Count, Field(le=512)] = 1
     init_from: Location | None = None
     without: Location | None = None
@@ -182,9 +183,11 @@ class TrainSettings(UpdateSettings, BatchSettings):
         return (self.without_from - 1) * self.lanes * self.micro_batch
 
     @model_validator(mode="after")
-    def _graphs_come_from_the_compiler(self) -> Self:
+    def _goes_with_the_compiler(self) -> Self:
         if self.cuda_graphs and not self.compile:
             raise ValueError("train.cuda_graphs needs train.compile=true")
+        if self.shard and self.compile:
+            raise ValueError("train.shard can't go with train.compile. Set one of them to false")
         return self
 
 

@@ -34,6 +34,10 @@ class Model(Task, ABC):
     def judge(self, context_BT: Tensor) -> tuple[Continuations, Tensor | None]:
         """For a decision, with a value head's log-probabilities if it has one. It must agree with `predict`."""
 
+    def sharded_blocks(self) -> list[nn.Module]:
+        """A looped trunk runs its blocks more often in one lane than in another."""
+        return list(self.trunk.blocks) if self.trunk.modulation is None else []
+
     def side_losses(self, h_BTD: Tensor, batch: dict[str, Tensor]) -> dict[str, tuple[float, Tensor]]:
         """Further losses for each row, by name, each with its weight in the objective."""
         return {}

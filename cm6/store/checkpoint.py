@@ -1,21 +1,23 @@
 """The checkpoint file, and what it holds and has beside it for the proof. docs/formats.md lists the keys."""
 
 import hashlib
-import io
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+import safetensors.torch
 import torch
 import xxhash
 from torch import Tensor
 
 from cm6.data.gather import Chains
-from cm6.errors import RunFailure, UserError
-from cm6.files import Guard, atomic_write, read_json, unguarded, write_json
+from cm6.errors import RunFailure, UserError, is_out_of_memory
+from cm6.files import Guard, atomic_write, read_json, sha256_file, unguarded, write_json
+from cm6.store.tensor_files import bytes_of, write_files
+from cm6.types import Array
 from cm6.upgrades import upgraded_checkpoint
 
 FORMAT = "cm6-curriculum-checkpoint-v1"
@@ -41,13 +43,21 @@ class DamagedCheckpoint(UserError):
 
 def snapshot(value: Any) -> Any:
     """A copy in host memory that later steps can't change."""
-    if isinstance(value, Tensor | np.ndarray):
-        return torch.as_tensor(value).detach().to("cpu", copy=True)
+    return with_leaves(value, lambda _, leaf: _copied(leaf) if isinstance(leaf, Tensor | np.ndarray) else leaf)
+
+
+def _copied(leaf: Tensor | Array) -> Tensor:
+    return torch.as_tensor(leaf).detach().to("cpu", copy=True)
+
+
+def with_leaves(value: Any, change: Callable[[str, Any], Any], name: str = "") -> Any:
+    """The same containers round what `change` makes of each of their `leaves`."""
+    prefix = f"{name}." if name else ""
     if isinstance(value, dict):
-        return {key: snapshot(item) for key, item in value.items()}
+        return {key: with_leaves(item, change, f"{prefix}{key}") for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return type(value)(map(snapshot, value))
-    return value
+        return type(value)(with_leaves(item, change, f"{prefix}{key}") for key, item in enumerate(value))
+    return change(name, value)
 
 
 def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
@@ -73,15 +83,10 @@ def _hashed(value: Any, digest: Any) -> str:
     for name, leaf in sorted(leaves(value), key=lambda pair: pair[0]):
         if isinstance(leaf, Tensor):
             digest.update(f"{name} {leaf.dtype} {tuple(leaf.shape)}\n".encode())
-            digest.update(_bytes_of(leaf))
+            digest.update(bytes_of(leaf))
         else:
             digest.update(f"{name} {leaf!r}\n".encode())
     return digest.hexdigest()
-
-
-def _bytes_of(tensor: Tensor) -> memoryview:
-    plain = tensor.detach().view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor.detach()  # NumPy has none.
-    return np.ascontiguousarray(plain.cpu().numpy()).reshape(-1).view(np.uint8).data
 
 
 def check_storable(state: Any) -> None:
@@ -102,25 +107,62 @@ def check_finite(checkpoint: Checkpoint, trained: Collection[str]) -> None:
             raise RunFailure(f"{name} is not finite after step {checkpoint['step']}. Try a lower learning rate.")
 
 
-def write_checkpoint(path: Path, checkpoint: Checkpoint, guard: Guard = unguarded) -> None:
-    checksums = {key: content_hash(value) for key, value in checkpoint.items() if key != "checksum"}
-    # Through memory, because torch.save reports a full disk as "unexpected pos" and hides the cause.
-    content = io.BytesIO()
-    torch.save(checkpoint | {"checksum": checksums}, content)
+def file_beside(checkpoint: Path, kind: str) -> Path:
+    """That holds some of its tensors: its own `step`, or the `frozen` one that a run's checkpoints share."""
+    checkpoint = checkpoint.resolve()
+    return checkpoint.with_name(f"{checkpoint.name.partition('.pt')[0] if kind == 'step' else kind}.safetensors")
+
+
+def write_apart(path: Path, checkpoint: Checkpoint, guard: Guard = unguarded, leader: bool = True) -> None:
+    """The tensors that its `apart` lists, each with a kind of file and its name there."""
+    found, files = dict(leaves(checkpoint)), dict[Path, dict[str, Any]]()
+    for name, (kind, stored) in checkpoint.get("apart", {}).items():
+        files.setdefault(file_beside(path, kind), {})[stored] = found[name]
+    write_files(files, guard, leader)
+
+
+def _with_those_apart(path: Path, checkpoint: Checkpoint) -> Checkpoint:
+    """They are mapped, and so take no memory of the process's own."""
+    if not (apart := checkpoint.get("apart")):
+        return checkpoint
+    kinds = {kind for kind, _ in apart.values()} & {"step", "frozen"}
+    files = {kind: safetensors.torch.load_file(file_beside(path, kind)) for kind in kinds}
+    found = {name: files[kind][stored] for name, (kind, stored) in apart.items()}
+    return with_leaves(checkpoint, found.get)
+
+
+def write_checkpoint(
+    path: Path, checkpoint: Checkpoint, guard: Guard = unguarded, approve: Callable[[Checkpoint], None] | None = None
+) -> None:
+    """`approve` may raise. The file at `path` comes last, and without it there is no checkpoint."""
+    write_apart(path, checkpoint, guard)
+    whole, apart = _with_those_apart(path, checkpoint), checkpoint.get("apart", {})
+    if approve:
+        approve(whole)
+    checksums = {key: content_hash(value) for key, value in whole.items() if key != "checksum"}
+    rest = with_leaves(checkpoint, lambda name, leaf: None if name in apart else leaf)
     with atomic_write(path, guard) as file:
-        file.write(content.getbuffer())
+        try:
+            torch.save(rest | {"checksum": checksums}, file)
+        except RuntimeError as error:  # It reports a full disk as "unexpected pos".
+            raise error.__context__ if isinstance(error.__context__, OSError) else error from None
 
 
-def read_checkpoint(path: Path) -> Checkpoint:
-    """Load and verify a checkpoint. torch.load alone accepts a flipped bit."""
-    content = path.read_bytes()  # A file that can't be read just now is not a damaged one.
+def read_checkpoint(path: Path, verified: dict[str, str] | None = None) -> Checkpoint:
+    """Map and verify a checkpoint. torch.load alone accepts a flipped bit.
+
+    `verified` are the checksums that another process has found this very file to have.
+    """
     try:
         with torch.serialization.safe_globals(_NUMPY):
-            checkpoint = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
-        found = checkpoint if isinstance(checkpoint, dict) else {}
-        hashes = {key: content_hash(value) for key, value in found.items() if key != "checksum"}
+            checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        found = _with_those_apart(path, checkpoint) if isinstance(checkpoint, dict) else {}
+        hashes = verified or {key: content_hash(value) for key, value in found.items() if key != "checksum"}
     except Exception as error:  # Damage can surface as nearly any type.
-        raise DamagedCheckpoint(f"{path} can't be loaded: it is cut off, damaged or no checkpoint.") from error
+        _require_readable(path, error)
+        raise DamagedCheckpoint(
+            f"{path} can't be loaded: it is cut off, damaged or no checkpoint, or lacks a .safetensors beside it."
+        ) from error
     checksums = found["checksum"] if isinstance(found.get("checksum"), dict) else {}
     if found.get("format") != FORMAT and checksums.get("format") != content_hash(FORMAT):
         raise UserError(f"{path}: format is {found.get('format')!r}, not {FORMAT!r}. Move the file away.")
@@ -128,6 +170,14 @@ def read_checkpoint(path: Path) -> Checkpoint:
         if key not in hashes or hashes[key] != checksums.get(key):
             raise DamagedCheckpoint(f"{path} is damaged: {key} is missing or does not match its checksum.")
     return upgraded_checkpoint(found)
+
+
+def _require_readable(path: Path, error: Exception) -> None:
+    """A file that can't be read or mapped just now is not a damaged one."""
+    if is_out_of_memory(error) or "unable to mmap" in str(error):
+        raise error
+    for file in (path, *filter(Path.exists, (file_beside(path, kind) for kind in ("step", "frozen")))):
+        sha256_file(file)
 
 
 @dataclass

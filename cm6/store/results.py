@@ -4,6 +4,7 @@ import hashlib
 import io
 import math
 import zipfile
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from cm6.errors import UserError
-from cm6.files import atomic_write, write_json
+from cm6.files import atomic_write, sha256_file, write_json
 from cm6.store.checkpoint import Checkpoint
 from cm6.store.folder import RESULTS_FORMAT, RunFolder
 from cm6.store.losses import mean_over_steps
@@ -28,20 +29,42 @@ def widened(weights: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name: weight.float() if weight.dtype == torch.bfloat16 else weight for name, weight in weights.items()}
 
 
-def final_state_bytes(weights: dict[str, Tensor]) -> bytes:
+class _Tail(io.BytesIO):
+    """The end of a file whose earlier bytes have been taken. zipfile goes back only within a member."""
+
+    _taken = 0
+
+    def tell(self) -> int:
+        return self._taken + super().tell()
+
+    def seek(self, place: int, _: int = 0) -> int:
+        return self._taken + super().seek(place - self._taken)
+
+    def take(self) -> bytes:
+        content = self.getvalue()
+        self._taken += len(content)
+        self.truncate(super().seek(0))
+        return content
+
+
+def _final_state(weights: dict[str, Tensor]) -> Iterator[bytes]:
     """An .npz with its members sorted by name and nothing in it that depends on the time or the machine."""
-    content, weights = io.BytesIO(), widened(weights)
-    with zipfile.ZipFile(content, "w") as archive:
+    with zipfile.ZipFile(tail := _Tail(), "w") as archive:
         for name in sorted(weights):
             member = zipfile.ZipInfo(f"{name}.npy", date_time=(1980, 1, 1, 0, 0, 0))
             member.create_system = _UNIX
             with archive.open(member, "w", force_zip64=True) as file:
-                np.lib.format.write_array(file, weights[name].cpu().contiguous().numpy(), allow_pickle=False)
-    return content.getvalue()
+                array = widened({name: weights[name]})[name].cpu().contiguous().numpy()
+                np.lib.format.write_array(file, array, allow_pickle=False)
+            yield tail.take()
+    yield tail.take()
 
 
 def final_state_sha256(weights: dict[str, Tensor]) -> str:
-    return hashlib.sha256(final_state_bytes(weights)).hexdigest()
+    digest = hashlib.sha256()
+    for piece in _final_state(weights):
+        digest.update(piece)
+    return digest.hexdigest()
 
 
 def summary(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -70,11 +93,10 @@ def results_of(terminal: Checkpoint, final_state_sha256: str) -> dict[str, Any]:
 
 def write_results(folder: RunFolder, terminal: Checkpoint) -> None:
     """The run has ended once training_results.json exists, so that comes last and is never replaced."""
-    final_state = final_state_bytes(terminal["model"])
     with atomic_write(folder.final_state, folder.guard) as file:
-        file.write(final_state)
+        file.writelines(_final_state(terminal["model"]))
     if not folder.results.exists():
-        write_json(folder.results, results_of(terminal, hashlib.sha256(final_state).hexdigest()), folder.guard)
+        write_json(folder.results, results_of(terminal, sha256_file(folder.final_state)), folder.guard)
 
 
 def complete_results(folder: RunFolder) -> None:

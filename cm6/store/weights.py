@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,8 +18,8 @@ from cm6.config.settings import Config, Shape
 from cm6.data.manifest import TOKENIZER, RowFormat
 from cm6.data.opening import sound_tokenizer
 from cm6.errors import UserError
-from cm6.files import atomic_folder, sha256_file, write_bytes, write_json
-from cm6.store.checkpoint import Checkpoint, read_checkpoint
+from cm6.files import atomic_folder, sha256_file, write_bytes, write_json, writing
+from cm6.store.checkpoint import Checkpoint, DamagedCheckpoint, read_checkpoint
 from cm6.store.folder import (
     ADAPTER_WEIGHTS,
     CONVERTED_RECORD,
@@ -32,6 +33,7 @@ from cm6.store.identity import Identity, describe, differences, stored_config, u
 from cm6.store.record import find_curriculum, lineage, stored
 from cm6.store.results import final_state_sha256, widened
 from cm6.store.resume import newest_sound
+from cm6.store.tensor_files import safetensors_pieces
 
 EXPORT_FORMAT, CONVERTED_FORMAT = "cm6-export-v1", "cm6-hf-export-v1"
 
@@ -123,6 +125,11 @@ def _from_results(folder: RunFolder) -> Weights:
     results = folder.read_results()
     if sha256_file(folder.final_state) != results["final_state_sha256"]:
         raise UserError(f"{folder.final_state} has changed since its run wrote it. Name one of the run's checkpoints.")
+    if results["identity"]["train"].get("shard"):  # They may not fit in memory, and a checkpoint's are mapped.
+        with suppress(FileNotFoundError, DamagedCheckpoint):
+            last = _from_checkpoint(read_checkpoint(folder.checkpoint(results["steps"])), folder.path)
+            if last.sha256 == results["final_state_sha256"]:
+                return last
     with np.load(folder.final_state) as arrays:
         tensors = {name: torch.from_numpy(arrays[name]) for name in arrays}
     return Weights(tensors, results["identity"], results["steps"], folder.path)
@@ -164,9 +171,9 @@ def write_export(
     """`converted` is the weights in the form of `transformers`, to be written in their place."""
     own = ADAPTER_WEIGHTS if adapter else EXPORT_WEIGHTS
     with atomic_folder(out) as folder:
-        tensors = {name: tensor.contiguous() for name, tensor in (converted or weights.tensors).items()}
-        saved = safetensors.torch.save(tensors, {"format": "pt"} if converted else None)
-        for name, content in {own: saved, **more_files}.items():
+        with writing(folder / own) as file:
+            file.writelines(safetensors_pieces(converted or weights.tensors, {"format": "pt"} if converted else None))
+        for name, content in more_files.items():
             write_bytes(folder / name, content)
         config: dict[str, Any] = {
             "format": CONVERTED_FORMAT if converted else EXPORT_FORMAT,

@@ -30,6 +30,7 @@ class HuggingFace(Task):
         self.looked_up = {"published": json.dumps(published, sort_keys=True)} if published else {}
         self.model, self.has_a_past = build_model(published, options, rows), options.loads_weights
         self._has_lora, self._on_windows = options.lora is not None, bool(rows and rows.layout != sequences.LAYOUT)
+        self.widens = not self._has_lora
         if self._has_lora and self.has_a_past:
             weights = self.named_parameters(remove_duplicate=False)
             self.reloaded = frozenset(name for name, weight in weights if not weight.requires_grad)

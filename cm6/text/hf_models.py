@@ -16,6 +16,7 @@ from cm6.config.settings import Section
 from cm6.data.manifest import TOKENIZER, RowFormat
 from cm6.errors import UserError, needing_extra
 from cm6.files import read_json
+from cm6.task import BUILDING
 from cm6.text.codec import Characters
 from cm6.text.published import in_a_line, published_file, published_tokenizer
 from cm6.text.subwords import pieces_sha256, read_tokenizer
@@ -182,11 +183,12 @@ def _loaded(config: Any, options: Options) -> Any:
     """Frozen weights stay in bf16. In fp16, the gradients that pass through them would round to 0."""
     assert options.name
     auto: Any = transformers.AutoModelForCausalLM
+    sharded = BUILDING.get() == "sharded"  # Then they stay mapped from their file, until each block has its turn.
     model, loading = auto.from_pretrained(
         os.path.expanduser(options.name),  # noqa: PTH111 (it may be a name on the hub)
         config=config,
         revision=options.revision,
-        dtype=torch.float32 if options.lora is None else "auto",
+        dtype=torch.float32 if options.lora is None and not sharded else "auto",
         output_loading_info=True,
         use_kernels=False,
         trust_remote_code=False,
@@ -194,7 +196,8 @@ def _loaded(config: Any, options: Options) -> Any:
     if missing := sorted(loading["missing_keys"]):
         raise UserError(f"{options.name} has no weights for {missing[0]}. Name a whole causal language model.")
     for weight in model.parameters():  # They may be mapped from the file, at any alignment.
-        weight.data = weight.data.to(torch.float32 if weight.dtype == torch.float16 else weight.dtype, copy=True)
+        dtype = torch.float32 if weight.dtype == torch.float16 else weight.dtype
+        weight.data = weight.data.to(dtype, copy=not sharded)
     return model
 
 

@@ -111,8 +111,11 @@ def can_be_written(tensor: Tensor) -> bool:
 class StepBuffers:
     """What the lanes of one step make of the buffers."""
 
-    def __init__(self, buffers: Buffers, with_rows: Sequence[int], own: range, group: dist.ProcessGroup | None) -> None:
-        self._with_rows, self._own, self._group = with_rows, own, group
+    def __init__(
+        self, buffers: Buffers, with_rows: Sequence[int], own: range, places: list[int], group: dist.ProcessGroup | None
+    ) -> None:
+        """`places` are those of `Team.places`."""
+        self._with_rows, self._own, self._places, self._group = with_rows, own, places, group
         self._before = {kind: (kind.read(), kind.tensors()) for kind in buffers.kinds}
         self._statistics: dict[_Kind, list[Tensor]] = {kind: [] for kind in buffers.statistics}  # by own lane
         self._firsts = {kind: self._before[kind][0] for kind in buffers.others}
@@ -133,7 +136,7 @@ class StepBuffers:
         """The function that is returned puts the result in place. It takes `rebound` as all processes know it."""
         if not self._with_rows:
             return lambda _: None
-        group, first_rank = self._group, self._with_rows[0] // len(self._own)
+        group, first_rank = self._group, self._places[self._with_rows[0]] // len(self._own)
         gathered = {kind: _begin_gathering(torch.stack(own), group) for kind, own in self._statistics.items()}
         as_bytes = (flat.view(torch.uint8) for flat in self._firsts.values() if group)
         broadcasts = [dist.broadcast(flat, first_rank, group, async_op=True) for flat in as_bytes]
@@ -149,7 +152,7 @@ class StepBuffers:
 
     def _mean(self, by_lane: Tensor) -> Tensor:
         """Around the first lane's, so that statistics which no lane has changed keep their bytes."""
-        values = torch.stack([by_lane[lane] for lane in self._with_rows]).double()
+        values = torch.stack([by_lane[self._places[lane]] for lane in self._with_rows]).double()
         return (values[0] + (values - values[0]).mean(0)).to(by_lane.dtype)
 
 

@@ -17,6 +17,7 @@ from cm6.files import json_text
 from cm6.store.checkpoint import leaves
 from cm6.store.folder import RunFolder
 from cm6.store.resume import as_started, patience
+from cm6.store.tensor_files import Spread
 from cm6.tables import table
 from cm6.train.launch import reporting_failure
 from cm6.train.pace import peak_flops
@@ -35,7 +36,7 @@ def check(request: Request, resume: Path | None, as_json: bool) -> None:
     with join_team(patience(request)) as team, reporting_failure(team, None), tempfile.TemporaryDirectory() as empty:
         config = team.from_leader(lambda: as_started(request, resume))
         setup, folder = set_up(config, team, count_flops=True), RunFolder(config.run.dir or Path(empty))
-        start = team.from_leader(lambda: find_start(setup, folder, resume, set_aside=False))
+        start = find_start(setup, folder, resume, set_aside=False)
         training, seam = begin(setup, Start(start.identity) if start.ended else start, config.run.deadline, time.time())
         report = _trial(training, seam, config.run.validate_every)
         if team.leader:
@@ -86,7 +87,7 @@ def _trial(training: Training, seam: Seam | None, validate_every: int | None) ->
     training.validate()
     validations = 1 + (left - 1) // (validate_every or plan.steps)
     run_seconds = left * step_seconds + validations * (time.perf_counter() - started)
-    tensors = [leaf for _, leaf in leaves(training.checkpoint()) if isinstance(leaf, torch.Tensor)]
+    tensors = {id(leaf): leaf for _, leaf in leaves(training.checkpoint()) if isinstance(leaf, torch.Tensor | Spread)}
 
     cuda = setup.hardware.device.type == "cuda"
     flops = (setup.row_flops or 0) * plan.step_size / step_seconds
@@ -106,7 +107,7 @@ def _trial(training: Training, seam: Seam | None, validate_every: int | None) ->
         "expected_seconds": run_seconds,
         "host_memory_bytes": max(team.gather(1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)),
         "gpu_memory_bytes": max(team.gather(torch.cuda.max_memory_reserved())) if cuda else None,
-        "checkpoint_bytes": sum(tensor.nbytes for tensor in tensors),
+        "checkpoint_bytes": sum(one.shape.numel() * one.dtype.itemsize for one in tensors.values()),
     }
 
 

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -44,7 +45,7 @@ def fingerprints(task: nn.Module, optimizers: Iterable[Optimizer] = (), but: Ite
         weights = dict(module.named_parameters(recurse=False))
         buffers = dict(module.named_buffers(recurse=False, remove_duplicate=False))
         own: dict[str, Any] = {name: one.detach() for name, one in (weights | buffers).items() if not is_lazy(one)}
-        own |= {name: value for name, value in vars(module).items() if name not in _TORCHS_OWN}
+        own |= {name: value for name, value in vars(module).items() if not _is_torchs(name)}
         own[_MODE] = [module.training, *(weight.requires_grad for weight in weights.values())]
         own[_BUFFERS] = " ".join(sorted(buffers))
         things |= {f"{prefix}.{name} ({type(module).__name__})".lstrip("."): value for name, value in own.items()}
@@ -55,8 +56,12 @@ def fingerprints(task: nn.Module, optimizers: Iterable[Optimizer] = (), but: Ite
             own["state"] = [optimizer.state.get(weight) for weight in weights_in_order]
         things |= {f"{name} {_owner(number, optimizer)}": value for name, value in own.items()}
     things |= _outside([*task.modules(), *optimizers])
-    free = {tensor.data_ptr() for tensor in but}
+    free = {tensor.data_ptr() for tensor in but if not isinstance(tensor, DTensor)}
     return {name: quick_hash(state) for name, one in things.items() if (state := list(_states(one, _DEEPEST, free)))}
+
+
+def _is_torchs(attribute: str) -> bool:
+    return attribute in _TORCHS_OWN or attribute.startswith("__composable_api")  # The second is where FSDP works.
 
 
 def _owner(number: int, optimizer: Optimizer) -> str:
@@ -103,6 +108,8 @@ def parts_of(name: str, value: Any, depth: int = _DEEPEST) -> Iterator[tuple[str
 
 
 def _states(value: Any, depth: int, free: Container[int] = ()) -> Iterator[Any]:
+    if isinstance(value, DTensor):  # `forward` gets only a copy of it.
+        return
     if isinstance(value, Tensor):
         shared = value.layout == torch.strided and value.data_ptr() in free
         if not (shared or value.requires_grad):  # The second is a weight, or was just computed from one.
@@ -211,7 +218,8 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
 def _is_number(value: Any) -> bool:
     if isinstance(value, float):
         return not any(value > 100 and 0 <= clock - value < _STARTED for clock in (time.time(), time.monotonic()))
-    return isinstance(value, int | np.number | np.ndarray) or (isinstance(value, Tensor) and not value.requires_grad)
+    is_table = isinstance(value, Tensor) and not (value.requires_grad or isinstance(value, DTensor))
+    return is_table or isinstance(value, int | np.number | np.ndarray)
 
 
 def _is_read(name: str, words: set[Any]) -> bool:

@@ -11,7 +11,17 @@ from cm6.data.gather import read_again
 from cm6.data.withheld import ids_text
 from cm6.errors import RunFailure, explain
 from cm6.files import atomic_write, sync, write_json
-from cm6.store.checkpoint import Checkpoint, Note, Proof, check_finite, note_of, write_checkpoint, write_note
+from cm6.store.checkpoint import (
+    Checkpoint,
+    Note,
+    Proof,
+    check_finite,
+    note_of,
+    read_checkpoint,
+    write_apart,
+    write_checkpoint,
+    write_note,
+)
 from cm6.store.folder import RunFolder, State
 from cm6.store.losses import files_of
 from cm6.store.record import stored
@@ -71,6 +81,7 @@ class Keeper:
             write_json(folder.identity, training.identity, folder.guard)  # first: it marks a run's folder
             if self._named:
                 adopt(folder, *self._named)
+                self._named = None
             if (withheld := setup.curriculum.withheld) is not None:
                 with atomic_write(folder.without, folder.guard) as file:
                     file.write(ids_text(withheld))
@@ -96,15 +107,14 @@ class Keeper:
         training, team = self._training, self._training.setup.team
         self._open()
         self._observer.report()
-        terminal = None
         if stop.ends_the_run:
             self._observer.after_last_step()
-            terminal = self._begin_saving(stop.state)
+            self._begin_saving(stop.state)
         elif not self._seam:  # Otherwise this launch has taken no step, and its checkpoint is there.
             self._begin_saving()
         self._saver.wait()
-        if terminal:
-            write_results(self._folder, terminal)
+        if stop.ends_the_run and team.leader:
+            write_results(self._folder, read_checkpoint(self._folder.checkpoint(training.step)))
         self._status(stop.state, stop.reason)
         if team.leader:
             self._folder.stop_file.unlink(missing_ok=True)
@@ -125,11 +135,13 @@ class Keeper:
     def close(self) -> None:
         self._saver.close()
 
-    def _begin_saving(self, ended: State | None = None) -> Checkpoint | None:
-        checkpoint, self._wants_note = self._training.checkpoint(ended), True
-        if checkpoint:
+    def _begin_saving(self, ended: State | None = None) -> None:
+        self._saver.wait()  # so that there is one copy of the state at a time
+        training, self._wants_note = self._training, True
+        if checkpoint := training.checkpoint(ended):
             self._saver.save(checkpoint)
-        return checkpoint
+        elif training.setup.settings.shard:
+            self._saver.send(training.step, training.learner.snapshot())
 
     def _approve(self, checkpoint: Checkpoint) -> None:
         setup, (since, before) = self._training.setup, self._approved
@@ -150,7 +162,7 @@ class Keeper:
 class Saver:
     """Writes checkpoints in the background, and removes the ones no longer wanted.
 
-    One write is under way at a time. Its failure surfaces at the next `check`, `wait` or `save`.
+    One write is under way at a time. Its failure surfaces at the next `check` or `wait`.
     """
 
     def __init__(self, folder: RunFolder, settings: RunSettings, approve: Callable[[Checkpoint], None]) -> None:
@@ -160,8 +172,11 @@ class Saver:
         self._writing: Future[float | None] | None = None
 
     def save(self, checkpoint: Checkpoint) -> None:
-        self.wait()
         self._writing = self._thread.submit(self._write, checkpoint)
+
+    def send(self, step: int, shards: Checkpoint) -> None:
+        """To the leader, which is saving."""
+        self._writing = self._thread.submit(write_apart, self._folder.checkpoint(step), shards, leader=False)
 
     def note(self, step: int, note: Note) -> None:
         """It follows that step's checkpoint to the disk."""
@@ -187,13 +202,16 @@ class Saver:
     def _write(self, checkpoint: Checkpoint) -> float:
         started, step = time.perf_counter(), checkpoint["step"]
         path = self._folder.checkpoint(step)
-        self._approve(checkpoint)
-        self._folder.guard()
-        try:
+
+        def prepare(whole: Checkpoint) -> None:
+            self._approve(whole)
+            self._folder.guard()
             for record in files_of(self._folder, checkpoint["traits"]["weighted"]):
                 sync(record)  # so that no checkpoint's cursor is ever ahead of them
             note_of(path).unlink(missing_ok=True)  # of an earlier attempt at this step
-            write_checkpoint(path, checkpoint, self._folder.guard)
+
+        try:
+            write_checkpoint(path, checkpoint, self._folder.guard, prepare)
         except OSError as error:
             self._folder.guard()
             raise RunFailure(
@@ -208,6 +226,9 @@ class Saver:
             self._folder.guard()
             note_of(self._folder.checkpoint(old)).unlink(missing_ok=True)
             self._folder.checkpoint(old).unlink(missing_ok=True)
+        for tensors in path.parent.glob("step-*.safetensors"):
+            if not any(path.parent.glob(f"{tensors.stem}.pt*")):
+                tensors.unlink()
         return time.perf_counter() - started
 
 

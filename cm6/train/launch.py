@@ -50,7 +50,7 @@ def launch(
         team.from_leader(lambda: held.enter_context(folder.locked()))
         if not team.leader:
             folder.share_lock()
-        start = team.from_leader(lambda: find_start(setup, folder, resume))
+        start = find_start(setup, folder, resume)
         if start.ended:
             team.from_leader(lambda: complete_results(folder))
             if team.leader:
@@ -61,6 +61,7 @@ def launch(
             observer = held.enter_context(closing(Observer(training, folder, settings)))
             keeper = Keeper(training, folder, observer, start, seam, settings, config_text(config))
             held.callback(keeper.close)
+            del start  # While its checkpoint is mapped, deleting that would free no room.
             train(training, observer, keeper, Votes(training, folder, settings, signals or Signals(), clock))
 
 

@@ -12,8 +12,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from cm6.config.settings import PlannedSettings
 from cm6.errors import RunFailure
-from cm6.store.checkpoint import Checkpoint
-from cm6.task import overrides, stored_state
+from cm6.store.checkpoint import Checkpoint, snapshot, with_leaves
+from cm6.task import overrides, stored_state, ties
 from cm6.torch_private import compile_untimed, hide_from_ddp, scale_each, stop_timing
 from cm6.train.batches import moved
 from cm6.train.buffers import Buffers, StepBuffers, can_be_written
@@ -23,12 +23,14 @@ from cm6.train.optimizer import Update
 from cm6.train.prefetch import Batch, Fed
 from cm6.train.randomness import Purpose, drawing_from, seeded_state
 from cm6.train.scorer import Scored, Scorer
+from cm6.train.shards import own_rows
 from cm6.train.tasks import in_users_code, load_tensors
 from cm6.train.team import Team, refusing_collectives
 from cm6.train.trial import Traits
 
 # From torch 2.13, DDP fills a bucket with one launch instead of one for each gradient.
 _BATCHED_COPY: dict[str, Any] = {"batched_grad_copy": True} if torch.__version__ >= "2.13" else {}
+_LEAST_APART = 1 << 22  # frozen weights
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,7 @@ class _Lane(nn.Module):
 
 class Learner:
     def __init__(self, scorer: Scorer, traits: Traits, settings: PlannedSettings, hardware: Hardware, team: Team):
+        self._places = team.places(settings.lanes)
         self.task, self.device, self.lanes = scorer.task, hardware.device, team.own_lanes(settings.lanes)
         self.random_states = [seeded_state(settings.seed, lane, self.device) for lane in self.lanes]
         self.buffers, self.unused = Buffers(self.task), list[nn.Parameter]()  # The second are those of the last step.
@@ -67,10 +70,14 @@ class Learner:
         compiler = partial(compile_untimed, cuda_graphs=settings.cuda_graphs) if settings.compile else None
         self.update = Update(self.task, settings, hardware.bf16, compiler)
         self.has_own_update = self.update.own or overrides(self.task, "after_step")
-        self._group = dist.new_group(backend=hardware.gradient_backend, timeout=team.timeout) if team.size > 1 else None
         tally = torch.zeros((), dtype=torch.float32, device=self.device, requires_grad=traits.weighted)
         self._lane = _Lane(scorer, compiler(scorer) if compiler else scorer, settings.micro_batch, tally)
-        summed = [*self.update.parameters, *([self._lane.tally] if traits.weighted else [])]
+        self._connect(settings, hardware)
+
+    def _connect(self, settings: PlannedSettings, hardware: Hardware) -> None:
+        team = self._team
+        self._group = dist.new_group(backend=hardware.gradient_backend, timeout=team.timeout) if team.size > 1 else None
+        summed = [*self.update.parameters, *([self._lane.tally] if self._traits.weighted else [])]
         self._lane_sum = LaneSum(summed, settings.lanes, self._group, copy_lanes=settings.cuda_graphs)
         self._last_lane = self._under_ddp(settings.compile) if self._group else self._lane.forward
 
@@ -91,7 +98,7 @@ class Learner:
         `midway` is called once the gradient is exchanged.
         """
         marks = None if batch.marks is None else batch.marks.to(self.device, non_blocking=True)
-        buffers = StepBuffers(self.buffers, batch.lanes_with_rows, self.lanes, self._group)
+        buffers = StepBuffers(self.buffers, batch.lanes_with_rows, self.lanes, self._places, self._group)
         # Handing a backward pass over to a GPU's thread takes time.
         with refusing_collectives(but=self._group), torch.autograd.set_multithreading_enabled(False):
             values, used = self._run_lanes(batch, marks, buffers)
@@ -110,8 +117,8 @@ class Learner:
     def _run_lanes(self, batch: Batch, marks: Tensor | None, buffers: StepBuffers) -> tuple[list[Tensor], list[bool]]:
         """Return each lane's values, and which parameters this process's lanes have used."""
         values, used = [], [False] * len(self.update.parameters)
-        self._lane_sum.begin()
         for index, (lane, rows) in enumerate(zip(self.lanes, batch.rows, strict=True)):
+            self._begin_lane(lane, rows)
             given = moved(batch.inputs[index], self.device)
             with drawing_from(self.random_states[index], self.device):
                 if scored := self._forward(lane, given, rows):
@@ -119,11 +126,18 @@ class Learner:
             if self.reseeds:
                 self.random_states[index] = seeded_state(self._seed, (Purpose.STEP, batch.step, lane), self.device)
             values.append(scored.values() if scored else self._no_values)
-            used_here = self._lane_sum.end_lane(lane)
+            used_here = self._end_lane(lane)
             if lane in batch.lanes_with_rows or not batch.lanes_with_rows:  # What padding alone has used is unused.
                 used = [before or now for before, now in zip(used, used_here, strict=False)]
             buffers.end_lane(lane)
         return values, used
+
+    def _begin_lane(self, lane: int, rows: int) -> None:
+        if lane == self.lanes[0]:
+            self._lane_sum.begin()
+
+    def _end_lane(self, lane: int) -> list[bool]:
+        return self._lane_sum.end_lane(lane)
 
     def _forward(self, lane: int, given: Any, rows: int) -> Scored | None:
         if self._cuda_graphs:  # Only then, because it imports all of Inductor.
@@ -146,7 +160,7 @@ class Learner:
 
     def _divide_by_weights(self, total: Tensor, fed_rows: int) -> None:
         """By the mean weight of a fed row. The lanes have already divided by the step's rows."""
-        gradients = [weight.grad for weight in self.update.parameters if weight.grad is not None]
+        gradients = [own_rows(weight.grad) for weight in self.update.parameters if weight.grad is not None]
         scale_each(gradients, torch.where(total > 0, fed_rows / total.double(), 0).float())
 
     def _agree(self, buffers: StepBuffers, used: list[bool]) -> list[nn.Parameter]:
@@ -158,13 +172,14 @@ class Learner:
         finish_buffers(agreed[len(used) :])
         return [weight for weight, flag in zip(self.update.parameters, agreed, strict=False) if not flag]
 
-    def _update(self, step: int, lr_scale: float, unused: list[nn.Parameter]) -> Tensor:
+    def _update(self, step: int, lr_scale: float, unused: list[nn.Parameter], norm: Tensor | None = None) -> Tensor:
         if not self.has_own_update:
-            return self.update(lr_scale, unused)
+            return self.update(lr_scale, unused, norm)
         state = seeded_state(self._seed, (Purpose.UPDATE, step), self.device)
-        with drawing_from(state, self.device), refusing_collectives(), in_users_code():
-            norm = self.update(lr_scale, unused)
-            with torch.no_grad():
+        with drawing_from(state, self.device), in_users_code():
+            with refusing_collectives(but=None if self.update.own else self._group):
+                norm = self.update(lr_scale, unused, norm)
+            with refusing_collectives(), torch.no_grad():
                 self.task.after_step(step)
         self.update.require_rates(lr_scale)
         return norm
@@ -172,6 +187,30 @@ class Learner:
     def state(self) -> dict[str, Any]:
         """All that is the same on every process, under a checkpoint's keys."""
         return {"model": stored_state(self.task), "buffers": self.buffers.beyond_state_dict(), **self.update.state()}
+
+    def comparable_state(self) -> dict[str, Any]:
+        """That, in a form that is the same on any number of processes. Every process calls it."""
+        return self.state()
+
+    def snapshot(self) -> dict[str, Any]:
+        """A copy of the state in which tied weights are one, with a list of what is to lie `apart`."""
+        firsts = {name: first for name, first in ties(self.task).items() if name not in self.task.reloaded}
+        tied = {f"model.{name}": f"model.{first}" for name, first in firsts.items()}
+        state = with_leaves(self.state(), lambda name, leaf: None if name in tied else self._copied(leaf))
+        state["model"] |= {name: state["model"][first] for name, first in firsts.items()}
+        apart = {name: (kind, tied.get(name, name)) for name, kind in self._files().items()}
+        return state | ({"apart": apart} if apart else {})
+
+    def _copied(self, leaf: Any) -> Any:
+        return snapshot(leaf)
+
+    def _files(self) -> dict[str, str]:
+        """Large weights that can't change are stored once for all checkpoints."""
+        weights = dict(self.task.named_parameters(remove_duplicate=False))
+        frozen = [name for name in stored_state(self.task) if name in weights and not weights[name].requires_grad]
+        if self.has_own_update or sum(weights[name].numel() for name in frozen) < _LEAST_APART:
+            return {}
+        return {f"model.{name}": "frozen" for name in frozen}
 
     def restore(self, checkpoint: Checkpoint) -> None:
         load_tensors(self.task, checkpoint["model"])

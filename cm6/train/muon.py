@@ -10,11 +10,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from cm6.config.settings import UpdateSettings
 from cm6.torch_private import add_each, copy_into, mark_static, scale_each
+from cm6.train.shards import own_rows, sharded_like
 
 Compiler = Callable[[Any], Any]
 
@@ -71,6 +73,36 @@ class BatchedMuon(Optimizer):
             return []
         first, index = self._places[weight]
         return [weight, self.state[first]["momentum"][index]]
+
+
+class ShardedMuon(Optimizer):
+    """The momenta are sharded like the matrices. The rounds need a whole one, so the processes take one each."""
+
+    def __init__(self, matrices: Sequence[nn.Parameter], settings: UpdateSettings, bf16: bool) -> None:
+        super().__init__(matrices, {"lr": settings.muon_lr})
+        self._settings, self._dtype = settings, torch.bfloat16 if bf16 else torch.float32
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        (group,), settings = self.param_groups, self._settings
+        used = [matrix for matrix in group["params"] if matrix.grad is not None]
+        team = group["params"][0].device_mesh.get_group()
+        for start in range(0, len(used), team.size()):
+            matrices = used[start : start + team.size()]
+            wholes = [self._lead(matrix).full_tensor().contiguous() for matrix in matrices]
+            if (rank := team.rank()) < len(matrices):
+                wholes[rank] = orthogonalize([wholes[rank][None]])[0][0]
+            for owner, (matrix, direction) in enumerate(zip(matrices, wholes, strict=True)):
+                dist.broadcast(direction, owner, team)
+                rate = group["lr"] * math.sqrt(max(1, matrix.shape[0] / matrix.shape[1]))
+                change = own_rows(sharded_like(matrix, direction)).float() * rate
+                own_rows(matrix).mul_(1 - group["lr"] * settings.weight_decay).sub_(change)
+
+    def _lead(self, matrix: Any) -> Any:
+        state, share = self.state[matrix], self._settings.muon_momentum
+        if not state:
+            state["momentum_buffer"] = torch.zeros_like(matrix)
+        return matrix.grad.lerp(state["momentum_buffer"].lerp_(matrix.grad, 1 - share), share).to(self._dtype)
 
 
 def _update(

@@ -6,15 +6,17 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from cm6.config.settings import PlannedSettings, UpdateSettings
+from cm6.config.settings import PlannedSettings, TrainSettings, UpdateSettings
 from cm6.errors import UserError
-from cm6.store.checkpoint import check_storable, leaves, quick_hash, snapshot
+from cm6.store.checkpoint import check_storable, leaves, quick_hash, snapshot, with_leaves
 from cm6.task import Task
 from cm6.train.hidden_state import saves_otherwise
-from cm6.train.muon import BatchedMuon, Compiler
+from cm6.train.muon import BatchedMuon, Compiler, ShardedMuon
+from cm6.train.shards import sharded_like
 from cm6.train.tasks import in_users_code
 
 Part = TypeVar("Part")
@@ -32,6 +34,10 @@ class Update:
             _checked(own) if self.own else (_standard(task, self.parameters, settings, bf16, compiler), {})
         )
         _require_registered(self.optimizers, task)
+        self._sharded = settings.shard
+        fused = any(optimizer.defaults.get("fused") for optimizer in self.optimizers.values() if self._sharded)
+        if fused and self.parameters[0].is_cpu:
+            raise UserError("On a CPU, a fused optimizer rounds the end of a shard otherwise. Leave out fused=True.")
         self._peaks = {name: [_peak(group) for group in one.param_groups] for name, one in self.optimizers.items()}
         self.rates: dict[str, float] = {}  # of each optimizer's first group, in the last step
         muon = self.optimizers.get("muon")
@@ -40,12 +46,15 @@ class Update:
         in_muon = {weight for group in groups for weight in group["params"]}
         self._others = [weight for weight in self.parameters if weight not in in_muon]
 
-    def __call__(self, lr_scale: float, unused: Sequence[nn.Parameter] = ()) -> Tensor:
-        """Return the gradient's norm before clipping. `unused` come with a gradient of zeros, and don't move."""
+    def __call__(self, lr_scale: float, unused: Sequence[nn.Parameter] = (), norm: Tensor | None = None) -> Tensor:
+        """Return the gradient's norm before clipping. Given that, it takes the gradient for clipped.
+
+        `unused` come with a gradient of zeros, and don't move.
+        """
         self.set_rates(lr_scale)
         if self._batched:
             norm = self._batched.step([weight.grad for weight in self._others if weight.grad is not None], unused)
-        else:
+        elif norm is None:
             norm = torch.nn.utils.clip_grad_norm_(self.parameters, self._clip_norm or math.inf)
         for weight in unused:
             weight.grad = None
@@ -77,7 +86,7 @@ class Update:
     def __str__(self) -> str:
         """Such as `Muon at 0.02 and AdamW at 0.003, clipped at 1`."""
         rates = ("/".join(f"{peak:g}" for peak in dict.fromkeys(peaks)) for peaks in self._peaks.values())
-        names = (type(one).__name__.removeprefix("Batched") for one in self.optimizers.values())
+        names = (type(one).__name__.removeprefix("Batched").removeprefix("Sharded") for one in self.optimizers.values())
         text = " and ".join(f"{name} at {rate}" for name, rate in zip(names, rates, strict=True))
         if self._schedulers:
             text += " under " + " and ".join(type(one).__name__ for one in self._schedulers.values())
@@ -93,7 +102,7 @@ class Update:
             raise UserError("its schedulers aren't the task's, whose code must have changed")
         for name, optimizer in self.optimizers.items():
             try:
-                _load_exactly(optimizer, optimizers[name])
+                _load_exactly(optimizer, optimizers[name], may_change=self.own and not self._sharded)
             except (KeyError, ValueError) as error:
                 raise UserError(f"its optimizers don't fit the task's {name}, whose code must have changed") from error
         for name, scheduler in self._schedulers.items():
@@ -102,7 +111,7 @@ class Update:
     def rehearse(self) -> None:
         """Refuse now what could never be resumed. It restores into copies, and so leaves no mark."""
         check_storable(state := self.state())
-        for name, optimizer in self.optimizers.items() if self.own else ():
+        for name, optimizer in self.optimizers.items() if self.own and not self._sharded else ():
             try:
                 _load_exactly(twin := _copied(optimizer), state["optimizer"][name])
             except Exception as error:
@@ -120,21 +129,31 @@ def _copied(optimizer: Optimizer) -> Optimizer:
     return twin
 
 
-def _load_exactly(optimizer: Optimizer, saved: dict[str, Any]) -> None:
-    """load_state_dict casts each tensor to its parameter's type, which spoils fp32 master weights, and mangles text."""
-    optimizer.load_state_dict(snapshot(saved))
-    if not saves_otherwise(optimizer):
-        numbers = (number for group in saved["param_groups"] for number in group["params"])
-        weights = (weight for group in optimizer.param_groups for weight in group["params"])
-        for number, weight in zip(numbers, weights, strict=True):
-            if number in saved["state"]:
-                optimizer.state[weight] = _placed_like(optimizer.state[weight], saved["state"][number], weight.device)
+def _load_exactly(optimizer: Optimizer, saved: dict[str, Any], may_change: bool = True) -> None:
+    """load_state_dict casts each tensor to its parameter's type, which spoils fp32 master weights, and mangles text.
+
+    Unless it `may_change` what it is given, it needs no copy of that.
+    """
+    if saves_otherwise(optimizer):
+        optimizer.load_state_dict(snapshot(saved))
+        return
+    numbers = (number for group in saved["param_groups"] for number in group["params"])
+    weights = dict(zip(numbers, (one for group in optimizer.param_groups for one in group["params"]), strict=True))
+    states = {number: _sharded_like(weights.get(number), state) for number, state in saved["state"].items()}
+    optimizer.load_state_dict(snapshot(saved) if may_change else saved | {"state": states})
+    for number, weight in weights.items():
+        if number in states:
+            optimizer.state[weight] = _placed_like(optimizer.state[weight], states[number], weight.device)
+
+
+def _sharded_like(weight: Any, state: Any) -> Any:
+    return with_leaves(state, lambda _, leaf: sharded_like(weight, leaf))
 
 
 def _placed_like(loaded: Any, saved: Any, device: torch.device) -> Any:
     """The saved values, on the devices that torch chose for them."""
     if isinstance(saved, Tensor):
-        return saved.to(loaded.device if isinstance(loaded, Tensor) else device, copy=True)
+        return saved.to(loaded.device if isinstance(loaded, Tensor) else device, copy=not isinstance(saved, DTensor))
     if isinstance(saved, dict):
         return {key: _placed_like(loaded.get(key), item, device) for key, item in saved.items()}
     if isinstance(saved, list | tuple):
@@ -194,7 +213,7 @@ def _named(given: Any, what: str, kind: type[Part]) -> dict[str, Part]:
 
 
 def _standard(
-    task: Task, trained: list[nn.Parameter], settings: UpdateSettings, bf16: bool, compiler: Compiler | None
+    task: Task, trained: list[nn.Parameter], settings: TrainSettings, bf16: bool, compiler: Compiler | None
 ) -> dict[str, Optimizer]:
     """AdamW for everything, or Muon for the task's matrices and AdamW for the rest."""
     chosen, decayed = set(task.matrices() if settings.optimizer != "adamw" else ()), set(task.decayed())
@@ -202,7 +221,9 @@ def _standard(
     if any(matrix.ndim != 2 for matrix in matrices):
         raise UserError("The task's matrices() must all have two dimensions. Leave the others to AdamW.")
     optimizers: dict[str, Optimizer] = {}
-    if matrices and settings.optimizer == "batched_muon":
+    if matrices and settings.shard:
+        optimizers["muon"] = ShardedMuon(matrices, settings, bf16 or settings.optimizer == "muon")
+    elif matrices and settings.optimizer == "batched_muon":
         optimizers["muon"] = BatchedMuon(matrices, settings, bf16, compiler)
     elif matrices:
         optimizers["muon"] = torch.optim.Muon(
@@ -214,7 +235,7 @@ def _standard(
         if (weights := [weight for weight in rest if (weight in decayed) == decays])
     ]
     if groups:
-        fused = all(weight.is_floating_point() for weight in rest)
+        fused = all(weight.is_floating_point() and not (settings.shard and weight.is_cpu) for weight in rest)
         betas = settings.beta1, settings.beta2
         optimizers["adamw"] = torch.optim.AdamW(groups, settings.lr, betas, settings.adam_epsilon, fused=fused)
     return optimizers

@@ -5,12 +5,13 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from cm6.store.dashboard import Scalars
+from cm6.torch_private import fused_attention
 from cm6.train.device import Hardware
 from cm6.train.prefetch import Batch
 from cm6.train.team import Team
@@ -24,13 +25,21 @@ _BATCHES, _ROWS = 16, 2
 def flops_per_row(trial: Trial) -> float:
     """The matrix products of a forward and a backward pass, as torch counts them.
 
-    It is the mean over several batches, since a task such as a looped model may do more work on some. Call it
-    before DDP has the task.
+    It is the mean over several batches, since a task such as a looped model may do more work on some. They run on the
+    step's own kernels and are no larger than a lane, so they need no more memory. Call it before DDP has the task.
     """
-    with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):  # It misses some fused kernels.
+    rows, formulas = min(_ROWS, trial.plan.settings.micro_batch), dict[Any, Any]()
+    for forward, backward in fused_attention():
+        formulas |= {forward: _attention, backward: lambda _, *shapes, **__: 2 * _attention(*shapes)}
+    with FlopCounterMode(display=False, custom_mapping=formulas) as counter:
         for number in range(_BATCHES):
-            trial.learn_nothing(number, _ROWS)
-    return counter.get_total_flops() / (_BATCHES * _ROWS)
+            trial.learn_nothing(number, rows)
+    return counter.get_total_flops() / (_BATCHES * rows)
+
+
+def _attention(query: torch.Size, key: torch.Size, value: torch.Size, *_: Any, **__: Any) -> int:
+    """As if unfused. torch has no count for the CPU's kernel, and counts what a GPU's computes twice."""
+    return 2 * query[:-1].numel() * key[-2] * (key[-1] + value[-1])
 
 
 def peak_flops(hardware: Hardware, team: Team) -> float | None:

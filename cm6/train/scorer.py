@@ -11,13 +11,18 @@ from torch import Tensor, nn
 
 from cm6.errors import UserError
 from cm6.task import Losses, Task
+from cm6.train.sharding import Sharding
+from cm6.train.shards import checksums
+from cm6.train.tasks import in_users_code
+from cm6.train.team import refusing_collectives
 
 _RESERVED = ("loss", "states", "gradient_norm", "learning_rate")
-_WORDS = {1: torch.uint8, 2: torch.int16}  # by their bytes
 
 
 class Scorer(nn.Module):
-    """The one module that is compiled."""
+    """The one module that is compiled, or the root of those that are sharded."""
+
+    sharding: Sharding | None = None
 
     def __init__(self, task: Task, device: torch.device, bf16: bool) -> None:
         super().__init__()
@@ -27,8 +32,17 @@ class Scorer(nn.Module):
     def forward(self, batch: Any) -> Any:
         if not self._bf16:
             return self.task(batch)
-        with torch.autocast(self.device.type, torch.bfloat16):
+        # The cache would keep a copy of every block that has been gathered.
+        with torch.autocast(self.device.type, torch.bfloat16, cache_enabled=not self.sharding):
             return self.task(batch)
+
+    @contextmanager
+    def outside_a_step(self) -> Iterator[None]:
+        """Round the task's code."""
+        with refusing_collectives(but=self.sharding.group if self.sharding else None), in_users_code():
+            yield
+        if self.sharding:
+            self.sharding.settle()
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -42,13 +56,9 @@ class Scorer(nn.Module):
             module.training = training
 
     def checksums(self) -> dict[str, int]:
-        """Of each parameter's bits. They are added on the device, so this is cheap enough for every report."""
+        """Of each parameter's bits, as far as this process holds them."""
         named = dict(self.task.named_parameters())
-        sums = torch.zeros(len(named), dtype=torch.int64).to(self.device)
-        for weight, total in zip(named.values(), sums, strict=True):
-            words = weight.detach().flatten().contiguous().view(_WORDS.get(weight.element_size(), torch.int32))
-            torch.sum(words, 0, out=total)
-        return dict(zip(named, sums.tolist(), strict=True))
+        return dict(zip(named, checksums(list(named.values()), self.device).tolist(), strict=True))
 
 
 class Scored:

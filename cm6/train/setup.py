@@ -16,12 +16,13 @@ from cm6.errors import UserError
 from cm6.store.folder import RunFolder
 from cm6.store.identity import Identity, describe, differences, run_identity
 from cm6.store.results import final_state_sha256
-from cm6.task import Task
+from cm6.task import Building, Task
 from cm6.train.device import Hardware, set_up_hardware
 from cm6.train.loader import Loader
 from cm6.train.ordering import OTHER_ITEMS, sample_of
 from cm6.train.pace import flops_per_row, peak_flops
 from cm6.train.scorer import Scorer
+from cm6.train.sharding import Sharding
 from cm6.train.tasks import build_task, reloaded_sha256
 from cm6.train.team import Team
 from cm6.train.trial import Traits, Trial
@@ -50,6 +51,10 @@ class Setup:
     def built_in(self) -> bool:
         return self.identity["model"]["kind"] in builtin.TASKS
 
+    @property
+    def trial(self) -> Trial:
+        return Trial(self.scorer, self.curriculum, self.plan, self.settings.seed, self.loader)
+
 
 def set_up(
     config: Config,
@@ -62,6 +67,7 @@ def set_up(
     train, data, stage_dir = config.train, config.run.data, config.run.stage_dir
     if data is None:
         raise UserError("No curriculum is named. Pass --data DIR, or set run.data.")
+    team = replace(team, in_rounds=train.shard)
     team.own_lanes(train.lanes)
     hardware = team.together(lambda: set_up_hardware(config.run.device, train.precision, train.threads, team))
     hardware, mixed = _agree_on(hardware, team, config.run.allow_inexact)
@@ -85,10 +91,14 @@ def set_up(
         if not config.run.allow_inexact:
             team.refuse(f"The dataset {OTHER_ITEMS}. If it is meant to be another, choose another run_dir.")
         mixed = sorted({*mixed, "dataset"})
-    built = team.together(lambda: build_task(config.model, curriculum.manifest.rows, seed, task))
-    identity = run_identity(config, curriculum.manifest, ids_sha256(curriculum.withheld), _loaded_by(built))
-    scorer = Scorer(built, device, hardware.bf16).to(device)
-    trial = Trial(scorer, curriculum, plan, seed, loader)
+    building: Building = "sharded" if train.shard else "whole"
+    built = team.together(lambda: build_task(config.model, curriculum.manifest.rows, seed, task, building))
+    loaded = team.from_leader(partial(_loaded_by, built))  # Other weights on another rank would show in the trial.
+    identity = run_identity(config, curriculum.manifest, ids_sha256(curriculum.withheld), loaded)
+    scorer = Scorer(built, device, hardware.bf16)
+    if train.shard:
+        scorer.sharding = team.together(partial(Sharding, scorer, built, hardware, team))
+    trial = Trial(scorer if train.shard else scorer.to(device), curriculum, plan, seed, loader)
     traits, *others = team.gather(team.together(trial.traits))
     if rank := next((rank for rank, theirs in enumerate(others, 1) if theirs != traits), None):
         if not config.run.allow_inexact:

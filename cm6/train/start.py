@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -29,17 +29,17 @@ from cm6.types import Array
 
 def noted(training: Training) -> Note:
     """Of the step that has just been taken. Only the leader has it. It is the same on any number of processes."""
-    learner, team = training.learner, training.setup.team
-    own = training.last_outcome.values.cpu().numpy(), [quick_hash(state) for state in learner.random_states]
-    values, random_states = zip(*team.gather(own), strict=True)
-    digests = team.gather(training.last_outcome.fed.digests)
+    learner, team, outcome = training.learner, training.setup.team, training.last_outcome
+    values = np.split(outcome.values.cpu().numpy(), outcome.fed.given.sum(1).cumsum()[:-1], 1)
+    own = zip(outcome.fed.digests, values, map(quick_hash, learner.random_states), strict=True)
+    digests, losses, random_states = map(list, zip(*team.by_lane(list(own)), strict=True))
+    state = learner.comparable_state()
     if not team.leader:
         return {}
-    state = learner.state()
     parts = {
-        "batches": [one for by_lane in digests for one in by_lane],
-        "losses": np.concatenate(values, 1).tobytes(),
-        "random states": [one for by_lane in random_states for one in by_lane],
+        "batches": digests,
+        "losses": np.concatenate(losses, 1).tobytes(),
+        "random states": random_states,
         "weights or buffers": [state["model"], state["buffers"]],
         "optimizer states": [state["optimizer"], state["schedulers"]],
     }
@@ -117,7 +117,29 @@ class Start:
 
 
 def find_start(setup: Setup, folder: RunFolder, resume: Path | None, set_aside: bool = True) -> Start:
-    """Refuse, or say where to begin. This changes nothing in the folder, except to set damaged checkpoints aside."""
+    """Refuse, or say where to begin. This changes nothing in the folder, except to set damaged checkpoints aside.
+
+    The leader decides and verifies. No tensor is sent: the others map the same files.
+    """
+    team, parent = setup.team, setup.settings.init_from
+    found = team.together(lambda: _found(setup, folder, resume, set_aside) if team.leader else None)
+
+    def without_tensors() -> Start:
+        assert found
+        checkpoint = found.checkpoint and {key: found.checkpoint[key] for key in ("step", "checksum")}
+        return replace(found, checkpoint=checkpoint, first_weights=found.first_weights and {})
+
+    def with_tensors() -> Start:
+        if told.checkpoint and not told.ended:
+            path = told.named or folder.checkpoint(told.checkpoint["step"])
+            return replace(told, checkpoint=read_checkpoint(path, verified=told.checkpoint["checksum"]))
+        return replace(told, first_weights=load_parent(parent).tensors) if parent and told.first_weights == {} else told
+
+    told = team.from_leader(without_tensors)
+    return team.together(lambda: found or with_tensors())
+
+
+def _found(setup: Setup, folder: RunFolder, resume: Path | None, set_aside: bool) -> Start:
     if resume and was_resumed_from(folder, resume):
         # A requeue repeats the command, and must not take the run back again.
         print(f"cm6: note: --resume has been applied. To go back again, delete {folder.resumed_from}.", file=sys.stderr)

@@ -5,7 +5,7 @@ import importlib.util
 import inspect
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -25,8 +25,9 @@ from cm6.store.checkpoint import content_hash
 from cm6.store.folder import RunFolder, home_of
 from cm6.store.record import find_curriculum, past_of
 from cm6.store.weights import Weights, load_weights
-from cm6.task import CLASS_DIMS, Task
+from cm6.task import BUILDING, CLASS_DIMS, Building, Task, ties
 from cm6.train.randomness import CPU, Purpose, drawing_from, kept_randomness, seeded_state
+from cm6.train.shards import sharded_like
 
 
 class TaskError(Exception):
@@ -105,7 +106,9 @@ def _search(folder: Path) -> None:
         sys.path.append(str(folder))
 
 
-def build_task(settings: ModelSettings, rows: RowFormat, seed: int, task: type[Task] | None = None) -> Task:
+def build_task(
+    settings: ModelSettings, rows: RowFormat, seed: int, task: type[Task] | None = None, building: Building = "whole"
+) -> Task:
     """On the CPU, so that the first weights depend on the seed and not on the device."""
     if rows.length and settings.built_in:
         raise UserError(f"model.kind: {settings.kind} takes a curriculum. For a dataset, give a task of your own.")
@@ -115,7 +118,8 @@ def build_task(settings: ModelSettings, rows: RowFormat, seed: int, task: type[T
         task = task or find_task(settings.kind)
         _check_options(task, options)
         CLASS_DIMS.clear()
-        with drawing_from(state, CPU), in_users_code():
+        with drawing_from(state, CPU), in_users_code(), ExitStack() as undo:
+            undo.callback(BUILDING.reset, BUILDING.set(building))
             return task(data, **options)
 
 
@@ -140,11 +144,11 @@ def reloaded_sha256(task: Task) -> str | None:
 
 
 def load_tensors(task: Task, tensors: dict[str, torch.Tensor]) -> None:
-    first_names: dict[torch.Tensor, str] = {}
-    for name, weight in task.named_parameters(remove_duplicate=False):
-        twin = first_names.setdefault(weight, name)
-        if twin != name and {twin, name} <= set(tensors) and not torch.equal(tensors[twin], tensors[name]):
+    for name, twin in ties(task).items():
+        if {twin, name} <= set(tensors) and not torch.equal(tensors[twin], tensors[name]):
             raise UserError(f"the stored weights don't fit {type(task).__name__}, which ties {name} to {twin}")
+    weights = dict(task.named_parameters(remove_duplicate=False))
+    tensors = {name: sharded_like(weights.get(name), tensor) for name, tensor in tensors.items()}
     try:
         task.load_state_dict(_reloaded(task) | tensors)
     except RuntimeError as error:

@@ -38,19 +38,35 @@ class Team:
     local_size: int
     store: dist.Store
     timeout: timedelta
+    in_rounds: bool = False  # Do the processes take the lanes in turn, as when they are sharded?
 
     @property
     def leader(self) -> bool:
         return self.rank == 0
 
     def own_lanes(self, lanes: int) -> range:
-        """Consecutive lanes, so that a process's partial sum is one subtree of the pairwise sum."""
+        return self.lanes_by_rank(lanes)[self.rank]
+
+    def lanes_by_rank(self, lanes: int) -> list[range]:
+        """Unless in rounds, consecutive ones, so that a process's partial sum is a subtree of the pairwise sum."""
         if lanes % self.size:
             raise UserError(
                 f"train.lanes is {lanes}, which {self.size} processes can't share evenly. "
                 "Launch a number of processes that divides it, or start a new run with more lanes."
             )
-        return range(self.rank * lanes // self.size, (self.rank + 1) * lanes // self.size)
+        if self.in_rounds:
+            return [range(rank, lanes, self.size) for rank in range(self.size)]
+        return [range(start, start + lanes // self.size) for start in range(0, lanes, lanes // self.size)]
+
+    def places(self, lanes: int) -> list[int]:
+        """Where each lane stands, once those of all processes are put end to end."""
+        by_place = [lane for own in self.lanes_by_rank(lanes) for lane in own]
+        return sorted(range(lanes), key=by_place.__getitem__)
+
+    def by_lane(self, own: Sequence[Value]) -> list[Value]:
+        """From a value for each of this process's lanes, those of all lanes."""
+        values = [value for some in self.gather(own) for value in some]
+        return [values[place] for place in self.places(len(values))]
 
     def gather(self, value: Value) -> list[Value]:
         """Every process's value, by rank."""
@@ -173,11 +189,11 @@ def refusing_collectives(but: dist.ProcessGroup | None = None) -> Iterator[None]
     imported, and the functional ones ask the group for its name. So it is those that are guarded.
     """
     _guard_the_methods()
-    _task.is_running, _task.allowed = True, but
+    before, _task.is_running, _task.allowed = (_task.is_running, _task.allowed), True, but
     try:
         yield
     finally:
-        _task.is_running, _task.allowed = False, None
+        _task.is_running, _task.allowed = before
 
 
 @cache

@@ -19,13 +19,13 @@ from cm6.store.dashboard import Scores
 from cm6.store.identity import Identity
 from cm6.store.ledger import Ledger
 from cm6.store.losses import Exposures, RowValues
-from cm6.task import stored_state
 from cm6.train.device import circumstances
 from cm6.train.hidden_state import Fingerprints, Watch, constants, fingerprints, is_outside
 from cm6.train.learner import Learner, Outcome
 from cm6.train.optimizer import lr_scale
 from cm6.train.prefetch import Batch, Feeder, Padding
 from cm6.train.setup import Setup
+from cm6.train.sharded_learner import ShardedLearner
 from cm6.train.tasks import load_tensors
 from cm6.train.validation import Validator
 from cm6.types import Array
@@ -45,7 +45,10 @@ class Training:
         self.constants = constants(list(setup.scorer.task.modules()))
         if weights is not None:
             load_tensors(setup.scorer.task, weights)
-        self.learner = Learner(setup.scorer, setup.traits, setup.settings, setup.hardware, setup.team)
+        if sharding := setup.scorer.sharding:
+            self.learner: Learner = ShardedLearner(setup, sharding)
+        else:
+            self.learner = Learner(setup.scorer, setup.traits, settings, setup.hardware, setup.team)
         self.validator = Validator(setup.scorer, setup.loader, settings, setup.team, setup.traits.weighted)
         self.rows_interact = setup.traits.rows_interact  # until a checkpoint says how the run began
         self.learner.update.rehearse()
@@ -139,7 +142,8 @@ class Training:
     def _in_schedule_order(self, outcomes: list[Outcome]) -> tuple[Array, Array, Array, RowValues]:
         """All processes' digests by step and lane, and the id, tie and values of each entry."""
         by_rank, plan = zip(*self.setup.team.gather(_by_place(outcomes)), strict=True), self.setup.plan
-        digests, *by_place = (np.concatenate(parts, axis=-2) for parts in by_rank)
+        places = self.setup.team.places(plan.settings.lanes)
+        digests, *by_place = (np.concatenate(parts, axis=-2).take(places, -2) for parts in by_rank)
         ids, ties, columns = (plan.in_schedule_order(part).reshape(*part.shape[:-3], -1) for part in by_place)
         taken = ids != EMPTY
         rows = RowValues.of(self.setup.traits.measures, np.where(ids == WITHHELD, np.nan, columns)[:, taken])
@@ -161,7 +165,7 @@ class Training:
         """A snapshot of this step, which must be committed, for the leader alone."""
         setup, learner = self.setup, self.learner
         self._require_no_hidden_state()
-        random_states = [state for states in setup.team.gather(learner.random_states) for state in states]
+        random_states = setup.team.by_lane(learner.random_states)
         if not setup.team.leader:
             return None
         exposures = self.ledger.reconciled(setup.plan.cursor(self.step))
@@ -180,14 +184,13 @@ class Training:
             "deadline_setting": self.deadline_setting,
             "begun_by": self.begun_by,
             "traits": {"weighted": setup.traits.weighted, "rows_interact": self.rows_interact} | reseeds,
-            **learner.state(),
             "rank_rng": random_states,
             "exposures": exposures | {"entries_not_trained": setup.plan.schedule_entries - self.ledger.cursor},
             "breakdown": self.ledger.breakdown(),
             "metrics": {"steps": history, "validations": self.validations, "probes": self.probes},
             "proof": asdict(self.proof) | noticed | {"answer": setup.traits.answer},
         }
-        return checkpoints.snapshot(contents)
+        return checkpoints.snapshot(contents) | learner.snapshot()
 
     def restore(self, checkpoint: Checkpoint) -> None:
         if list(stored := checkpoint["metrics"]["steps"]) != list(self.history):
@@ -223,7 +226,7 @@ class Training:
     def _require_no_hidden_state(self) -> None:
         """The task's own update may change what else is frozen, if it does so alike on every process."""
         learner, team = self.learner, self.setup.team
-        shared = checkpoints.quick_hash(stored_state(learner.task)) if team.size > 1 else ""
+        shared = checkpoints.quick_hash(learner.comparable_state()["model"]) if team.size > 1 else ""
         complaint = self._watch.complaint(self.fingerprints(), lambda name: self.step == 1 and is_outside(name))
         complaints, hashes = zip(*team.gather((complaint, shared)), strict=True)
         if changed := next(filter(None, complaints), None):

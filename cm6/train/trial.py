@@ -26,8 +26,7 @@ from cm6.train.hidden_state import Watch, fingerprints, settles_at_first_use
 from cm6.train.loader import Loader
 from cm6.train.randomness import Purpose, drawing_from, seeded_state
 from cm6.train.scorer import Scored, Scorer
-from cm6.train.tasks import in_users_code
-from cm6.train.team import refusing_collectives
+from cm6.train.shards import own_rows
 from cm6.types import Array
 
 _ROWS = 8
@@ -83,8 +82,17 @@ class Trial:
     def _occasion(self, number: int, buffers: Buffers | None = None) -> Iterator[None]:
         state = seeded_state(self.seed, (Purpose.TRIAL, number), self.loader.device)
         kept = (buffers or Buffers(self.scorer.task)).kept()
-        with kept, drawing_from(state, self.loader.device), refusing_collectives(), in_users_code():
-            yield
+        with kept, drawing_from(state, self.loader.device), self.scorer.outside_a_step():
+            try:
+                yield
+            except RuntimeError as error:
+                kernel, found, _ = str(error).partition(" does not have a deterministic implementation")
+                if not found:
+                    raise
+                raise UserError(
+                    f"The task uses {kernel}, which has no deterministic kernel on this device, so the run could not "
+                    "be exact. Compute that part otherwise, or on the CPU."
+                ) from error
 
     def learn_nothing(self, number: int, size: int, buffers: Buffers | None = None) -> tuple[Scored, bool]:
         """A forward and a backward pass on the batch of that number. Did a parameter get a gradient?"""
@@ -105,7 +113,11 @@ class Trial:
                     hooks.enter_context(weight.register_post_accumulate_grad_hook(partial(reach, name)))
             scored.backward(size)
         self.scorer.zero_grad()
-        return scored, bool(reached)
+        return scored, bool(reached or (self.scorer.sharding and self.scorer.sharding.reached))
+
+    def keep_in_step(self) -> None:
+        """For a sharded lane that has no rows."""
+        self.learn_nothing(0, min(2, self._size))
 
     def _try_training(self) -> tuple[tuple[str, ...], bool, str]:
         """Two batches show what the task changes, and the second once more what it draws from elsewhere."""
@@ -114,7 +126,9 @@ class Trial:
         lazy = [module for module in task.modules() if is_lazy(getattr(module, "running_mean", torch.empty(0)))]
         buffers = Buffers(task)  # One that the task makes as it runs is no part of these, and so must not change.
         for number in (0, 1, 1):
-            passes.append(self.learn_nothing(number, self._size, buffers))
+            scored, reached = self.learn_nothing(number, self._size, buffers)
+            passes.append((scored.measures, scored.row_weights is not None, content_hash(scored.values()), reached))
+            del scored  # What is left of its graph would lie beside the next one.
             for module in lazy:
                 module.reset_running_stats()  # type: ignore[operator]
             now = fingerprints(task)
@@ -122,18 +136,18 @@ class Trial:
                 raise UserError(changed)
         if made := set(task.state_dict()) - saved:
             raise UserError(f"The task makes its {min(made)} only as it runs. Make it in __init__, as it will be.")
-        answers, reached = zip(*passes, strict=True)
-        if (first := content_hash(answers[1].values())) != content_hash(answers[2].values()):
+        measures, weighted, answers, gradients = zip(*passes, strict=True)
+        if answers[1] != answers[2]:
             raise UserError(
                 "The task gave other losses for the same batch and random state, so the run could not be exact. "
                 "It may have a generator of its own: draw from torch's, NumPy's or Python's global one."
             )
-        if not (any(reached) or any(self.learn_nothing(number, self._size)[1] for number in range(2, _BATCHES))):
+        if not (any(gradients) or any(self.learn_nothing(number, self._size)[1] for number in range(2, _BATCHES))):
             raise UserError(
                 f"The task's loss gave no parameter a gradient in {_BATCHES} batches, so it would learn nothing. "
                 "Look for detach, no_grad, item or argmax between the parameters and the loss."
             )
-        return answers[0].measures, any(answer.row_weights is not None for answer in answers), first
+        return measures[0], any(weighted), answers[1]
 
     def _try_validating(self) -> None:
         """On the last batch, which may be a single row. Otherwise a fault in eval mode would show only after hours."""
@@ -177,7 +191,8 @@ class Trial:
     @contextmanager
     def _without_zeros(self) -> Iterator[None]:
         """A layer that starts at zero would hide all that comes before it."""
-        zeros = [weight.detach() for weight in self.scorer.parameters() if weight.requires_grad and not weight.any()]
+        trained = (own_rows(weight) for weight in self.scorer.parameters() if weight.requires_grad)
+        zeros = [weight for weight in trained if not weight.any()]
         kept = [weight.clone() for weight in zeros]
         with self._occasion(0):
             for weight in zeros:

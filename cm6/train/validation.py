@@ -19,7 +19,6 @@ from cm6.train.buffers import Buffers
 from cm6.train.loader import Loader
 from cm6.train.randomness import Purpose, drawing_from, seeded_state
 from cm6.train.scorer import Scored, Scorer
-from cm6.train.tasks import in_users_code
 from cm6.train.team import Team, refusing_collectives
 from cm6.types import Rows
 
@@ -61,7 +60,9 @@ class Validator:
         team, size = self.team, self.settings.micro_batch
         count, before = min(map(len, rows.values())), self.scorer.checksums()
         starts = range(0, count, size)
-        mine = starts[team.rank :: team.size]
+        mine = list(starts[team.rank :: team.size])
+        if self.scorer.sharding and len(mine) < len(starts[:: team.size]):  # The others need its shards.
+            mine.append(0)
         jobs = ({name: array[start : start + size] for name, array in rows.items()} for start in mine)
         with self.loader.batches(jobs) as batches, self.scorer.evaluating():
             own = [self._score_batch(next(batches), start, min(size, count - start)) for start in mine]
@@ -83,7 +84,7 @@ class Validator:
     def tell(self, step: int, scores: dict[str, float]) -> None:
         """Call the task's `report`, and let it change nothing."""
         before = self.scorer.checksums()
-        with self.scorer.evaluating(), self._occasion(Purpose.REPORT, step):
+        with self.scorer.evaluating(), self._occasion(Purpose.REPORT, step), refusing_collectives():
             self.scorer.task.report(step, scores)
         if changed := list(differences(before, self.scorer.checksums())):
             raise RunFailure(f"The task's report changes its {changed[0]}. Do that in after_step.")
@@ -96,7 +97,7 @@ class Validator:
     @contextmanager
     def _occasion(self, purpose: Purpose, number: int) -> Iterator[None]:
         state = seeded_state(self.settings.seed, (purpose, number), device := self.scorer.device)
-        with self._buffers.kept(), drawing_from(state, device), refusing_collectives(), in_users_code():
+        with self._buffers.kept(), drawing_from(state, device), self.scorer.outside_a_step():
             yield
 
 

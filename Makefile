@@ -61,6 +61,7 @@ bench: $(INSTALLED)
 	$(if $(GAMES),$(BIN)/python -m benchmarks.prepare $(GAMES))
 	$(if $(TEXT),$(BIN)/python -m benchmarks.text $(TEXT))
 	$(if $(TEXT),$(BIN)/python -m benchmarks.trainer $(TEXT))
+	$(if $(TEXT),for part in memory speed; do $(BIN)/python -m benchmarks.sharding $$part $(TEXT) || exit; done)
 	$(if $(CHAT),$(BIN)/python -m benchmarks.chat $(CHAT))
 	$(if $(NANOGPT),$(BIN)/python -m benchmarks.nanogpt $(NANOGPT))
 

@@ -68,8 +68,8 @@ class Visit:
         paths = f"run.data={self.scratch / 'data'}", f"run.dir={self.scratch / run}"
         return self.torchrun(processes, *paths, *_EXACT, *settings)
 
-    def same_as_first(self, run: str) -> str:
-        report = compare(self.scratch / "first", self.scratch / run)
+    def same_as_first(self, run: str, first: str = "first") -> str:
+        report = compare(self.scratch / first, self.scratch / run)
         if report["status"] != "PASS":
             raise Failed(report["parting"]["summary"])
         return "byte-identical"
@@ -105,6 +105,14 @@ def _paired(visit: Visit) -> str:
     return visit.same_as_first("paired")
 
 
+def _sharded(visit: Visit) -> str:
+    settings = "train.shard=true", "train.compile=false", "train.max_steps=8"
+    visit.python(*visit.training("sharded", 1, *settings))
+    visit.python(*visit.training("moved", 2, *settings, "run.stop_after_step=4"))
+    visit.python(*visit.training("moved", 1, *settings))
+    return visit.same_as_first("moved", first="sharded")
+
+
 def _speed(visit: Visit, processes: int) -> str:
     output = visit.python(*visit.torchrun(processes, module="benchmarks.loop"), "--turns=4", "--steps=50")
     return output[output.rindex(f"{processes} process(es) over") :]
@@ -133,6 +141,7 @@ def parts(processes: int) -> dict[str, Callable[[Visit], str]]:
         "kill and resume": _killed,
         "two processes against one": _two_processes,
         "ordinary tasks beside plain torch": partial(_tests, which=_TWINS),
+        "sharded on two processes against one": _sharded,
         "MFU and the cost of determinism": partial(_speed, processes=processes),
         "paired run with fresh kernels": _paired,
         "host or GPU": partial(_bound, processes=processes),

@@ -25,17 +25,19 @@ class Cost:
     seconds: float
     private_bytes: int  # the peak, over all its processes, of the memory that no file backs
     output: str
+    largest_bytes: int = 0  # the same for one process
 
 
 def python(*arguments: object, cores: int = len(CORES), cwd: Path | None = None) -> Cost:
     """Run this interpreter to its end on so many cores. Its memory is read twenty times a second."""
-    pin, peak = partial(os.sched_setaffinity, 0, CORES[:cores]), 0
+    pin, peak, largest = partial(os.sched_setaffinity, 0, CORES[:cores]), 0, 0
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         started = time.perf_counter()
         command = [sys.executable, *map(str, arguments)]
         with subprocess.Popen(command, stdout=output, stderr=errors, preexec_fn=pin, cwd=cwd) as process:
             while process.poll() is None:
-                peak = max(peak, sum(_private_bytes(process.pid)))
+                sizes = list(_private_bytes(process.pid))
+                peak, largest = max(peak, sum(sizes)), max([largest, *sizes])
                 with suppress(subprocess.TimeoutExpired):
                     process.wait(0.05)
         seconds = time.perf_counter() - started
@@ -43,7 +45,7 @@ def python(*arguments: object, cores: int = len(CORES), cwd: Path | None = None)
         errors.seek(0)
         if process.returncode:
             raise RuntimeError(f"{' '.join(command)} failed:\n{output.read()}{errors.read()}")
-        return Cost(seconds, peak, output.read())
+        return Cost(seconds, peak, output.read(), largest)
 
 
 def _private_bytes(pid: int | str) -> Iterator[int]:

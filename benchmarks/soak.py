@@ -8,6 +8,7 @@ import signal
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -31,12 +32,12 @@ from cm6.verify.chain import render_verification, verify
 _SETTINGS = ("train.lanes=6", "train.micro_batch=3", "train.max_steps=", "run.device=cpu", "run.checkpoint_every=3")
 _STEP_ROWS = 18
 _MOMENTS = ("start-up", "training", "save", "before a note")
-_TURNS = ("images", "chess", "images", "tokens")
+_TURNS = ("images", "chess", "images", "tokens", "sharded")
 _VICTIMS = ("launcher", "rank 0", "another rank")
 
 
 def _subjects(folder: Path, seed: int) -> dict[str, tuple[str, ...]]:
-    """The settings of a run on each kind of rows, of about 150 steps."""
+    """The settings of a run on each kind of rows, of about 150 steps, and of a sharded one. The data comes first."""
     games = folder / "games"
     generate(games, 40, seed)
     prepare_chess(Recipe([games / "games.pgn"], book=[games / "book.tsv"], max_states=2000), folder / "chess")
@@ -50,10 +51,11 @@ def _subjects(folder: Path, seed: int) -> dict[str, tuple[str, ...]]:
             "model.options.width=4",
         ),
     }
-    return {name: (f"run.data={folder / name}", *settings) for name, settings in kinds.items()}
+    subjects = {name: (f"run.data={folder / name}", *settings) for name, settings in kinds.items()}
+    return subjects | {"sharded": (*subjects["tokens"], "train.shard=true", "model.layers=2", "train.max_steps=60")}
 
 
-def soak(folder: Path, kills: int, seed: int, cold: bool = False) -> Counter[str]:
+def soak(folder: Path, kills: int, seed: int, cold: bool = False, turns: Sequence[str] = _TURNS) -> Counter[str]:
     """Return how many kills of each sort landed. Raise at the first run that goes wrong."""
     rng, subjects = random.Random(seed), _subjects(folder, seed)
 
@@ -63,7 +65,7 @@ def soak(folder: Path, kills: int, seed: int, cold: bool = False) -> Counter[str
 
     counts: Counter[str] = Counter()
     while counts["kills"] < kills:
-        kind = _TURNS[counts["runs"] % len(_TURNS)]
+        kind = turns[counts["runs"] % len(turns)]
         if not (reference := RunFolder(folder / f"{kind}-reference")).results.exists():
             with launch(reference, 2) as job:
                 _require(job.wait() == 0, job.output)
@@ -83,7 +85,7 @@ def soak(folder: Path, kills: int, seed: int, cold: bool = False) -> Counter[str
             counts["left a half-written checkpoint"] += _saving(run)
             counts["left a checkpoint without its note"] += _lacks_a_note(run)
         _require(compare(reference.path, run.path)["status"] == "PASS", f"{run.path} differs from the reference.")
-        _check_exposures(run, folder / kind)
+        _check_exposures(run, Path(subjects[kind][0].partition("=")[2]))
         report = verify(run.path, trust_code=True)
         _require(report["status"] == "PASS" and run.read_results()["exact"], render_verification(report))
         print(f"run {counts['runs']} is byte-identical and verifies; {counts['kills']} kills so far", flush=True)
@@ -145,15 +147,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=300)
     parser.add_argument("--cold", action="store_true", help="start each process anew, and not as a fork")
+    parser.add_argument("--only", choices=sorted(set(_TURNS)), help="this kind of run")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--keep", type=Path, metavar="DIR", help="leave the runs in this new folder")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        print(
-            table(
-                sorted(soak(arguments.keep or Path(scratch), arguments.kills, arguments.seed, arguments.cold).items())
-            )
-        )
+        turns = [arguments.only] if arguments.only else _TURNS
+        counts = soak(arguments.keep or Path(scratch), arguments.kills, arguments.seed, arguments.cold, turns)
+    print(table(sorted(counts.items())))
 
 
 if __name__ == "__main__":

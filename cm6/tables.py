@@ -42,6 +42,13 @@ def printable(text: str, keep: str = "") -> str:
     return "".join(character if character.isprintable() or character in keep else "?" for character in text)
 
 
+def rate_text(rate: float) -> str:
+    """>>> rate_text(12345.6), rate_text(0.123)
+    ('12,346', '0.12')
+    """
+    return f"{rate:,.0f}" if rate >= 10 else f"{rate:.2g}"
+
+
 def measure_text(name: str, value: float) -> str:
     """The mean of the loss or of a task's metric."""
     return f"{value:.1%}" if name in SHARES else f"{value:.4f}"

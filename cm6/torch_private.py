@@ -1,5 +1,6 @@
 """Every name that cm6 takes from torch although torch makes no promise about it. A test calls each."""
 
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -9,7 +10,9 @@ import torch
 import torch._dynamo
 import torch._inductor.config
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader
 from torch.utils.data._utils import signal_handling
 
@@ -121,3 +124,29 @@ def fused_attention() -> list[tuple[Any, Any]]:
     kernels = "flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention"
     names = [f"_scaled_dot_product_{kernel}" for kernel in kernels]
     return [(getattr(torch.ops.aten, name), getattr(torch.ops.aten, f"{name}_backward")) for name in names]
+
+
+def without_values() -> Any:
+    """Tensors that are made under this take no memory, and neither does what is later computed from them."""
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+class PeakMemory(TorchDispatchMode):
+    """Of the tensors without values that are made under it."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.bytes = self._live = 0
+
+    def __torch_dispatch__(self, function: Any, _: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        result = function(*arguments, **keywords or {})
+        given = {id(one.untyped_storage()) for one in arguments if isinstance(one, Tensor)}
+        for one in result if isinstance(result, tuple | list) else [result]:
+            if isinstance(one, FakeTensor) and id(storage := one.untyped_storage()) not in given:
+                self._add(storage.nbytes())
+                weakref.finalize(storage, self._add, -storage.nbytes())
+        return result
+
+    def _add(self, size: int) -> None:
+        self._live += size
+        self.bytes = max(self.bytes, self._live)

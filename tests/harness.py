@@ -2,6 +2,7 @@
 
 import json
 import re
+import socket
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -115,6 +116,13 @@ class Tamper:
         for file in self.manifest["dependencies"]:
             file["sha256"] = sha256_file(self.folder / file["path"])
         (self.folder / "manifest.json").write_text(json.dumps(self.manifest))
+
+
+def two_nodes():
+    """The flags with which two torchruns on this machine meet."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        endpoint = f"--rdzv-endpoint=127.0.0.1:{free.getsockname()[1]}"
+    return ["--nnodes=2", "--rdzv-backend=c10d", endpoint, "--local-addr=127.0.0.1"]
 
 
 def run_example(page):

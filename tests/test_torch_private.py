@@ -12,9 +12,9 @@ from cm6.train.team import join_team
 
 
 def private_names(code):
-    """Attributes with an underscore on anything but `self`, and such parts of an import from torch."""
+    """Attributes with an underscore on anything but `self` or `super()`, and such parts of an import from torch."""
     for node in ast.walk(ast.parse(code)):
-        if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") != "self":
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "super()"):
             names = [node.attr]
         elif isinstance(node, ast.Import | ast.ImportFrom):
             paths = [f"{getattr(node, 'module', '')}.{alias.name}".strip(".").split(".") for alias in node.names]
@@ -65,3 +65,17 @@ def test_a_loaders_workers_can_be_told_apart_and_die_quietly():
         batches._workers[0].kill()
         batches._workers[0].join()
         assert torch_private.dead_workers(batches) == [0]
+
+
+def test_views_and_fused_kernels_are_known():
+    assert [torch_private.is_view(one) for one in (torch.ones(2), torch.ones(2)[:1])] == [False, True]
+    assert all(f"{forward}_backward" == str(backward) for forward, backward in torch_private.fused_attention())
+
+
+def test_tensors_without_values_are_counted_while_they_live():
+    with torch_private.without_values():
+        huge = torch.empty(10**12)
+    with torch_private.PeakMemory() as peak:
+        for _ in range(3):
+            (huge + 1).add_(1).view(2, -1).double()
+    assert peak.bytes == (4 + 8) * 10**12

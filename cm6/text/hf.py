@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from cm6.data.manifest import RowFormat
 from cm6.errors import UserError
 from cm6.nn.model import cross_entropy
-from cm6.task import Losses, Task
+from cm6.task import BUILDING, Losses, Task
 from cm6.text import sequences
 from cm6.text.hf_models import Options, build_model, longest_of, published_config
 from cm6.text.packing import Packing, one_sequence_a_row
@@ -35,10 +35,14 @@ class HuggingFace(Task):
             weights = self.named_parameters(remove_duplicate=False)
             self.reloaded = frozenset(name for name, weight in weights if not weight.requires_grad)
         self._router_weight = _router_weight(self.inner)
-        self._packing = Packing(end_to_end=False, head_apart=False)
-        if not self._on_windows:
+        is_sketch = BUILDING.get() == "sketch"  # Without values, it is taken for one of the usual kind.
+        self._packing = Packing(
+            end_to_end=is_sketch, head_apart=is_sketch, routed=is_sketch and bool(self._router_weight)
+        )
+        if not (self._on_windows or is_sketch):
             with Buffers(self).kept():
                 self._packing = Packing.of(self.inner.eval(), routed=bool(self._router_weight))
+        if not self._on_windows:
             self.rows_interact = True  # A lane has no constant shape, so padding would serve nothing.
         autocast_grouped_products()
         self.train()

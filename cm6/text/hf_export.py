@@ -105,8 +105,8 @@ def converted(trained: Trained, adapter: bool = False) -> tuple[dict[str, Tensor
         if isinstance(fields["target_modules"], list):
             fields["target_modules"].sort()
         return tensors, files | {_ADAPTER_CONFIG: json_text(fields).encode()}
-    if model is not task.model:  # In bf16, most of what the adapter adds would be rounded away.
-        model = task.model.float().merge_and_unload()
+    if model is not task.model:
+        model = task.model.merge_and_unload()
         files = {"config.json": model.config.to_json_string().encode()}  # It may have untied the head.
     # A tied weight is stored under its first name alone.
     by_place = {tensor.data_ptr(): (name, tensor) for name, tensor in reversed(model.state_dict().items())}

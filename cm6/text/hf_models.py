@@ -78,14 +78,17 @@ def build_model(published: dict[str, Any], options: Options, data: RowFormat | N
             _check_tokenizer(options, config.get_text_config(), data)
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise UserError(f"model.kind: hf takes a causal language model, and {config.model_type} is none.")
+    is_sketch = BUILDING.get() == "sketch"
     transformers.logging.disable_progress_bar()  # Each process would draw one, into a log.
     try:
-        model = _loaded(config, options) if options.loads_weights else _from_the_seed(config)
+        loads = options.loads_weights and not is_sketch
+        model = _loaded(config, options) if loads else _from_the_seed(config, _stored_type(options))
         if options.gradient_checkpointing:
             enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
             enable({"use_reentrant": False})
         _check_kernels(model)
-        _check_causal(model)
+        if not is_sketch:
+            _check_causal(model)
     except (UserError, MemoryError):
         raise
     except Exception as error:
@@ -175,8 +178,15 @@ def _check_tokenizer(options: Options, config: Any, data: RowFormat) -> None:
         )
 
 
-def _from_the_seed(config: Any) -> Any:
-    return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
+def _from_the_seed(config: Any, dtype: torch.dtype) -> Any:
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+
+
+def _stored_type(options: Options) -> torch.dtype:
+    """That the weights will have, by the published config."""
+    frozen = options.name and options.pretrained and options.lora is not None
+    path = published_file(options.name or "", "config.json", options.revision) if frozen else None
+    return torch.bfloat16 if path and "bfloat16" in read_json(path).values() else torch.float32
 
 
 def _loaded(config: Any, options: Options) -> Any:

@@ -154,7 +154,6 @@ def token_losses(task: Task, rows: Rows) -> Tensor:
 @torch.no_grad()
 def _losses(task: Task, texts: Sequence[Text], block: int, codec: Codec) -> list[Array]:
     """Of each token that is scored."""
-    task.set_precision(bf16=False)
     losses = [np.empty(len(text.targets), np.float32) for text in texts]
     for batch, rows in window_batches(texts, block, codec):
         for row, (index, start, new, stop) in zip(token_losses(task, rows).cpu().numpy(), batch, strict=True):

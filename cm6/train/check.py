@@ -1,30 +1,39 @@
 """`train.py --check`: a trial of a few steps that writes nothing to the run folder."""
 
 import resource
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import torch
 from tqdm import tqdm
 
 from cm6.config.loading import Request
+from cm6.config.settings import Config
+from cm6.data.curriculum import Curriculum
+from cm6.errors import UserError, explain
 from cm6.files import json_text
 from cm6.store.checkpoint import leaves
 from cm6.store.folder import RunFolder
 from cm6.store.resume import as_started, patience
 from cm6.store.tensor_files import Spread
-from cm6.tables import table
+from cm6.tables import rate_text, table
+from cm6.train.device import Hardware
 from cm6.train.launch import reporting_failure
+from cm6.train.loader import Loader
+from cm6.train.memory import estimate, shortage
 from cm6.train.pace import peak_flops
 from cm6.train.prefetch import Batch
 from cm6.train.setup import set_up
 from cm6.train.start import Seam, Start, begin, find_start
-from cm6.train.team import join_team
+from cm6.train.tasks import build_task
+from cm6.train.team import Team, join_team
 from cm6.train.training import Training
 
 _WARM_UP_STEPS = {"cpu": 3, "cuda": 11}  # For ten steps, DDP waits for the GPU to time itself.
@@ -35,12 +44,35 @@ def check(request: Request, resume: Path | None, as_json: bool) -> None:
     """Refuse now what the launch would refuse after its wait in the queue. A run that has ended is tried afresh."""
     with join_team(patience(request)) as team, reporting_failure(team, None), tempfile.TemporaryDirectory() as empty:
         config = team.from_leader(lambda: as_started(request, resume))
-        setup, folder = set_up(config, team, count_flops=True), RunFolder(config.run.dir or Path(empty))
+        needs: dict[str, int] = {}
+        foresee = partial(_foresee, config, team, needs, sys.stderr if as_json else sys.stdout)
+        setup = set_up(config, team, count_flops=True, before_building=foresee)
+        folder = RunFolder(config.run.dir or Path(empty))
         start = find_start(setup, folder, resume, set_aside=False)
         training, seam = begin(setup, Start(start.identity) if start.ended else start, config.run.deadline, time.time())
-        report = _trial(training, seam, config.run.validate_every)
+        report = _trial(training, seam, config.run.validate_every) | {"estimated_bytes": needs}
         if team.leader:
             print(json_text(report) if as_json else _render(report) + "\n", end="")
+
+
+def _foresee(
+    config: Config, team: Team, found: dict[str, int], out: TextIO, hardware: Hardware, data: Curriculum, loader: Loader
+) -> None:
+    """Say what a process will need, and refuse what can't fit."""
+    if not team.leader:
+        return
+    sketch = partial(build_task, config.model, data.manifest.rows, config.train.seed, building="sketch")
+    try:
+        needs = estimate(sketch, config.train, hardware, team, data, loader)
+    except Exception as error:  # A task may need its values for anything.
+        print(f"The memory can't be estimated without values: {explain(error):.200}\n", file=out)
+        return
+    found |= asdict(needs) | {"device": needs.on_device, "host": needs.on_host(hardware.device)}
+    lines = [(name.replace("_", " "), f"{size / 1e6:,.0f} MB") for name, size in asdict(needs).items() if size]
+    total = f"{needs.on_device / 1e6:,.0f} MB on its device, and the checkpoint's copy on the host"
+    print(table([("a process will need", total), *lines]) + "\n", file=out, flush=True)
+    if lack := shortage(needs, config.train, hardware.device, team):
+        raise UserError(lack)
 
 
 @dataclass(frozen=True)
@@ -121,7 +153,7 @@ def _render(report: dict[str, Any]) -> str:
             ("config and data", f"sound; tried {report['steps_tried']} of the {report['steps']:,} steps to go"),
             ("device", f"{report['device']}, {report['processes']} process(es)"),
             ("parameters", f"{report['parameters']:,}"),
-            ("throughput", f"{report['rows_per_second']:,.0f} rows/s, {report['tflops']:.3g} TFLOP/s"),
+            ("throughput", f"{rate_text(report['rows_per_second'])} rows/s, {report['tflops']:.3g} TFLOP/s"),
             ("MFU", mfu),
             *([("the step is bound by", _render_bound(report))] if report["bound_by"] else []),
             ("expected run time", tqdm.format_interval(report["expected_seconds"])),

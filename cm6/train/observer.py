@@ -16,7 +16,7 @@ from cm6.errors import RunFailure, UserError
 from cm6.store.dashboard import Dashboard, Scalars, layout, ledger_scalars, score_scalars, slice_scalars
 from cm6.store.folder import RunFolder
 from cm6.store.losses import fit_losses, mean_over_steps, write_losses
-from cm6.tables import measure_text
+from cm6.tables import measure_text, rate_text
 from cm6.task import overrides
 from cm6.train.pace import Pace, peak_flops
 from cm6.train.training import Training
@@ -184,7 +184,7 @@ class Progress:
         left = tqdm.format_interval((now - started) / (step - first_step) * (self._steps - step))
         line = (
             f"step {step:,}/{self._steps:,} ({step / self._steps:.0%})  {means_text(means)}  "
-            f"{(cursor - first_cursor) / (now - started):,.0f} rows/s  ETA {left}"
+            f"{rate_text((cursor - first_cursor) / (now - started))} rows/s  ETA {left}"
         )
         if sys.stdout.isatty():
             _write(f"\r{line}\x1b[K")

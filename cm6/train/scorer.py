@@ -24,16 +24,16 @@ class Scorer(nn.Module):
 
     sharding: Sharding | None = None
 
-    def __init__(self, task: Task, device: torch.device, bf16: bool) -> None:
+    def __init__(self, task: Task, device: torch.device, bf16: bool, keeps_casts: bool = True) -> None:
+        """Under sharding, autocast's cache would keep a copy of every block."""
         super().__init__()
-        self.task, self.device, self._bf16 = task, device, bf16
+        self.task, self.device, self._bf16, self._keeps_casts = task, device, bf16, keeps_casts
         task.set_precision(bf16)
 
     def forward(self, batch: Any) -> Any:
         if not self._bf16:
             return self.task(batch)
-        # The cache would keep a copy of every block that has been gathered.
-        with torch.autocast(self.device.type, torch.bfloat16, cache_enabled=not self.sharding):
+        with torch.autocast(self.device.type, torch.bfloat16, cache_enabled=self._keeps_casts):
             return self.task(batch)
 
     @contextmanager

@@ -1,5 +1,6 @@
 """What a launch is given, and everything that can be refused before the run folder is touched."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -62,6 +63,7 @@ def set_up(
     task: type[Task] | None = None,
     datasets: Datasets | None = None,
     count_flops: bool = False,
+    before_building: Callable[[Hardware, Curriculum, Loader], None] = lambda *_: None,
 ) -> Setup:
     """The one place that takes a config apart. `task` is the class that `model.kind` names, if the caller has it."""
     train, data, stage_dir = config.train, config.run.data, config.run.stage_dir
@@ -91,11 +93,12 @@ def set_up(
         if not config.run.allow_inexact:
             team.refuse(f"The dataset {OTHER_ITEMS}. If it is meant to be another, choose another run_dir.")
         mixed = sorted({*mixed, "dataset"})
+    team.together(partial(before_building, hardware, curriculum, loader))
     building: Building = "sharded" if train.shard else "whole"
     built = team.together(lambda: build_task(config.model, curriculum.manifest.rows, seed, task, building))
     loaded = team.from_leader(partial(_loaded_by, built))  # Other weights on another rank would show in the trial.
     identity = run_identity(config, curriculum.manifest, ids_sha256(curriculum.withheld), loaded)
-    scorer = Scorer(built, device, hardware.bf16)
+    scorer = Scorer(built, device, hardware.bf16, keeps_casts=not train.shard)
     if train.shard:
         scorer.sharding = team.together(partial(Sharding, scorer, built, hardware, team))
     trial = Trial(scorer if train.shard else scorer.to(device), curriculum, plan, seed, loader)

@@ -5,6 +5,7 @@ use the same parameters. So each gradient is taken as it appears, and its rows g
 round k, process r of W runs lane kW + r, and each adds its rows from left to right, ((0 + 1) + 2) + ..., whatever W is.
 """
 
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -46,6 +47,7 @@ class Sharding:
         self.group = dist.new_group(backend=hardware.gradient_backend, timeout=team.timeout)
         self._saving = dist.new_group(backend="gloo", timeout=team.timeout)  # for the thread that writes checkpoints
         self._root, self._device, self._names = root, hardware.device, units_of(root, task)
+        warnings.filterwarnings("ignore", r".*\(FSDPScorer\) returned a view")  # cm6 changes no loss in place.
         mesh = DeviceMesh.from_group(self.group, hardware.device.type)
         for unit, names in self._names.items():
             for weight in map(unit.get_parameter, names):

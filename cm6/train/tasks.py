@@ -183,7 +183,7 @@ class Trained:
         return torch.device("cuda" if self.device != "cpu" and torch.cuda.is_available() else "cpu")
 
     def built(self) -> Task:
-        """In eval mode, on the device."""
+        """In eval mode and for fp32, on the device."""
         model, config = self.weights.config.model, RunFolder(home_of(self.model)).config
         kind = load_config(config).model.kind if config.is_file() and not model.built_in else model.kind
         chosen = permitted_task(kind, self.task, self.trust_code)
@@ -194,6 +194,7 @@ class Trained:
             found = self.weights.base.get("name", "a model that only its run can name")
             raise UserError(f"{self.model} lacks the frozen weights that it was trained on, and {found} has others.")
         load_tensors(task, self.weights.tensors)
+        task.set_precision(bf16=False)
         if self.loops is not None:
             if not (most := getattr(model, "loops", None)):
                 raise UserError("--loops is for a model that was trained with model.loops, and this one was not.")

@@ -117,9 +117,9 @@ def test_a_file_is_synced_before_its_rename_and_its_folder_after(tmp_path, monke
 def test_a_slow_save_holds_its_own_step_while_training_goes_on(run, reference, monkeypatch):
     write, advance, moved_on = saver.write_checkpoint, Training.advance, threading.Event()
 
-    def slow_write(path, checkpoint, guard):
+    def slow_write(path, checkpoint, *rest):
         assert checkpoint["step"] != 5 or moved_on.wait(60)
-        write(path, checkpoint, guard)
+        write(path, checkpoint, *rest)
 
     def watched_advance(training, batch, **options):
         advance(training, batch, **options)

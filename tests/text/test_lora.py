@@ -77,7 +77,8 @@ def test_in_bf16_the_frozen_weights_keep_their_type_and_checkpointing_changes_no
     straight, paused = (Run(tmp_path / name, tuned.data, settings) for name in "ab")
     paused.train("run.stop_after_step=1").train("model.options.gradient_checkpointing=true")
     assert paused.result == straight.train().result
-    task = Opened(straight.path).model()
+    assert {one.dtype for one in Opened(straight.path).model().parameters()} == {torch.float32}  # as commands compute
+    task = HuggingFace(None, **straight.load().model.task_options())
     task.set_precision(bf16=True)
     assert {(one.requires_grad, one.dtype) for one in task.parameters()} == {
         (True, torch.float32),

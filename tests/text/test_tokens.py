@@ -229,5 +229,5 @@ def test_commands_for_the_other_kind_of_model_say_so(poet, reference, cm6):
     assert "a model of tokens" in cm6("sample", reference.path, status=2)
     assert "which the training text lacks" in cm6("sample", poet.path, "--prompt", "Z", status=2)
     assert "This model is for tokens" in cm6("eval", poet.path, "--theory", status=2)
-    assert "use --step or --state" in cm6("trace", poet.path, "--fen", "8/8 w - -", status=2)
+    assert "from `cm6 prepare chess`" in cm6("trace", poet.path, "--fen", "8/8 w - -", status=2)
     assert "for token windows" in cm6("export", poet.path, "--onnx", status=2)

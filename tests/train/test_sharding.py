@@ -11,7 +11,7 @@ from cm6.errors import UserError
 from cm6.store.checkpoint import file_beside, read_checkpoint
 from cm6.store.tensor_files import safetensors_pieces
 from cm6.train import learner
-from tests.harness import DEVICES, Run, flip_bit
+from tests.harness import DEVICES, Run, flip_bit, two_nodes
 
 SHARD, SIX_LANES = "train.shard=true", ("train.lanes=6", "train.micro_batch=2")
 
@@ -93,6 +93,13 @@ def test_the_built_in_models_do_too(new_run, settings):
     straight = new_run(SHARD, *common).train()
     assert new_run(SHARD, *common).torchrun().result == straight.result
     assert_close(straight, new_run(*common).train(), 0.01 if "bf16" in settings else 1e-4)
+
+
+def test_two_nodes_give_the_bytes_of_one_process(mixed):
+    run, node = mixed("run", SHARD), {"flags": two_nodes(), "processes": 1}
+    with run.start(**node) as first, run.start(**node) as second:
+        assert (first.wait(), second.wait()) == (0, 0), first.output + second.output
+    assert run.result == mixed("straight", SHARD).train().result
 
 
 def test_every_command_takes_a_sharded_run(mixed, cm6, tmp_path):

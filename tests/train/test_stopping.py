@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -13,7 +12,7 @@ import pytest
 from benchmarks.job import CHECKOUT, is_alive, wait_for
 from benchmarks.soak import soak
 from cm6.errors import UserError
-from tests.harness import DEVICES, STEPS, contents
+from tests.harness import DEVICES, STEPS, contents, two_nodes
 
 
 @pytest.mark.parametrize(("name", "rank", "times"), [("SIGTERM", 1, 1), ("SIGINT", None, 3), ("SIGUSR1", 0, 2)])
@@ -86,9 +85,7 @@ def test_max_restarts_recovers_from_a_killed_worker(run, reference, tmp_path):
 
 def test_two_nodes_on_loopback_recover_and_match_one_process(run, reference, tmp_path):
     """Only the node whose worker died counts a restart."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        endpoint = f"--rdzv-endpoint=127.0.0.1:{free.getsockname()[1]}"
-    flags = ["--nnodes=2", "--rdzv-backend=c10d", endpoint, "--local-addr=127.0.0.1", "--max-restarts=2"]
+    flags = [*two_nodes(), "--max-restarts=2"]
     node = {"flags": flags, "processes": 1, "fault": ["die_once", 13, 1, str(tmp_path / "died")]}
     with run.start(**node) as first, run.start(**node) as second:
         assert (first.wait(), second.wait()) == (0, 0), first.output + second.output

@@ -1,0 +1,117 @@
+"""How much memory a process will need, from a sketch of the task that has no values and so loads no weights."""
+
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cm6.config.settings import TrainSettings
+from cm6.data.curriculum import Curriculum
+from cm6.data.gather import first_fed, gather
+from cm6.task import Task
+from cm6.torch_private import PeakMemory, without_values
+from cm6.train.device import Hardware
+from cm6.train.loader import Loader
+from cm6.train.randomness import kept_randomness
+from cm6.train.scorer import Scored, Scorer
+from cm6.train.sharding import units_of
+from cm6.train.team import Team
+
+_CANDIDATES = 1024  # rows, of which the fullest make the lane that is tried
+
+
+@dataclass(frozen=True)
+class Needs:
+    """In bytes, beyond what an idle process has."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+    gathered_blocks: int
+    checkpoint_copy: int  # always on the host
+
+    @property
+    def on_device(self) -> int:
+        return self.weights + self.gradients + self.optimizer + self.activations + self.gathered_blocks
+
+    def on_host(self, device: torch.device) -> int:
+        return self.checkpoint_copy + (self.on_device if device.type == "cpu" else 0)
+
+
+def estimate(
+    sketch: Callable[[], Task],
+    settings: TrainSettings,
+    hardware: Hardware,
+    team: Team,
+    curriculum: Curriculum,
+    loader: Loader,
+) -> Needs:
+    """A task's own optimizers are taken for AdamW."""
+    with without_values(), hardware.device:
+        scorer = Scorer(task := sketch(), hardware.device, hardware.bf16, keeps_casts=not settings.shard)
+    trained = [weight for weight in task.parameters() if weight.requires_grad]
+    matrices = set(task.matrices() if settings.optimizer != "adamw" else ()) & set(trained)
+    weights, optimizer = _size(task.parameters()), 2 * _size(trained) - _size(matrices)
+    stored = _size(weight for name, weight in task.named_parameters() if name not in task.reloaded)
+    activations = _activations(scorer, settings.micro_batch, curriculum, loader)
+    if not settings.shard:
+        lanes = settings.lanes // team.size
+        copies = 1 if settings.lanes == 1 else lanes.bit_length() + 1  # the sums of subtrees, and DDP's buckets
+        return Needs(weights, copies * _size(trained), optimizer, activations, 0, stored + optimizer)
+    *blocks, root = ([unit.get_parameter(name) for name in names] for unit, names in units_of(scorer, task).items())
+    # Each is there whole with its gradient, while the next block or the pieces of a gradient are on their way.
+    whole = _with_gradients(root) + max(map(_with_gradients, blocks), default=0)
+    arriving = max([*map(_size, blocks), *(weight.nbytes for weight in trained)])
+    shares = (size // team.size for size in (weights, _size(trained), optimizer))
+    return Needs(*shares, activations, whole + arriving, (stored + optimizer) // team.size)  # type: ignore[call-arg]
+
+
+def _size(weights: Iterable[Tensor]) -> int:
+    return sum(weight.nbytes for weight in weights)
+
+
+def _with_gradients(weights: Iterable[Tensor]) -> int:
+    return sum(weight.nbytes * (1 + weight.requires_grad) for weight in weights)
+
+
+def _activations(scorer: Scorer, size: int, curriculum: Curriculum, loader: Loader) -> int:
+    """The rows are real, so the task may look at them, as for their lengths."""
+    rows = gather(curriculum, first_fed(curriculum, _CANDIDATES)).rows
+    filled = sum(np.count_nonzero(array.reshape(len(array), -1), 1) for array in rows.values())
+    fullest = np.resize(np.argsort(-filled, kind="stable"), size)
+    batch = loader.batch({name: array[fullest] for name, array in rows.items()})
+    for weight in scorer.parameters():
+        if weight.requires_grad:
+            weight.register_post_accumulate_grad_hook(lambda weight: setattr(weight, "grad", None))
+    with kept_randomness(scorer.device.type == "cuda"), PeakMemory() as peak:
+        Scored(scorer(scorer.task.augment(batch)), size).backward(size)
+    return peak.bytes
+
+
+def shortage(needs: Needs, settings: TrainSettings, device: torch.device, team: Team) -> str | None:
+    """What doesn't fit, and what to turn on."""
+    of_node = int(os.environ.get("SLURM_MEM_PER_NODE", 0)) << 20
+    of_node = of_node or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    on_host = needs.on_host(device) * team.local_size
+    on_host -= 0 if settings.shard else needs.checkpoint_copy * (team.local_size - 1)  # Only the leader has one.
+    limits = [("The node", on_host, of_node)]
+    if device.type == "cuda":
+        sharing = -(-team.local_size // torch.cuda.device_count())
+        limits.insert(0, ("A GPU", needs.on_device * sharing, torch.cuda.get_device_properties(device).total_memory))
+    for what, needed, present in limits:
+        if needed > present:
+            return (
+                f"{what} needs about {needed / 1e9:,.1f} GB, and has {present / 1e9:,.1f}. {_remedy(needs, settings)}"
+            )
+    return None
+
+
+def _remedy(needs: Needs, settings: TrainSettings) -> str:
+    if 2 * needs.activations > needs.on_device:
+        return "Halve train.micro_batch and double train.lanes, or with hf set model.options.gradient_checkpointing."
+    sharding = "Launch on more GPUs or nodes" if settings.shard else "Set train.shard=true and launch on several"
+    return f"{sharding}, ask for more memory, or with hf set model.options.lora."

@@ -24,7 +24,7 @@ from cm6.tables import table
 from cm6.text.tokenizing import prepare_text
 
 _IDLE = "import time, cm6.train.launch, cm6.text.hf, transformers as t; t.LlamaForCausalLM; time.sleep(1)"
-_LANES, _TIMED_STEPS = 4, 5
+_LANES, _TIMED_STEPS = 4, 4
 
 
 def _torchrun(processes: int, module: str, *arguments: object) -> Cost:
@@ -105,7 +105,7 @@ def main() -> None:
     parser.add_argument("part", choices=parts)
     parser.add_argument("text", type=Path, metavar="TEXT")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M", help="one of Llama's build")
-    parser.add_argument("--block-size", type=int, default=128)
+    parser.add_argument("--block-size", type=int, default=128, help="tokens in a lane")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--plain-on", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()

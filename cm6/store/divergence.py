@@ -7,6 +7,7 @@ from cm6.store.checkpoint import Checkpoint, DamagedCheckpoint, content_hash, le
 from cm6.store.folder import RunFolder
 from cm6.store.identity import describe, differences, with_defaults
 from cm6.store.resume import NoSoundCheckpoint, newest_sound
+from cm6.store.tensor_files import Spread
 from cm6.upgrades import comparable_means
 
 
@@ -55,12 +56,15 @@ def first_differing_step(first: Checkpoint, second: Checkpoint) -> int | None:
 
 
 def first_differing_value(first: Checkpoint, second: Checkpoint) -> str | None:
-    """The name of the first value that differs, among those that training decides."""
+    """The name of the first value that differs, among those that training decides. The second may have shards."""
     for key in ("model", "buffers", "optimizer", "schedulers", "rank_rng", "exposures"):
         if first[key] is None or second[key] is None:  # not recorded
             continue
         one, other = (dict(leaves(checkpoint[key], key)) for checkpoint in (first, second))
         for name in one | other:
-            if content_hash(one.get(name)) != content_hash(other.get(name)):
+            left, right = one.get(name), other.get(name)
+            if isinstance(right, Spread) and left is not None:
+                left, right = right.same_rows_of(left), right.own
+            if content_hash(left) != content_hash(right):
                 return name
     return None

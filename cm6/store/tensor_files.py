@@ -34,6 +34,10 @@ class Spread:
     def dtype(self) -> torch.dtype:
         return self.own.dtype
 
+    def same_rows_of(self, whole: Tensor) -> Tensor:
+        start = self.group.rank() * -(-self.shape[0] // self.group.size())
+        return whole[start : start + len(self.own)]
+
     def pieces(self) -> Iterator[Tensor]:
         """The leader gets them in order, and every other process sends its own."""
         if self.group.rank():

@@ -92,16 +92,22 @@ def _activations(scorer: Scorer, size: int, curriculum: Curriculum, loader: Load
     return peak.bytes
 
 
+def capacity(kind: str) -> int:
+    """The bytes of this process's GPU, or those that the node gives its job."""
+    if kind == "cuda":
+        return torch.cuda.mem_get_info()[1]
+    of_job = int(os.environ.get("SLURM_MEM_PER_NODE", 0)) << 20
+    return of_job or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def shortage(needs: Needs, settings: TrainSettings, device: torch.device, team: Team) -> str | None:
     """What doesn't fit, and what to turn on."""
-    of_node = int(os.environ.get("SLURM_MEM_PER_NODE", 0)) << 20
-    of_node = of_node or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     on_host = needs.on_host(device) * team.local_size
     on_host -= 0 if settings.shard else needs.checkpoint_copy * (team.local_size - 1)  # Only the leader has one.
-    limits = [("The node", on_host, of_node)]
+    limits = [("The node", on_host, capacity("cpu"))]
     if device.type == "cuda":
         sharing = -(-team.local_size // torch.cuda.device_count())
-        limits.insert(0, ("A GPU", needs.on_device * sharing, torch.cuda.get_device_properties(device).total_memory))
+        limits.insert(0, ("A GPU", needs.on_device * sharing, capacity("cuda")))
     for what, needed, present in limits:
         if needed > present:
             return (

@@ -65,8 +65,9 @@ class Recomputation:
         training, validations = self.training, kept["metrics"]["validations"]
         training.take_traits(**kept["traits"])
         on_file, again = self.run_to(kept["step"]), training.checkpoint()
-        assert again is not None
-        step, value = first_differing_step(kept, again) or on_file, first_differing_value(kept, again)
+        again = again or kept | training.learner.snapshot()  # All but the leader have only their shards to compare.
+        found = first_differing_step(kept, again) or on_file, first_differing_value(kept, again)
+        step, value = next(filter(any, training.setup.team.gather(found)), found)
         if not (step or value) and kept["step"] in validations and training.validate() != validations[kept["step"]]:
             value = f"the validation of step {kept['step']:,}"
         return Divergence(step, value) if step or value else None
@@ -79,15 +80,20 @@ def recomputation(
     task: type[Task] | str | None,
     trust_code: bool,
     device: str | None = None,
+    in_a_team: bool = False,
 ) -> Iterator[Recomputation]:
-    """At step 0, as the seed makes it. `device` takes the place of the run's own `run.device`."""
+    """At step 0, as the seed makes it. `device` takes the place of the run's own `run.device`.
+
+    With `in_a_team`, the processes of a torchrun share a sharded run.
+    """
     identity, named = read_json(folder.identity), load_config(folder.config).model.kind
     chosen = permitted_task(named, task, trust_code)
     path, datasets = (None, data) if isinstance(data, Datasets) else (data, None)
     given = {"run.data": path, "run.device": device, "model.kind": kind_of(task) if isinstance(task, type) else task}
     own = {"run.stage_dir": None, "train.without": folder.without if identity["train"].get("without") else None}
     config = load_config(folder.config, values=own | {key: value for key, value in given.items() if value})
-    with join_team(timedelta(minutes=config.run.timeout_minutes), alone=True) as team:
+    alone = not (in_a_team and config.train.shard)
+    with join_team(timedelta(minutes=config.run.timeout_minutes), alone) as team:
         setup = set_up(config, team, chosen, datasets)
         check_identity(identity, with_parent(setup.identity, identity["train"]["init_from"]), folder)
         yield Recomputation(folder, Training(setup, identity))
@@ -108,12 +114,13 @@ def replay(
             "run.keep_last and run.keep_every decide which are kept."
         )
     start, end = read_checkpoint(folder.checkpoint(first)), read_checkpoint(folder.checkpoint(last))
-    with recomputation(folder, data, task, trust_code) as again:
+    with recomputation(folder, data, task, trust_code, in_a_team=True) as again:
         check_identity(start["identity"], again.training.identity, folder)
         again.training.restore(start)
         found = again.divergence_from(end)
         return {
             "status": "FAIL" if found else "PASS",
+            "rank": again.training.setup.team.rank,
             "from_step": first,
             "to_step": last,
             "step": found and found.step,
@@ -124,6 +131,8 @@ def replay(
 
 
 def render_replay(report: dict[str, Any]) -> str:
+    if report["rank"]:
+        return ""
     interval = f"steps {report['from_step'] + 1:,} to {report['to_step']:,}"
     if report["status"] == "PASS":
         return f"PASS: {interval} give the same weights, optimizer state, random state and ledger again."

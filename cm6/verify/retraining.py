@@ -15,12 +15,14 @@ from cm6.store.results import final_state_sha256
 from cm6.store.weights import Weights, load_weights
 from cm6.task import Task, stored_state
 from cm6.train.device import known_differences
+from cm6.train.memory import capacity
 from cm6.train.recomputation import Recomputation, recomputation
 from cm6.train.tasks import Trained, load_tensors
 from cm6.train.training import Training
 from cm6.upgrades import corrections_text
 from cm6.verify.written import Broken, CannotCheck, Evidence, Finding, Level
 
+_SHARDS = "checkpoints/step-*.safetensors"
 _PRUNED = "the run has deleted a checkpoint meanwhile"
 
 
@@ -40,6 +42,13 @@ class Retraining:
                 continue
         return {}
 
+    @property
+    def _fits(self) -> bool:
+        """Gradients add a third to a sharded checkpoint, and the host also has the copy that is compared."""
+        stored = max((file.stat().st_size for file in self._evidence.folder.path.glob(_SHARDS)), default=0)
+        on_gpu = self._ran_on.get("device", "").startswith("cuda")
+        return stored * 4 / 3 < (capacity("cuda") if on_gpu else capacity("cpu") - stored)
+
     @cached_property
     def _obstacle(self) -> str | None:
         model, obstacle = self._evidence.config.model, None
@@ -49,6 +58,8 @@ class Retraining:
             obstacle = f"it would run {model.kind!r}: add --trust-code, or name the class with --task"
         elif self._ran_on.get("device", "").startswith("cuda") and not torch.cuda.is_available():
             obstacle = "the run was on a GPU, and torch sees none here"
+        elif not self._fits:
+            obstacle = "it is too large for one process, so use torchrun --nproc_per_node=N -m cm6 replay"
         if obstacle and self._evidence.full:
             raise CannotCheck(f"--full can't be done: {obstacle}.")
         return obstacle

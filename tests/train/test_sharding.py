@@ -1,5 +1,7 @@
 """`train.shard` takes the unsharded step up to rounding, and gives the same bytes on any number of processes."""
 
+import json
+
 import numpy as np
 import pytest
 import safetensors.torch
@@ -7,10 +9,14 @@ import torch
 from torch import nn
 
 import cm6 as api
+from benchmarks.job import CHECKOUT
+from benchmarks.warm import WarmJob
 from cm6.errors import UserError
-from cm6.store.checkpoint import file_beside, read_checkpoint
+from cm6.store.checkpoint import file_beside, read_checkpoint, snapshot, write_checkpoint
 from cm6.store.tensor_files import safetensors_pieces
-from cm6.train import learner
+from cm6.train import learner, memory, setup
+from cm6.train.check import check
+from cm6.verify import retraining
 from tests.harness import DEVICES, Run, flip_bit, two_nodes
 
 SHARD, SIX_LANES = "train.shard=true", ("train.lanes=6", "train.micro_batch=2")
@@ -180,3 +186,38 @@ def test_a_kernel_that_is_not_deterministic_is_named_before_step_1(mixed, monkey
     with pytest.raises(UserError, match="uses put_, which has no deterministic kernel"):
         (run := mixed("run")).train()
     assert not run.path.exists()
+
+
+def test_several_processes_replay_a_run_that_is_too_large_for_one(new_run, cm6, monkeypatch):
+    run = new_run(SHARD, *SIX_LANES, "train.max_steps=3", "run.checkpoint_every=2").train()
+    with monkeypatch.context() as patch:
+        patch.setattr(retraining, "capacity", lambda kind: 1000)
+        assert "-m cm6 replay" in cm6("verify", run.path, status=3)
+
+    def replay():
+        with WarmJob(["replay", run.path], 3, script=CHECKOUT / "cm6/__main__.py") as job:
+            return job.wait(), job.output
+
+    status, output = replay()
+    assert (status, output.count("PASS: steps 3 to 3")) == (0, 1), output
+    changed = snapshot(run.newest())
+    name, weight = max(changed["model"].items(), key=lambda pair: pair[1].numel())
+    weight[-1] += 1  # The last process has this row.
+    write_checkpoint(run.checkpoint(3), changed)
+    assert f"model.{name} comes out otherwise" in replay()[1]
+
+
+@pytest.mark.parametrize("shard", ["false", "true"])
+def test_check_counts_the_memory_before_any_weight_is_made(mixed, shard, monkeypatch, capsys):
+    run = mixed("run", f"train.shard={shard}", "train.optimizer=adamw", "train.lanes=1", "train.max_steps=2")
+    check(run.request(), None, as_json=True)
+    needs, task = json.loads(capsys.readouterr().out)["estimated_bytes"], Mixed(None)
+    size = sum(weight.nbytes for weight in task.parameters())
+    assert [needs[part] / size for part in ("weights", "gradients", "optimizer", "checkpoint_copy")] == [1, 1, 2, 3]
+
+    monkeypatch.setattr(memory, "capacity", lambda kind: 1000)
+    monkeypatch.setattr(setup, "build_task", None)
+    with pytest.raises(UserError, match="Set train.shard=true" if shard == "false" else "more GPUs or nodes"):
+        check(run.request(), None, as_json=False)
+    with pytest.raises(UserError, match=r"Halve train\.micro_batch"):
+        check(run.request("train.micro_batch=500"), None, as_json=False)

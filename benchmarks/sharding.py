@@ -50,7 +50,7 @@ def _memory(arguments: argparse.Namespace, data: Path) -> str:
         with tempfile.TemporaryDirectory() as run:
             settings = f"train.shard={shard}".lower(), f"train.lanes={lanes}", "train.max_steps=4"
             launch = partial(_cm6, arguments, data, run, processes, *settings, "run.checkpoint_every=1")
-            estimate = json.loads(launch("--check", "--json").output)["estimated_bytes"]["host"]
+            estimate = json.loads(launch("--check", "--json", "train.max_steps=1").output)["estimated_bytes"]["host"]
             fresh, resumed = (launch(f"run.stop_after_step={step}").largest_bytes - idle for step in (2, ""))
         peak = max(fresh, resumed)
         if not rows:
@@ -106,7 +106,7 @@ def main() -> None:
     parser.add_argument("text", type=Path, metavar="TEXT")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M", help="one of Llama's build")
     parser.add_argument("--block-size", type=int, default=128, help="tokens in a lane")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--plain-on", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.plain_on:

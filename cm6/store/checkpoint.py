@@ -103,7 +103,7 @@ def check_finite(checkpoint: Checkpoint, trained: Collection[str]) -> None:
     """Of the model, only the weights that are trained: a buffer may well be a mask of infinities."""
     weights = {name: weight for name, weight in checkpoint["model"].items() if name in trained}
     for name, leaf in leaves({"model": weights, "optimizer": checkpoint["optimizer"]}):
-        if isinstance(leaf, Tensor) and not leaf.isfinite().all():
+        if isinstance(leaf, Tensor) and not all(part.isfinite().all() for part in leaf.flatten().split(1 << 20)):
             raise RunFailure(f"{name} is not finite after step {checkpoint['step']}. Try a lower learning rate.")
 
 

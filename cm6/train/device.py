@@ -52,16 +52,12 @@ def _cpu_bf16() -> list[str]:
     return [name for name in ("avx512_bf16", "amx_bf16") if torch.cpu.get_capabilities().get(name)]
 
 
-def _keep_freed_memory(but_large_blocks: bool) -> None:
-    """By default glibc returns a step's activations to the kernel, and the next step faults every page in again.
-
-    Gathered weights come and go between activations that stay, and would leave the heap full of holes.
-    """
-    trim_threshold, map_threshold, most_maps, libc = -1, -3, -4, ctypes.CDLL(None)
+def _keep_freed_memory() -> None:
+    """By default glibc returns a step's activations to the kernel, and the next step faults every page in again."""
+    trim_threshold, most_maps, libc = -1, -4, ctypes.CDLL(None)
     if hasattr(libc, "mallopt"):
         libc.mallopt(trim_threshold, 2**31 - 1)
-        libc.mallopt(map_threshold, 8 << 20)
-        libc.mallopt(most_maps, 65536 if but_large_blocks else 0)
+        libc.mallopt(most_maps, 0)  # Its threshold for a map stops at 32 MiB, and logits are larger.
 
 
 @contextmanager
@@ -85,9 +81,9 @@ def in_a_callers_process(device: str = "auto") -> Iterator[None]:
         yield
 
 
-def set_up_hardware(wanted: str, precision: str, threads: int, team: Team, shard: bool = False) -> Hardware:
+def set_up_hardware(wanted: str, precision: str, threads: int, team: Team) -> Hardware:
     """`wanted` is `run.device`."""
-    _keep_freed_memory(but_large_blocks=shard)
+    _keep_freed_memory()
     # Since 2.10, torch repeats itself without this. It could only change cuBLAS's kernels between two launches, and
     # torch 2.11 would parse it at every matrix product.
     os.environ.pop(_WORKSPACE, None)

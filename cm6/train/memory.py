@@ -66,6 +66,8 @@ def estimate(
     # Each is there whole with its gradient, while the next block or the pieces of a gradient are on their way.
     whole = _with_gradients(root) + max(map(_with_gradients, blocks), default=0)
     arriving = max([*map(_size, blocks), *(weight.nbytes for weight in trained)])
+    if hardware.device.type == "cpu":  # It keeps the buffers that they came in.
+        arriving += _size(root) + 2 * max(map(_size, blocks), default=0)
     shares = (size // team.size for size in (weights, _size(trained), optimizer))
     return Needs(*shares, activations, whole + arriving, (stored + optimizer) // team.size)  # type: ignore[call-arg]
 

@@ -71,9 +71,7 @@ def set_up(
         raise UserError("No curriculum is named. Pass --data DIR, or set run.data.")
     team = replace(team, in_rounds=train.shard)
     team.own_lanes(train.lanes)
-    hardware = team.together(
-        partial(set_up_hardware, config.run.device, train.precision, train.threads, team, train.shard)
-    )
+    hardware = team.together(lambda: set_up_hardware(config.run.device, train.precision, train.threads, team))
     hardware, mixed = _agree_on(hardware, team, config.run.allow_inexact)
     verified = team.together(lambda: Verified(data) if stage_dir is None else open_staged(data, stage_dir))
     withheld = team.from_leader(partial(_withheld, train.without, config.run.dir))

@@ -24,7 +24,7 @@ from cm6.store.tensor_files import Spread
 from cm6.task import Task
 from cm6.torch_private import is_view
 from cm6.train.device import Hardware
-from cm6.train.shards import own_rows
+from cm6.train.shards import HostGather, own_rows
 from cm6.train.team import Team
 
 
@@ -48,12 +48,15 @@ class Sharding:
         self._saving = dist.new_group(backend="gloo", timeout=team.timeout)  # for the thread that writes checkpoints
         self._root, self._device, self._names = root, hardware.device, units_of(root, task)
         warnings.filterwarnings("ignore", r".*\(FSDPScorer\) returned a view")  # cm6 changes no loss in place.
+        gather = HostGather()
         mesh = DeviceMesh.from_group(self.group, hardware.device.type)
         for unit, names in self._names.items():
             for weight in map(unit.get_parameter, names):
                 if task.widens and weight.dtype == torch.bfloat16:
                     weight.data = weight.data.float()
             fully_shard(unit, mesh=mesh, reshard_after_forward=unit is not root)
+            if hardware.device.type == "cpu":
+                unit.set_custom_all_gather(gather)  # type: ignore[operator]
             unit.register_forward_pre_hook(self._before, prepend=True)
             unit.register_forward_pre_hook(self._watch_gradients)
             unit.register_forward_hook(self._after, prepend=True)

@@ -1,6 +1,8 @@
 """Tensors whose rows are divided among the processes, and arithmetic on them that no division can change."""
 
 import math
+import weakref
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -59,3 +61,23 @@ def exact_norm(tensors: Sequence[Tensor], group: dist.ProcessGroup) -> Tensor:
             total += (part.float() * factor).square_().round_().long().sum()
     dist.all_reduce(sums, group=group)
     return (sums / factors.double().square()).sum().sqrt().float()
+
+
+class HostGather:
+    """FSDP's gather on a CPU, in place and in buffers that are used again. New ones would fill the heap with holes."""
+
+    def __init__(self) -> None:
+        self._free: dict[int, list[Tensor]] = defaultdict(list)  # by their bytes
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        free = self._free[length := math.prod(size) * dtype.itemsize]
+        buffer = free.pop() if free else torch.empty(length, dtype=torch.uint8)
+        lent = torch.empty(0, dtype=dtype).set_(buffer.untyped_storage()).resize_(*size)
+        weakref.finalize(lent, free.append, buffer)  # Its views keep it alive.
+        return lent
+
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, async_op: bool) -> None:
+        """The input is this process's part of the output."""
+        parts = enumerate(output_tensor.chunk(group.size()))
+        for work in [dist.broadcast(part, rank, group, async_op=True) for rank, part in parts]:
+            work.wait()

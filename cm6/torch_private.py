@@ -150,3 +150,13 @@ class PeakMemory(TorchDispatchMode):
     def _add(self, size: int) -> None:
         self._live += size
         self.bytes = max(self.bytes, self._live)
+
+
+class BeforeEachOperation(TorchDispatchMode):
+    def __init__(self, call: Callable[[Any, Any], object]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._call = call
+
+    def __torch_dispatch__(self, function: Any, _: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        self._call(function, arguments)
+        return function(*arguments, **keywords or {})

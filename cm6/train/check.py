@@ -1,9 +1,11 @@
 """`train.py --check`: a trial of a few steps that writes nothing to the run folder."""
 
+import logging
 import resource
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -63,14 +65,19 @@ def _foresee(
         return
     sketch = partial(build_task, config.model, data.manifest.rows, config.train.seed, building="sketch")
     try:
-        needs = estimate(sketch, config.train, hardware, team, data, loader)
+        logging.disable()  # torch has much to say of tensors without values.
+        with warnings.catch_warnings(action="ignore"):
+            needs = estimate(sketch, config.train, hardware, team, data, loader)
     except Exception as error:  # A task may need its values for anything.
         print(f"The memory can't be estimated without values: {explain(error):.200}\n", file=out)
         return
+    finally:
+        logging.disable(logging.NOTSET)
     found |= asdict(needs) | {"device": needs.on_device, "host": needs.on_host(hardware.device)}
-    lines = [(name.replace("_", " "), f"{size / 1e6:,.0f} MB") for name, size in asdict(needs).items() if size]
-    total = f"{needs.on_device / 1e6:,.0f} MB on its device, and the checkpoint's copy on the host"
-    print(table([("a process will need", total), *lines]) + "\n", file=out, flush=True)
+    parts = [(f"  {name.replace('_', ' ')}", size) for name, size in asdict(needs).items() if size]
+    lines = [("a process will need, on its device", needs.on_device), *parts[:-1]]
+    lines.append(("and on the host, to save", needs.checkpoint_copy))
+    print(table((name, f"{size / 1e6:,.1f} MB") for name, size in lines) + "\n", file=out, flush=True)
     if lack := shortage(needs, config.train, hardware.device, team):
         raise UserError(lack)
 

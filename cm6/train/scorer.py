@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from cm6.errors import UserError
 from cm6.task import Losses, Task
+from cm6.train.shard_rules import shard_rules
 from cm6.train.sharding import Sharding
 from cm6.train.shards import checksums
 from cm6.train.tasks import in_users_code
@@ -39,7 +40,8 @@ class Scorer(nn.Module):
     @contextmanager
     def outside_a_step(self) -> Iterator[None]:
         """Round the task's code."""
-        with refusing_collectives(but=self.sharding.group if self.sharding else None), in_users_code():
+        group, rules = (self.sharding.group, shard_rules()) if self.sharding else (None, nullcontext())
+        with refusing_collectives(but=group), in_users_code(), rules:
             yield
         if self.sharding:
             self.sharding.settle()

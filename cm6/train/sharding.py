@@ -36,7 +36,10 @@ def units_of(root: nn.Module, task: Task) -> dict[nn.Module, list[str]]:
         raise UserError("The task's sharded_blocks() must be parts of it, and no two may share a parameter.")
     for name, weight in task.named_parameters():
         if is_lazy(weight) or weight.is_complex() or not (weight.ndim and weight.is_contiguous()):
-            raise UserError(f"train.shard divides the rows of a weight, and {name} needs some: real and contiguous.")
+            raise UserError(
+                f"train.shard divides a weight's rows, so {name} must be real, contiguous and not lazy. "
+                "Give a scalar the shape (1,)."
+            )
     return units | {root: [name for name, weight in root.named_parameters() if weight not in taken]}
 
 

@@ -131,7 +131,8 @@ def join_team(timeout: timedelta, alone: bool = False) -> Iterator[Team]:
     """Join the other processes that torchrun started. Without torchrun, this is a team of one."""
     if dist.is_initialized():
         raise UserError(
-            "This process is in a process group already, and cm6 makes its own. Leave out init_process_group, "
+            "This process is in a process group already, and cm6 makes its own. If an earlier fit has failed, "
+            "launch again. Otherwise leave out init_process_group, "
             'and in a file that model.kind names, call cm6.fit only under `if __name__ == "__main__":`.'
         )
     store: dist.Store = dist.HashStore()

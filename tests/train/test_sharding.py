@@ -16,6 +16,7 @@ from cm6.store.checkpoint import file_beside, read_checkpoint, snapshot, write_c
 from cm6.store.tensor_files import safetensors_pieces
 from cm6.train import learner, memory, setup
 from cm6.train.check import check
+from cm6.train.tasks import find_task
 from cm6.verify import retraining
 from tests.harness import DEVICES, Run, flip_bit, two_nodes
 
@@ -221,3 +222,31 @@ def test_check_counts_the_memory_before_any_weight_is_made(mixed, shard, monkeyp
         check(run.request(), None, as_json=False)
     with pytest.raises(UserError, match=r"Halve train\.micro_batch"):
         check(run.request("train.micro_batch=500"), None, as_json=False)
+
+
+@pytest.mark.parametrize(("name", "foreach"), [("Adam", True), ("Adam", False), ("RMSprop", True), ("NAdam", False)])
+def test_torchs_optimizers_work_on_shards(mixed, monkeypatch, name, foreach, capsys):
+    def optimizers(task, settings):
+        return getattr(torch.optim, name)(task.parameters(), 1e-3, foreach=foreach)
+
+    monkeypatch.setattr(api.Task, "optimizers", optimizers)
+    assert_close(*(mixed(n, f"train.shard={n}", "train.max_steps=3").train() for n in ("true", "false")), 1e-3)
+    assert name in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("method", "code", "words"),
+    [
+        ("after_step", lambda task, step: task.gain.div_(task.last.weight.norm().item()), "use linalg_vector_norm"),
+        ("after_step", lambda task, step: task.gain.add_(torch.randn_like(task.gain)), "use randn_like"),
+        ("after_step", lambda task, step: task.last.bias.add_(torch.ones(5)), "with a whole tensor"),
+        ("after_step", lambda task, step: setattr(task.gain, "data", task.gain / 2), "in place"),
+        ("report", lambda task, step, scores: task.last.weight.mean().item(), "use mean"),
+        ("optimizers", lambda task, settings: torch.optim.Adafactor(task.parameters()), "can't use"),
+        ("augment", lambda task, batch: batch | {"x": batch["x"] * task.blocks[0][0].weight.sum()}, "use sum"),
+    ],
+)
+def test_code_that_would_take_a_shard_for_the_weight_is_refused(mixed, monkeypatch, method, code, words):
+    monkeypatch.setattr(find_task(f"{__file__}:Mixed"), method, code)
+    with pytest.raises(UserError, match=words):
+        mixed("run", SHARD).train()

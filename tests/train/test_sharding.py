@@ -16,7 +16,6 @@ from cm6.store.checkpoint import file_beside, read_checkpoint, snapshot, write_c
 from cm6.store.tensor_files import safetensors_pieces
 from cm6.train import learner, memory, setup
 from cm6.train.check import check
-from cm6.train.tasks import find_task
 from cm6.verify import retraining
 from tests.harness import DEVICES, Run, flip_bit, two_nodes
 
@@ -246,7 +245,7 @@ def test_torchs_optimizers_work_on_shards(mixed, monkeypatch, name, foreach, cap
         ("augment", lambda task, batch: batch | {"x": batch["x"] * task.blocks[0][0].weight.sum()}, "use sum"),
     ],
 )
-def test_code_that_would_take_a_shard_for_the_weight_is_refused(mixed, monkeypatch, method, code, words):
-    monkeypatch.setattr(find_task(f"{__file__}:Mixed"), method, code)
+def test_code_that_would_take_a_shard_for_the_weight_is_refused(rows, tmp_path, monkeypatch, method, code, words):
+    monkeypatch.setattr(Mixed, method, code)
     with pytest.raises(UserError, match=words):
-        mixed("run", SHARD).train()
+        api.fit(Mixed, rows, tmp_path / "run", {"train.shard": True, "train.micro_batch": 6})

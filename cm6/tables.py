@@ -43,7 +43,9 @@ def printable(text: str, keep: str = "") -> str:
 
 
 def rate_text(rate: float) -> str:
-    """>>> rate_text(12345.6), rate_text(0.123)
+    """Whole, unless it is small.
+
+    >>> rate_text(12345.6), rate_text(0.123)
     ('12,346', '0.12')
     """
     return f"{rate:,.0f}" if rate >= 10 else f"{rate:.2g}"

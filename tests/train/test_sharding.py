@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import cm6 as api
-from benchmarks.job import CHECKOUT
+from benchmarks.job import CHECKOUT, wait_for
 from benchmarks.warm import WarmJob
 from cm6.errors import UserError
 from cm6.store.checkpoint import file_beside, read_checkpoint, snapshot, write_checkpoint
@@ -101,8 +101,13 @@ def test_the_built_in_models_do_too(new_run, settings):
     assert_close(straight, new_run(*common).train(), 0.01 if "bf16" in settings else 1e-4)
 
 
-def test_two_nodes_give_the_bytes_of_one_process(mixed):
-    run, node = mixed("run", SHARD), {"flags": two_nodes(), "processes": 1}
+def test_killed_on_two_nodes_it_ends_with_the_bytes_of_one_process(mixed):
+    run, node = mixed("run", SHARD), {"flags": two_nodes(), "processes": 1, "fault": ["die_after_flushing", 5]}
+    with run.start(**node) as first, run.start(**node) as second:
+        assert 0 not in (first.wait(), second.wait())
+    wait_for(lambda: not run.is_live(), "the workers to die")
+    assert 0 < run.checkpoint_steps()[-1] < 7
+    node = {"flags": two_nodes(), "processes": 1}
     with run.start(**node) as first, run.start(**node) as second:
         assert (first.wait(), second.wait()) == (0, 0), first.output + second.output
     assert run.result == mixed("straight", SHARD).train().result

@@ -74,9 +74,12 @@ def _foresee(
     finally:
         logging.disable(logging.NOTSET)
     found |= asdict(needs) | {"device": needs.on_device, "host": needs.on_host(hardware.device)}
-    parts = [(f"  {name.replace('_', ' ')}", size) for name, size in asdict(needs).items() if size]
-    lines = [("a process will need, on its device", needs.on_device), *parts[:-1]]
-    lines.append(("and on the host, to save", needs.checkpoint_copy))
+    parts = {name.replace("_", " "): size for name, size in asdict(needs).items() if name != "checkpoint_copy"}
+    lines = [
+        ("a process will need, on its device", needs.on_device),
+        *((f"  {name}", size) for name, size in parts.items() if size),
+        ("and on the host, to save", needs.checkpoint_copy),
+    ]
     print(table((name, f"{size / 1e6:,.1f} MB") for name, size in lines) + "\n", file=out, flush=True)
     if lack := shortage(needs, config.train, hardware.device, team):
         raise UserError(lack)

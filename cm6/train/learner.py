@@ -1,7 +1,7 @@
 """The step, and the state that it changes: parameters, buffers, optimizers, schedulers and the lanes' randomness."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -59,7 +59,7 @@ class _Lane(nn.Module):
 
 class Learner:
     def __init__(self, scorer: Scorer, traits: Traits, settings: PlannedSettings, hardware: Hardware, team: Team):
-        self._places = team.places(settings.lanes)
+        self._places, self._rules = team.places(settings.lanes), scorer.rules
         self.task, self.device, self.lanes = scorer.task, hardware.device, team.own_lanes(settings.lanes)
         self.random_states = [seeded_state(settings.seed, lane, self.device) for lane in self.lanes]
         self.buffers, self.unused = Buffers(self.task), list[nn.Parameter]()  # The second are those of the last step.
@@ -173,18 +173,15 @@ class Learner:
         finish_buffers(agreed[len(used) :])
         return [weight for weight, flag in zip(self.update.parameters, agreed, strict=False) if not flag]
 
-    def _rules(self, is_the_tasks: bool) -> AbstractContextManager[None]:
-        """For the code that changes the weights."""
-        return nullcontext()
-
     def _update(self, step: int, lr_scale: float, unused: list[nn.Parameter], norm: Tensor | None = None) -> Tensor:
         if not self.has_own_update:
             return self.update(lr_scale, unused, norm)
         state = seeded_state(self._seed, (Purpose.UPDATE, step), self.device)
         with drawing_from(state, self.device), in_users_code():
-            with refusing_collectives(but=None if self.update.own else self._group), self._rules(self.update.own):
+            group, rules = (None, self._rules()) if self.update.own else (self._group, nullcontext())
+            with refusing_collectives(but=group), rules:
                 norm = self.update(lr_scale, unused, norm)
-            with refusing_collectives(), torch.no_grad(), self._rules(True):
+            with refusing_collectives(), torch.no_grad(), self._rules():
                 self.task.after_step(step)
         self.update.require_rates(lr_scale)
         return norm

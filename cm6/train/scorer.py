@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -37,11 +37,14 @@ class Scorer(nn.Module):
         with torch.autocast(self.device.type, torch.bfloat16, cache_enabled=self._keeps_casts):
             return self.task(batch)
 
+    def rules(self) -> AbstractContextManager[None]:
+        """On what the task's own code may do with its weights."""
+        return shard_rules() if self.sharding else nullcontext()
+
     @contextmanager
     def outside_a_step(self) -> Iterator[None]:
         """Round the task's code."""
-        group, rules = (self.sharding.group, shard_rules()) if self.sharding else (None, nullcontext())
-        with refusing_collectives(but=group), in_users_code(), rules:
+        with refusing_collectives(but=self.sharding.group if self.sharding else None), in_users_code(), self.rules():
             yield
         if self.sharding:
             self.sharding.settle()

@@ -1,7 +1,6 @@
 """The step under `train.shard`, where it differs."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,7 +12,6 @@ from cm6.torch_private import scale_each
 from cm6.train.device import Hardware
 from cm6.train.learner import Learner
 from cm6.train.setup import Setup
-from cm6.train.shard_rules import shard_rules
 from cm6.train.sharding import Sharding
 from cm6.train.shards import exact_norm, own_rows, with_checksums
 
@@ -36,9 +34,6 @@ class ShardedLearner(Learner):
 
     def _end_lane(self, lane: int) -> list[bool]:
         return self._sharding.end_lane(lane == self.lanes[-1])
-
-    def _rules(self, is_the_tasks: bool) -> AbstractContextManager[None]:
-        return shard_rules() if is_the_tasks else nullcontext()
 
     def _update(self, step: int, lr_scale: float, unused: list[nn.Parameter], norm: Tensor | None = None) -> Tensor:
         gradients = [weight.grad for weight in self.update.parameters if weight.grad is not None]

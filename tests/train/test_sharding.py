@@ -254,3 +254,32 @@ def test_code_that_would_take_a_shard_for_the_weight_is_refused(rows, tmp_path, 
     monkeypatch.setattr(Mixed, method, code)
     with pytest.raises(UserError, match=words):
         api.fit(Mixed, rows, tmp_path / "run", {"train.shard": True, "train.micro_batch": 6})
+
+
+class Plain(api.Task):
+    def __init__(self, data):
+        super().__init__()
+        self.net = nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 5))
+
+    def forward(self, batch):
+        return api.cross_entropy(self.net(batch["x"]), batch["y"])
+
+    def optimizers(self, settings):
+        optimizer = torch.optim.SGD(self.parameters(), 0.3, 0.9)
+        return optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
+
+
+def test_the_steps_are_those_of_a_plain_loop(tmp_path):
+    x, y = torch.randn(12, 5, generator=torch.Generator().manual_seed(0)), torch.arange(12) % 5
+    api.prepare_arrays({"x": x.numpy(), "y": y.numpy()}, tmp_path / "data", passes=3)  # Each step has all rows.
+    settings = f"model.kind={__file__}:Plain", SHARD, *SIX_LANES, "train.clip_norm=0.1"
+    run, task = Run(tmp_path / "run", tmp_path / "data", settings).torchrun(), Plain(None)
+    task.load_state_dict(read_checkpoint(run.checkpoint(0))["model"])
+    optimizer, scheduler = task.optimizers(None)
+    for _ in range(3):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(task.net(x), y).backward()
+        assert nn.utils.clip_grad_norm_(task.parameters(), 0.1) > 0.1
+        optimizer.step()
+        scheduler.step()
+    torch.testing.assert_close(run.newest()["model"], dict(task.state_dict()))

@@ -1,17 +1,20 @@
 """Time and peak private memory of a curriculum in shards, from its games to a resumed run, at two sizes.
 
-It needs 12 GB in $TMPDIR for 100 million states.
+It needs 14 GB in $TMPDIR for 100 million states. With --beside-one, it gives instead the core time of all the shards
+beside that of one unsharded curriculum.
 """
 
 import argparse
 import json
+import os
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from benchmarks.inputs import write_games
-from benchmarks.measure import CORES, Cost, growth_table, python
+from benchmarks.measure import CORES, Cost, alternating, growth_table, python
 from cm6.store.folder import RunFolder
 
 _STEPS = 20
@@ -49,11 +52,36 @@ def stages(states: int, count: int, scratch: Path) -> dict[str, Cost]:
     return costs
 
 
+def beside_one(games: list[Path], count: int, rounds: int) -> None:
+    """Each keeps every state, on all cores. The shards are made one after another."""
+
+    def core_seconds(*commands: list[str]) -> float:
+        before = os.times()
+        with tempfile.TemporaryDirectory() as scratch:
+            for number, flags in enumerate(commands):
+                out = "--out", Path(scratch, str(number)), f"--max-slots={10**12}"
+                python("-m", "cm6", "prepare", "chess", "--layout=v2", "--source0", *games, *out, *flags)
+        after = os.times()
+        return after.children_user + after.children_system - before.children_user - before.children_system
+
+    shards = [[f"--shard={number}/{count}"] for number in range(1, count + 1)]
+    one, many = alternating(rounds, partial(core_seconds, []), partial(core_seconds, *shards))
+    print(f"One curriculum takes {one:.1f} s of a core, and {count} shards {many:.1f} s: {many / one:.2f}x.")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--states", type=int, default=100_000_000, help="of the larger one, which has ten times more")
-    parser.add_argument("--shards", type=int, default=6)
+    parser.add_argument("--shards", type=int, default=8)
+    parser.add_argument("--beside-one", type=Path, nargs="*", metavar="PGN", help="by default, generated games")
+    parser.add_argument("--rounds", type=int, default=1)
     arguments = parser.parse_args()
+    if arguments.beside_one is not None:
+        with tempfile.TemporaryDirectory() as scratch:
+            if not (games := arguments.beside_one):
+                write_games((games := [Path(scratch, "games.pgn.zst")])[0], arguments.states)
+            beside_one(games, arguments.shards, arguments.rounds)
+        return
     sizes, costs = (arguments.states // 10, arguments.states), []
     for states in sizes:
         with tempfile.TemporaryDirectory() as scratch:

@@ -1,5 +1,6 @@
 #!/bin/bash
-# Prepare chess in shards, one for each task of a job array. The task that finishes last joins them as DIR/all.
+# Prepare chess in shards, one for each task of a job array. The task that starts first reads the games for all, and the
+# one that finishes last joins the shards as DIR/all.
 #
 #     sbatch --array=1-20 launch/prepare.sbatch 20 DIR --layout v2 --source0 month.pgn.zst
 #

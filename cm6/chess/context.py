@@ -26,6 +26,8 @@ KINDS = ("ordinary", "book", "exact")
 OPENING, MIDDLEGAME, ENDGAME = range(3)
 ORDINARY, BOOK, EXACT = range(3)
 
+UNMISTAKABLE_PLIES = 40  # Different people do play the same shorter game.
+
 SHOWINGS = 3  # of a theory state; no state is shown more often
 
 WIN, DRAW, LOSS, NO_RESULT = range(4)

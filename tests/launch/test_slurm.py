@@ -138,7 +138,8 @@ def test_an_array_prepares_shards_and_the_rerun_of_a_failed_one_joins_them(cm6, 
     job = CHECKOUT / "launch/prepare.sbatch", "2", out, "--layout=v2", "--source0", games / "games.pgn"
     with pytest.raises(subprocess.CalledProcessError):
         slurm("sbatch", "--wait", "--array=1-2", *job, cwd=tmp_path, PYTHON=str(python))
-    assert [path.name for path in out.iterdir()] == ["shard-1"]
+    assert sorted(path.name[:6] for path in out.iterdir()) == ["dealt-", "shard-"]
     slurm("sbatch", "--wait", "--array=2", *job, cwd=tmp_path)
+    assert sorted(path.name for path in out.glob("[a-z]*")) == ["all", "shard-1", "shard-2"]
     assert cm6("audit", out / "all", "--json")["status"] == "PASS"
     assert sum(cm6("inspect", out / f"shard-{n}", "--json")["preparation"]["games_used"] for n in (1, 2)) == 30

@@ -1,6 +1,5 @@
 """The checks that only cm6's own chess rows allow: unique contexts, a clean validation set, and legal targets."""
 
-import re
 from collections.abc import Iterator
 from functools import partial
 
@@ -73,7 +72,7 @@ def _batches(ids: Array) -> Iterator[Array]:
 def _check_moves(noun: str, ids: Array, x: Array, targets: list[list[list[int]]]) -> None:
     for state, row, tied in zip(ids.tolist(), x.tolist(), targets, strict=True):
         try:
-            board = chess.Board(_fen(row))
+            board = _board(row)
         except KeyError:
             raise Fault(f"{noun} {state} has a token that its slot can't hold") from None
         if not board.is_valid():
@@ -84,17 +83,19 @@ def _check_moves(noun: str, ids: Array, x: Array, targets: list[list[list[int]]]
                 raise Fault(f"{noun} {state} has the illegal target {move} in {board.fen()}")
 
 
-_PIECES = dict(enumerate(".PNBRQKpnbrqk", 70))
-_TURNS = {83: "w", 84: "b"}
-_RIGHTS = {85 + bits: "".join(right for bit, right in enumerate("KQkq") if bits & 2**bit) or "-" for bits in range(16)}
-_FILES = dict(enumerate("-abcdefgh", 101))
+_PIECES = dict(enumerate([None, *map(chess.Piece.from_symbol, "PNBRQKpnbrqk")], 70))
+_TURNS = {83: chess.WHITE, 84: chess.BLACK}
+_ROOKS = chess.BB_H1, chess.BB_A1, chess.BB_H8, chess.BB_A8
+_RIGHTS = {85 + bits: sum(rook for bit, rook in enumerate(_ROOKS) if bits & 2**bit) for bits in range(16)}
+_FILES = dict(enumerate([None, *range(8)], 101))
 
 
-def _fen(row: list[int]) -> str:
-    ranks = "/".join("".join(_PIECES[token] for token in row[start : start + 8]) for start in range(56, -1, -8))
-    placement = re.sub(r"\.+", lambda empty: str(len(empty[0])), ranks)
-    turn, file = _TURNS[row[64]], _FILES[row[66]]
-    return f"{placement} {turn} {_RIGHTS[row[65]]} {file if file == '-' else file + {'w': '6', 'b': '3'}[turn]}"
+def _board(row: list[int]) -> chess.Board:
+    board, pieces = chess.Board(None), [_PIECES[token] for token in row[:64]]
+    board.set_piece_map({square: piece for square, piece in enumerate(pieces) if piece is not None})
+    board.turn, board.castling_rights, file = _TURNS[row[64]], _RIGHTS[row[65]], _FILES[row[66]]
+    board.ep_square = None if file is None else chess.square(file, 5 if board.turn else 2)
+    return board
 
 
 def _position_slots(rows: Array) -> Array:

@@ -12,9 +12,11 @@ from cm6.types import Array, Rows
 
 PACKED = "cm6-chess-v2"
 
-# Of a packed context: the side to move, castling, en passant, fifty moves, repetitions, ratings, clock, source.
-_LEAST = np.array([1, 1, 1, 1, 1, 0, 0, 0, 1], np.uint8)
-_MOST = np.array([2, 16, 9, 101, 3, 81, 81, 23, 2], np.uint8)
+# Of a packed context's bytes: the squares; the side to move, castling, en passant, fifty moves, repetitions, ratings,
+# clock and source; and the moves. A piece is at most 12.
+_LEAST = np.array([0] * 32 + [1, 1, 1, 1, 1, 0, 0, 0, 1] + [0, 0] * 8, np.uint8)
+_MOST = np.array([0xCF] * 32 + [2, 16, 9, 101, 3, 81, 81, 23, 2] + [0xFF, 0xCF] * 8, np.uint8)
+_LOW_SQUARE = np.array([15] * 32 + [0] * 25, np.uint8)
 
 
 def checks(folder: Path, manifest: Manifest, full: bool, workers: int | None) -> Iterator[NamedCheck]:
@@ -142,10 +144,9 @@ def _check_packed_rows(arrays: Rows, manifest: Manifest) -> str:
         forbid(arrays[f"{prefix}outcome"]["result"] > 3, f"{noun} {{}} has an unknown result")
         for part in chunks(len(arrays[f"{prefix}context"])):
             rows = np.asarray(arrays[f"{prefix}context"][part])
-            pairs, fields, captured = rows[:, :32], rows[:, 32:41], rows[:, 42::2]
-            for bad in ((pairs >= 13 << 4) | (pairs & 15 >= 13), fields - _LEAST > _MOST - _LEAST, captured >= 13 << 4):
-                if bad.any():
-                    forbid(np.count_nonzero(bad, axis=1) > 0, f"{noun} {{}} has a token out of range", part.start)
+            bad = (rows - _LEAST > _MOST - _LEAST) | (rows & _LOW_SQUARE >= 13)
+            if bad.any():
+                forbid(bad.any(axis=1), f"{noun} {{}} has a token out of range", part.start)
     return "tokens, targets and results in range"
 
 
@@ -156,12 +157,13 @@ def check_showings(arrays: Rows, manifest: Manifest) -> str:
     times, showings = np.zeros(len(kind), np.int32), np.zeros(len(kind), np.uint8)
     alternating, ordinary_so_far = not own_order and has_two_sources(arrays), 0
     for part in chunks(len(schedule)):
-        ids, showing, tie = (schedule[name][part] for name in ("id", "showing", "tie"))
+        ids, showing, tie = (np.array(schedule[name][part]) for name in ("id", "showing", "tie"))
         forbid(ids >= len(kind), "entry {} names a state that doesn't exist", part.start)
         theory = kind[ids] > 0
         forbid(showing > 2 * theory, "entry {} is past its state's cap: exposure 0, or 0 to 2 for theory", part.start)
-        counts = offsets[ids + 1] - offsets[ids]
-        expected = (showing if own_order else ids + showing + np.uint64(manifest.seed) % counts) % counts
+        own, expected = ids[theory], np.zeros(len(ids), np.uint64)  # An ordinary state is known to have one tie.
+        counts, turn = offsets[own + 1] - offsets[own], showing[theory]
+        expected[theory] = (turn if own_order else own + turn + np.uint64(manifest.seed) % counts) % counts
         forbid(tie != expected, "entry {} has the wrong tie", part.start)
         if alternating:
             turn = ordinary_so_far + np.cumsum(~theory) - 1

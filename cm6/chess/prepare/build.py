@@ -1,8 +1,9 @@
 """`cm6 prepare chess`: games, books and tablebases in, an audited curriculum out."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,15 @@ import numpy as np
 from cm6.audit.review import pass_audit
 from cm6.chess import context, packed
 from cm6.chess.context import ORDINARY, SHOWINGS, SOURCES, TARGET_CLASSES
+from cm6.chess.prepare import dealing
+from cm6.chess.prepare.played import Reading, play
 from cm6.chess.prepare.recipe import Recipe, within_limit
 from cm6.chess.prepare.scan import Sifter, scan_games
 from cm6.chess.prepare.shards import shard_record
-from cm6.chess.prepare.states import Handles, Scratch, inputs_of
+from cm6.chess.prepare.states import Handles, Scratch, inputs_of, sort_hashes
 from cm6.chess.prepare.theory import POOLS, Theory, gather_theory
 from cm6.chess.readers import books
-from cm6.chess.readers.batches import find_games
+from cm6.chess.readers.batches import find_games, game_batches
 from cm6.chess.readers.encoder import decode_boards
 from cm6.chess.readers.moves import legal_moves
 from cm6.chess.readers.tablebases import Tablebases
@@ -48,31 +51,37 @@ class _Choice:
     ties: dict[int, Array]
     origin_files: list[str]
     report: dict[str, Any]
+    dealt: Path | None  # where the games of all the shards are
 
 
-def prepare_chess(recipe: Recipe, out: Path | None, workers: int | None = None, sampled: float = 1) -> dict[str, Any]:
+def prepare_chess(
+    recipe: Recipe, out: Path | None, workers: int | None = None, sampled: float | None = None
+) -> dict[str, Any]:
     """Make the curriculum `out` and return the report. With no `out`, only report what it would hold.
 
-    `sampled` is the share of the input to read.
+    `sampled` is the share of the input that a trial reads.
     """
     workers = None if workers is None else within_limit("workers", workers)
     if out is None:
         with tempfile.TemporaryDirectory() as temporary:
-            return _choose(recipe, Scratch(Path(temporary, "states")), workers, sampled).report
-    with atomic_folder(out) as folder:
+            return _choose(recipe, Scratch(Path(temporary, "states")), workers, sampled or 1, None).report
+    with atomic_folder(out := out.resolve()) as folder:
         with tempfile.TemporaryDirectory(dir=folder) as temporary:
             scratch = Scratch(Path(temporary, "states"))
-            choice = _choose(recipe, scratch, workers, sampled)
+            choice = _choose(recipe, scratch, workers, sampled or 1, None if sampled else out.parent)
             write_arrays(folder, _chunks(choice, scratch, recipe.layout))
         rows = packed.ROWS if recipe.layout == "v2" else RowFormat(layout=context.LAYOUT, vocabulary=context.VOCABULARY)
         labels, order = stored_labels(folder, recipe.sources), Order(recipe.seed, recipe.theory_layout, recipe.shuffle)
         fields = summary(labels, order) | {"origin_files": choice.origin_files}
         seal(folder, rows, paired_entries(labels, order), choice.report, recipe.passes, **fields)
         pass_audit(folder, workers=workers)
+    if choice.dealt:
+        dealing.clear_up(choice.dealt, out)
     return choice.report
 
 
-def _choose(recipe: Recipe, scratch: Scratch, worker_count: int | None, sampled: float) -> _Choice:
+def _choose(recipe: Recipe, scratch: Scratch, worker_count: int | None, sampled: float, home: Path | None) -> _Choice:
+    """`home` is the folder that a shard shares with the others."""
     inputs = Inputs()
     sources = [find_games(paths, inputs) for paths in (recipe.source0, recipe.source1)]
     games, given_as = sources[0] + sources[1], [0] * len(sources[0]) + [1] * len(sources[1])
@@ -83,8 +92,15 @@ def _choose(recipe: Recipe, scratch: Scratch, worker_count: int | None, sampled:
     files = games + book_files
     before_games = Tally(passed_over=inputs.passed_over)
     book = books.read_books(book_files, recipe.encoding, before_games)
+    batches = game_batches(games, encoding=recipe.encoding, share=sampled)
+    playing = partial(play, recipe=recipe, given_as=given_as)
+    dealt = dealing.shared_folder(recipe, games, home) if home and recipe.part[1] > 1 else None
     with worker_processes(worker_count) as workers:
-        scan = scan_games(games, Sifter(recipe, given_as, table_pieces, scratch), workers, sampled)
+        readings: Iterable[Reading] = (partial(playing, batch) for batch in batches)
+        if recipe.shard:
+            dealer = partial(dealing.deal, batches, playing, recipe, workers)
+            readings = dealing.own_games(*recipe.shard, dealer, dealt, scratch.path.parent)
+        scan = scan_games(readings, Sifter(recipe, table_pieces, scratch), workers)
         scan.tally.add(before_games)
         ordinary = {source: scan.ordinary[source] for source in recipe.sources}
         _require_every_source(ordinary, scan.tally, sources)
@@ -108,13 +124,14 @@ def _choose(recipe: Recipe, scratch: Scratch, worker_count: int | None, sampled:
         report |= {"test_share": recipe.test_share, "test_games": scan.tally.games["for_testing"]}
     if recipe.shard:
         report["shard"] = shard_record(recipe, scan.tally, len(book))
+        report["games_in_other_shards"] = scan.tally.games["in_other_shards"]
     report["validation_share"] = scan.validation_share
     report["too_few_to_hold_out"] = scan.validation_share != recipe.validation_share
     report["dealt_by_move"] = scan.dealt_by_move
     report["filters"] = [own.in_use() for own in recipe.filters[: 1 + bool(recipe.source1)]]
     spread = training[:: 1 + len(training) // _BASELINE_STATES]
     report["baselines"] = baselines(scratch.read(spread)["y"], scratch.read(validation))
-    return _Choice(training, validation, theory.ties, [*(file.name for file in files), _RANDOM_ENDGAMES], report)
+    return _Choice(training, validation, theory.ties, [*(file.name for file in files), _RANDOM_ENDGAMES], report, dealt)
 
 
 def _require_every_source(ordinary: dict[int, Handles], tally: Tally, sources: list[list[Path]]) -> None:
@@ -125,15 +142,15 @@ def _require_every_source(ordinary: dict[int, Handles], tally: Tally, sources: l
             raise UserError(
                 f"Source {source} has no usable training game in {names}. Give it more games of standard chess. "
                 + (f"The filters on moves left out {left_out:,} of {counts['plies']:,} plies. " if left_out else "")
-                + f"Of {counts['read']:,} games in all, {counts['held_out']:,} went to validation "
+                + f"Of {tally.used + tally.skipped.total():,} games in all, {counts['held_out']:,} went to validation "
                 f"and {tally.skipped.total():,} were skipped.{tally.explain_skips()}"
             )
 
 
 def _in_storage_order(parts: list[Handles]) -> Array:
     """Their places. The keys are hashed again, since each part was cut at a key of its own."""
-    order = np.argsort(np.concatenate([mix(handles.key) for handles in parts]))
-    return np.concatenate([handles.place for handles in parts])[order]
+    places = np.concatenate([handles.place for handles in parts])
+    return places.take(sort_hashes(np.concatenate([mix(handles.key) for handles in parts]), places)[0])
 
 
 def _report(tally: Tally, theory: Theory, kept: list[int]) -> dict[str, Any]:

@@ -21,7 +21,7 @@ SAMPLE = 24 << 20  # characters of PGN, or a twentieth of it for python-chess
 _SMALL = 8  # A sample that is so many times smaller shows how much of the cost is fixed.
 _COUNTS = (
     *("games_read", "games_used", "games_cut_at_null_move", "validation_games", "plies", "plies_filtered_out"),
-    *("skipped", "unread", "sources", "theory", "states", "schedule_entries", "test_games"),
+    *("skipped", "unread", "sources", "theory", "states", "schedule_entries", "test_games", "games_in_other_shards"),
 )
 
 
@@ -86,8 +86,8 @@ def _fastest(recipe: Recipe, share: float, workers: int | None, so_far: float) -
 
 def _trial(recipe: Recipe, share: float, workers: int | None) -> _Trial:
     if share < 1:
-        _, shards = recipe.shard or (1, 1)
-        recipe = replace(recipe, max_states=max(SOURCES, min(round(share * recipe.state_limit), SAMPLE)) * shards)
+        states = max(SOURCES, min(round(share * recipe.state_limit), SAMPLE))
+        recipe = replace(recipe, max_states=states * recipe.part[1])
     with tempfile.TemporaryDirectory() as temporary:
         out, started = Path(temporary, "sample"), time.perf_counter()
         report = prepare_chess(recipe, out, workers, share)

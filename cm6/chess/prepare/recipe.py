@@ -202,6 +202,11 @@ class Recipe:
             )
 
     @property
+    def part(self) -> tuple[int, int]:
+        """As `shard`. Without one, it is the first of one."""
+        return self.shard or (1, 1)
+
+    @property
     def compiled(self) -> bool:
         return self.reader != "python-chess"
 
@@ -221,13 +226,12 @@ class Recipe:
 
     def own_share(self, total: int) -> int:
         """Of a number that is for all the shards together."""
-        number, count = self.shard or (1, 1)
+        number, count = self.part
         return total * number // count - total * (number - 1) // count
 
-    def owns(self, hashes: Array) -> Array:
-        """Which of these games, or other things, are this shard's."""
-        number, count = self.shard or (1, 1)
-        return mix(hashes, 1) % count == number - 1
+    def shard_of(self, hashes: Array) -> Array:
+        """For each of these games, or other things."""
+        return 1 + mix(hashes, 1) % self.part[1]
 
     def theory_limit(self, pairs: int) -> int:
         """The most theory states that may go with this many ordinary states from each source."""

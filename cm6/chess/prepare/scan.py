@@ -1,46 +1,25 @@
 """One pass over the games, on all cores, that keeps a seeded sample of each sort of state."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
 from cm6.chess import packed
 from cm6.chess.context import OPENING, SOURCES
 from cm6.chess.prepare import selection
-from cm6.chess.prepare.recipe import Filters, Recipe
-from cm6.chess.prepare.shards import own_games
+from cm6.chess.prepare.played import Reading
+from cm6.chess.prepare.recipe import Recipe
 from cm6.chess.prepare.states import Handles, Sample, Scratch, hashes_of, keys_of, new_states
 from cm6.chess.readers import bitboards as bb
-from cm6.chess.readers.batches import GameBatch, Replayed, game_batches
-from cm6.chess.readers.games import result_of
 from cm6.chess.readers.lines import Lines
 from cm6.chess.readers.moves import mating_moves
-from cm6.chess.readers.pgn import GameText
 from cm6.chess.readers.tally import Tally
 from cm6.hashing import mix
 from cm6.parallel import Workers
 from cm6.types import Array
-
-GAME = np.dtype(
-    [
-        ("identity", "u8"),
-        ("hash", "u8"),
-        ("file", "u4"),
-        ("number", "u4"),
-        ("source", "u1"),
-        ("result", "u1"),
-        ("held_out", "?"),
-        ("for_testing", "?"),
-        ("cut_at_null_move", "?"),
-        ("plies", "i8"),
-        ("wanted_plies", "i8"),
-    ],
-    align=True,
-)
 
 _PART = 1 << 15  # plies
 
@@ -60,41 +39,16 @@ class Sifter:
     """A worker's part: a batch of games in, and the states that may yet be chosen out."""
 
     recipe: Recipe
-    given_as: Sequence[int]  # each file's source on the command line
     table_pieces: int
     scratch: Scratch
 
-    def sift(self, batch: GameBatch, thresholds: dict[str, int]) -> Candidates:
+    def sift(self, reading: Reading, thresholds: dict[str, int]) -> Candidates:
         """The thresholds only save work, so it doesn't matter how old they are."""
-        own = own_games(batch, self.recipe) if self.recipe.shard else batch
-        replayed = own.replay(self._screen, together=self.recipe.compiled)
-        games, offers = self._games(replayed), []
-        for which, lines in replayed.lines.parts(_PART):
-            wanted = selection.wanted_plies(
-                lines, replayed.texts[which], list(map(self._filters, replayed.file[which].tolist()))
-            )
-            games["wanted_plies"][which] = np.bincount(lines.line[wanted], minlength=len(lines))
-            for name, handles, game in self._store(lines, games[which], wanted, thresholds):
+        played, offers = reading(), []
+        for which, plies, lines in played.lines.parts(_PART):
+            for name, handles, game in self._store(lines, played.games[which], played.wanted[plies], thresholds):
                 offers.append((name, handles, which.start + game))
-        return Candidates(replayed.tally, games, [text.place for text in replayed.texts], offers)
-
-    def _filters(self, file: int) -> Filters:
-        return self.recipe.filters[self.given_as[file]]
-
-    def _screen(self, file: int, text: GameText) -> None:
-        selection.screen(self._filters(file), text)
-
-    def _games(self, replayed: Replayed) -> Array:
-        games = np.zeros(len(replayed.lines), GAME)
-        games["hash"] = hashes = selection.game_hashes(replayed.lines, self.recipe.seed)
-        games["identity"] = selection.identities(hashes, replayed.lines, replayed.texts)
-        games["file"], games["number"], games["plies"] = replayed.file, replayed.number, replayed.lines.lengths
-        games["source"] = mix(hashes) % SOURCES if self.recipe.deals else np.take(self.given_as, replayed.file)
-        games["held_out"] = selection.is_held_out(hashes, self.recipe.validation_share)
-        games["for_testing"] = selection.is_for_testing(hashes, self.recipe.test_share)
-        games["result"] = list(map(result_of, replayed.texts))
-        games["cut_at_null_move"] = replayed.cut_at_null_move
-        return games
+        return Candidates(played.tally, played.games, played.places, offers)
 
     def _store(
         self, lines: Lines, games: Array, wanted: Array, thresholds: dict[str, int]
@@ -148,7 +102,7 @@ class Scan:
     dealt_by_move: bool
 
 
-def scan_games(files: Sequence[Path], sifter: Sifter, workers: Workers, sampled: float = 1) -> Scan:
+def scan_games(readings: Iterable[Reading], sifter: Sifter, workers: Workers) -> Scan:
     recipe, tally = sifter.recipe, Tally()
     most_pairs = recipe.pair_limit(theory=0)
     most_theory = recipe.theory_limit(most_pairs)
@@ -159,8 +113,8 @@ def scan_games(files: Sequence[Path], sifter: Sifter, workers: Workers, sampled:
         samples |= {f"{use}{source}": Sample(max(limit, _FEW)) for source in range(SOURCES)}
 
     jobs = (
-        partial(sifter.sift, batch, {name: sample.threshold for name, sample in samples.items()})
-        for batch in game_batches(files, encoding=recipe.encoding, share=sampled)
+        partial(sifter.sift, reading, {name: sample.threshold for name, sample in samples.items()})
+        for reading in readings
     )
     with closing(selection.SeenGames(sifter.scratch.path.with_name("games"))) as seen:
         for found in workers.run(jobs):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from cm6.chess.context import UNMISTAKABLE_PLIES
 from cm6.chess.prepare.recipe import Filters
 from cm6.chess.readers import bitboards as bb
 from cm6.chess.readers.games import Unusable, ratings_of
@@ -16,8 +17,7 @@ from cm6.errors import UserError
 from cm6.hashing import hash_words, mix
 from cm6.types import Array
 
-# Different people do play the same short game, so its tags must agree too.
-_UNMISTAKABLE_PLIES = 40
+# The tags in which two copies of a short game must agree too.
 _WHO_AND_WHEN = ("white", "black", "whiteelo", "blackelo", "date", "utctime")
 
 
@@ -53,7 +53,7 @@ def is_for_testing(hashes: Array, share: float) -> Array:
 
 def identities(hashes: Array, lines: Lines, texts: Sequence[GameText]) -> Array:
     found = hashes.copy()
-    for game in np.flatnonzero(lines.lengths < _UNMISTAKABLE_PLIES).tolist():
+    for game in np.flatnonzero(lines.lengths < UNMISTAKABLE_PLIES).tolist():
         # Outside ASCII, two copies of a name may be in different encodings.
         tags = "\n".join(texts[game].tags.get(tag, "") for tag in _WHO_AND_WHEN).encode("ascii", "ignore")
         found[game] ^= np.uint64(int.from_bytes(hashlib.sha256(tags).digest()[:8], "little"))

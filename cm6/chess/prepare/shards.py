@@ -1,50 +1,42 @@
 """Shards: curricula that each hold their own share of one input's games, and the mix that joins them."""
 
-import zlib
-from collections.abc import Sequence
-from dataclasses import asdict, replace
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from cm6 import mix as mixing
 from cm6.chess.prepare.recipe import Recipe
-from cm6.chess.prepare.selection import game_hashes
-from cm6.chess.readers.batches import GameBatch
 from cm6.chess.readers.tally import Tally
 from cm6.data.manifest import read_manifest
 from cm6.data.passes import check_passes
 from cm6.errors import UserError
-from cm6.hashing import mix
 from cm6.store.identity import describe, differences
 
 _NOT_COMPARED = "source0", "source1", "book", "syzygy", "reader", "shard", "passes"
 
 
-def own_games(batch: GameBatch, recipe: Recipe) -> GameBatch:
-    """A game's moves choose its shard, so all its copies meet there. One that can't be replayed goes by its place."""
-    replayed = batch.replay(together=recipe.compiled)
-    places = (np.array(batch.files, np.int64) << 32) + np.array(batch.numbers, np.int64)
-    hashes = mix(places)
-    hashes[places.searchsorted(replayed.ids)] = game_hashes(replayed.lines, recipe.seed)
-    between = Tally()
-    between.add(batch.between)
-    tags = sum(zlib.crc32(text.header.encode()) for text in batch.texts)
-    between.games.update(input=len(hashes), input_hash=tags + int((mix(hashes, places) >> 40).sum()))
-    own = np.flatnonzero(recipe.owns(hashes)).tolist()
-    files, numbers = ([column[index] for index in own] for column in (batch.files, batch.numbers))
-    return replace(batch, texts=[batch.texts[index] for index in own], files=files, numbers=numbers, between=between)
+def shard_flags(recipe: Recipe) -> dict[str, Any]:
+    """Those that all the shards of one input share."""
+    flags = {name: value for name, value in asdict(recipe).items() if name not in _NOT_COMPARED}
+    flags["filters"] = [own.in_use() for own in recipe.filters]
+    return flags | {"paths_by_source": [len(recipe.source0), len(recipe.source1)], "shards": recipe.part[1]}
 
 
 def shard_record(recipe: Recipe, tally: Tally, book_positions: int) -> dict[str, Any]:
     """For the report. All the shards of one input have the same `made_from`."""
-    number, count = recipe.shard or (1, 1)
-    made_from = {name: value for name, value in asdict(recipe).items() if name not in _NOT_COMPARED}
-    made_from["filters"] = [own.in_use() for own in recipe.filters]
-    made_from["paths_by_source"] = [len(recipe.source0), len(recipe.source1)]
-    made_from |= {"shards": count, "games": tally.games["input"], "games_hash": tally.games["input_hash"]}
-    return {"number": number, "made_from": made_from | {"book": book_positions, "syzygy": bool(recipe.syzygy)}}
+    made_from = shard_flags(recipe) | {"games": tally.games["read"], "games_hash": tally.games["input_hash"]}
+    return {"number": recipe.part[0], "made_from": made_from | {"book": book_positions, "syzygy": bool(recipe.syzygy)}}
+
+
+def made_beside(shard: Path) -> Iterator[int]:
+    """The numbers of this shard, and of the others of its input that are in the same folder."""
+    made_from = read_manifest(shard).preparation["shard"]["made_from"]
+    for folder in (folder for folder in shard.parent.iterdir() if folder == shard or not folder.name.startswith(".")):
+        with suppress(UserError, OSError):
+            if (other := read_manifest(folder).preparation.get("shard")) and other["made_from"] == made_from:
+                yield other["number"]
 
 
 def join_shards(folders: Sequence[Path], out: Path, passes: float = 1) -> dict[str, Any]:

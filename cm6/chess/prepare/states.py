@@ -172,12 +172,23 @@ class Sample:
 
 def first_of_each(keys: Array, precedence: Array) -> Array:
     """For each distinct key, in ascending order, the index with the lowest precedence, and then the earliest."""
-    order = np.argsort(keys)
-    ordered = keys[order]
-    first = np.ones(len(keys), bool)
-    first[1:] = ordered[1:] != ordered[:-1]
-    # Few keys come twice, and only those need the slow sort.
-    shared = np.flatnonzero(~(first & np.roll(first, -1)))
-    rivals = order[shared]
-    order[shared] = rivals[np.lexsort((rivals, precedence[rivals], ordered[shared]))]
+    order, first = sort_hashes(keys, precedence)
     return order[first]
+
+
+def sort_hashes(keys: Array, precedence: Array) -> tuple[Array, Array]:
+    """Their order, and flags for the first of each key in it.
+
+    Their first bits nearly always decide. With an index in place of the last, a plain sort does, which is far faster.
+    """
+    bits = np.uint64(len(keys).bit_length())
+    marked = keys >> bits << bits | np.arange(len(keys), dtype=np.uint64)
+    marked.sort()
+    order, first = (marked & ~(~np.uint64(0) << bits)).view(np.int64), np.ones(len(keys), bool)
+    marked >>= bits
+    first[1:] = marked[1:] != marked[:-1]
+    shared = np.flatnonzero(~(first & np.roll(first, -1)))  # Only these need the slow sort.
+    rivals = order[shared]
+    order[shared] = rivals = rivals[np.lexsort((precedence[rivals], keys[rivals]))]
+    first[shared[1:]] = keys[rivals[1:]] != keys[rivals[:-1]]
+    return order, first

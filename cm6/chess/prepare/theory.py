@@ -78,7 +78,7 @@ def _pools(scan: Scan, book: Book, files: Sequence[Path], recipe: Recipe, scratc
     yield _Pool("mates", len(scan.mates), (partial(_label_mates, states) for states in mates))
 
     keys = np.array(list(book), np.uint64)
-    keys = keys[recipe.owns(keys)]
+    keys = keys[recipe.shard_of(keys) == recipe.part[0]]
     chosen = [book[key] for key in keys[np.argsort(mix(keys, recipe.seed))].tolist()]
     batches = (chosen[start : start + _BATCH] for start in range(0, len(chosen), _BATCH))
     yield _Pool("book", len(chosen), (partial(_label_book, positions, files) for positions in batches))
@@ -87,7 +87,7 @@ def _pools(scan: Scan, book: Book, files: Sequence[Path], recipe: Recipe, scratc
         jobs = (partial(_label_endgames, states, recipe.syzygy) for states in scratch.chunks(scan.endgames, 2 * _BATCH))
         yield _Pool("game_endgames", len(scan.endgames), jobs)
         # Many random positions teach nothing, so try more of them than are wanted.
-        first, step = recipe.shard or (1, 1)
+        first, step = recipe.part
         every = range(first, 4 * recipe.random_endgames + _BATCH, step)
         tries = (every[start : start + _BATCH] for start in range(0, len(every), _BATCH))
         jobs = (partial(_label_random, numbers, recipe.syzygy, recipe.seed, len(files)) for numbers in tries)

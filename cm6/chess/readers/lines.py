@@ -108,12 +108,12 @@ class Lines:
         plies = ranges(self.starts[lines], self.lengths[lines])
         return Lines(*(array.take(lines if i < 3 else plies, axis=-1) for i, array in enumerate(self._arrays())))
 
-    def parts(self, plies: int) -> Iterator[tuple[slice, "Lines"]]:
+    def parts(self, plies: int) -> Iterator[tuple[slice, slice, "Lines"]]:
         """Runs of lines with about that many plies each, so that work on them stays in the CPU's cache."""
         edges = [*np.flatnonzero(np.diff(self.starts // plies, prepend=-1)).tolist(), len(self)]
         for first, stop in pairwise(edges):
             lines, rows = slice(first, stop), slice(self.starts[first], self.starts[stop - 1] + self.lengths[stop - 1])
-            yield lines, Lines(*(array[..., lines if i < 3 else rows] for i, array in enumerate(self._arrays())))
+            yield lines, rows, Lines(*(one[..., lines if i < 3 else rows] for i, one in enumerate(self._arrays())))
 
     def _arrays(self) -> tuple[Array, ...]:
         by_line = self.lengths, self.ratings, self.first_ply

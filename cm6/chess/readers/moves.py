@@ -74,11 +74,12 @@ def _find(boards: Array, wanted: Array, mates: bool, first: int, room: Array) ->
                     blocked = BETWEEN[target, king] & (ours ^ BIT[origin] | theirs)
                     if blocked and PAWNS < piece < KINGS and not BIT[origin] & free:
                         continue
-                    if not rules.is_allowed(position, origin, target):
+                    if BETWEEN[origin, target] & (ours | theirs):
                         continue
                     promotes = 1 if piece == PAWNS and BIT[target] & LAST_RANKS else 0
                     for promotion in range(promotes, promotes * QUEENS + 1):
-                        if not mates or rules.is_mate(rules.play(position, origin, target, promotion)):
+                        fits = not mates or rules.is_mate(rules.play(position, origin, target, promotion))
+                        if fits and rules.is_allowed(position, origin, target):
                             room[count, 0], room[count, 1], room[count, 2] = column, origin, target
                             room[count, 3] = NO_PROMOTION + promotion
                             count += 1

@@ -50,7 +50,7 @@ _SPACES, _LETTERS, _DOTS = any_of(_WHITE), ~any_of(_WHITE + "{();"), any_of(".")
 _NO_BRACKETS, _NO_NEWLINES = ~any_of("[]"), ~signs.NEWLINES
 _SLOTS = 1 << 16
 
-_MOST_PLIES = 1000  # The search for repetitions grows with the square of a game's length.
+_MOST_QUIET = 1000  # plies with no capture or pawn move. The search for repetitions grows with their square.
 _MOST_FIFTY = context.FIFTY.size - 1
 
 
@@ -231,7 +231,7 @@ def _main_lines(ends: Array, words: Array, meanings: Array) -> tuple[Array, Arra
                 plain &= evals[count - 1] == NO_EVAL
                 evals[count - 1] = word["number"]
         doubtful = count > first and not ended and meanings[moves[count - 1]]["may_be_result"]
-        if not plain or depth or doubtful or count - first > _MOST_PLIES:
+        if not plain or depth or doubtful:
             count = first
         lengths[game] = count - first
     return lengths, moves[:count], left[:count], evals[:count]
@@ -241,7 +241,7 @@ def _main_lines(ends: Array, words: Array, meanings: Array) -> tuple[Array, Arra
 def _play(
     starts: Array, fifties: Array, lengths: Array, moves: Array, meanings: Array, boards: Array, counters: Array
 ) -> Array:
-    """Whether each game is legal. This fills in each ply's position, fifty-move count, repetitions and targets."""
+    """Whether it could play each game. This fills in each ply's position, fifty-move count, repetitions and targets."""
     legal, stop = np.ones(len(lengths), np.bool_), 0
     for game, length in enumerate(lengths):
         position, fifty, quiet = rules.position_at(starts, game), fifties[game], 0
@@ -249,7 +249,7 @@ def _play(
         for ply in range(stop - length, stop):
             move = meanings[moves[ply]]
             origin, target = _squares(position, move)
-            if origin < 0:
+            if origin < 0 or quiet > _MOST_QUIET:
                 legal[game] = False
                 break
             rules.store(position, boards, ply)
@@ -265,10 +265,29 @@ def _play(
 
             zeroing = position[PAWNS] & BIT[origin] or rules.sides(position)[1] & BIT[target]
             fifty, quiet = (0, 0) if zeroing else (fifty + 1, quiet + 1)
-            position = rules.play(position, origin, target, promotion)
-            if position[EN_PASSANT] and not rules.can_move(position, integer(PAWNS), position[EN_PASSANT]):
-                position = position[:EN_PASSANT] + (NONE,)  # noqa: RUF005 (numba can't unpack into a tuple)
+            position = _after(position, origin, target, promotion)
     return legal
+
+
+@compiled
+def boards_along(starts: Array, lengths: Array, targets: Array) -> Array:
+    """The position before each move of lines that are known to be legal."""
+    boards, stop = np.empty((WORDS, targets.shape[1]), np.uint64), 0
+    for game, length in enumerate(lengths):
+        position, stop = rules.position_at(starts, game), stop + length
+        for ply in range(stop - length, stop):
+            rules.store(position, boards, ply)
+            position = _after(position, targets[0, ply], targets[1, ply], targets[2, ply] - NO_PROMOTION)
+    return boards
+
+
+@compiled
+def _after(position: Position, origin: int, target: int, promotion: int) -> Position:
+    """En passant is marked only where it is legal."""
+    position = rules.play(position, origin, target, promotion)
+    if position[EN_PASSANT] and not rules.can_move(position, integer(PAWNS), position[EN_PASSANT]):
+        return position[:EN_PASSANT] + (NONE,)  # noqa: RUF005 (numba can't unpack into a tuple)
+    return position
 
 
 @compiled

@@ -20,7 +20,7 @@ class Tally:
 
     @property
     def used(self) -> int:
-        return self.games["read"] - self.skipped.total()
+        return self.games["read"] - self.games["in_other_shards"] - self.skipped.total()
 
     def skip(self, reason: str, example: str, count: int = 1) -> None:
         self.skipped[reason] += count

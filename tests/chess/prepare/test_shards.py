@@ -4,6 +4,8 @@ import gc
 import gzip
 import resource
 import shutil
+import subprocess
+import sys
 import zipfile
 from collections import Counter
 from pathlib import Path
@@ -13,7 +15,8 @@ import pytest
 
 from cm6.chess.prepare import estimate
 from cm6.chess.prepare.build import prepare_chess
-from cm6.chess.prepare.recipe import Recipe
+from cm6.chess.prepare.recipe import Filters, Recipe
+from cm6.chess.readers.batches import GameBatch
 from cm6.data.opening import open_curriculum
 from tests.chess.readers.decorations import plainly
 from tests.chess.readers.play import random_line
@@ -55,9 +58,13 @@ def test_the_shards_have_each_game_once_and_hold_out_what_one_curriculum_would(c
     parts = [open_curriculum(folder).manifest.preparation for folder in shards]
     assert Counter(game for folder in shards for game in games_in(folder)) == Counter(games_in(tmp_path / "whole"))
     assert len(games_in(tmp_path / "whole")) == GAMES - whole["validation_games"] < GAMES
-    for name in ("games_read", "games_used", "validation_games", "plies"):
+    for name in ("games_used", "validation_games", "plies"):
         assert 0 < max(part[name] for part in parts) < sum(part[name] for part in parts) == whole[name]
-    assert sum((Counter(part["skipped"]) for part in parts), Counter()) == {"duplicate": COPIES, "illegal_move": 1}
+    assert sum(part["skipped"]["duplicate"] for part in parts) == COPIES
+    for part in parts:
+        assert part["skipped"]["illegal_move"] == 1
+        counted = part["games_used"] + part["games_in_other_shards"] + sum(part["skipped"].values())
+        assert counted == part["games_read"] == whole["games_read"]
     assert sum(part["theory"]["book"] for part in parts) == whole["theory"]["book"] > 0
 
     report = cm6("join", *shards[::-1], "--out", tmp_path / "all", "--passes=2", "--json")
@@ -83,6 +90,64 @@ def test_a_shard_reruns_alone_to_the_same_bytes(cm6, pgn, games, shards, tmp_pat
         tmp_path / "again",
     )
     assert contents(tmp_path / "again") == contents(shards[1])
+
+
+def test_one_shard_of_one_has_the_very_states_of_no_shard(games, tmp_path):
+    """So nothing is lost on the way through a shard's files. With no validation, since a shard's has no openings."""
+    odd = '[FEN "4k3/1P6/8/8/1p6/8/P7/R3K3 w Q - 7 30"]\n\n30. a4 {[%eval -1.5]} bxa3 31. O-O-O Kf7 32. b8=N 1-0\n\n'
+    (tmp_path / "odd.pgn").write_text(odd + "1. Nf3 Nf6 2. Ng1 Ng8 " * 300 + "*")
+    options = {"layout": "v2", "validation_share": 0, "filters": (Filters(skip_plies=1, min_clock=590), Filters())}
+    for name, shard in (("whole", None), ("shard", (1, 1))):
+        prepare_chess(Recipe([games / "games.pgn", tmp_path / "odd.pgn"], shard=shard, **options), tmp_path / name, 1)
+    whole, shard = (open_curriculum(tmp_path / name).manifest for name in ("whole", "shard"))
+    assert shard.hashes() == whole.hashes()
+    assert shard.preparation["plies_filtered_out"] > 0
+
+
+def test_the_input_is_read_once_for_all_shards_and_again_if_it_changes(pgn, games, shards, tmp_path, monkeypatch):
+    replayed, replay = [], GameBatch.replay
+    monkeypatch.setattr(GameBatch, "replay", lambda batch, *a: replayed.extend(batch.texts) or replay(batch, *a))
+    own = Path(shutil.copy(pgn, tmp_path))
+
+    def make(number, name):
+        replayed.clear()
+        prepare_chess(recipe(own, games, shard=(number, 3)), tmp_path / name, 1)
+        return len(replayed)
+
+    assert [make(2, "b"), make(1, "a"), make(1, "a again"), make(3, "c")] == [GAMES + COPIES + 1, 0] * 2
+    assert [contents(tmp_path / name) for name in "abc"] == list(map(contents, shards))
+    shutil.rmtree(tmp_path / "b")
+    assert make(2, "b")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a", "a again", "b", "c", "games.pgn"]
+
+    for name in ("a", "a again", "b", "c"):
+        shutil.rmtree(tmp_path / name)
+    make(1, "a")
+    own.write_text(own.read_text().replace("1. e4 e4", "1. e4 e5"))
+    assert make(2, "b")
+    assert "illegal_move" not in open_curriculum(tmp_path / "b").manifest.preparation["skipped"]
+
+
+def test_shards_that_start_together_wait_for_one_reader_and_outlive_its_death(pgn, games, shards, tmp_path):
+    flags = "--layout=v2", "--validation-share=0.2", "--theory-share=0.5", "--book", games / "book.tsv", "--workers=1"
+
+    def start(number, patch=""):
+        code = f"import sys, time, cm6.cli, cm6.chess.prepare.dealing as d; {patch}sys.exit(cm6.cli.main())"
+        own = f"--shard={number}/3", "--out", tmp_path / str(number)
+        command = sys.executable, "-c", code, "prepare", "chess", "--source0", pgn, *flags, *own
+        return subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+
+    with start(1, "d.write_json = lambda *_: (print('stuck', file=sys.stderr), time.sleep(999)); ") as stuck:
+        try:
+            assert stuck.stderr.readline() == "stuck\n"
+            others = [start(number) for number in (2, 3)]
+            assert all("waiting for another shard" in other.stderr.readline() for other in others)
+        finally:
+            stuck.kill()
+    assert sum("games wait in" in other.communicate()[1] for other in others) == 1
+    prepare_chess(recipe(pgn, games, shard=(1, 3)), tmp_path / "1", 1)
+    assert [contents(tmp_path / name) for name in "123"] == list(map(contents, shards))
+    assert sorted(path.name for path in tmp_path.iterdir()) == list("123")
 
 
 def test_only_all_the_shards_of_one_input_join(cm6, pgn, games, shards, data, tmp_path):

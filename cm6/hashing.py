@@ -51,9 +51,9 @@ def key_of(text: str) -> int:
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little")
 
 
-def among(hashes: Array, others: Array) -> Array:
+def among(hashes: Array, others: Array, is_sorted: bool = False) -> Array:
     """For each hash, is it one of the others? Unlike `np.isin`, this sorts only the others."""
     if len(others) == 0:
         return np.zeros(len(hashes), bool)
-    others = np.sort(others)
+    others = others if is_sorted else np.sort(others)
     return others.take(np.searchsorted(others, hashes), mode="clip") == hashes

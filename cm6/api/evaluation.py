@@ -49,7 +49,12 @@ def evaluate(
 
 
 def with_other(trained: Trained, other: Path | None) -> list[Trained]:
-    return [trained, replace(trained, model=other)] if other else [trained]
+    """Beside a built-in model, a class that is named is for the other."""
+    models = [trained, replace(trained, model=other)] if other else [trained]
+    built_in = [model.weights.config.model.built_in for model in models]
+    if trained.task and set(built_in) == {True, False}:
+        models[built_in.index(True)] = replace(models[built_in.index(True)], task=None)
+    return models
 
 
 def about(models: list[Trained]) -> Report:

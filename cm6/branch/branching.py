@@ -28,6 +28,7 @@ from cm6.store.losses import files_of, mapped_values
 from cm6.store.record import Course, Record, find_curriculum, lineage, open_record, stored
 from cm6.store.resume import check_identity
 from cm6.store.weights import load_parent
+from cm6.tables import printable
 from cm6.train.optimizer import lr_scale
 from cm6.types import Array
 
@@ -72,6 +73,7 @@ def branch(
         )
     first_entry = config.train.first_withheld_entry
     ids = _withheld(withholding(curriculum, inherited, first_entry), config, without, placebo_seed)
+    uncovered = [] if ids is None or is_the_parents else _uncovered_parts(parent.curriculum, curriculum, ids)
     if from_step is not None and ids is None:
         raise UserError("--from-step says when a list begins to hold. Name that with --without FILE.")
 
@@ -96,6 +98,7 @@ def branch(
         "from_step": max(shared, default=0),
         "steps": child.plan.steps,
         "withheld_states": 0 if ids is None else len(ids),
+        "parts_not_covered": uncovered,
         "config": str(new.config),
         "dataset": bool(curriculum.manifest.rows.length),
     }
@@ -112,6 +115,24 @@ def _withheld(curriculum: Curriculum, config: Config, file: Path | None, seed: i
     if seed is not None:
         ids = placebo(curriculum, Plan(len(curriculum.schedule), config.train), ids, seed)
     return ids if curriculum.withheld is None else np.union1d(ids, curriculum.withheld)
+
+
+def _uncovered_parts(before: Curriculum, now: Curriculum, ids: Array) -> list[str]:
+    """The new parts, of which a list of the parent's states knows nothing. Its ids must mean what they did."""
+
+    def spans(curriculum: Curriculum) -> dict[tuple[int, int, str], Curriculum]:
+        return {(at, at + leaf.states, repr(leaf.manifest.dependencies)): leaf for at, leaf in curriculum.leaves()}
+
+    def is_listed(span: tuple[int, int, str]) -> bool:
+        return bool(((span[0] <= ids) & (ids < span[1])).any())
+
+    old, new = spans(before), spans(now)
+    if moved := [leaf for span, leaf in old.items() if span not in new and is_listed(span)]:
+        raise UserError(
+            f"In {now.folder}, the ids of {moved[0].folder} mean other states, so the list would withhold those. Name "
+            "the parent's parts first in the mix, in their order. Or branch with no list, and trace that branch."
+        )
+    return [str(leaf.folder) for span, leaf in new.items() if span not in old and not is_listed(span)]
 
 
 def _shared_steps(source: RunFolder, first_different: int) -> list[int]:
@@ -179,6 +200,11 @@ def render_branch(report: dict[str, Any]) -> str:
     step = report["first_difference"]
     parting = f"It first differs at step {step:,}, by {report['cause']}." if step else "It differs in no step."
     withheld = f" It withholds {report['withheld_states']:,} state(s)." * bool(report["withheld_states"])
+    if parts := report["parts_not_covered"]:
+        withheld += (
+            f" WARNING: the list is older than {printable(', '.join(parts))}, which may bring the same games or "
+            "documents back. To withhold them there too, trace this branch, and branch it with that list."
+        )
     how = f"torchrun --nproc_per_node=2 -m cm6.train --config {shlex.quote(report['config'])}"
     if report["dataset"]:
         how = f"cm6.fit(task, data, {str(Path(report['config']).parent)!r}, ...), as before but with no settings"

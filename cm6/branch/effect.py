@@ -46,7 +46,7 @@ def effect(
     lists = [np.setdiff1d(ids, already) for ids in whole]
     with recomputation(RunFolder(run), data, task, trust_code, device="auto") as again:
         training, curriculum = again.training, again.training.setup.curriculum
-        _require_placebos(open_record(branch, curriculum.folder), lists, placebos)
+        lists = _that_act(open_record(branch, curriculum.folder), lists, placebos)
         held_out = curriculum.held_out()[0]
 
         def scored(path: Path, ids: Array | None) -> RowValues:
@@ -78,9 +78,11 @@ def _comparable(path: Path, run: Path) -> Identity:
     return theirs["identity"]
 
 
-def _require_placebos(branch: Record, lists: Sequence[Any], placebos: Sequence[Path]) -> None:
+def _that_act(branch: Record, lists: Sequence[Any], placebos: Sequence[Path]) -> list[Any]:
+    """Of each list, the states that the parent was fed in its place. A placebo's must be the branch's dose."""
     dose, firsts = doses(branch.curriculum, branch.plan)
-    wanted, *others = (np.sort(dose[ids][firsts[ids] < branch.plan.schedule_entries]) for ids in lists)
+    acting = [ids[firsts[ids] < branch.plan.schedule_entries] for ids in lists]
+    wanted, *others = (np.sort(dose[ids]) for ids in acting)
     if not len(wanted):
         raise UserError(f"{branch.folder.path} withholds nothing that its parent was fed, so it has no effect.")
     for path, found in zip(placebos, others, strict=True):
@@ -89,6 +91,7 @@ def _require_placebos(branch: Record, lists: Sequence[Any], placebos: Sequence[P
             raise UserError(
                 f"{path} withholds other showings or parts than the branch. Make it with `cm6 branch --placebo`."
             )
+    return acting
 
 
 def _change(before: RowValues, after: RowValues, groups: Array) -> dict[str, Any] | None:

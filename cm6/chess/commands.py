@@ -8,6 +8,7 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
+from cm6.builtin import load
 from cm6.chess import context
 from cm6.chess.prepare.recipe import LAYOUTS, READERS, SPEEDS, Filters, Recipe
 from cm6.chess.readers.tally import unread_lines
@@ -39,10 +40,11 @@ def add_commands(commands: Commands) -> None:
 
     uci = commands.new("uci", "play chess as a UCI engine", _uci, reports=False)
     uci.flag("model RUN", "a run, one checkpoint, or the folder of an export")
+    uci.code_flags()
     uci.loops_flag()
 
     commands.export.flag("--onnx", "also write model.onnx, a scorer of moves; needs the onnx extra")
-    answer = reporting("cm6.chess.play.policy:export_with_onnx", "cm6.store.weights:render_export")
+    answer = reporting("cm6.chess.play.onnx:export_with_onnx", "cm6.store.weights:render_export")
     commands.export.way(lambda flags: not flags.has("format") and flags["onnx"], answer)
 
 
@@ -153,6 +155,7 @@ def _add_eval(score: Command) -> None:
     score.flag("--all-moves", "keep the first 10 plies and moves under 30 seconds")
     score.flag("--held-out", "only the games that the curriculum's split holds out")
     score.flag("--test", "only the games that its --test-share left untouched")
+    score.flag("--keep-trained", "also the games that the model was trained on")
     score.flag("--puzzles CSV", "Lichess puzzles")
     score.flag("--rating N", "that both players are given in puzzles", context.DEFAULT_RATING)
     score.flag("--theory", "a sample of the curriculum's theory")
@@ -179,7 +182,8 @@ def _evaluate(flags: Flags) -> Answer:
 def _uci(flags: Flags) -> Answer:
     # A GUI may send a player's name in any encoding.
     commands = (line.decode(errors="replace") for line in sys.stdin.buffer)
-    flags.call("cm6.chess.play.uci:serve", path=flags["model"], commands=commands, say=partial(print, flush=True))
+    model = {name: flags[name] for name in ("loops", "task", "trust_code")}
+    load("cm6.chess.play.uci:serve")(flags["model"], commands, partial(print, flush=True), **model)
     return {}, ""
 
 
@@ -195,6 +199,8 @@ def _render_preparation(report: dict[str, Any]) -> str:
         games.append(("  cut at a null move", report["games_cut_at_null_move"], ""))
     if report["plies_filtered_out"]:
         games.append(("  plies filtered out", report["plies_filtered_out"], ""))
+    if "games_in_other_shards" in report:
+        games.append(("in other shards", report["games_in_other_shards"], ""))
     for reason, count in sorted(report["skipped"].items()):
         games.append((f"skipped: {reason}", count, f"first: {report['first_skipped'][reason]}"))
     states: list[tuple[Cell, ...]] = [

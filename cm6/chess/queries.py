@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from cm6.chess import context
-from cm6.chess.context import CONTEXT_SLOTS, OPENING, PHASES, POSITION_SLOTS, position_hashes
-from cm6.chess.decisions import chess_leaves
+from cm6.chess.context import CONTEXT_SLOTS, EXACT, PHASES, POSITION_SLOTS, position_hashes
+from cm6.chess.decisions import Decisions, chess_leaves
 from cm6.chess.readers.batches import GameBatch, find_games, game_batches
 from cm6.chess.readers.encoder import encode, encode_next
 from cm6.chess.readers.games import Unusable, read_fen
 from cm6.chess.readers.lines import Line
 from cm6.chess.readers.tally import Tally, unread_lines
+from cm6.chess.recognition import games_of, known_among, marked, marks, trained_marks
 from cm6.data.curriculum import entries_of
 from cm6.data.gather import gather
 from cm6.errors import UserError
@@ -28,7 +29,8 @@ from cm6.tables import table
 from cm6.types import Array
 
 _MATCHES = {"position": "the position", "move": "with this move", "context": "in this very context"}
-_MOVE = np.dtype([*((name, "u8") for name in _MATCHES), ("game", "i8"), ("phase", "u1")])
+_MOVE = np.dtype([*((name, "u8") for name in _MATCHES), ("phase", "u1")])
+_CHUNK = 1 << 18
 
 
 def trace_position(record: Record, fen: str) -> Found:
@@ -47,29 +49,15 @@ def trace_position(record: Record, fen: str) -> Found:
     return Found(np.concatenate(found), nothing="The curriculum has no state with this position.")
 
 
-def _read_games(paths: Sequence[Path], encoding: str) -> tuple[Tally, Array]:
-    files = find_games(paths, inputs := Inputs())
-    tally, parts = Tally(passed_over=inputs.passed_over), []
-    with worker_processes() as workers:
-        for counted, part in workers.run(partial(_read, games) for games in game_batches(files, encoding=encoding)):
-            tally.add(counted)
-            parts.append(part)
-    moves = np.concatenate(parts)
-    if len(moves) == 0:
-        raise UserError(tally.explain_none_used())
-    return tally, moves
-
-
 def trace_games(record: Record, games: Sequence[Path], encoding: str = "utf-8") -> Found:
-    """Its states are those that are a move of these games in its very context."""
+    """It finds all the states of these games, whether the schedule shows them or not."""
     curriculum, leaves = replace(record.curriculum, withheld=None), chess_leaves(record.curriculum, "--games")
-    tally, moves = _read_games(games, encoding)
-    states, fed = [], []
-    for entries in entries_of(curriculum, np.concatenate([leaf.may_have(moves["position"]) for _, leaf in leaves])):
-        shown = gather(curriculum, entries)
-        hashed = _hashed(shown.rows["x"], shown.rows["y"])
-        states.append(shown.ids[among(hashed["context"], moves["context"])])
-        fed.append(hashed[among(entries, record.exposed(entries))])
+    tally, moves, plies = _read_games(games, encoding)
+    alike = [leaf.may_have(moves["position"]) for _, leaf in leaves]
+    fed = []
+    for entries in entries_of(curriculum, np.concatenate(alike)):
+        shown = gather(curriculum, record.exposed(entries)).rows
+        fed.append(_hashed(shown["x"], shown["y"]))
     trained = {name: among(moves[name], np.concatenate(fed)[name]) for name in _MATCHES}
 
     def counts(rows: Array) -> dict[str, int]:
@@ -79,19 +67,50 @@ def trace_games(record: Record, games: Sequence[Path], encoding: str = "utf-8") 
         "committed_step": record.step,
         "games_read": tally.games["read"],
         "games_used": tally.used,
-        "games_trained": len(np.unique(moves["game"][trained["context"] & (moves["phase"] != OPENING)])),
+        "games_trained": len(known_among(plies, trained_marks(record))),
         **tally.losses(),
         "by_phase": {name: counts(moves["phase"] == value) for value, name in enumerate(PHASES)},
     }
+    states = [first + _states_of(leaf, own, moves, plies) for (first, leaf), own in zip(leaves, alike, strict=True)]
     return Found(np.concatenate(states), report, _render_overlap(report), listed=False)
 
 
-def _read(games: GameBatch) -> tuple[Tally, Array]:
+def _states_of(leaf: Decisions, alike: Array, moves: Array, plies: Array) -> Array:
+    """Those that came from these games, and those that another game gave in their place.
+
+    `alike` flags the states that may have one of their positions.
+    """
+    game, their_marks = games_of(leaf)
+    telling = plies[plies["telling"]]
+    found = among(their_marks, np.concatenate([telling["bare"], telling["with_players"]]))[game]
+    contexts, bare, ids = np.sort(moves["context"]), np.sort(plies["bare"]), np.flatnonzero(alike & ~found)
+    for some in np.split(ids, range(_CHUNK, len(ids), _CHUNK)):
+        rows = leaf.rows(some, np.zeros(len(some), np.uint16))
+        is_a_move = among(_hashed(rows["x"], rows["y"])["context"], contexts, is_sorted=True)
+        is_reached = among(marks(rows["x"], leaf.origin["ply"][some], False), bare, is_sorted=True)
+        found[some] = is_a_move | (is_reached & (leaf.kind[some] == EXACT))
+    return np.flatnonzero(found)
+
+
+def _read_games(paths: Sequence[Path], encoding: str) -> tuple[Tally, Array, Array]:
+    files = find_games(paths, inputs := Inputs())
+    tally, parts = Tally(passed_over=inputs.passed_over), []
+    with worker_processes() as workers:
+        for counted, *part in workers.run(partial(_read, games) for games in game_batches(files, encoding=encoding)):
+            tally.add(counted)
+            parts.append(part)
+    moves, plies = map(np.concatenate, zip(*parts, strict=True))
+    if len(moves) == 0:
+        raise UserError(tally.explain_none_used())
+    return tally, moves, plies
+
+
+def _read(games: GameBatch) -> tuple[Tally, Array, Array]:
     replayed = games.replay()
     rows = encode(replayed.lines)
     moves = _hashed(rows.x, rows.y)
-    moves["game"], moves["phase"] = replayed.ids[replayed.lines.line], rows.phase
-    return replayed.tally, moves
+    moves["phase"] = rows.phase
+    return replayed.tally, moves, marked(rows.x, replayed.lines, replayed.ids)
 
 
 def _hashed(x: Array, y: Array) -> Array:
@@ -114,6 +133,5 @@ def _render_overlap(report: dict[str, Any]) -> str:
     header = f"Trained on by step {report['committed_step']:,}", "plies", *_MATCHES.values()
     return (
         f"{table(rows, header)}\n\n"
-        f"{report['games_trained']:,} of the {report['games_used']:,} usable games have a move past the opening "
-        f"that was trained on in this very context.{skipped}"
+        f"{report['games_trained']:,} of the {report['games_used']:,} usable games were in training.{skipped}"
     )

@@ -78,8 +78,11 @@ class Command:
     def run_flags(self, code: bool = False) -> None:
         self.flag("--data DIR", "the run's curriculum, if it has moved")
         if code:
-            self.flag("--trust-code", "import the task that the run names")
-            self.flag("--task FILE.py:CLASS", "import this one instead")
+            self.code_flags()
+
+    def code_flags(self) -> None:
+        self.flag("--trust-code", "import the task that the run names")
+        self.flag("--task FILE.py:CLASS", "import this one instead")
 
     def model_flags(self) -> None:
         self.flag("model RUN", "a run, one checkpoint, or the folder of an export")

@@ -57,6 +57,7 @@ def paired(by_model: Sequence[Rows], groups: Array, weights: Array | None = None
 def score_table(title: str, scores: Mapping[str, dict[str, Any]], count: str, figures: Mapping[str, str]) -> Table:
     """A line for each of what `paired` gave. `figures` has each one's heading."""
     rows: list[tuple[Cell, ...]] = []
+    figures = {key: heading for key, heading in figures.items() if all(key in score for score in scores.values())}
     for name, score in scores.items():
         rows.append((name, score[count], *(figure_text(score, key) for key in figures)))
         if "difference" in score:

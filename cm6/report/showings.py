@@ -33,9 +33,10 @@ def exposure_columns(record: Record, entries: Array) -> Rows:
     } | ({} if found.weights is None else {"weight": found.weights})
 
 
-def csv_chunks(record: Record, entries: Array) -> Iterator[str]:
-    """What isn't known is left empty."""
-    yield ",".join(exposure_columns(record, entries[:0])) + "\n"
+def csv_chunks(record: Record, entries: Array, unshown: Array) -> Iterator[str]:
+    """What isn't known is left empty. The `unshown` states come last: a longer schedule may show them."""
+    names = list(exposure_columns(record, entries[:0]))
+    yield ",".join(names) + "\n"
     for start in range(0, len(entries), _CHUNK):
         columns = exposure_columns(record, entries[start : start + _CHUNK]).values()
         texts = (
@@ -43,6 +44,7 @@ def csv_chunks(record: Record, entries: Array) -> Iterator[str]:
             for column in columns
         )
         yield "".join(",".join(cells) + "\n" for cells in zip(*texts, strict=True))
+    yield "".join(map((",".join("{}" * (name == "state") for name in names) + "\n").format, unshown.tolist()))
 
 
 def describe_entries(record: Record, entries: Array) -> list[Showing]:

@@ -62,9 +62,10 @@ def trace(
     if csv:
         if notes := past_notes(past):
             print(f"cm6: note: the list is of this run. {' '.join(' '.join(notes).split())}", file=sys.stderr)
-        if not len(entries):
+        unshown = np.setdiff1d(found.states, record.curriculum.schedule["record"][entries].astype(np.int64))
+        if not len(entries) + len(unshown):
             print(f"cm6: note: the list is empty. {found.nothing}", file=sys.stderr)
-        return {}, csv_chunks(record, entries)
+        return {}, csv_chunks(record, entries, unshown)
     report, text = _answer(record, found, entries, found.nothing)
     past = ask_ancestors(record, partial(_in_ancestor, query)) if query else past
     return report | past, "\n\n".join([text, *past_notes(past)])

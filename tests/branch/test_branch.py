@@ -11,7 +11,7 @@ from benchmarks.warm import WarmJob
 from cm6.train import main
 from tests.api.tasks import Plain, some_arrays
 from tests.harness import Run
-from tests.mix.parts import by_passes, mixed, schedule
+from tests.mix.parts import by_passes, mixed, part, schedule
 
 
 def from_step_0(branch):
@@ -68,6 +68,17 @@ def test_with_a_longer_mix(cm6, parent, branch_of, tmp_path):
     assert (report["from_step"], report["steps"]) == (12, 25)
     assert same_end(branch, from_step_0(branch))
     assert cm6("verify", branch.path, "--full", "--trust-code", "--json")["status"] == "PASS"
+
+
+def test_a_list_goes_to_another_mix_only_where_its_ids_mean_the_same(cm6, parent, branch_of, listing, tmp_path):
+    a, b, c = *(parent.data.with_name(name) for name in "ab"), part(tmp_path / "c", 30, 3)
+    without, _ = branch_of(parent, "--without", listing([3, 170]))
+    swapped = mixed(tmp_path / "swapped", by_passes({b: 2, a: 1}))
+    for flags in ([without.path], [parent.path, "--without", listing([3])]):
+        assert "mean other states" in cm6("branch", *flags, "--data", swapped, "--out", tmp_path / "no", status=2)
+    more = mixed(tmp_path / "more", by_passes({a: 1, b: 2}), by_passes({c: 1}))
+    text = cm6("branch", without.path, "--data", more, "--out", tmp_path / "on")
+    assert f"WARNING: the list is older than {c}, which" in text
 
 
 @pytest.mark.parametrize(

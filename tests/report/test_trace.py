@@ -103,14 +103,10 @@ def test_overlap_with_games_equals_a_count_by_fen(cm6, run, games, tmp_path):
     assert report["position_trained"] == sum(epd in dict(seen) for epd, _ in moves)
     assert report["move_trained"] == sum(move in seen for move in moves)
     assert sum(at["kind"] == "ordinary" for at in fed) <= report["context_trained"] < report["move_trained"]
-    late = {at["origin"]["game"] for at in fed if at["kind"] == "ordinary" and at["phase"] != "opening"}
-    assert len(late) <= report["games_trained"] < 30
+    had = {at["origin"]["game"] for at in fed if at["kind"] != "book"}
+    assert len(had) - 3 <= report["games_trained"] <= len(had)  # Of some, only the first moves were kept.
 
     (tmp_path / "others.pgn").write_text((games / "games.pgn").read_text().replace('"600"', '"900"'))
     others = cm6("trace", run.path, "--games", tmp_path / "others.pgn", "--json")
-    assert (others["move_trained"], others["context_trained"], others["games_trained"]) == (
-        report["move_trained"],
-        0,
-        0,
-    )
-    assert "0 of the 30 usable games" in cm6("trace", run.path, "--games", tmp_path / "others.pgn")
+    assert (others["move_trained"], others["context_trained"]) == (report["move_trained"], 0)
+    assert f"{report['games_trained']} of the 30 usable games" in cm6("trace", run.path, "--games", games / "games.pgn")

@@ -11,6 +11,7 @@ from cm6.data.opening import open_curriculum
 from cm6.text import finding
 from cm6.text.tokenizing import prepare_text
 from tests.harness import Run
+from tests.mix.parts import by_passes, mixed
 from tests.text.corpora import (
     END,
     KINDS,
@@ -91,6 +92,19 @@ def test_the_steps_of_a_sentence_are_those_that_fed_it_and_a_branch_goes_without
     branch = cm6("branch", text_run.path, "--without", tmp_path / "it.csv", "--out", tmp_path / "new", "--json")
     assert branch["first_difference"] == min(showing["step"] for showing in report["showings"])
     assert branch["withheld_states"] == len(report["showings"])
+
+
+@pytest.mark.parametrize("query", [("--text", PLANTED), ("--document", "planted")])
+def test_a_list_has_the_windows_that_only_a_longer_mix_would_show(cm6, text_run, tmp_path, query):
+    everywhere = {one["state"] for one in cm6("trace", text_run.path, *query, "--json")["showings"]}
+    short = mixed(tmp_path / "short", by_passes({text_run.data: 0.3}))
+    longer = mixed(tmp_path / "longer", by_passes({text_run.data: 0.3}), by_passes({text_run.data: 0.7}))
+    run = Run(tmp_path / "run", short, text_run.settings).train()
+    assert len(cm6("trace", run.path, *query, "--json")["showings"]) < len(everywhere)
+    (tmp_path / "it.csv").write_text(cm6("trace", run.path, *query, "--csv"))
+    cm6("branch", run.path, "--without", tmp_path / "it.csv", "--data", longer, "--out", tmp_path / "new")
+    showings = cm6("trace", tmp_path / "new", *query, "--json")["showings"]
+    assert {one["state"] for one in showings if one.get("withheld")} == everywhere
 
 
 def test_what_no_step_fed_is_told_apart(cm6, text_run, reference):

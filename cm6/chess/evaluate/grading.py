@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from cm6.chess import context
-from cm6.chess.context import DRAW, NO_PROMOTION, NO_RESULT, TARGETS, WIN
+from cm6.chess.context import DRAW, NO_RESULT, TARGETS, WIN
 from cm6.chess.play.policy import Policy
 from cm6.chess.readers.encoder import decode_boards
 from cm6.chess.readers.moves import legal_moves
@@ -17,7 +17,7 @@ from cm6.types import Array
 
 GRADE = np.dtype(
     [
-        *((name, "?") for name in ("top1", "top3", "legal")),
+        *((name, "?") for name in ("top1", "top3", "legal", "unmasked")),
         ("loss", "f4"),
         ("choice", "u1", TARGETS),
         ("wdl", "f4", 3),  # log-probabilities, or NaN from a model with no value head
@@ -38,43 +38,51 @@ _RIDGE = 1.0  # keeps the baseline's weights finite on a handful of games
 
 @dataclass(frozen=True)
 class Questions:
-    """Positions with their legal moves, which are padded to one length."""
+    """Positions with their legal moves, which are padded to one length with the first."""
 
     x: Array
     moves: Array
     legal: Array  # false for padding
     right: Array
 
+    def take(self, which: Array) -> "Questions":
+        return Questions(*(array[which] for array in vars(self).values()))
+
 
 def questions(x: Array, answers: Sequence[Array] | Array) -> Questions:
     """`answers` has each position's right targets, any of which will do."""
     by_position = legal_moves(decode_boards(x)).by_position(len(x))
     shape = len(x), max(map(len, by_position), default=0)
-    moves, (legal, right) = np.full((*shape, TARGETS), (0, 0, NO_PROMOTION), np.uint8), np.zeros((2, *shape), bool)
+    moves, (legal, right) = np.zeros((*shape, TARGETS), np.uint8), np.zeros((2, *shape), bool)
     for row, (targets, answer) in enumerate(zip(by_position, answers, strict=True)):
-        moves[row, : len(targets)], legal[row, : len(targets)] = targets, True
+        moves[row], moves[row, : len(targets)], legal[row, : len(targets)] = targets[0], targets, True
         right[row, : len(targets)] = (targets[:, None] == answer).all(axis=2).any(axis=1)
     return Questions(x, moves, legal, right)
 
 
 def grade(policies: Sequence[Policy], asked: Questions) -> Array:
     """With a column for each model."""
-    return np.stack([_grade(policy, asked) for policy in policies], 1)
+    unmasked = not any(policy.is_own for policy in policies)
+    return np.stack([_grade(policy, asked, unmasked) for policy in policies], 1)
 
 
-def _grade(policy: Policy, asked: Questions) -> Array:
-    """Moves rank by their joint probability. The loss is training's: unmasked, and a mean over the three targets."""
+def _grade(policy: Policy, asked: Questions, unmasked: bool) -> Array:
+    """The loss is a mean over the three targets. If it is `unmasked` it is training's, and else among legal moves."""
     grades = np.zeros(len(asked.x), GRADE)
+    grades["unmasked"] = unmasked
     for start in range(0, len(grades), _BATCH):
         rows = slice(start, start + _BATCH)
         width = asked.legal[rows].sum(axis=1).max()
         moves, legal, right = (array[rows, :width] for array in (asked.moves, asked.legal, asked.right))
-        reading = policy.read(asked.x[rows])
-        log_probs = np.where(legal, reading.log_probs(moves), -np.inf)
+        reading = policy.read(asked.x[rows], moves)
+        log_probs = np.where(legal, reading.scores, -np.inf)
+        if unmasked:
+            grades["legal"][rows] = ((moves == reading.unmasked_choices()[:, None]).all(axis=2) & legal).any(axis=1)
+        else:
+            log_probs -= np.logaddexp.reduce(log_probs, axis=1, keepdims=True)
         ranked = np.argsort(-log_probs, axis=1, kind="stable")[:, :3]
         hits = np.take_along_axis(right, ranked, axis=1)
         grades["top1"][rows], grades["top3"][rows] = hits[:, 0], hits.any(axis=1)
-        grades["legal"][rows] = ((moves == reading.unmasked_choices()[:, None]).all(axis=2) & legal).any(axis=1)
         grades["loss"][rows] = -np.logaddexp.reduce(np.where(right, log_probs, -np.inf), axis=1) / TARGETS
         grades["choice"][rows] = moves[np.arange(len(moves)), ranked[:, 0]]
         grades["wdl"][rows] = np.nan if reading.log_wdl is None else reading.log_wdl
@@ -83,7 +91,8 @@ def _grade(policy: Policy, asked: Questions) -> Array:
 
 def summarize(grades: Array, groups: Array) -> dict[str, Any]:
     """The first model's figures, and the second's difference from them."""
-    return {"positions": len(grades)} | paired([{name: one[name] for name in _FIGURES} for one in grades.T], groups)
+    names = [name for name in _FIGURES if name != "legal" or grades["unmasked"].all()]
+    return {"positions": len(grades)} | paired([{name: one[name] for name in names} for one in grades.T], groups)
 
 
 def rating_bands(ratings: Array) -> dict[str, Array]:

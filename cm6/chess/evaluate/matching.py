@@ -28,7 +28,9 @@ from cm6.chess.readers.batches import GameBatch, game_batches
 from cm6.chess.readers.encoder import encode
 from cm6.chess.readers.games import result_of
 from cm6.chess.readers.tally import Tally
+from cm6.chess.recognition import known_among, marked
 from cm6.errors import UserError
+from cm6.hashing import among
 from cm6.parallel import Workers
 from cm6.types import Array
 
@@ -49,24 +51,29 @@ class Protocol:
     encoding: str = "utf-8"
     test: bool = False  # Is that share the one for testing instead?
     filters: Filters = field(default_factory=Filters)
+    keep_trained: bool = False
 
 
 def evaluate_games(
     policies: Sequence[Policy],
     paths: Sequence[Path],
     protocol: Protocol,
+    trained_on: Array,
     workers: Workers,
     passed_over: Sequence[str] = (),
 ) -> dict[str, Any]:
+    """`trained_on` has the sorted marks of the games that any of the models has had."""
     tally, graded, labelled = Tally(passed_over=list(passed_over)), [], []
     jobs = (partial(_ask, games, protocol) for games in game_batches(paths, _BATCH_GAMES, protocol.encoding))
-    for counted, asked, their_labels in workers.run(jobs):
+    for counted, asked, their_labels, plies in workers.run(jobs):
         tally.add(counted)
-        graded.append(grade(policies, asked))
-        labelled.append(their_labels)
+        tally.games["trained"] += len(had := known_among(plies, trained_on))
+        kept = protocol.keep_trained | ~among(their_labels["game"], had)
+        graded.append(grade(policies, asked.take(kept)))
+        labelled.append(their_labels[kept])
     grades, labels = np.concatenate(graded), np.concatenate(labelled)
     if len(grades) == 0:
-        raise UserError(_nothing_to_score(tally))
+        raise UserError(_nothing_to_score(tally, protocol))
 
     def part(rows: Array) -> dict[str, Any]:
         return summarize(grades[rows], labels["game"][rows])
@@ -75,6 +82,8 @@ def evaluate_games(
     return summarize(grades, labels["game"]) | {
         "games_read": tally.games["read"],
         "games_scored": len(np.unique(labels["game"])),
+        "games_trained": tally.games["trained"],
+        "keep_trained": protocol.keep_trained,
         **tally.losses(),
         "all_moves": protocol.all_moves,
         "by_phase": {name: part(rows) for name, rows in phases.items() if rows.any()},
@@ -83,7 +92,7 @@ def evaluate_games(
     }
 
 
-def _ask(games: GameBatch, protocol: Protocol) -> tuple[Tally, Questions, Array]:
+def _ask(games: GameBatch, protocol: Protocol) -> tuple[Tally, Questions, Array, Array]:
     replayed = games.replay(lambda _, text: screen(protocol.filters, text))
     tally, chosen = replayed.tally, np.arange(len(replayed.lines))
     if protocol.held_out:
@@ -101,10 +110,15 @@ def _ask(games: GameBatch, protocol: Protocol) -> tuple[Tally, Questions, Array]
     plies, clocks = lines.first_ply[lines.line] + lines.ply, lines.clocks
     kept = protocol.all_moves | ((plies >= _OPENING_PLIES) & ((clocks < 0) | (clocks >= _LEAST_SECONDS)))
     kept &= wanted_plies(lines, texts, [protocol.filters] * len(texts))
-    return tally, questions(rows.x[kept], rows.y[kept, None]), labels[kept]
+    return tally, questions(rows.x[kept], rows.y[kept, None]), labels[kept], marked(rows.x, lines, replayed.ids[chosen])
 
 
-def _nothing_to_score(tally: Tally) -> str:
+def _nothing_to_score(tally: Tally, protocol: Protocol) -> str:
+    if tally.games["trained"] and not protocol.keep_trained:
+        return (
+            f"Training had {tally.games['trained']:,} of these {tally.games['chosen']:,} games, and no other has a "
+            "move to score. Name other games, or pass --keep-trained."
+        )
     if tally.games["chosen"]:
         return (
             f"Every move is in the first {_OPENING_PLIES} plies or was made with under {_LEAST_SECONDS} seconds. "

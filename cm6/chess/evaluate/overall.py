@@ -17,13 +17,17 @@ from cm6.chess.play.policy import Policy
 from cm6.chess.prepare.recipe import Filters
 from cm6.chess.readers.batches import find_games
 from cm6.chess.readers.tally import unread_lines
+from cm6.chess.recognition import trained_marks
 from cm6.data.curriculum import Curriculum
 from cm6.errors import UserError
 from cm6.parallel import worker_processes
 from cm6.reading import Inputs, check_encoding
 from cm6.report.intervals import figure_text, score_table
 from cm6.report.page import Page, Part
-from cm6.tables import Cell, Table
+from cm6.report.trace import ask_ancestors
+from cm6.store.folder import RunFolder, home_of
+from cm6.store.record import Record
+from cm6.tables import Cell, Table, printable
 from cm6.train.tasks import Trained
 from cm6.types import Array, Report
 
@@ -43,13 +47,14 @@ def evaluate(
     all_moves: bool = False,
     held_out: bool = False,
     test: bool = False,
+    keep_trained: bool = False,
     encoding: str = "utf-8",
     rating: int = DEFAULT_RATING,
     source: int = 0,
 ) -> Report:
     """With no games, puzzles or theory, on the validation set and the theory."""
-    if (all_moves or held_out or test or filters.in_use()) and not games:
-        raise UserError("--all-moves, --held-out, --test and the filters apply to --games. Name the games too.")
+    if (all_moves or held_out or test or keep_trained or filters.in_use()) and not games:
+        raise UserError("--all-moves, --held-out, --test, --keep-trained and the filters need --games. Name those too.")
     if held_out and test:
         raise UserError("--held-out and --test have no game in common. Choose one.")
     check_encoding(encoding)
@@ -63,19 +68,51 @@ def evaluate(
         if puzzles:
             report["puzzles"] = evaluate_puzzles(policies, puzzles, rating, source, workers)
         if games:
-            protocol = Protocol(source, all_moves, split, encoding, test, filters)
-            report["games"] = evaluate_games(policies, files, protocol, workers, inputs.passed_over)
+            protocol = Protocol(source, all_moves, split, encoding, test, filters, keep_trained)
+            trained_on, unchecked = _trained_games(models, [report, report.get("other", {})], protocol)
+            scores = evaluate_games(policies, files, protocol, trained_on, workers, inputs.passed_over)
+            report["games"] = scores | {"not_checked": unchecked}
+            for cause in unchecked:
+                print(f"cm6: WARNING: games that training had may be scored. {printable(cause)}", file=sys.stderr)
             for line in unread_lines(report["games"]):
                 print(f"cm6: note: {line}", file=sys.stderr)
     return report
 
 
+def _trained_games(models: list[Trained], reports: list[Report], protocol: Protocol) -> tuple[Array, list[str]]:
+    """The sorted marks of those that the models or their ancestors had, and why any of them can't be asked."""
+    found, unchecked = [np.zeros(0, np.uint64)], []
+
+    def ask(record: Record) -> tuple[Report, str]:
+        if _splits(record.curriculum, protocol.test) != {protocol.held_out}:  # Otherwise it is sure to have had none.
+            found.append(trained_marks(record))
+        return {}, "Its games count as trained on."
+
+    for model, report in zip(models, reports, strict=False):
+        try:
+            weights = model.weights
+            ask(record := Record.of(RunFolder(home_of(model.model)), weights.identity, model.curriculum, weights.step))
+            report |= ask_ancestors(record, ask)
+            unchecked += [
+                f"{one['path']}: {one['text']}" for one in report["earlier_training"] if one["answer"] is None
+            ]
+        except UserError as error:
+            unchecked.append(str(error))
+    return np.sort(np.concatenate(found)), unchecked
+
+
+def _splits(curriculum: Curriculum, test: bool) -> set[tuple[int, float]]:
+    """Of each part, the seed and the share that choose the games."""
+    name = "test_share" if test else "validation_share"
+    return {(leaf.manifest.seed, leaf.manifest.preparation.get(name, 0)) for _, leaf in curriculum.leaves()}
+
+
 def _split(curriculum: Curriculum, test: bool) -> tuple[int, float]:
-    """The seed and the share that choose the games."""
-    flag, name = ("--test", "test_share") if test else ("--held-out", "validation_share")
-    split, *others = {(leaf.manifest.seed, leaf.manifest.preparation.get(name, 0)) for _, leaf in curriculum.leaves()}
+    flag, share = ("--test", "--test-share") if test else ("--held-out", "--validation-share")
+    chess_leaves(curriculum, flag)
+    split, *others = _splits(curriculum, test)
     if others:
-        raise UserError(f"{flag} needs a mix whose parts have one --seed and one --{name.replace('_', '-')}.")
+        raise UserError(f"{flag} needs a mix whose parts have one --seed and one {share}.")
     if test and not split[1]:
         raise UserError("--test needs a curriculum that was prepared with --test-share. Name other games instead.")
     return split
@@ -122,6 +159,10 @@ def render_evaluation(report: Report) -> Page:
     if games := report.get("games"):
         moves = "every move" if games["all_moves"] else "without the first 10 plies and moves under 30 seconds"
         skipped = "".join(f"; {count:,} skipped ({reason})" for reason, count in sorted(games["skipped"].items()))
+        if count := games["games_trained"]:
+            skipped += f"; {count:,} that training had are {'among them' if games['keep_trained'] else 'left out'}"
+        if games["not_checked"]:
+            skipped += "; they were NOT checked against all of training"
         parts.append(f"{games['games_scored']:,} of {games['games_read']:,} games, {moves}{skipped}.")
         parts.append(score_table("Games", {"all": games} | games["by_phase"] | _by_rating(games), "positions", _MOVES))
     for name in ("validation", "theory"):

@@ -2,20 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import chess
 import numpy as np
 
 from cm6.chess.context import DEFAULT_RATING
 from cm6.chess.readers.encoder import encode_next
-from cm6.chess.readers.lines import NOT_KNOWN, Line, target_of
+from cm6.chess.readers.lines import NOT_KNOWN, Line
 from cm6.errors import UserError
 from cm6.nn.drawing import draw
 from cm6.types import Array
-
-if TYPE_CHECKING:
-    from cm6.chess.play.policy import Policy
 
 MAX_RATING = 4000  # the last that the context tells apart
 
@@ -32,6 +28,11 @@ class Situation:
     opponent_rating: int = DEFAULT_RATING
     clock: float = NOT_KNOWN
     source: int = 0
+    opponent_clock: float = NOT_KNOWN
+
+    def after(self, move: chess.Move) -> "Situation":
+        (board := self.board.copy()).push(move)
+        return Situation(board, self.opponent_rating, self.rating, self.opponent_clock, self.source, self.clock)
 
     def row(self) -> Array:
         ratings = self.rating, self.opponent_rating
@@ -44,28 +45,9 @@ class Situation:
 
 
 def rank(
-    policy: "Policy", situation: Situation, moves: Sequence[chess.Move], temperature: float, rng: np.random.Generator
-) -> list[tuple[chess.Move, float]]:
-    """Each of `moves` with its probability among all legal ones: the one drawn, then the others, likeliest first."""
-    scored = sorted({*situation.board.legal_moves, *moves}, key=target_of)
-    log_probs = policy.read(situation.row()[None]).log_probs(np.array([[target_of(move) for move in scored]]))[0]
-    shares = np.exp(log_probs - np.logaddexp.reduce(log_probs), dtype=float)
-    allowed = [index for index, move in enumerate(scored) if move in moves]
-    drawn = allowed.pop(draw(log_probs[allowed], temperature, rng))
-    others = sorted(allowed, key=lambda index: -log_probs[index])
-    return [(scored[index], float(shares[index])) for index in (drawn, *others)]
-
-
-def chances_after(policy: "Policy", situation: Situation, moves: Sequence[chess.Move], other_clock: float) -> Array:
-    """For each move, its player's chances of a win, a draw and a loss. The policy must have a value head."""
-    boards = [situation.board.copy() for _ in moves]
-    for board, move in zip(boards, moves, strict=True):
-        board.push(move)
-    other = situation.opponent_rating, situation.rating, other_clock, situation.source
-    theirs = policy.read(np.array([Situation(board, *other).row() for board in boards])).log_wdl
-    assert theirs is not None
-    chances = np.exp(theirs[:, ::-1], dtype=float)
-    for index, board in enumerate(boards):
-        if board.is_game_over():
-            chances[index] = (1, 0, 0) if board.is_checkmate() else (0, 1, 0)
-    return chances
+    log_probs: dict[chess.Move, float], moves: Sequence[chess.Move], temperature: float, rng: np.random.Generator
+) -> list[chess.Move]:
+    """The one of `moves` that is drawn, and then the others, likeliest first."""
+    allowed = [move for move in log_probs if move in moves]
+    drawn = allowed.pop(draw(np.array([log_probs[move] for move in allowed], np.float32), temperature, rng))
+    return [drawn, *sorted(allowed, key=lambda move: -log_probs[move])]

@@ -1,67 +1,63 @@
-"""What a trained model thinks of whole moves, in fp32, and the same as ONNX for `cm6 export --onnx`."""
+"""What a trained model thinks of whole moves, in fp32: a built-in one, or any task that has `score_moves`."""
 
-import importlib.util
-import logging
-import warnings
 from dataclasses import dataclass
-from pathlib import Path
+from typing import Any
 
+import chess
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from cm6.chess import context
-from cm6.chess.context import CONTEXT_SLOTS, TARGETS
+from cm6.chess.context import CONTEXT_SLOTS
+from cm6.chess.play.player import Situation
+from cm6.chess.readers.lines import target_of
 from cm6.errors import UserError
 from cm6.nn.model import Continuations, Model
-from cm6.store.weights import beside, write_export
-from cm6.train.tasks import Trained
-from cm6.types import Array, Report
+from cm6.train.tasks import Trained, in_users_code
+from cm6.types import Array
+
+_FORM = "a score for each position and move, or that and three logits for each position"
 
 
-def joint_log_probs(continuations: Continuations, moves_BMY: Tensor) -> Tensor:
-    """log p(from) + log p(to | from) + log p(promotion | both), for each of M moves in each context."""
-    return continuations(moves_BMY[..., :2]).log_softmax(3).gather(3, moves_BMY[..., None])[..., 0].sum(2)
+class Mover(nn.Module):
+    """A task, as the log-probabilities of given moves, and those of a win, a draw and a loss if it has a value head."""
 
-
-def mover(trained: Trained) -> Model:
-    if not trained.weights.config.model.built_in or not isinstance(task := trained.built(), Model):
-        raise UserError(f"This is for the built-in models of chess, and {trained.model} is another task's.")
-    return task.requires_grad_(False)
-
-
-def has_value(trained: Trained) -> bool:
-    return bool(getattr(trained.weights.config.model, "value_weight", 0))
-
-
-class Policy:
     def __init__(self, trained: Trained) -> None:
-        if (layout := trained.weights.rows.layout) not in context.LAYOUTS:
-            raise UserError(f"This model is for {layout}. Only one from `cm6 prepare chess` reads positions.")
-        self._model, self._device, self.has_value = mover(trained), trained.place, has_value(trained)
+        super().__init__()
+        self.model: Any = trained.built().requires_grad_(False)
+        self.is_own, self.name = hasattr(self.model, "score_moves"), type(self.model).__name__
+        if not (self.is_own or isinstance(self.model, Model)):
+            raise UserError(f"{self.name} can't choose a move. Give it score_moves(self, context, moves): {_FORM}.")
 
-    def read(self, x: Array) -> "Reading":
-        context_BT = torch.from_numpy(x[:, :CONTEXT_SLOTS].astype(np.int64)).to(self._device)
-        continuations, chances_B3 = self._model.judge(context_BT)
-        return Reading(continuations, len(x), self._device, None if chances_B3 is None else chances_B3.cpu().numpy())
+    def judge(self, context_BT: Tensor, moves_BMY: Tensor) -> tuple[Tensor, Tensor | None, Continuations | None]:
+        """A task's own scores are not normalized, and it can't be asked about moves that are illegal."""
+        if not self.is_own:
+            continuations, chances_B3 = self.model.judge(context_BT)
+            by_target_BMY = continuations(moves_BMY[..., :2]).log_softmax(3).gather(3, moves_BMY[..., None])[..., 0]
+            return by_target_BMY.sum(2), chances_B3, continuations
+        with in_users_code():
+            answer = self.model.score_moves(context_BT, moves_BMY)
+        parts = answer if isinstance(answer, tuple | list) else [answer]
+        shapes = [tuple(part.shape) if isinstance(part, Tensor) else type(part).__name__ for part in parts]
+        if shapes != [moves_BMY.shape[:2], (moves_BMY.shape[0], 3)][: max(1, len(parts))]:
+            raise UserError(f"{self.name}.score_moves gave {shapes} for moves of {[*moves_BMY.shape]}. Give {_FORM}.")
+        return parts[0].float(), parts[1].float().log_softmax(1) if parts[1:] else None, None
 
 
 @dataclass(frozen=True)
 class Reading:
-    """A batch of contexts that the model has read."""
+    """What a model makes of a batch of contexts, and of some moves in each."""
 
-    continuations: Continuations
-    size: int
+    scores: Array  # log-probabilities, to within a constant for each position if there are no `continuations`
+    log_wdl: Array | None  # the mover's chances of a win, a draw and a loss, if the model has a value head
+    continuations: Continuations | None
     device: torch.device
-    log_wdl: Array | None = None  # the mover's chances of a win, a draw and a loss, if the model has a value head
-
-    def log_probs(self, moves: Array) -> Array:
-        moves_BMY = torch.from_numpy(moves.astype(np.int64)).to(self.device)
-        return joint_log_probs(self.continuations, moves_BMY).cpu().numpy()
 
     def unmasked_choices(self) -> Array:
         """The likeliest of all 4,096 pairs of squares, legal or not, with its likeliest promotion."""
-        every_origin_BM2 = torch.arange(64, device=self.device)[:, None].expand(self.size, 64, 2)
+        assert self.continuations
+        every_origin_BM2 = torch.arange(64, device=self.device)[:, None].expand(len(self.scores), 64, 2)
         log_probs_BMYC = self.continuations(every_origin_BM2).log_softmax(3)[..., :64]
         pair_B = (log_probs_BMYC[:, 0, 0, :, None] + log_probs_BMYC[:, :, 1]).flatten(1).argmax(1)
         squares_B2 = torch.stack([pair_B // 64, pair_B % 64], 1)
@@ -69,42 +65,30 @@ class Reading:
         return torch.column_stack([squares_B2, promotion_B]).cpu().numpy()
 
 
-class _MoveScorer(nn.Module):
-    def __init__(self, model: Model) -> None:
-        super().__init__()
-        self.model = model
+class Policy:
+    def __init__(self, trained: Trained) -> None:
+        if (layout := trained.weights.rows.layout) not in context.LAYOUTS and trained.weights.config.model.built_in:
+            raise UserError(f"This model is for {layout}. Only one from `cm6 prepare chess` reads positions.")
+        self._mover, self._device = Mover(trained), trained.place
+        self.is_own = self._mover.is_own
 
-    def forward(self, context: Tensor, moves: Tensor) -> tuple[Tensor, ...]:
-        continuations, chances = self.model.judge(context)
-        return joint_log_probs(continuations, moves), *([] if chances is None else [chances.exp()])
+    def read(self, x: Array, moves: Array) -> Reading:
+        """`moves` has as many legal ones for each row of `x`."""
+        given = (torch.from_numpy(one.astype(np.int64)).to(self._device) for one in (x[:, :CONTEXT_SLOTS], moves))
+        with torch.no_grad():
+            *found, continuations = self._mover.judge(*given)
+        scores, log_wdl = (None if one is None else one.cpu().numpy() for one in found)
+        assert scores is not None
+        if not all(np.isfinite(one).all() for one in (scores, log_wdl) if one is not None):
+            raise UserError(f"{self._mover.name} gives a legal move or its position a score that is not finite.")
+        return Reading(scores, log_wdl, continuations, self._device)
 
-
-def export_with_onnx(trained: Trained, out: Path | None) -> Report:
-    if not importlib.util.find_spec("onnxscript"):
-        raise UserError("--onnx needs cm6's onnx extra. In cm6's checkout, run: pip install '.[onnx]'")
-    if (rows := trained.weights.rows).block_size or rows.arrays:
-        other = "arrays" if rows.arrays else "token windows"
-        raise UserError(f"--onnx exports a scorer of moves, and this model is for {other}. Leave the flag out.")
-    files = {"model.onnx": _onnx_bytes(mover(trained), has_value(trained))}
-    return write_export(trained.weights, out or beside(trained.model, "export"), files)
-
-
-def _onnx_bytes(model: Model, with_value: bool) -> bytes:
-    example = torch.zeros(2, CONTEXT_SLOTS, dtype=torch.int64), torch.zeros(2, 5, TARGETS, dtype=torch.int64)
-    positions, moves = torch.export.Dim("positions"), torch.export.Dim("moves")
-    # The exporter remarks on libraries and names that have nothing to do with this model.
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings(action="ignore"):
-        program = torch.onnx.export(
-            _MoveScorer(model).eval(),
-            example,
-            output_names=["log_probs", "wdl"][: 1 + with_value],
-            dynamic_shapes=({0: positions}, {0: positions, 1: moves}),
-            dynamo=True,
-            verbose=False,
-        )
-    assert program is not None
-    proto = program.model_proto
-    for node in proto.graph.node:
-        node.ClearField("metadata_props")  # stack traces, with the paths of this machine
-    return proto.SerializeToString()
+    def read_situations(self, situations: list[Situation]) -> tuple[list[dict[chess.Move, float]], Array | None]:
+        """For each, the log-probability of every legal move among those, and the value head's. None is a game's end."""
+        legal = [sorted(situation.board.legal_moves, key=target_of) for situation in situations]
+        most = max(map(len, legal))
+        moves = np.array([[target_of(move) for move in own + own[:1] * (most - len(own))] for own in legal])
+        reading = self.read(np.array([situation.row() for situation in situations]), moves)
+        scores = (row[: len(own)] for row, own in zip(reading.scores, legal, strict=True))
+        shares = ((row - np.logaddexp.reduce(row)).tolist() for row in scores)
+        return [dict(zip(*pair, strict=True)) for pair in zip(legal, shares, strict=True)], reading.log_wdl

@@ -1,19 +1,22 @@
 """`cm6 uci`: the model as a chess engine. It doesn't search, so it answers `go` at once."""
 
+import math
+import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import chess
 import numpy as np
 
 from cm6 import __version__
 from cm6.chess.context import DEFAULT_RATING, centipawns_of
-from cm6.chess.play.player import MAX_RATING, Situation, chances_after, rank
+from cm6.chess.play.player import MAX_RATING, Situation, rank
+from cm6.chess.play.standing import chances_after, mate_after, material_after
 from cm6.chess.readers.games import Unusable, read_fen
 from cm6.chess.readers.lines import NOT_KNOWN
 from cm6.errors import UserError
@@ -105,10 +108,11 @@ class Options:
         return int(self["OpponentRating"]) or self._announced_rating or self.rating
 
 
-def serve(path: Path, commands: Iterable[str], say: Callable[[str], None], loops: int | None = None) -> None:
+def serve(path: Path, commands: Iterable[str], say: Callable[[str], None], **model: Any) -> None:
+    """`model` is what else `Trained` takes."""
     if not path.exists():
         raise UserError(f"{path} does not exist. Give a run's absolute path: a GUI starts engines in another folder.")
-    engine = _Engine(path, say, loops)
+    engine = _Engine(path, say, model)
     for command in commands:
         words = command.split()
         # The protocol says to skip unknown words, and to try the rest of the line.
@@ -127,8 +131,8 @@ def serve(path: Path, commands: Iterable[str], say: Callable[[str], None], loops
 
 
 class _Engine:
-    def __init__(self, path: Path, say: Callable[[str], None], loops: int | None) -> None:
-        self._path, self._say, self._loops = path, say, loops
+    def __init__(self, path: Path, say: Callable[[str], None], model: dict[str, Any]) -> None:
+        self._path, self._say, self._model = path, say, model
         self._options = Options()
         self._board: chess.Board | None = chess.Board()  # None after a position that can't be read
         self._withheld: str | None = None
@@ -153,7 +157,8 @@ class _Engine:
 
         torch.set_num_threads(1)  # One position gains nothing from more, and the count would change the sums.
         Situation(chess.Board()).row()  # This loads the encoder, before a clock runs.
-        return Policy(Trained(self._path, loops=self._loops))
+        with redirect_stdout(sys.stderr):  # What a task prints is not for the GUI.
+            return Policy(Trained(self._path, **self._model))
 
     def _identify(self, words: list[str]) -> None:
         for line in (f"id name cm6 {__version__}", "id author the cm6 project", *declarations(), "uciok"):
@@ -204,27 +209,26 @@ class _Engine:
         # A clock is negative once overstepped. Black's comes first, as python-chess numbers the colours.
         clocks = [max(0, numbers[name] / 1000) if name in numbers else NOT_KNOWN for name in ("btime", "wtime")]
         options, source = self._options, int(self._options["Source"])
-        situation = Situation(board, options.rating, options.opponent_rating, clocks[board.turn], source)
+        own, other = clocks[board.turn], clocks[not board.turn]
+        situation = Situation(board, options.rating, options.opponent_rating, own, source, other)
         moves = [move for move in moves if move.uci() in words] or moves  # those after searchmoves
-        ranked = rank(self._policy, situation, moves, options["Temperature"], options.rng)
-        listed = dict(ranked[: int(options["MultiPV"])])
-        scores = self._scores(situation, listed, clocks[not board.turn])
+        (log_probs,), log_wdl = self._policy.read_situations([situation])
+        listed = rank(log_probs, moves, options["Temperature"], options.rng)[: int(options["MultiPV"])]
+        scores = self._scores(situation, listed, has_value=log_wdl is not None)
         for number, (move, score) in enumerate(zip(listed, scores, strict=True), 1):
             self._say(f"info depth 1 multipv {number} score {score} nodes 1 pv {move.uci()}")
-        best, probability = ranked[0]
-        self._say(f"info string probability {probability:.3f}")
-        return best
+        self._say(f"info string probability {math.exp(log_probs[listed[0]]):.3f}")
+        return listed[0]
 
-    def _scores(self, situation: Situation, moves: dict[chess.Move, float], other_clock: float) -> Iterator[str]:
-        """With no value head, a move's score is its probability in percent."""
-        if not self._policy.has_value:
-            yield from (f"cp {round(100 * probability)}" for probability in moves.values())
-            return
-        chances = chances_after(self._policy, situation, list(moves), other_clock)
-        for move, (win, draw, _) in zip(moves, chances.tolist(), strict=True):
-            score = "mate 1" if situation.board.gives_checkmate(move) else f"cp {centipawns_of(win, draw)}"
-            wins, not_lost = round(1000 * win), round(1000 * (win + draw))
-            yield f"{score} wdl {wins} {not_lost - wins} {1000 - not_lost}" if self._options["UCI_ShowWDL"] else score
+    def _scores(self, situation: Situation, moves: list[chess.Move], has_value: bool) -> Iterator[str]:
+        chances = chances_after(self._policy, situation, moves).tolist() if has_value else [None] * len(moves)
+        for move, wdl in zip(moves, chances, strict=True):
+            lead = centipawns_of(*wdl[:2]) if wdl else material_after(situation, move)
+            score = f"mate {mate}" if (mate := mate_after(situation, move)) else f"cp {lead}"
+            if wdl and self._options["UCI_ShowWDL"]:
+                wins, not_lost = round(1000 * wdl[0]), round(1000 * (wdl[0] + wdl[1]))
+                score += f" wdl {wins} {not_lost - wins} {1000 - not_lost}"
+            yield score
 
     def _release(self, words: list[str]) -> None:
         if self._withheld:

@@ -1,10 +1,12 @@
+from dataclasses import replace
+
 import chess
 import numpy as np
 import pytest
 import zstandard
 
 from cm6.chess.evaluate.puzzles import read_puzzles
-from cm6.chess.play.policy import Reading
+from cm6.chess.play.policy import Policy
 from cm6.chess.readers.encoder import decode_position, encode
 from cm6.chess.readers.lines import Line, Lines, move_of, target_of
 from cm6.data.opening import open_curriculum
@@ -44,7 +46,7 @@ def test_games_agree_with_asking_one_position_at_a_time(cm6, trained, games, tmp
     (tmp_path / "test.pgn").write_text(pgn)
     model, rows = model_of(trained(kind)), rows_of_pgn(pgn)
     grades = np.array([plain_grade(model, x, {move_of(y.tolist())}) for x, y in zip(rows.x, rows.y, strict=True)])
-    flags = "--games", tmp_path / "test.pgn", "--all-moves", "--device", device, "--json"
+    flags = "--games", tmp_path / "test.pgn", "--all-moves", "--keep-trained", "--device", device, "--json"
     report = cm6("eval", trained(kind).path, *flags)["games"]
     assert_agrees(report, grades)
     assert 0 < report["top1"] < report["top3"] < 1
@@ -157,7 +159,8 @@ def test_every_move_of_the_solver_must_match(cm6, trained, puzzles, tmp_path):
 )
 def test_any_mate_solves_a_puzzle_there_and_then(cm6, trained, tmp_path, monkeypatch, listed, played, solved):
     favourite = target_of(chess.Move.from_uci(played))
-    monkeypatch.setattr(Reading, "log_probs", lambda self, moves: (moves == favourite).all(axis=2) - 2.0)
+    read = Policy.read
+    monkeypatch.setattr(Policy, "read", lambda *a: replace(read(*a), scores=(a[2] == favourite).all(axis=2) - 2.0))
     row = f"1,7k/5ppp/8/8/8/8/8/RR4K1 b - - 0 1,h8g8 {listed},1500,80,mate"
     assert solve(cm6, trained(), tmp_path / "p.csv", HEADER + row)["solved"] == solved
 

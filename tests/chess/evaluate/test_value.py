@@ -18,7 +18,7 @@ from cm6.chess.play.player import Situation
 from cm6.chess.play.policy import Policy
 from cm6.chess.play.uci import serve
 from cm6.chess.prepare.build import prepare_chess
-from cm6.chess.prepare.recipe import Recipe
+from cm6.chess.prepare.recipe import Filters, Recipe
 from cm6.errors import UserError
 from cm6.train.tasks import Trained
 from tests.chess.play.test_export import assert_picks_the_same_moves
@@ -74,7 +74,7 @@ def test_eval_gives_the_log_loss_of_the_head_and_of_a_regression_on_material(cm6
     (tmp_path / "test.pgn").write_text(pgn + "1. e4 e5 *")
     command = "eval", judge.path, judge.path, "--games", tmp_path / "test.pgn", "--all-moves"
     value, x = cm6(*command, "--json")["games"]["value"], rows_of_pgn(pgn).x
-    chances = np.exp(Policy(Trained(judge.path)).read(x).log_wdl)
+    chances = np.exp(Policy(Trained(judge.path)).read(x, rows_of_pgn(pgn).y[:, None]).log_wdl)
     assert value["positions"] == len(results)
     assert value["log_loss"] == pytest.approx(log_loss(results, chances), rel=1e-4)
     assert value["log_loss"] < 0.7 < np.log(3)
@@ -107,11 +107,30 @@ def test_uci_scores_a_move_by_the_position_after_it(judge):
     assert "wdl" not in scores["f1f8"]
 
 
+def test_a_head_that_has_seen_only_one_player_move_still_finds_a_level_position_level(judge, tmp_path):
+    """That player loses every game, so the head learns that whoever is to move is lost."""
+    fen, pgn = f"{ODDS['1/2-1/2']} w - - 0 1", ""
+    for seed in range(60):
+        moves = " ".join(map(str, random_line(seed, 8, fen).board.move_stack))
+        pgn += f'[FEN "{fen}"]\n[{("White", "Black")[seed % 2]} "Loser"]\n\n{moves} {("0-1", "1-0")[seed % 2]}\n\n'
+    (tmp_path / "games.pgn").write_text(pgn)
+    only_theirs = Filters(player=["Loser"]), Filters()
+    prepare_chess(Recipe([tmp_path / "games.pgn"], filters=only_theirs, layout="v2"), tmp_path / "data", 1)
+    child = Run(tmp_path / "run", tmp_path / "data", (*judge.settings, f"train.init_from={judge.path}")).train()
+    _, (log_wdl,) = Policy(Trained(child.path)).read_situations([Situation(chess.Board(fen))])
+    assert centipawns_of(*np.exp(log_wdl[:2])) < -500
+    lines = []
+    serve(child.path, [f"position fen {fen}", "go searchmoves e1e2"], lines.append)
+    assert abs(int(lines[0].split("score cp ")[1].split()[0])) < 100
+
+
 def test_exports_carry_the_head_and_onnx_runtime_picks_the_same_moves(cm6, judge, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
     cm6("export", judge.path, "--out", tmp_path / "export", "--onnx")
     x = np.array([Situation(chess.Board(f"{placement} b - - 0 1")).row() for placement in ODDS.values()])
-    ours, exported = (Policy(Trained(path)).read(x).log_wdl for path in (judge.path, tmp_path / "export"))
+    ours, exported = (
+        Policy(Trained(path)).read(x, np.zeros((3, 1, 3))).log_wdl for path in (judge.path, tmp_path / "export")
+    )
     np.testing.assert_equal(exported, ours)
     session = onnxruntime.InferenceSession(tmp_path / "export/model.onnx")
     assert_picks_the_same_moves(session, judge)

@@ -30,7 +30,7 @@ def assert_picks_the_same_moves(session, run):
     for part in (slice(100), slice(1)):
         asked = questions(rows["x"][part], rows["y"][part, None])
         inputs = {"context": asked.x[:, :120].astype(int), "moves": asked.moves.astype(int)}
-        (theirs,), ours = session.run(["log_probs"], inputs), policy.read(asked.x).log_probs(asked.moves)
+        (theirs,), ours = session.run(["log_probs"], inputs), policy.read(asked.x, asked.moves).scores
         np.testing.assert_allclose(theirs, ours, atol=1e-4)
         assert np.array_equal(*(np.where(asked.legal, scores, -np.inf).argmax(1) for scores in (theirs, ours)))
 

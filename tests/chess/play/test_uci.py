@@ -44,7 +44,7 @@ def test_whole_games_through_python_chess_have_only_legal_moves(trained):
 
 def test_the_model_is_fed_the_rows_that_training_makes_of_the_same_game(talk, monkeypatch):
     fed, read = [], Policy.read
-    monkeypatch.setattr(Policy, "read", lambda policy, x: fed.append(x[0, :120].tolist()) or read(policy, x))
+    monkeypatch.setattr(Policy, "read", lambda policy, x, m: fed.append(x[0, :120].tolist()) or read(policy, x, m))
     moves = ["g1f3", "g8f6", "f3g1", "f6g8"] + [move.uci() for move in random_line(3, 60).board.move_stack]
     left = [600 - 9 * ply for ply in range(-2, len(moves))]
     text = " ".join(f"{move} {{[%clk 0:{s // 60}:{s % 60}]}}" for move, s in zip(moves, left[2:], strict=True))
@@ -132,7 +132,7 @@ def test_a_bad_number_after_go_is_told_and_left_out(talk, number):
 
 def test_uci_elo_is_the_rating_only_while_the_strength_is_limited(talk, monkeypatch):
     fed, read = [], Policy.read
-    monkeypatch.setattr(Policy, "read", lambda policy, x: fed.append(x[0, 69:71].tolist()) or read(policy, x))
+    monkeypatch.setattr(Policy, "read", lambda policy, x, m: fed.append(x[0, 69:71].tolist()) or read(policy, x, m))
     limit, elo = "setoption name UCI_LimitStrength value ", "setoption name UCI_Elo value 1200"
     game = "isready", "position startpos moves e2e4", "go nodes 1", "quit"
     assert talk("uci", limit + "true", elo, *game) == talk("uci", "setoption name Rating value 1200", *game)
@@ -145,15 +145,35 @@ def listed(lines):
     return [(line.split()[-1], int(line.split("score cp ")[1].split()[0])) for line in lines if " pv " in line]
 
 
-def test_the_score_is_the_moves_probability_in_percent(talk, trained):
+def test_the_lines_go_by_probability_and_that_of_the_first_is_told(talk, trained):
     chances = chances_at_the_start(trained())
-    total = np.logaddexp.reduce(list(chances.values()))
     likeliest = sorted(chances, key=chances.get, reverse=True)
-    expected = [(move, pytest.approx(100 * np.exp(chances[move] - total), abs=0.51)) for move in likeliest]
-    assert listed(talk("setoption name MultiPV value 500", "go")) == expected
-    assert listed(talk("uci", "isready", "position startpos", "go wtime 100 btime 100"))[0][1] > 0
-    assert listed(talk("go")) == expected[:1]
-    assert listed(talk(f"go searchmoves {likeliest[2]}")) == expected[2:3]
+    assert listed(talk("setoption name MultiPV value 500", "go")) == [(move, 0) for move in likeliest]
+    lines = talk(f"go searchmoves {likeliest[2]}")
+    share = np.exp(chances[likeliest[2]] - np.logaddexp.reduce(list(chances.values())))
+    assert float(lines[1].removeprefix("info string probability ")) == pytest.approx(share, abs=6e-4)
+
+
+@pytest.mark.parametrize(
+    ("fen", "move", "score"),
+    [
+        pytest.param("k7/8/8/8/8/8/7P/r6K w", "h1g2", "cp -400", id="a forced move in a lost position"),
+        pytest.param("R6k/7p/8/8/8/8/8/K7 b", "h8g7", "cp -400", id="the same for Black"),
+        pytest.param("3qk3/p7/8/8/8/8/P7/3QK3 w", "d1d8", "cp 0", id="a trade"),
+        pytest.param("3q3k/p7/8/8/8/8/P7/3QK3 w", "d1d8", "cp 900", id="a free queen"),
+        pytest.param("3r3k/p7/8/8/8/8/P7/3R3K w", "h1h2", "cp -500", id="a rook left hanging"),
+        pytest.param("3r3k/p7/8/8/8/2P5/P7/3R3K w", "d1d4", "cp 100", id="a guarded rook"),
+        pytest.param("7k/8/8/8/1p6/8/P7/7K w", "a2a4", "cp -100", id="en passant"),
+        pytest.param("7k/P7/8/8/8/8/8/7K w", "a7a8q", "cp 900", id="a promotion"),
+        pytest.param("7k/8/6K1/8/8/8/8/5Q2 w", "f1f7", "cp 0", id="stalemate"),
+        pytest.param("7k/8/8/8/8/8/p7/1BN4K w", "c1a2", "cp 600", id="enough to mate"),
+        pytest.param("7k/8/8/8/8/8/p7/2N4K w", "c1a2", "cp 0", id="too little to mate"),
+        pytest.param("7k/8/6K1/8/8/8/8/5Q2 w", "f1f8", "mate 1", id="mate"),
+        pytest.param("rnbqkbnr/pppp1ppp/8/4p3/8/5P2/PPPPP1PP/RNBQKBNR w", "g2g4", "mate -1", id="fool's mate"),
+    ],
+)
+def test_without_a_value_head_the_score_is_the_material_after_any_exchange(talk, fen, move, score):
+    assert f" score {score} nodes 1 pv {move}" in talk(f"position fen {fen} - - 0 1", f"go searchmoves {move}")[0]
 
 
 def test_the_first_line_has_the_move_that_was_drawn(talk):

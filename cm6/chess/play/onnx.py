@@ -1,0 +1,62 @@
+"""`cm6 export --onnx`: a scorer of moves that runs without torch."""
+
+import importlib.util
+import logging
+import warnings
+from pathlib import Path
+
+import chess
+import numpy as np
+import torch
+from torch import Tensor
+
+from cm6.chess.context import CONTEXT_SLOTS
+from cm6.chess.play.player import Situation
+from cm6.chess.play.policy import Mover
+from cm6.chess.readers.lines import target_of
+from cm6.errors import UserError
+from cm6.store.weights import beside, write_export
+from cm6.train.tasks import Trained
+from cm6.types import Report
+
+
+class _Exported(Mover):
+    def forward(self, context: Tensor, moves: Tensor) -> tuple[Tensor, ...]:
+        scores, chances, _ = self.judge(context, moves)
+        return scores.log_softmax(1) if self.is_own else scores, *([] if chances is None else [chances.exp()])
+
+
+def export_with_onnx(trained: Trained, out: Path | None) -> Report:
+    if not importlib.util.find_spec("onnxscript"):
+        raise UserError("--onnx needs cm6's onnx extra. In cm6's checkout, run: pip install '.[onnx]'")
+    if trained.weights.config.model.built_in and ((rows := trained.weights.rows).block_size or rows.arrays):
+        other = "arrays" if rows.arrays else "token windows"
+        raise UserError(f"--onnx exports a scorer of moves, and this model is for {other}. Leave the flag out.")
+    files = {"model.onnx": _onnx_bytes(_Exported(trained).eval())}
+    return write_export(trained.weights, out or beside(trained.model, "export"), files)
+
+
+def _onnx_bytes(mover: _Exported) -> bytes:
+    start = Situation(chess.Board())
+    context = start.row()[:CONTEXT_SLOTS] * mover.is_own  # A built-in model of ready-made rows may lack those tokens.
+    targets = list(map(target_of, start.board.legal_moves))[:7]
+    example = tuple(torch.tensor(np.array([one, one], np.int64)) for one in (context, targets))
+    positions, moves = torch.export.Dim("positions"), torch.export.Dim("moves")
+    names = ["log_probs", "wdl"][: len(mover(*example))]
+    # The exporter remarks on libraries and names that have nothing to do with this model.
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    refusal = f"torch can't export {mover.name} for any number of positions and moves"
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            shapes = {0: positions}, {0: positions, 1: moves}
+            program = torch.onnx.export(mover, example, output_names=names, dynamic_shapes=shapes, verbose=False)
+    except torch.onnx.OnnxExporterError as error:
+        cause = " ".join(str(error.__cause__ or error).split())
+        raise UserError(f"{refusal}: {cause:.300}. Write score_moves with tensor operations alone.") from error
+    assert program is not None
+    proto = program.model_proto
+    if not all(size.dim_param for size in proto.graph.input[-1].type.tensor_type.shape.dim[:2]):
+        raise UserError(f"{refusal}. In score_moves, use x.shape[0] and not len(x), and no loop over rows.")
+    for node in proto.graph.node:
+        node.ClearField("metadata_props")  # stack traces, with the paths of this machine
+    return proto.SerializeToString()

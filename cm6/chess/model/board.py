@@ -10,6 +10,7 @@ from torch.nn import functional
 from cm6.chess import context
 from cm6.chess.context import CONTEXT_SLOTS, DRAW_MARGIN, NO_EVAL, NO_PROMOTION, NO_RESULT, SCALE, TARGET_CLASSES
 from cm6.chess.model import features
+from cm6.chess.model.lookahead import Lookahead
 from cm6.chess.model.shape import BoardShape
 from cm6.chess.model.sight import SIGHT_FEATURES, Sight, geometry_biases
 from cm6.chess.model.tactics import HINTS, SQUARE_HINTS, Tactics
@@ -50,6 +51,7 @@ class BoardTask(Model):
         if self.tactics:
             self.hints_in, self.hint_weights = nn.Linear(SQUARE_HINTS, width, bias=False), nn.Linear(width, HINTS)
             nn.init.normal_(self.hints_in.weight, std=0.15)
+        self.lookahead = Lookahead(width, settings.lookahead) if settings.lookahead else None
 
     def embed(self, x_BT: Tensor) -> Tensor:
         """The trunk reads only the context."""
@@ -63,12 +65,12 @@ class BoardTask(Model):
 
     def predict(self, h_BTD: Tensor, x_BT: Tensor) -> Tensor:
         """The teacher-forcing slots just say which squares to read off."""
-        return self._read_off(h_BTD, x_BT[:, :CONTEXT_SLOTS], x_BT[:, None, CONTEXT_SLOTS:])[:, 0]
+        return self._continuations(h_BTD, x_BT[:, :CONTEXT_SLOTS])(x_BT[:, None, CONTEXT_SLOTS:])[:, 0]
 
     def judge(self, context_BT: Tensor) -> tuple[Continuations, Tensor | None]:
         h_BTD = self.trunk(self.embed(context_BT))
         chances_B3 = self.value(h_BTD, features.piece_flags(context_BT)).log_softmax(1) if self.value else None
-        return partial(self._read_off, h_BTD, context_BT), chances_B3
+        return self._continuations(h_BTD, context_BT), chances_B3
 
     def side_losses(self, h_BTD: Tensor, batch: dict[str, Tensor]) -> dict[str, tuple[float, Tensor]]:
         if self.value is None:
@@ -77,20 +79,31 @@ class BoardTask(Model):
         loss_B = -(value_targets(batch["result"], batch["eval"]) * chances_B3).sum(1)
         return {"value_loss": (self._value_weight, loss_B)}
 
+    def matrices(self) -> list[nn.Parameter]:
+        """The runs of a model without a lookahead have a state of Muon's for the trunk alone."""
+        if not self.lookahead:
+            return super().matrices()
+        layers = (layer for name, layer in self.named_modules() if isinstance(layer, nn.Linear) and "value" not in name)
+        return [layer.weight for layer in layers if layer.out_features > _PROMOTIONS]  # type: ignore[misc]
+
     def _reach(self, context_BT: Tensor) -> Tensor:
         return self.sight.reach(features.piece_flags(context_BT), features.en_passant_flags(context_BT))
 
-    def _read_off(self, h_BTD: Tensor, context_BT: Tensor, squares_BM2: Tensor) -> Tensor:
-        """Every pair of squares gets a score, and a from-square is as likely as all its moves together."""
-        reach_BTT = self._reach(context_BT)
+    def _continuations(self, h_BTD: Tensor, context_BT: Tensor) -> Continuations:
+        """Every pair of squares gets a score."""
+        reach_BTT, pieces_BTP = self._reach(context_BT), features.piece_flags(context_BT)
         keys_BTD = h_BTD * h_BTD.shape[-1] ** -0.5 + self.destinations
         moves_BTT = self.query(h_BTD) @ keys_BTD.mT + _OUT_OF_REACH * (reach_BTT - 1)
         if self.tactics:  # Each piece weighs the hints about its own moves.
-            pieces_BTP = features.piece_flags(context_BT)
             weights_BTPK = pieces_BTP[..., 1:7, None] * self.hint_weights(h_BTD)[:, :, None]
             hints_BPKT = self.tactics(self.sight, pieces_BTP, reach_BTT)[1]
             moves_BTT = moves_BTT + weights_BTPK.flatten(2) @ hints_BPKT.flatten(1, 2)
-        black_B = features.black_to_move(context_BT)
+        if self.lookahead:
+            moves_BTT = self.lookahead(moves_BTT, h_BTD, pieces_BTP)
+        return partial(self._read_off, moves_BTT, h_BTD, features.black_to_move(context_BT))
+
+    def _read_off(self, moves_BTT: Tensor, h_BTD: Tensor, black_B: Tensor, squares_BM2: Tensor) -> Tensor:
+        """A from-square is as likely as all its moves together."""
         flags_BFT = features.square_flags(black_B, squares_BM2.flatten(1)).mT.to(h_BTD.dtype)
         moved_BM2D = (flags_BFT @ h_BTD).unflatten(1, (-1, 2))  # the two squares' tokens
         to_BMT = (flags_BFT[:, ::2] @ moves_BTT).float()

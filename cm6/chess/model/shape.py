@@ -8,10 +8,11 @@ from cm6.config.settings import Shape
 
 
 class BoardShape(Shape):
-    listed_if_set = Shape.listed_if_set | {"tactics", "value_weight"}
+    listed_if_set = Shape.listed_if_set | {"tactics", "lookahead", "value_weight"}
 
     geometry_bias: Annotated[float, Field(ge=-1e4, le=1e4)] = 4.0
     tactics: bool = False
+    lookahead: Annotated[int, Field(ge=0, le=256)] = 0
     value_weight: Annotated[float, Field(ge=0, le=1e4)] = 0.0
 
     def anatomy(self) -> dict[str, Any]:

@@ -53,6 +53,7 @@ def judge(tmp_path_factory):
     settings = (
         "model.value_weight=1",
         "model.tactics=true",
+        "model.lookahead=4",
         "model.layers=1",
         "train.lanes=1",
         "train.micro_batch=16",

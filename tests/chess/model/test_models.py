@@ -18,7 +18,10 @@ ROWS = RowFormat(layout=context.LAYOUT, vocabulary=context.VOCABULARY)
 
 
 def model(seed=0, kind="board", **settings):
-    return build_task(model_class(kind)(kind=kind, width=32, layers=2, **settings), ROWS, seed).eval()
+    net = build_task(model_class(kind)(kind=kind, width=32, layers=2, **settings), ROWS, seed).eval()
+    if "lookahead" in settings:
+        net.lookahead.out.weight.data.fill_(1)  # It begins with no say.
+    return net
 
 
 @pytest.fixture
@@ -39,10 +42,16 @@ def test_a_teacher_forcing_slot_changes_the_next_prediction_and_no_earlier_one(x
         assert (after[:, first_informed] != before[:, first_informed]).any(1).all()
 
 
-def test_the_hints_about_tactics_know_nothing_of_the_move_that_was_played(x):
-    net, other = model(tactics=True), torch.cat([x[:, :120], (x[:, 120:] + 1) % 64], 1)
+def test_the_hints_and_the_lookahead_know_nothing_of_the_move_that_was_played(x):
+    net, other = model(tactics=True, lookahead=8), torch.cat([x[:, :120], (x[:, 120:] + 1) % 64], 1)
     assert torch.equal(logits(net, other)[:, 0], logits(net, x)[:, 0])
     torch.testing.assert_close(net.judge(x[:, :120])[0](x[:, None, 120:])[:, 0], logits(net, x))
+
+
+def test_the_lookahead_corrects_the_best_scores_and_no_others(x):
+    scores, look = torch.randn(len(x), 64, 64, generator=torch.Generator().manual_seed(0)), model(lookahead=8).lookahead
+    changed = look(scores, torch.ones(len(x), 64, 32), features.piece_flags(x)) != scores
+    assert torch.equal(changed, scores >= scores.flatten(1).sort().values[:, -8, None, None])
 
 
 @pytest.mark.parametrize("kind", ["board", "causal"])
@@ -91,7 +100,7 @@ def test_asking_about_many_moves_at_once_equals_a_row_for_each(x, kind, attentio
     torch.testing.assert_close(net.judge(x[:, :120])[0](squares), torch.stack(one_by_one, 1))
 
 
-@pytest.mark.parametrize("settings", [{"tactics": True, "loops": 2}, {"kind": "causal"}])
+@pytest.mark.parametrize("settings", [{"tactics": True, "lookahead": 8, "loops": 2}, {"kind": "causal"}])
 def test_no_row_acts_on_another_as_the_built_in_models_say(x, settings):
     net, others = model(**settings).train(), torch.cat([x[:8], x[16:24]])
     assert net.rows_interact is False

@@ -7,7 +7,7 @@ first, P the six pieces, and W eight ways to step.
 import operator
 from collections.abc import Sequence
 from functools import reduce
-from itertools import product
+from itertools import accumulate, product
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,7 @@ from torch import bitwise_left_shift as left  # ONNX takes these, and not << and
 from torch import bitwise_right_shift as right
 from torch.nn import functional
 
-_TESTS = 5  # of a piece: attacked, by a cheaper one, with no guard, by more kinds than guard it, and pinned
+_TESTS = 5  # of a piece: attacked, by a cheaper one, with no guard, twice with under two guards, and pinned
 FACTS = 2 * (6 * _TESTS + 4 + 8) + _TESTS
 _CHANGES = 3  # the pieces that the mover newly attacks, newly guards, and no longer reaches
 
@@ -70,14 +70,11 @@ class Bitboards(nn.Module):
         """The facts of the position as it is and then after each move, and each move's changes as bitboards."""
         origin_BM, target_BM = functional.pad(origin_BM, (1, 0)), functional.pad(target_BM, (1, 0))
         men_BMSP = self.after(pieces_BTP, origin_BM, target_BM)
-        attacks, (diagonal_BMS, straight_BMS), pinned_BMS = self.attacks(men_BMSP)
+        attacks, twice_BMS, view_BMSW, pinned_BMS = self.attacks(men_BMSP)
         side_BMS, attacks_BMSP, king_BMS = _union(men_BMSP), torch.stack(attacks, 3), attacks[5]
 
-        once_BMS = twice_BMS = torch.zeros_like(side_BMS)
-        cheaper = []
-        for piece, attack_BMS in enumerate(attacks):
-            cheaper.append(attacks[0] if piece == 2 else once_BMS)  # A knight is no cheaper than a bishop.
-            once_BMS, twice_BMS = once_BMS | attack_BMS, twice_BMS | once_BMS & attack_BMS
+        *cheaper, once_BMS = accumulate(attacks, operator.or_, initial=torch.zeros_like(side_BMS))
+        cheaper[2] = cheaper[1]  # A knight is no cheaper than a bishop.
         foe_BMS, foes_BMS = once_BMS.flip(2), twice_BMS.flip(2)
         hit_BMSP = men_BMSP & foe_BMS[..., None]
         loose = (hit_BMSP & ~once_BMS[..., None], hit_BMSP & (foes_BMS & ~twice_BMS)[..., None])
@@ -85,6 +82,7 @@ class Bitboards(nn.Module):
         tests_BMSFP = torch.stack(tests, 3)
 
         # From where each kind of officer could check this side's king, and not be taken.
+        diagonal_BMS, straight_BMS = map(_union, view_BMSW.chunk(2, 3))
         checking = _union(_step(men_BMSP[..., 5:], self.jumps_2W)), diagonal_BMS, straight_BMS
         safe_BMS = ~side_BMS.flip(2) & (~once_BMS | king_BMS & ~twice_BMS & foes_BMS)
         checks_BMSF = torch.stack([*checking, diagonal_BMS | straight_BMS], 3) & attacks_BMSP[..., 1:5].flip(2)
@@ -112,22 +110,33 @@ class Bitboards(nn.Module):
         ours_BMP = torch.stack([pawn & ~_LAST_RANK, knight, bishop, rook, queen | pawn & _LAST_RANK, king], 2)
         return torch.stack([ours_BMP, theirs_B1P & ~taken_BM[..., None]], 2)
 
-    def attacks(self, men_BMSP: Tensor) -> tuple[list[Tensor], tuple[Tensor, Tensor], Tensor]:
-        """By side: what each kind of piece attacks, the king's view as a bishop and as a rook, and what shields it."""
+    def attacks(self, men_BMSP: Tensor) -> tuple[list[Tensor], Tensor, Tensor, Tensor]:
+        """By side: what each kind of piece attacks, what two pieces do, the king's view as a queen, and its shields.
+
+        A bishop, rook or queen counts for two where another backs it up.
+        """
         pawn, knight, bishop, rook, queen, king = men_BMSP[..., None].unbind(3)
-        (turns_W, lands_W), shape = self.lines_2W, (-1, -1, -1, 4)
-        lesser_BMSW = torch.cat([bishop.expand(shape), rook.expand(shape)], 3)
-        spread_BMSFW = torch.stack(torch.broadcast_tensors(lesser_BMSW, queen, king), 3)
-        open_BM11W = ~_union(men_BMSP.flatten(2))[..., None, None, None] & lands_W
-        for steps in (1, 2, 4):  # Kogge and Stone's fill
-            spread_BMSFW = spread_BMSFW | open_BM11W & _turned(spread_BMSFW, steps * turns_W % 64)
-            open_BM11W = open_BM11W & _turned(open_BM11W, steps * turns_W % 64)
-        lesser_BMSW, queen_BMSW, view_BMSW = _step(spread_BMSFW, self.lines_2W).unbind(3)
+        lesser_BMSW = torch.cat([bishop.expand(-1, -1, -1, 4), rook.expand(-1, -1, -1, 4)], 3)
+        sliders_BMSFW = torch.stack(torch.broadcast_tensors(lesser_BMSW, queen, king), 3)
+        empty_BM11 = ~_union(men_BMSP.flatten(2))[..., None, None]
+        by_lesser_BMSW, by_queen_BMSW, view_BMSW = self._slide(sliders_BMSFW, empty_BM11[..., None]).unbind(3)
+        along_BMSW, by_king_BMS1 = by_lesser_BMSW | by_queen_BMSW, _union(_step(king, self.lines_2W))[..., None]
         leaps = _step(pawn, self.lines_2W[:, :4].unflatten(1, (2, 2))), _step(knight, self.jumps_2W)
-        attacks = *leaps, *lesser_BMSW.chunk(2, 3), queen_BMSW, _step(king, self.lines_2W)
-        toward_BMSW = torch.stack([(lesser_BMSW | queen_BMSW).flip(2)[..., way] for way in _OPPOSITE], 3)
-        diagonal_BMS, straight_BMS = map(_union, view_BMSW.chunk(2, 3))
-        return list(map(_union, attacks)), (diagonal_BMS, straight_BMS), _union(view_BMSW & toward_BMSW)
+
+        once_BMS = twice_BMS = _union(self._slide(along_BMSW & (lesser_BMSW | queen), empty_BM11))
+        for one_way_BMS in torch.cat([*leaps, along_BMSW, by_king_BMS1], 3).unbind(3):
+            once_BMS, twice_BMS = once_BMS | one_way_BMS, twice_BMS | once_BMS & one_way_BMS
+        toward_BMSW = torch.stack([along_BMSW.flip(2)[..., way] for way in _OPPOSITE], 3)
+        by_kind = *leaps, *by_lesser_BMSW.chunk(2, 3), by_queen_BMSW, by_king_BMS1
+        return list(map(_union, by_kind)), twice_BMS, view_BMSW, _union(view_BMSW & toward_BMSW)
+
+    def _slide(self, boards: Tensor, empty: Tensor) -> Tensor:
+        """Each way, up to and with the first piece, by Kogge and Stone's fill."""
+        turns_W, lands_W = self.lines_2W
+        empty = empty & lands_W
+        for bits_W in (turns_W, 2 * turns_W % 64, 4 * turns_W % 64):
+            boards, empty = boards | empty & _turned(boards, bits_W), empty & _turned(empty, bits_W)
+        return _step(boards, self.lines_2W)
 
 
 def _ways(steps: Sequence[tuple[int, int]]) -> Tensor:

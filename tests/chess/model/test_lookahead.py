@@ -22,20 +22,27 @@ def kinds(board, side, square):
     return {board.piece_type_at(one) for one in board.attackers(side, square)}
 
 
+def force(board, side, square):
+    """The attackers, and one more if a piece of theirs backs up a bishop, a rook or a queen."""
+    attackers = board.attackers_mask(side, square)
+    fronts = attackers & (board.bishops | board.rooks | board.queens)
+    return attackers.bit_count() + (board.attackers_mask(side, square, board.occupied & ~fronts) != attackers)
+
+
 def verdicts(board, square):
     side, piece = board.color_at(square), board.piece_type_at(square)
     foes, guards = kinds(board, not side, square), kinds(board, side, square)
     cheaper = any(WORTH[foe] < WORTH[piece] for foe in foes)
     pinned = piece != chess.KING and board.is_pinned(side, square)
-    return [bool(foes), cheaper, bool(foes) and not guards, len(foes) > 1 > len(guards) - 1, pinned]
+    return [bool(foes), cheaper, bool(foes) and not guards, force(board, not side, square) >= 2 > force(board, side, square), pinned]
 
 
 def can_check_safely(board, side, piece):
     """With the piece left where it is, as the model does."""
     (ghost := board.copy(stack=False)).set_piece_at(king := board.king(side), chess.Piece(piece, side))
     for square in attacked_by(board, not side, piece) & set(ghost.attacks(king)):
-        guards, foes = kinds(board, side, square), kinds(board, not side, square)
-        if board.color_at(square) != (not side) and (not guards or (guards == {chess.KING} and len(foes) > 1)):
+        guards, foes = kinds(board, side, square), force(board, not side, square)
+        if board.color_at(square) != (not side) and (not guards or (guards == {chess.KING} and foes > 1)):
             return True
     return False
 
@@ -48,7 +55,7 @@ def facts(board, target):
         found += [can_check_safely(board, side, piece) for piece in range(chess.KNIGHT, chess.KING)]
         free = {at for at in chess.SQUARES if board.color_at(at) != side and not board.attackers(not side, at)}
         counts = [len(attacked_by(board, side, piece) & free) for piece in chess.PIECE_TYPES]
-        counts += [sum(len(kinds(board, not side, at)) > n for at in board.attacks(board.king(side))) for n in (0, 1)]
+        counts += [sum(force(board, not side, at) > n for at in board.attacks(board.king(side))) for n in (0, 1)]
         found += np.sqrt(counts).tolist()
     return found + ([False] * 5 if target is None else verdicts(board, target))
 

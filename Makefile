@@ -53,6 +53,7 @@ bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.loop --task digits --steps 200
 	$(BIN)/python -m benchmarks.items
 	$(BIN)/python -m benchmarks.shards
+	$(BIN)/python -m benchmarks.shards --beside-one --states 50000000
 	$(BIN)/python -m benchmarks.trace
 	$(BIN)/python -m benchmarks.proof
 	$(BIN)/python -m benchmarks.mix

@@ -21,17 +21,21 @@ _STEPS = 20
 
 
 def stages(states: int, count: int, scratch: Path) -> dict[str, Cost]:
-    """The shards are made one to a core, as the tasks of a job array would be. Their memory is the largest one's."""
+    """The first shard has all cores, and the others one each, as in a job array. Their memory is the largest one's."""
     write_games(pgn := scratch / "games.pgn.zst", states)
-    flags = "--layout=v2", "--workers=1", "--json", f"--source0={pgn}", f"--max-states={states}"
+    flags = "--layout=v2", "--json", f"--source0={pgn}", f"--max-states={states}"
     prepare = "-m", "cm6", "prepare", "chess", f"--max-slots={10**12}", *flags
     shards, joined, run = [scratch / str(number) for number in range(1, count + 1)], scratch / "all", scratch / "run"
     costs = {"--dry-run of one shard": python(*prepare, f"--shard=1/{count}", "--dry-run")}
 
+    def shard(out: Path, *flags: str) -> Cost:
+        return python(*prepare, f"--shard={out.name}/{count}", "--out", out, *flags)
+
+    first = costs["the first shard, which reads for all"] = shard(shards[0])
     started = time.perf_counter()
     with ThreadPoolExecutor(len(CORES)) as threads:
-        made = list(threads.map(lambda out: python(*prepare, f"--shard={out.name}/{count}", "--out", out), shards))
-    costs[f"{count} shards"] = Cost(time.perf_counter() - started, max(cost.private_bytes for cost in made), "")
+        made = list(threads.map(lambda out: shard(out, "--workers=1"), shards[1:]))
+    costs[f"{count - 1} more"] = Cost(time.perf_counter() - started, max(cost.private_bytes for cost in made), "")
     costs["join"] = python("-m", "cm6", "join", *shards, "--out", joined, "--json")
     costs["audit"] = python("-m", "cm6", "audit", joined)
     train = "-m", "cm6.train", "--config=chess", "--data", joined, "--run-dir", run, "--set=train.compile=false"
@@ -45,9 +49,7 @@ def stages(states: int, count: int, scratch: Path) -> dict[str, Cost]:
         )
     sizes = [sum(file.stat().st_size for file in folder.iterdir()) for folder in (*shards, joined)]
     print(f"{states:,} states take {sum(sizes) / states:.1f} bytes each.")
-    print(
-        f"  Shard 1 has {json.loads(made[0].output)['states']:,} in {sizes[0]:,} bytes, from {made[0].seconds:.0f} s."
-    )
+    print(f"  Shard 1 has {json.loads(first.output)['states']:,} in {sizes[0]:,} bytes, from {first.seconds:.0f} s.")
     print(f"  The dry run said {guess['states']:,}, {guess['estimate']}.", flush=True)
     return costs
 

@@ -2,21 +2,20 @@
 model:
   kind: board
   width: 64
-  layers: 2
-  heads: 2
+  layers: 3
+  heads: 4
   mlp_ratio: 2
   tactics: true
-  lookahead: 24
   value_weight: 0.1
 train:
-  micro_batch: 64
+  micro_batch: 96
   lanes: 2
-  muon_lr: 0.004
+  muon_lr: 0.007
   warmup_steps: 50
   compile: true
 run:
   data: data/chess
   dir: runs/chess
-  validate_every: 4000
-  probe_every: 4000
-  checkpoint_every: 1000
+  validate_every: 2000
+  probe_every: 2000
+  checkpoint_every: 500

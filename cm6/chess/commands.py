@@ -1,6 +1,7 @@
 """The subcommands of chess, and its flags for the engine's. This loads no chess library."""
 
 import argparse
+import gc
 import re
 import sys
 from dataclasses import fields
@@ -138,6 +139,7 @@ def _prepare(flags: Flags) -> Answer:
     if not flags.has("source0", "source1"):
         raise UserError("Name the games with --source0.")
     recipe = flags.bound(Recipe, filters=(_filters(flags, 0), _filters(flags, 1)))()
+    gc.set_threshold(50_000)  # A batch of games is so many objects, and none is in a cycle.
     function = "estimate:estimate" if flags["dry_run"] == "sample" else "build:prepare_chess"
     return flags.prepare(f"cm6.chess.prepare.{function}", _render_preparation, recipe=recipe)
 

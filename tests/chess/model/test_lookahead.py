@@ -34,7 +34,13 @@ def verdicts(board, square):
     foes, guards = kinds(board, not side, square), kinds(board, side, square)
     cheaper = any(WORTH[foe] < WORTH[piece] for foe in foes)
     pinned = piece != chess.KING and board.is_pinned(side, square)
-    return [bool(foes), cheaper, bool(foes) and not guards, force(board, not side, square) >= 2 > force(board, side, square), pinned]
+    return [
+        bool(foes),
+        cheaper,
+        bool(foes) and not guards,
+        force(board, not side, square) >= 2 > force(board, side, square),
+        pinned,
+    ]
 
 
 def can_check_safely(board, side, piece):

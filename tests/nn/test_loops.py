@@ -98,7 +98,7 @@ def test_eval_and_uci_take_a_smaller_budget(run, reference, cm6):
 
     def answer(loops):
         lines = []
-        serve(run.path, ["go"], lines.append, loops)
+        serve(run.path, ["go"], lines.append, loops=loops)
         return lines
 
     assert loss() == loss("--loops", 3) != loss("--loops", 2) != loss("--loops", 1)

@@ -117,6 +117,7 @@ def as_answered_today(answer, of_chess):
     if "checks" in answer:  # They have been regrouped.
         return {"status": answer["status"]}
     answer.pop("hardest", None)
+    answer.pop("games_trained", None)  # of `trace --games`, which knew a game only past the opening
     answer.pop("verdict", None)  # of `effect`, which needs more placebos for one
     if answer.get("theory_windows") == []:
         del answer["theory_windows"]

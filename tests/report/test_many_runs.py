@@ -64,7 +64,7 @@ def test_several_runs_give_one_table_and_page_with_only_the_settings_that_differ
 
 def test_two_models_give_their_paired_difference(cm6, trained, games):
     early, late = trained().checkpoint(50), trained().path
-    flags = "--games", games / "games.pgn", "--json"
+    flags = "--games", games / "games.pgn", "--keep-trained", "--json"
     first, second = (cm6("eval", model, *flags)["games"] for model in (early, late))
     paired = cm6("eval", early, late, *flags)["games"]
     assert paired["loss"] == first["loss"]

@@ -99,7 +99,9 @@ class Bitboards(nn.Module):
 
     def after(self, pieces_BTP: Tensor, origin_BM: Tensor, target_BM: Tensor) -> Tensor:
         """Each side's pieces. A pawn becomes a queen."""
-        ours_B1P, theirs_B1P = (pieces_BTP[..., 1:].long() * self.bits_T[:, None]).sum(1, keepdim=True).chunk(2, 2)
+        # By halves, since ONNX Runtime loses the last bits of a larger sum.
+        halves_B2P = (pieces_BTP[..., 1:].long().unflatten(1, (2, 32)) * self.bits_T[:32, None]).sum(2)
+        ours_B1P, theirs_B1P = (halves_B2P[:, :1] | left(halves_B2P[:, 1:], 32)).chunk(2, 2)
         both_BM = origin_BM | target_BM
         ours_BMP = torch.where(ours_B1P & origin_BM[..., None] != 0, ours_B1P ^ both_BM[..., None], ours_B1P)
         pawn, knight, bishop, rook, queen, king = ours_BMP.unbind(2)

@@ -117,7 +117,6 @@ def as_answered_today(answer, of_chess):
     if "checks" in answer:  # They have been regrouped.
         return {"status": answer["status"]}
     answer.pop("hardest", None)
-    answer.pop("games_trained", None)  # of `trace --games`, which knew a game only past the opening
     answer.pop("verdict", None)  # of `effect`, which needs more placebos for one
     if answer.get("theory_windows") == []:
         del answer["theory_windows"]
@@ -136,6 +135,8 @@ def test_a_command_answers_as_it_did(stored, cm6, monkeypatch, release, name):
     monkeypatch.chdir(stored(release))
     of_chess = not re.search(r"data/(text|tokens|twice|arrays|once)", name)
     now, then = cm6(*name.split(), "--json"), json.loads(Path("answers.json").read_text())[name]
+    if name.startswith("trace finished/tiny --games") and then["games_trained"] == 10:
+        then["games_trained"] = 11  # It knew a game only by a move past the opening that had been fed.
     assert_says_as_much(now, as_answered_today(then, of_chess))
 
 

@@ -103,10 +103,14 @@ def test_overlap_with_games_equals_a_count_by_fen(cm6, run, games, tmp_path):
     assert report["position_trained"] == sum(epd in dict(seen) for epd, _ in moves)
     assert report["move_trained"] == sum(move in seen for move in moves)
     assert sum(at["kind"] == "ordinary" for at in fed) <= report["context_trained"] < report["move_trained"]
-    had = {at["origin"]["game"] for at in fed if at["kind"] != "book"}
-    assert len(had) - 3 <= report["games_trained"] <= len(had)  # Of some, only the first moves were kept.
+    curriculum = open_curriculum(run.data)
+    kept = sorted(zip(curriculum.origin.tolist(), curriculum.kind.tolist(), strict=True), key=lambda state: state[0])
+    last = {game: (ply, kind) for (file, game, ply), kind in kept if file == 0}
+    had = [last[game] for game in {at["origin"]["game"] for at in fed if at["kind"] != "book"}]
+    assert report["games_trained"] == sum(ply >= 10 for ply, _ in had)
 
     (tmp_path / "others.pgn").write_text((games / "games.pgn").read_text().replace('"600"', '"900"'))
     others = cm6("trace", run.path, "--games", tmp_path / "others.pgn", "--json")
     assert (others["move_trained"], others["context_trained"]) == (report["move_trained"], 0)
+    assert others["games_trained"] == sum(ply >= 40 or (ply >= 10 and kind == 2) for ply, kind in had)
     assert f"{report['games_trained']} of the 30 usable games" in cm6("trace", run.path, "--games", games / "games.pgn")

@@ -84,7 +84,7 @@ class Policy:
         return Reading(scores, log_wdl, continuations, self._device)
 
     def read_situations(self, situations: list[Situation]) -> tuple[list[dict[chess.Move, float]], Array | None]:
-        """For each, the log-probability of every legal move among those, and the value head's. None is a game's end."""
+        """For each, every legal move's log-probability among those, and the value head's. Each must have a move."""
         legal = [sorted(situation.board.legal_moves, key=target_of) for situation in situations]
         most = max(map(len, legal))
         moves = np.array([[target_of(move) for move in own + own[:1] * (most - len(own))] for own in legal])

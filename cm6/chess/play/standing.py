@@ -15,22 +15,13 @@ if TYPE_CHECKING:
 _CENTIPAWNS = {chess.PAWN: 100, chess.KNIGHT: 300, chess.BISHOP: 300, chess.ROOK: 500, chess.QUEEN: 900}
 
 
-def mate_after(situation: Situation, move: chess.Move) -> int:
-    """1 if it mates, -1 if it lets the opponent mate at once, and otherwise 0."""
-    board = situation.after(move).board
-    return 1 if board.is_checkmate() else -any(_mates(board, reply) for reply in list(board.legal_moves))
+def mate_after(board: chess.Board) -> int:
+    """1 if the last move has mated, -1 if it lets the opponent mate at once, and otherwise 0."""
+    return 1 if board.is_checkmate() else -any(map(board.gives_checkmate, list(board.legal_moves)))
 
 
-def _mates(board: chess.Board, move: chess.Move) -> bool:
-    board.push(move)
-    found = board.is_checkmate()
-    board.pop()
-    return found
-
-
-def material_after(situation: Situation, move: chess.Move) -> int:
+def material_after(board: chess.Board) -> int:
     """Once the opponent's best exchange on any one square is over, so that a trade doesn't look like a win."""
-    board = situation.after(move).board
     return 0 if board.is_game_over() else -_after_exchange(board, list(board.generate_legal_captures()))
 
 
@@ -51,13 +42,12 @@ def _after_exchange(board: chess.Board, captures: Sequence[chess.Move]) -> int:
     return best
 
 
-def chances_after(policy: "Policy", situation: Situation, moves: Sequence[chess.Move]) -> Array:
-    """For each move, the chances of a win, a draw and a loss. The policy must have a value head.
+def chances_after(policy: "Policy", after: Sequence[Situation]) -> Array:
+    """For the move that led to each, the chances of a win, a draw and a loss. The policy must have a value head.
 
     A head that has learned from one player's moves takes whoever is to move for that player. So it is asked once with
     each side to move, after the move and after the likeliest reply, and the mean of the logits cancels that bias.
     """
-    after = [situation.after(move) for move in moves]
     chances = np.array([(1.0, 0, 0) if one.board.is_checkmate() else (0, 1, 0) for one in after], float)
     if not (open_ended := [index for index, one in enumerate(after) if not one.board.is_game_over()]):
         return chances

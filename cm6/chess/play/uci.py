@@ -214,17 +214,17 @@ class _Engine:
         moves = [move for move in moves if move.uci() in words] or moves  # those after searchmoves
         (log_probs,), log_wdl = self._policy.read_situations([situation])
         listed = rank(log_probs, moves, options["Temperature"], options.rng)[: int(options["MultiPV"])]
-        scores = self._scores(situation, listed, has_value=log_wdl is not None)
+        scores = self._scores(list(map(situation.after, listed)), has_value=log_wdl is not None)
         for number, (move, score) in enumerate(zip(listed, scores, strict=True), 1):
             self._say(f"info depth 1 multipv {number} score {score} nodes 1 pv {move.uci()}")
         self._say(f"info string probability {math.exp(log_probs[listed[0]]):.3f}")
         return listed[0]
 
-    def _scores(self, situation: Situation, moves: list[chess.Move], has_value: bool) -> Iterator[str]:
-        chances = chances_after(self._policy, situation, moves).tolist() if has_value else [None] * len(moves)
-        for move, wdl in zip(moves, chances, strict=True):
-            lead = centipawns_of(*wdl[:2]) if wdl else material_after(situation, move)
-            score = f"mate {mate}" if (mate := mate_after(situation, move)) else f"cp {lead}"
+    def _scores(self, after: list[Situation], has_value: bool) -> Iterator[str]:
+        chances = chances_after(self._policy, after).tolist() if has_value else [None] * len(after)
+        for one, wdl in zip(after, chances, strict=True):
+            lead = centipawns_of(*wdl[:2]) if wdl else material_after(one.board)
+            score = f"mate {mate}" if (mate := mate_after(one.board)) else f"cp {lead}"
             if wdl and self._options["UCI_ShowWDL"]:
                 wins, not_lost = round(1000 * wdl[0]), round(1000 * (wdl[0] + wdl[1]))
                 score += f" wdl {wins} {not_lost - wins} {1000 - not_lost}"

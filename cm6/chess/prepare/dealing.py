@@ -4,7 +4,6 @@ A game's moves choose its shard, so all its copies meet there.
 """
 
 import fcntl
-import hashlib
 import shutil
 import sys
 import zlib
@@ -28,7 +27,7 @@ from cm6.chess.readers.replayer import boards_along
 from cm6.chess.readers.tally import Tally
 from cm6.errors import UserError
 from cm6.files import NoLocks, atomic_folder, json_text, lock, naming, read_json, write_json, writing
-from cm6.hashing import mix
+from cm6.hashing import key_of, mix
 from cm6.parallel import Workers
 from cm6.types import Array
 
@@ -52,7 +51,7 @@ def shared_folder(recipe: Recipe, files: Sequence[Path], home: Path) -> Path | N
         return None
     stamps = [(str(file.resolve()), file.stat().st_size, file.stat().st_ctime_ns) for file in files]
     made_from = json_text([__version__, _GAME.descr, _PLY.descr, shard_flags(recipe), stamps])
-    return home / f"dealt-{hashlib.sha256(made_from.encode()).hexdigest()[:12]}"
+    return home / f"dealt-{key_of(made_from):016x}"
 
 
 def own_games(number: int, count: int, dealer: Deal, shared: Path | None, private: Path) -> Iterator[Reading]:

@@ -5,12 +5,14 @@ import itertools
 import logging
 import operator
 import random
-import site
 import sys
+import sysconfig
 import time
 from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator
+from functools import cache
+from pathlib import Path
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -85,11 +87,20 @@ def _outside(holders: list[Any]) -> dict[str, Any]:
 
 
 def is_users(kind: type) -> bool:
+    if kind.__module__.startswith(("cm6.", "torch.")):
+        return False
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    libraries = (*site.getsitepackages(), site.getusersitepackages(), f"{sys.base_prefix}/lib/python")
-    return not kind.__module__.startswith(("cm6.", "torch.")) and (
-        not file.startswith(libraries) if file else kind.__module__ == "__main__"
-    )
+    return not _is_installed(Path(file)) if file else kind.__module__ == "__main__"
+
+
+@cache
+def _is_installed(file: Path) -> bool:
+    """By Python or a package manager, wherever that is: a cluster's modules put libraries on PYTHONPATH."""
+    if file.is_relative_to(sysconfig.get_path("stdlib")) or {"site-packages", "dist-packages"} & set(file.parts):
+        return True
+    roots = (root for root in map(Path, sys.path) if file.is_relative_to(root))
+    records = ((root, record) for root in roots for record in root.glob("*.dist-info/RECORD"))
+    return any(f"\n{file.relative_to(root)},".encode() in b"\n" + record.read_bytes() for root, record in records)
 
 
 def parts_of(name: str, value: Any, depth: int = _DEEPEST) -> Iterator[tuple[str, Any]]:

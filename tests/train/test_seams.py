@@ -1,5 +1,6 @@
 """A resumed run has the bytes of an unbroken one, or is refused with the cause."""
 
+import importlib
 import itertools
 import shutil
 import sys
@@ -13,6 +14,7 @@ from cm6 import Run as Opened
 from cm6 import prepare_arrays
 from cm6.errors import RunFailure, UserError
 from cm6.store.checkpoint import note_of
+from cm6.train.hidden_state import is_users
 from cm6.train.optimizer import Update
 from cm6.train.start import Seam
 from cm6.verify.chain import verify
@@ -149,6 +151,20 @@ def test_a_number_that_acts_later_may_not_change_and_what_the_task_never_reads_m
     code.write_text(LATE.replace(old, "0.125"))
     with pytest.raises(UserError, match=f"{named}.* is not what it was") if named else nullcontext():
         assert run.train().report["exact"]
+
+
+@pytest.mark.parametrize(
+    ("folder", "recorded", "users"),
+    [("site-packages", "other", False), ("target", "layers", False), ("project", "other", True)],
+)
+def test_a_library_is_not_the_users_code_wherever_it_is_installed(tmp_path, monkeypatch, folder, recorded, users):
+    (record := tmp_path / folder / "some-1.0.dist-info/RECORD").parent.mkdir(parents=True)
+    record.write_text(f"{recorded}.py,,\n")
+    (tmp_path / folder / "layers.py").write_text("class Layer: ...")
+    monkeypatch.syspath_prepend(tmp_path / folder)
+    monkeypatch.setitem(sys.modules, "layers", None)  # so that it is forgotten afterwards
+    del sys.modules["layers"]
+    assert is_users(importlib.import_module("layers").Layer) == users
 
 
 def test_an_edit_to_a_helper_that_only_trained_weights_feel_is_refused(arrays, tmp_path, monkeypatch):

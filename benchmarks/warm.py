@@ -15,6 +15,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from torch.distributed import run
 from torch.distributed.elastic.multiprocessing.subprocess_handler import SubprocessHandler
@@ -23,6 +24,7 @@ from benchmarks.job import Job
 
 WARM = multiprocessing.get_context("forkserver")
 WARM.set_forkserver_preload(["pytest", "cm6.train.check", "cm6.chess.model.board", "cm6.text.causal", __name__])
+_NO_GPU = patch("torch.cuda.is_available", bool)  # Once torchrun has asked, its forks can't use CUDA.
 gc.freeze()  # A fork's collections would copy every page of what is imported.
 
 
@@ -66,11 +68,13 @@ def _be_torchrun(arguments: list[str], environment: dict[str, str], log: str) ->
     os.environ.update(environment)
     fork = multiprocessing.get_context("fork")
     SubprocessHandler._popen = lambda _, command, env: Forked(fork, _be_worker, command, env)  # type: ignore[assignment, method-assign, return-value]
+    _NO_GPU.start()
     run.main(arguments)
 
 
 def _be_worker(command: Sequence[str], environment: dict[str, str]) -> None:
     os.setsid()
+    _NO_GPU.stop()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
         signal.signal(number, signal.SIG_DFL)
     os.environ.update(environment)

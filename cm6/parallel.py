@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import multiprocessing
 import os
 import signal
 import sys
@@ -15,6 +16,7 @@ from typing import TypeVar
 Result = TypeVar("Result")
 
 _PR_SET_PDEATHSIG = 1
+FRESH = multiprocessing.get_context("spawn")
 
 
 @dataclass(frozen=True)
@@ -61,3 +63,8 @@ def worker_processes(count: int | None = None) -> Iterator[Workers]:
         gc.collect()  # A fork that collects a process group of its parent's waits for threads that it lacks.
     with ProcessPoolExecutor(count, initializer=_start_worker) if count > 1 else ThreadPoolExecutor(1) as executor:
         yield Workers(executor, ahead=2 * count)
+
+
+def fresh_process() -> Executor:
+    """One that inherits nothing, and so may use a GPU."""
+    return ProcessPoolExecutor(1, FRESH, _start_worker)

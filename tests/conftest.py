@@ -9,6 +9,7 @@ from functools import partial
 import pytest
 import torch
 
+from benchmarks.warm import WARM
 from cm6 import parallel
 from cm6.chess.prepare.build import prepare_chess
 from cm6.chess.prepare.generated import generate
@@ -22,6 +23,7 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # A pool of them would each import torch.
 os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"  # Otherwise it compiles and loads a trial for each set of instructions.
 parallel.core_count = lambda: 1  # Each worker would load numba's code again. Tests of workers ask for them.
+parallel.FRESH = WARM
 
 # They wait longest for each of their tests, so the workers start with them.
 FIRST = "test_slurm.py", "test_project.py", "test_exactness.py", "test_stopping.py", "test_saving.py"

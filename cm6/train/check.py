@@ -1,11 +1,9 @@
 """`train.py --check`: a trial of a few steps that writes nothing to the run folder."""
 
-import logging
 import resource
 import sys
 import tempfile
 import time
-import warnings
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -19,7 +17,7 @@ from tqdm import tqdm
 from cm6.config.loading import Request
 from cm6.config.settings import Config
 from cm6.data.curriculum import Curriculum
-from cm6.errors import UserError, explain
+from cm6.errors import UserError
 from cm6.files import json_text
 from cm6.store.checkpoint import leaves
 from cm6.store.folder import RunFolder
@@ -28,13 +26,11 @@ from cm6.store.tensor_files import Spread
 from cm6.tables import rate_text, table
 from cm6.train.device import Hardware
 from cm6.train.launch import reporting_failure
-from cm6.train.loader import Loader
 from cm6.train.memory import estimate, shortage
 from cm6.train.pace import peak_flops
 from cm6.train.prefetch import Batch
 from cm6.train.setup import set_up
 from cm6.train.start import Seam, Start, begin, find_start
-from cm6.train.tasks import build_task
 from cm6.train.team import Team, join_team
 from cm6.train.training import Training
 
@@ -58,21 +54,14 @@ def check(request: Request, resume: Path | None, as_json: bool) -> None:
 
 
 def _foresee(
-    config: Config, team: Team, found: dict[str, int], out: TextIO, hardware: Hardware, data: Curriculum, loader: Loader
+    config: Config, team: Team, found: dict[str, int], out: TextIO, hardware: Hardware, data: Curriculum
 ) -> None:
     """Say what a process will need, and refuse what can't fit."""
     if not team.leader:
         return
-    sketch = partial(build_task, config.model, data.manifest.rows, config.train.seed, building="sketch")
-    try:
-        logging.disable()  # torch has much to say of tensors without values.
-        with warnings.catch_warnings(action="ignore"):
-            needs = estimate(sketch, config.train, hardware, team, data, loader)
-    except Exception as error:  # A task may need its values for anything.
-        print(f"The memory can't be estimated without values: {explain(error):.200}\n", file=out)
+    if isinstance(needs := estimate(config, hardware, team.size, data), str):
+        print(f"The memory can't be estimated without values: {needs:.200}\n", file=out)
         return
-    finally:
-        logging.disable(logging.NOTSET)
     found |= asdict(needs) | {"device": needs.on_device, "host": needs.on_host(hardware.device)}
     parts = {name.replace("_", " "): size for name, size in asdict(needs).items() if name != "checkpoint_copy"}
     lines = [

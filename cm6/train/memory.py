@@ -1,24 +1,31 @@
 """How much memory a process will need, from a sketch of the task that has no values and so loads no weights."""
 
+import logging
 import os
-from collections.abc import Callable, Iterable
+import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from cm6.config.settings import TrainSettings
+from cm6.config.settings import Config, TrainSettings
 from cm6.data.curriculum import Curriculum
 from cm6.data.gather import first_fed, gather
+from cm6.data.manifest import RowFormat
+from cm6.errors import explain
+from cm6.parallel import fresh_process
 from cm6.task import Task
 from cm6.torch_private import PeakMemory, without_values
 from cm6.train.device import Hardware
 from cm6.train.loader import Loader
-from cm6.train.randomness import kept_randomness
 from cm6.train.scorer import Scored, Scorer
 from cm6.train.sharding import units_of
+from cm6.train.tasks import build_task, find_task
 from cm6.train.team import Team
+from cm6.types import Rows
 
 _CANDIDATES = 1024  # rows, of which the fullest make the lane that is tried
 
@@ -42,24 +49,45 @@ class Needs:
         return self.checkpoint_copy + (self.on_device if device.type == "cpu" else 0)
 
 
-def estimate(
-    sketch: Callable[[], Task],
-    settings: TrainSettings,
-    hardware: Hardware,
-    team: Team,
-    curriculum: Curriculum,
-    loader: Loader,
-) -> Needs:
+def estimate(config: Config, hardware: Hardware, processes: int, curriculum: Curriculum) -> Needs | str:
+    """Or why there is none. It has its own process, since a table that the task caches would stay without values."""
+    rows = _fullest(curriculum, config.train.micro_batch)
+    with fresh_process() as apart:
+        return apart.submit(_attempt, config, hardware, processes, curriculum.manifest.rows, rows).result()
+
+
+def _fullest(curriculum: Curriculum, size: int) -> Rows:
+    """The rows are real, so the task may look at them, as for their lengths."""
+    rows = gather(curriculum, first_fed(curriculum, _CANDIDATES)).rows
+    filled = sum(np.count_nonzero(array.reshape(len(array), -1), 1) for array in rows.values())
+    fullest = np.resize(np.argsort(-filled, kind="stable"), size)
+    return {name: array[fullest] for name, array in rows.items()}
+
+
+def _attempt(config: Config, hardware: Hardware, processes: int, form: RowFormat, rows: Rows) -> Needs | str:
+    logging.disable()  # torch has much to say of tensors without values.
+    warnings.simplefilter("ignore")
+    torch.use_deterministic_algorithms(True)  # It bears on the choice of attention's kernel.
+    try:
+        return _needs(config, hardware, processes, form, Loader(form, hardware.device).batch(rows))
+    except Exception as error:  # A task may need its values for anything.
+        return explain(error)
+
+
+def _needs(config: Config, hardware: Hardware, processes: int, form: RowFormat, batch: Any) -> Needs:
     """A task's own optimizers are taken for AdamW."""
-    with without_values(), hardware.device:
-        scorer = Scorer(task := sketch(), hardware.device, hardware.bf16, keeps_casts=not settings.shard)
+    settings, kind = config.train, find_task(config.model.kind)
+    with without_values():
+        task = build_task(config.model, form, settings.seed, kind, "sketch")
+        scorer = Scorer(task, hardware.device, hardware.bf16, keeps_casts=not settings.shard)
+        _move(task, hardware.device)
     trained = [weight for weight in task.parameters() if weight.requires_grad]
     matrices = set(task.matrices() if settings.optimizer != "adamw" else ()) & set(trained)
     weights, optimizer = _size(task.parameters()), 2 * _size(trained) - _size(matrices)
     stored = _size(weight for name, weight in task.named_parameters() if name not in task.reloaded)
-    activations = _activations(scorer, settings.micro_batch, curriculum, loader)
+    activations = _activations(scorer, settings.micro_batch, batch)
     if not settings.shard:
-        lanes = settings.lanes // team.size
+        lanes = settings.lanes // processes
         copies = 1 if settings.lanes == 1 else lanes.bit_length() + 1  # the sums of subtrees, and DDP's buckets
         return Needs(weights, copies * _size(trained), optimizer, activations, 0, stored + optimizer)
     *blocks, root = ([unit.get_parameter(name) for name in names] for unit, names in units_of(scorer, task).items())
@@ -68,8 +96,18 @@ def estimate(
     arriving = max([*map(_size, blocks), *(weight.nbytes for weight in trained)])
     if hardware.device.type == "cpu":  # It keeps the buffers that they came in.
         arriving += _size(root) + 2 * max(map(_size, blocks), default=0)
-    shares = (size // team.size for size in (weights, _size(trained), optimizer))
-    return Needs(*shares, activations, whole + arriving, (stored + optimizer) // team.size)  # type: ignore[call-arg]
+    shares = (size // processes for size in (weights, _size(trained), optimizer))
+    return Needs(*shares, activations, whole + arriving, (stored + optimizer) // processes)  # type: ignore[call-arg]
+
+
+def _move(task: Task, device: torch.device) -> None:
+    """Module.to can't move weights that have no values."""
+    moved = {one: nn.Parameter(one.detach().to(device), one.requires_grad) for one in task.parameters()}
+    for module in task.modules():
+        for name, weight in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            setattr(module, name, moved[weight])
+        for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
+            setattr(module, name, buffer.to(device))
 
 
 def _size(weights: Iterable[Tensor]) -> int:
@@ -80,16 +118,11 @@ def _with_gradients(weights: Iterable[Tensor]) -> int:
     return sum(weight.nbytes * (1 + weight.requires_grad) for weight in weights)
 
 
-def _activations(scorer: Scorer, size: int, curriculum: Curriculum, loader: Loader) -> int:
-    """The rows are real, so the task may look at them, as for their lengths."""
-    rows = gather(curriculum, first_fed(curriculum, _CANDIDATES)).rows
-    filled = sum(np.count_nonzero(array.reshape(len(array), -1), 1) for array in rows.values())
-    fullest = np.resize(np.argsort(-filled, kind="stable"), size)
-    batch = loader.batch({name: array[fullest] for name, array in rows.items()})
+def _activations(scorer: Scorer, size: int, batch: Any) -> int:
     for weight in scorer.parameters():
         if weight.requires_grad:
             weight.register_post_accumulate_grad_hook(lambda weight: setattr(weight, "grad", None))
-    with kept_randomness(scorer.device.type == "cuda"), PeakMemory() as peak:
+    with PeakMemory() as peak:
         Scored(scorer(scorer.task.augment(batch)), size).backward(size)
     return peak.bytes
 

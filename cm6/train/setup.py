@@ -63,7 +63,7 @@ def set_up(
     task: type[Task] | None = None,
     datasets: Datasets | None = None,
     count_flops: bool = False,
-    before_building: Callable[[Hardware, Curriculum, Loader], None] = lambda *_: None,
+    before_building: Callable[[Hardware, Curriculum], None] = lambda *_: None,
 ) -> Setup:
     """The one place that takes a config apart. `task` is the class that `model.kind` names, if the caller has it."""
     train, data, stage_dir = config.train, config.run.data, config.run.stage_dir
@@ -93,7 +93,7 @@ def set_up(
         if not config.run.allow_inexact:
             team.refuse(f"The dataset {OTHER_ITEMS}. If it is meant to be another, choose another run_dir.")
         mixed = sorted({*mixed, "dataset"})
-    team.together(partial(before_building, hardware, curriculum, loader))
+    team.together(partial(before_building, hardware, curriculum))
     building: Building = "sharded" if train.shard else "whole"
     built = team.together(lambda: build_task(config.model, curriculum.manifest.rows, seed, task, building))
     loaded = team.from_leader(partial(_loaded_by, built))  # Other weights on another rank would show in the trial.

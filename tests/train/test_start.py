@@ -11,10 +11,12 @@ import torch
 
 from benchmarks.job import CHECKOUT
 from benchmarks.warm import WarmJob
+from cm6 import prepare_arrays
 from cm6.errors import RunFailure, UserError
 from cm6.train.check import check
 from cm6.train.learner import Learner
-from tests.harness import STEPS, Run, contents, flip_bit
+from tests.api.tasks import some_arrays
+from tests.harness import DEVICES, STEPS, Run, contents, flip_bit
 
 
 def python(*arguments):
@@ -130,7 +132,34 @@ def test_check_says_whether_the_host_or_the_gpu_bounds_the_step(run, monkeypatch
     step, delay = Learner.step, {"host": lambda: time.sleep(0.1), "GPU": lambda: torch.cuda._sleep(4 * 10**8)}[slow]
     monkeypatch.setattr(Learner, "step", lambda *arguments: (step(*arguments), delay())[0])
     check(run.request("run.device=cuda"), None, as_json=False)
-    assert f"the step is bound by the {slow}" in " ".join(capsys.readouterr().out.split())
+    said = " ".join(capsys.readouterr().out.split())
+    assert f"the step is bound by the {slow}" in said
+    assert "a process will need" in said
+
+
+CACHING = """
+import functools, numpy, torch
+from tests.api.tasks import Plain
+
+AT_IMPORT, cached = torch.arange(3.0), functools.cache(lambda: torch.arange(4.0))
+
+class Mine(Plain):
+    def __init__(self, data):
+        super().__init__(data)
+        self.register_buffer("table", torch.cat([AT_IMPORT, cached(), torch.from_numpy(numpy.ones(1, "float32"))]))
+"""
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_counting_the_memory_leaves_a_tasks_tables_their_values(tmp_path, capsys, monkeypatch, device):
+    prepare_arrays(some_arrays(40), tmp_path / "data")
+    (tmp_path / "caching.py").write_text(CACHING)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "caching", raising=False)
+    run = Run(tmp_path / "run", tmp_path / "data", ("model.kind=caching:Mine", f"run.device={device}"))
+    check(run.request(), None, as_json=True)
+    assert json.loads(capsys.readouterr().out)["estimated_bytes"]["activations"] > 0
+    assert (sys.modules["caching"].AT_IMPORT.tolist(), sys.modules["caching"].cached().sum()) == ([0, 1, 2], 6)
 
 
 def test_check_leaves_a_paused_run_alone_and_finds_a_changed_setting(run, capsys):

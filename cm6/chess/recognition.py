@@ -47,7 +47,8 @@ def games_of(leaf: Decisions) -> tuple[Array, Array]:
     """Each state's game, and each game's mark. Theory may have borrowed its players, and a book's line is no game."""
     games, game = np.unique(leaf.groups(ids := np.arange(leaf.states)), return_inverse=True)
     last, ply = np.zeros(len(games), np.int64), leaf.origin["ply"]
-    np.maximum.at(last, game, ply.astype(np.int64) << _ID_BITS | ids)
+    rank = 2 * ply.astype(np.int64) + (leaf.kind != ORDINARY)  # Of two at one ply, theory's mark asks for less.
+    np.maximum.at(last, game, rank << _ID_BITS | ids)
     found = []
     for some in np.split(last % 2**_ID_BITS, range(_CHUNK, len(last), _CHUNK)):
         with_players = (ply[some] < UNMISTAKABLE_PLIES) & (leaf.kind[some] == ORDINARY)

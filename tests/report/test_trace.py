@@ -104,7 +104,7 @@ def test_overlap_with_games_equals_a_count_by_fen(cm6, run, games, tmp_path):
     assert report["move_trained"] == sum(move in seen for move in moves)
     assert sum(at["kind"] == "ordinary" for at in fed) <= report["context_trained"] < report["move_trained"]
     curriculum = open_curriculum(run.data)
-    kept = sorted(zip(curriculum.origin.tolist(), curriculum.kind.tolist(), strict=True), key=lambda state: state[0])
+    kept = sorted(zip(curriculum.origin.tolist(), curriculum.kind.tolist(), strict=True))
     last = {game: (ply, kind) for (file, game, ply), kind in kept if file == 0}
     had = [last[game] for game in {at["origin"]["game"] for at in fed if at["kind"] != "book"}]
     assert report["games_trained"] == sum(ply >= 10 for ply, _ in had)

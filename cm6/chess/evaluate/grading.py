@@ -15,15 +15,13 @@ from cm6.chess.readers.moves import legal_moves
 from cm6.report.intervals import means, paired
 from cm6.types import Array
 
-GRADE = np.dtype(
-    [
-        *((name, "?") for name in ("top1", "top3", "legal", "unmasked")),
-        ("loss", "f4"),
-        ("choice", "u1", TARGETS),
-        ("wdl", "f4", 3),  # log-probabilities, or NaN from a model with no value head
-    ]
-)
-
+_GRADE = [
+    ("top1", "?"),
+    ("top3", "?"),
+    ("loss", "f4"),
+    ("choice", "u1", TARGETS),
+    ("wdl", "f4", 3),  # log-probabilities, or NaN from a model with no value head
+]
 
 _BATCH = 128
 
@@ -68,8 +66,7 @@ def grade(policies: Sequence[Policy], asked: Questions) -> Array:
 
 def _grade(policy: Policy, asked: Questions, unmasked: bool) -> Array:
     """The loss is a mean over the three targets. If it is `unmasked` it is training's, and else among legal moves."""
-    grades = np.zeros(len(asked.x), GRADE)
-    grades["unmasked"] = unmasked
+    grades = np.zeros(len(asked.x), [*_GRADE, ("legal", "?")] if unmasked else _GRADE)
     for start in range(0, len(grades), _BATCH):
         rows = slice(start, start + _BATCH)
         width = asked.legal[rows].sum(axis=1).max()
@@ -91,7 +88,7 @@ def _grade(policy: Policy, asked: Questions, unmasked: bool) -> Array:
 
 def summarize(grades: Array, groups: Array) -> dict[str, Any]:
     """The first model's figures, and the second's difference from them."""
-    names = [name for name in _FIGURES if name != "legal" or grades["unmasked"].all()]
+    names = [name for name in _FIGURES if name in (grades.dtype.names or ())]
     return {"positions": len(grades)} | paired([{name: one[name] for name in names} for one in grades.T], groups)
 
 

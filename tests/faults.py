@@ -120,11 +120,20 @@ def late_clock(step, rank):
 
 
 def full_disk(step, size=50_000):
-    """From this step on, the kernel refuses the process any file as large as a checkpoint."""
+    """From the save of this step on, the kernel refuses the process any file as large as a checkpoint."""
     import resource
 
+    from cm6.train import keeper
+
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    before_step(step, None, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size)))
+    write = keeper.write_checkpoint
+
+    def limited(path, checkpoint, *rest):  # on the thread that saves, which may be steps behind
+        if checkpoint["step"] >= step:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+        write(path, checkpoint, *rest)
+
+    keeper.write_checkpoint = limited
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from functools import partial
 from cm6.config.settings import RunSettings
 from cm6.data.gather import read_again
 from cm6.data.withheld import ids_text
-from cm6.errors import RunFailure, explain
+from cm6.errors import RunFailure
 from cm6.files import atomic_write, sync, write_json
 from cm6.store.checkpoint import (
     Checkpoint,
@@ -215,7 +215,7 @@ class Saver:
         except OSError as error:
             self._folder.guard()
             raise RunFailure(
-                f"Can't write {path}: {explain(error)} The earlier checkpoints are intact. "
+                f"Can't write {path}: {error.strerror or error}. The earlier checkpoints are intact. "
                 "Make room or mend the disk, then run the same command again."
             ) from error
         kept = self._folder.checkpoint_steps()

@@ -1,25 +1,19 @@
 """Finds the checkpoint to go on from, and refuses one that would not continue the same run."""
 
 import sys
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 from packaging.version import Version
 
-from cm6 import builtin
-from cm6.config.loading import PATHS, Request, load_config
-from cm6.config.settings import Config, RunSettings, flattened
 from cm6.config.values import same_deadline
 from cm6.errors import UserError
 from cm6.files import read_json, sha256_file, sync, write_json
 from cm6.store import checkpoint as checkpoints
 from cm6.store.checkpoint import Checkpoint, DamagedCheckpoint, note_of, read_checkpoint, read_note, write_checkpoint
 from cm6.store.folder import RunFolder
-from cm6.store.identity import Identity, describe, differences, identified_model, with_defaults
+from cm6.store.identity import Identity, describe, differences, with_defaults
 from cm6.upgrades import had_other_kernels
-
-_OF_ONE_LAUNCH = *PATHS, "run.allow_inexact", "run.stop_after_step"
 
 
 class NoSoundCheckpoint(UserError):
@@ -81,62 +75,6 @@ def adopt(folder: RunFolder, named: Path, checkpoint: Checkpoint) -> None:
             folder.checkpoint(step).replace(folder.checkpoint(step).with_suffix(".pt.superseded"))
     sync(folder.checkpoint(0).parent)
     write_json(folder.resumed_from, record, folder.guard)
-
-
-def as_started(request: Request, named: Path | None) -> Config:
-    """The config of a launch. A run that has begun keeps each of its settings that the user doesn't give."""
-    asked = request.config()
-    if folder := RunFolder(asked.run.dir) if asked.run.dir else None:
-        folder.require_own()
-    if named and not (folder and was_resumed_from(folder, named)):
-        identity = read_checkpoint(named)["identity"]
-    elif folder and folder.is_run():
-        identity = read_json(folder.identity)
-    else:
-        if unused := request.unused(asked):
-            print(f"cm6: note: this model.kind doesn't take {', '.join(unused)}.", file=sys.stderr)
-        return asked.with_absolute_paths()
-    kind, latest = identity["model"]["kind"], _latest_config(asked.run)
-    identified = flattened({name: identity.get(name, {}) for name in Config.model_fields})
-    stored = (latest.flat() if latest else {}) | identified
-    if "model.kind" in request.given or kind not in builtin.TASKS:  # No folder may name code to run.
-        if (asked_kind := identified_model(asked.model)["kind"]) != kind:
-            raise UserError(
-                f"{named or asked.run.dir} is another run: the identity differs. model.kind is {kind} in the run and "
-                f"{asked_kind} now. Name the run's task, or choose another --run-dir."
-            )
-        del stored["model.kind"]
-    own = (
-        {"train.without": folder.without} if folder and folder.without.exists() and stored.get("train.without") else {}
-    )
-    config = request.config({key: value for key, value in stored.items() if key not in _OF_ONE_LAUNCH} | own)
-    if kept := differences(config.flat(), request.config({"model.kind": config.model.kind} | own).flat()):
-        note = describe(kept, "in the run", "by default")
-        print(f"cm6: note: the run keeps the settings that it has: {note}.", file=sys.stderr)
-    return (_sparing_what_is_kept(config, latest.run, folder) if latest and folder else config).with_absolute_paths()
-
-
-def _sparing_what_is_kept(config: Config, before: RunSettings, folder: RunFolder) -> Config:
-    """What an earlier launch has kept for good joins `run.keep_steps`, whatever the new settings would keep."""
-    now = config.run
-    best = folder.best.resolve() if before.keep_best and not now.keep_best else None
-    stored = folder.checkpoint_steps()
-    kept = [step for step in stored if before.is_milestone(step) or folder.checkpoint(step).resolve() == best]
-    steps = sorted({*now.keep_steps, *(step for step in kept if step and not now.is_milestone(step))})
-    return config.model_copy(update={"run": now.model_copy(update={"keep_steps": tuple(steps)})})
-
-
-def patience(request: Request) -> timedelta:
-    """`run.timeout_minutes`, which the processes need before they can ask the leader for the run's settings."""
-    latest = _latest_config(request.config().run)
-    stored = {"run.timeout_minutes": latest.run.timeout_minutes} if latest else {}
-    return timedelta(minutes=request.config(stored).run.timeout_minutes)
-
-
-def _latest_config(asked: RunSettings) -> Config | None:
-    """A config.yaml with no identity beside it is no run's."""
-    folder = RunFolder(asked.dir or Path())
-    return load_config(folder.config) if asked.dir and folder.is_run() and folder.config.exists() else None
 
 
 def check_identity(saved: Identity, identity: Identity, folder: RunFolder) -> None:

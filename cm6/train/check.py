@@ -21,7 +21,7 @@ from cm6.errors import UserError
 from cm6.files import json_text
 from cm6.store.checkpoint import leaves
 from cm6.store.folder import RunFolder
-from cm6.store.resume import as_started, patience
+from cm6.store.inherited import as_started, patience
 from cm6.store.tensor_files import Spread
 from cm6.tables import rate_text, table
 from cm6.train.device import Hardware

@@ -14,8 +14,8 @@ from cm6.data.gate import explaining_truncation
 from cm6.data.items import Datasets
 from cm6.errors import RunFailure, UserError, explain, is_out_of_memory
 from cm6.store.folder import RunFolder
+from cm6.store.inherited import as_started, patience
 from cm6.store.results import complete_results
-from cm6.store.resume import as_started, patience
 from cm6.task import Task
 from cm6.train.keeper import Keeper
 from cm6.train.loop import train

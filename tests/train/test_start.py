@@ -12,8 +12,10 @@ import torch
 from benchmarks.job import CHECKOUT
 from benchmarks.warm import WarmJob
 from cm6 import prepare_arrays
+from cm6.config.loading import read_request
 from cm6.errors import RunFailure, UserError
 from cm6.train.check import check
+from cm6.train.launch import launch
 from cm6.train.learner import Learner
 from tests.api.tasks import some_arrays
 from tests.harness import DEVICES, STEPS, Run, contents, flip_bit
@@ -189,6 +191,13 @@ def test_a_child_resumes_after_its_parent_has_gone(new_run, reference, tmp_path)
 def test_a_parent_of_another_shape_is_refused(run, reference):
     with pytest.raises(UserError, match=r"model\.width is 16 in the parent and 32 here"):
         run.train(f"train.init_from={reference.path}", "model.width=32")
+
+
+def test_a_fine_tune_takes_the_parents_shape_over_a_shipped_configs(run, reference, capsys):
+    paths = f"run.data={run.data}", f"run.dir={run.path}", f"train.init_from={reference.path}"
+    launch(read_request("chess", [*paths, "train.compile=false", "train.max_steps=1"]))
+    assert run.report["identity"]["model"] == reference.report["identity"]["model"] | {"dropout": 0}
+    assert "takes its parent's model.width=16" in capsys.readouterr().err
 
 
 def test_the_final_state_is_plain_finite_arrays(reference):

@@ -9,7 +9,7 @@ from functools import partial
 import pytest
 import torch
 
-from benchmarks.warm import WARM
+from benchmarks.warm import PRELOADED, WARM
 from cm6 import parallel
 from cm6.chess.prepare.build import prepare_chess
 from cm6.chess.prepare.generated import generate
@@ -24,6 +24,7 @@ os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # A pool of them would each i
 os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"  # Otherwise it compiles and loads a trial for each set of instructions.
 parallel.core_count = lambda: 1  # Each worker would load numba's code again. Tests of workers ask for them.
 parallel.FRESH = WARM
+WARM.set_forkserver_preload(["cm6.text.hf", "transformers.modeling_utils", *PRELOADED])
 
 # They wait longest for each of their tests, so the workers start with them.
 FIRST = "test_slurm.py", "test_project.py", "test_exactness.py", "test_stopping.py", "test_saving.py"

@@ -2,8 +2,9 @@
 
 import hashlib
 import sys
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, Self
 
@@ -28,6 +29,7 @@ _KEYS = (
     *("format", "identity", "environment", "inexact", "step", "terminal", "ended", "deadline", "deadline_setting"),
     *("model", "optimizer", "rank_rng", "exposures", "breakdown", "metrics"),
 )
+_CONTAINERS = dict, list, tuple
 _PLAIN = bool, int, float, complex, str, torch.dtype, torch.device
 # What it takes to load NumPy's numbers, which an optimizer's settings may be.
 _NUMPY: list[Any] = [np.float32().__reduce__()[0], np.dtype, *{type(np.dtype(code)) for code in "?bhilqBHILQefdFD"}]
@@ -52,21 +54,22 @@ def _copied(leaf: Tensor | Array) -> Tensor:
 
 def with_leaves(value: Any, change: Callable[[str, Any], Any], name: str = "") -> Any:
     """The same containers round what `change` makes of each of their `leaves`."""
+    if not isinstance(value, _CONTAINERS):
+        return change(name, value)
     prefix = f"{name}." if name else ""
     if isinstance(value, dict):
         return {key: with_leaves(item, change, f"{prefix}{key}") for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return type(value)(with_leaves(item, change, f"{prefix}{key}") for key, item in enumerate(value))
-    return change(name, value)
+    return type(value)([with_leaves(item, change, f"{prefix}{key}") for key, item in enumerate(value)])
 
 
-def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
-    """Every tensor and plain value in nested containers, with its dotted name."""
-    if isinstance(value, dict | list | tuple):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from leaves(item, f"{name}.{key}" if name else str(key))
-    else:
-        yield name, value
+def leaves(value: Any, name: str = "") -> list[tuple[str, Any]]:
+    """Every tensor and plain value in nested containers, with its dotted name. A lane's random state has 1,250."""
+    if not isinstance(value, _CONTAINERS):
+        return [(name, value)]
+    found, prefix = [], f"{name}." if name else ""
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        found += leaves(item, f"{prefix}{key}")
+    return found
 
 
 def content_hash(value: Any) -> str:
@@ -80,7 +83,7 @@ def quick_hash(value: Any) -> str:
 
 
 def _hashed(value: Any, digest: Any) -> str:
-    for name, leaf in sorted(leaves(value), key=lambda pair: pair[0]):
+    for name, leaf in sorted(leaves(value), key=itemgetter(0)):
         if isinstance(leaf, Tensor):
             digest.update(f"{name} {leaf.dtype} {tuple(leaf.shape)}\n".encode())
             digest.update(bytes_of(leaf))
@@ -140,7 +143,7 @@ def write_checkpoint(
     if approve:
         approve(whole)
     checksums = {key: content_hash(value) for key, value in whole.items() if key != "checksum"}
-    rest = with_leaves(checkpoint, lambda name, leaf: None if name in apart else leaf)
+    rest = with_leaves(checkpoint, lambda name, leaf: None if name in apart else leaf) if apart else checkpoint
     with atomic_write(path, guard) as file:
         try:
             torch.save(rest | {"checksum": checksums}, file)

@@ -40,7 +40,7 @@ def test_the_largest_of_the_harmless_ones_train(run):
 @pytest.mark.parametrize("setting", ["model.width=32768 model.layers=1", "train.micro_batch=1048576"])
 def test_a_lack_of_memory_is_one_line_that_says_what_to_lower(run, setting):
     def cap():
-        resource.setrlimit(resource.RLIMIT_DATA, (4 << 30, 4 << 30))
+        resource.setrlimit(resource.RLIMIT_DATA, (2 << 30, 2 << 30))
 
     command = [sys.executable, CHECKOUT / "train.py", *run.arguments(*setting.split())]
     done = subprocess.run(command, preexec_fn=cap, capture_output=True, text=True)

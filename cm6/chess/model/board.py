@@ -99,7 +99,7 @@ class BoardTask(Model):
             hints_BPKT = self.tactics(self.sight, pieces_BTP, reach_BTT)[1]
             moves_BTT = moves_BTT + weights_BTPK.flatten(2) @ hints_BPKT.flatten(1, 2)
         if self.lookahead:
-            moves_BTT = self.lookahead(moves_BTT, h_BTD, pieces_BTP)
+            moves_BTT = self.lookahead(moves_BTT, h_BTD, pieces_BTP, features.game_features(context_BT))
         return partial(self._read_off, moves_BTT, h_BTD, features.black_to_move(context_BT))
 
     def _read_off(self, moves_BTT: Tensor, h_BTD: Tensor, black_B: Tensor, squares_BM2: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""A second look at the likeliest moves: each is made on bitboards, and judged by what it changes.
+"""A second look at the likeliest moves: each is made on bitboards, and judged by what it changes, beside the others.
 
 A bitboard is an int64, from the mover's side. In a tensor's name, M is the moves, S the two sides with the mover's
 first, P the six pieces, and W eight ways to step.
@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from torch import bitwise_left_shift as left  # ONNX takes these, and not << and >>.
 from torch import bitwise_right_shift as right
 from torch.nn import functional
+
+from cm6.chess.model.features import GAME_FEATURES
 
 _TESTS = 5  # of a piece: attacked, by a cheaper one, with no guard, twice with under two guards, and pinned
 FACTS = 2 * (6 * _TESTS + 4 + 8) + _TESTS
@@ -31,12 +33,14 @@ class Lookahead(nn.Module):
         super().__init__()
         self.moves, self.sight = moves, Bitboards()
         self.facts_in = nn.Linear(2 * FACTS, 2 * width, bias=False)
-        nn.init.normal_(self.facts_in.weight, std=0.15)
         self.squares_in = nn.Linear((2 + _CHANGES) * width, 2 * width)
-        self.hidden, self.out = nn.Linear(2 * width, width), nn.Linear(width, 1, bias=False)
-        nn.init.zeros_(self.out.weight)
+        self.position_in = nn.Linear(width + GAME_FEATURES, 2 * width, bias=False)
+        self.hidden, self.rivals = nn.Linear(2 * width, 2 * width), nn.Linear(4 * width, 2 * width, bias=False)
+        self.out = nn.Linear(width, 1, bias=False)
+        for layer, spread in ((self.facts_in, 0.15), (self.position_in, 0.02), (self.rivals, 0.02), (self.out, 0)):
+            nn.init.normal_(layer.weight, std=spread)
 
-    def forward(self, scores_BTT: Tensor, h_BTD: Tensor, pieces_BTP: Tensor) -> Tensor:
+    def forward(self, scores_BTT: Tensor, h_BTD: Tensor, pieces_BTP: Tensor, game_BF: Tensor) -> Tensor:
         """The scores of all pairs of squares, with those of the best corrected."""
         best_BM = scores_BTT.detach().flatten(1).topk(self.moves).indices
         bits_T = self.sight.bits_T
@@ -45,10 +49,12 @@ class Lookahead(nn.Module):
         after_BMF, sets_BMF = facts_BMF[:, 1:], torch.cat([origin_BM[..., None], target_BM[..., None], changes_BMF], 2)
         flags_BMFT = (sets_BMF[..., None] & bits_T != 0).to(h_BTD.dtype)
         tokens_BMD = (flags_BMFT.flatten(1, 2) @ h_BTD).unflatten(1, (self.moves, -1)).flatten(2)
-        mixed_BMD = self.squares_in(tokens_BMD) + self.facts_in(
-            torch.cat([after_BMF - facts_BMF[:, :1], after_BMF / 4], 2)
-        )
-        change_BM1 = self.out(functional.gelu(self.hidden(functional.gelu(mixed_BMD))))
+        seen_BMD = self.facts_in(torch.cat([after_BMF - facts_BMF[:, :1], after_BMF / 4], 2))
+        position_B1D = self.position_in(torch.cat([h_BTD.mean(1), game_BF], 1))[:, None]
+        moves_BMD = functional.gelu(self.squares_in(tokens_BMD) + seen_BMD + position_B1D)
+        rivals_B1D = self.rivals(torch.cat([moves_BMD.mean(1), moves_BMD.amax(1)], 1))[:, None]
+        gate_BMD, merit_BMD = (self.hidden(moves_BMD) + rivals_B1D).chunk(2, 2)
+        change_BM1 = self.out(functional.silu(gate_BMD) * merit_BMD)
         return scores_BTT + (flags_BMFT[:, :, 0] * change_BM1).mT @ flags_BMFT[:, :, 1]
 
 

@@ -50,7 +50,7 @@ def test_the_hints_and_the_lookahead_know_nothing_of_the_move_that_was_played(x)
 
 def test_the_lookahead_corrects_the_best_scores_and_no_others(x):
     scores, look = torch.randn(len(x), 64, 64, generator=torch.Generator().manual_seed(0)), model(lookahead=8).lookahead
-    changed = look(scores, torch.ones(len(x), 64, 32), features.piece_flags(x)) != scores
+    changed = look(scores, torch.ones(len(x), 64, 32), features.piece_flags(x), features.game_features(x)) != scores
     assert torch.equal(changed, scores >= scores.flatten(1).sort().values[:, -8, None, None])
 
 

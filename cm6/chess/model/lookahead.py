@@ -52,7 +52,8 @@ class Lookahead(nn.Module):
         seen_BMD = self.facts_in(torch.cat([after_BMF - facts_BMF[:, :1], after_BMF / 4], 2))
         position_B1D = self.position_in(torch.cat([h_BTD.mean(1), game_BF], 1))[:, None]
         moves_BMD = functional.gelu(self.squares_in(tokens_BMD) + seen_BMD + position_B1D)
-        rivals_B1D = self.rivals(torch.cat([moves_BMD.mean(1), moves_BMD.amax(1)], 1))[:, None]
+        # Not amax, whose gradient looks for the value again: compiled in bf16, it finds none and divides by zero.
+        rivals_B1D = self.rivals(torch.cat([moves_BMD.mean(1), moves_BMD.max(1).values], 1))[:, None]
         gate_BMD, merit_BMD = (self.hidden(moves_BMD) + rivals_B1D).chunk(2, 2)
         change_BM1 = self.out(functional.silu(gate_BMD) * merit_BMD)
         return scores_BTT + (flags_BMFT[:, :, 0] * change_BM1).mT @ flags_BMFT[:, :, 1]

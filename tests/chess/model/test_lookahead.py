@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from cm6.chess.model import features
-from cm6.chess.model.lookahead import FACTS, Bitboards
+from cm6.chess.model.lookahead import FACTS, Bitboards, Lookahead
 from cm6.chess.play.player import Situation
+from cm6.torch_private import compile_untimed
 from tests.chess.readers.play import STARTS, random_line
 
 WORTH = dict(zip(chess.PIECE_TYPES, (1, 3, 3, 5, 9, 99), strict=True))
@@ -92,3 +93,20 @@ def test_the_facts_after_every_move_are_those_of_python_chess(board):
         (after := board.copy(stack=False)).push(move)
         np.testing.assert_allclose(own, facts(after, move.to_square), atol=1e-6, err_msg=str(move))
         assert sets == changes(board, after), move
+
+
+def test_compiled_in_bf16_it_has_the_gradient_that_it_has_uncompiled_in_fp32(monkeypatch):
+    torch.manual_seed(0)
+    rows = torch.tensor(np.stack([Situation(random_line(seed, 20).board).row() for seed in range(8)]).astype(int))
+    inputs = torch.randn(8, 64, 64), torch.randn(8, 64, 16), features.piece_flags(rows), features.game_features(rows)
+    model, direction = Lookahead(16, 8), torch.randn(8, 64, 64)
+    torch.nn.init.normal_(model.out.weight)
+    monkeypatch.setattr(model.sight, "forward", torch.compiler.disable(model.sight.forward))  # It takes a minute.
+
+    def gradient(forward, bf16):
+        with torch.autocast("cpu", enabled=bf16):
+            loss = (forward(*inputs) * direction).sum()
+        return torch.nn.utils.parameters_to_vector(torch.autograd.grad(loss, list(model.parameters())))
+
+    right, found = gradient(model, bf16=False), gradient(compile_untimed(model.forward), bf16=True)
+    assert (found - right).norm() < 0.05 * right.norm()

@@ -174,7 +174,7 @@ class Progress:
 
     def __init__(self, step: int, cursor: int, steps: int) -> None:
         self._steps = steps
-        self._start = (time.monotonic(), step, cursor)
+        self._start, self._is_first = (time.monotonic(), step, cursor), True
         self._last_line = -float("inf")
         self._line_is_open = False
 
@@ -186,6 +186,8 @@ class Progress:
             f"step {step:,}/{self._steps:,} ({step / self._steps:.0%})  {means_text(means)}  "
             f"{rate_text((cursor - first_cursor) / (now - started))} rows/s  ETA {left}"
         )
+        if self._is_first:  # Its steps may have waited minutes for the compiler, so later lines leave them out.
+            self._start, self._is_first = (now, step, cursor), False
         if sys.stdout.isatty():
             _write(f"\r{line}\x1b[K")
             self._line_is_open = True

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from collections import Counter
 from contextlib import suppress
+from types import SimpleNamespace
 from urllib.error import HTTPError
 from urllib.request import ProxyHandler, build_opener
 
@@ -200,3 +201,11 @@ def test_an_event_that_a_kill_cut_off_hides_no_later_one(run):
     path.write_bytes(whole + whole[:20])
     run.train("run.stop_after_step=6")
     assert path.read_bytes() == whole
+
+
+def test_the_progress_line_forgets_the_time_that_compiling_took(monkeypatch, capsys):
+    monkeypatch.setattr(observer, "time", SimpleNamespace(monotonic=iter([0, 120, 140]).__next__))
+    progress = observer.Progress(step=0, cursor=0, steps=100)
+    for step in (20, 40):
+        progress.show(step, 50 * step, {"loss": 1.0})
+    assert capsys.readouterr().out.endswith("  50 rows/s  ETA 01:00\n")

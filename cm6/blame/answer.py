@@ -15,6 +15,7 @@ from cm6.blame.targets import Target
 from cm6.data.curriculum import Curriculum, entries_of
 from cm6.data.items import Datasets
 from cm6.data.opening import curriculum_class
+from cm6.data.withheld import meanings
 from cm6.errors import RunFailure, UserError
 from cm6.report.page import Markup, Page, Part, heading, scatter_plot
 from cm6.report.showings import origin_text
@@ -109,8 +110,9 @@ def blame(
         later = f" Give `cm6 branch` --from-step {from_step} too." * (from_step > 1)
         print(f"cm6: {given.verdict}{later}", file=sys.stderr)
         order = values.argsort(kind="stable") if top is None else _ends(values, top)["harmful"]
-        lines = (f"{state},{values[state]}\n" for state in order.tolist())
-        return report, itertools.chain(["state,forecast\n"], lines)
+        pairs = zip(order.tolist(), meanings(setup.curriculum, order), strict=True)
+        lines = (f"{state},{values[state]},{meaning}\n" for state, meaning in pairs)
+        return report, itertools.chain(["state,forecast,curriculum\n"], lines)
     if not found.failed:
         count = _LISTED if top is None else top
         report |= {name: _states(setup, found.steps, values, ids) for name, ids in _ends(values, count).items()}

@@ -17,7 +17,7 @@ from cm6.data.curriculum import Curriculum
 from cm6.data.gate import open_verified
 from cm6.data.gather import Chains, fed_entries, read_again
 from cm6.data.plan import Plan
-from cm6.data.withheld import ids_sha256, ids_text, read_ids, withholding
+from cm6.data.withheld import check_meaning, ids_sha256, ids_text, meanings, named_parts, withholding
 from cm6.errors import UserError
 from cm6.files import atomic_folder, read_json, write_bytes, write_json
 from cm6.store.checkpoint import Checkpoint, read_checkpoint, read_note, snapshot, write_checkpoint, write_note
@@ -25,7 +25,7 @@ from cm6.store.folder import RunFolder
 from cm6.store.identity import differences, run_identity, with_defaults, with_parent
 from cm6.store.ledger import Ledger
 from cm6.store.losses import files_of, mapped_values
-from cm6.store.record import Course, Record, find_curriculum, lineage, open_record, stored
+from cm6.store.record import Course, Record, find_curriculum, lineage, open_record, read_list, stored
 from cm6.store.resume import check_identity
 from cm6.store.weights import load_parent
 from cm6.tables import printable
@@ -72,8 +72,10 @@ def branch(
             f"A run has one list, and that of {run} holds from step {before.train.without_from:,}. Branch its parent."
         )
     first_entry = config.train.first_withheld_entry
-    ids = _withheld(withholding(curriculum, inherited, first_entry), config, without, placebo_seed)
-    uncovered = [] if ids is None or is_the_parents else _uncovered_parts(parent.curriculum, curriculum, ids)
+    if inherited is not None:
+        check_meaning(curriculum, meanings(parent.curriculum, inherited), source.without)
+    ids = _withheld(withholding(curriculum, inherited, first_entry), parent, config, without, placebo_seed)
+    uncovered = [] if ids is None else _uncovered_parts(curriculum, ids, parent.curriculum if without else None)
     if from_step is not None and ids is None:
         raise UserError("--from-step says when a list begins to hold. Name that with --without FILE.")
 
@@ -104,35 +106,25 @@ def branch(
     }
 
 
-def _withheld(curriculum: Curriculum, config: Config, file: Path | None, seed: int | None) -> Array | None:
+def _withheld(
+    curriculum: Curriculum, parent: Record, config: Config, file: Path | None, seed: int | None
+) -> Array | None:
     """Those that the parent withholds, and these."""
     if file is None:
         if seed is not None:
             raise UserError("--placebo stands in for the states of a list. Name that with --without FILE.")
         return curriculum.withheld
-    ids = read_ids(file)
+    ids = read_list(file, curriculum, made_for=parent.curriculum)
     withholding(curriculum, ids, where=file)
     if seed is not None:
         ids = placebo(curriculum, Plan(len(curriculum.schedule), config.train), ids, seed)
     return ids if curriculum.withheld is None else np.union1d(ids, curriculum.withheld)
 
 
-def _uncovered_parts(before: Curriculum, now: Curriculum, ids: Array) -> list[str]:
-    """The new parts, of which a list of the parent's states knows nothing. Its ids must mean what they did."""
-
-    def spans(curriculum: Curriculum) -> dict[tuple[int, int, str], Curriculum]:
-        return {(at, at + leaf.states, repr(leaf.manifest.dependencies)): leaf for at, leaf in curriculum.leaves()}
-
-    def is_listed(span: tuple[int, int, str]) -> bool:
-        return bool(((span[0] <= ids) & (ids < span[1])).any())
-
-    old, new = spans(before), spans(now)
-    if moved := [leaf for span, leaf in old.items() if span not in new and is_listed(span)]:
-        raise UserError(
-            f"In {now.folder}, the ids of {moved[0].folder} mean other states, so the list would withhold those. Name "
-            "the parent's parts first in the mix, in their order. Or branch with no list, and trace that branch."
-        )
-    return [str(leaf.folder) for span, leaf in new.items() if span not in old and not is_listed(span)]
+def _uncovered_parts(curriculum: Curriculum, ids: Array, traced: Curriculum | None) -> list[str]:
+    """Those of which the list may know nothing: it has none of their states, and they weren't `traced` just now."""
+    covered = {*meanings(curriculum, ids), *(named_parts(traced) if traced else ())}
+    return [str(part.folder) for name, part in named_parts(curriculum).items() if name not in covered]
 
 
 def _shared_steps(source: RunFolder, first_different: int) -> list[int]:
@@ -202,14 +194,14 @@ def render_branch(report: dict[str, Any]) -> str:
     withheld = f" It withholds {report['withheld_states']:,} state(s)." * bool(report["withheld_states"])
     if parts := report["parts_not_covered"]:
         withheld += (
-            f" WARNING: the list is older than {printable(', '.join(parts))}, which may bring the same games or "
-            "documents back. To withhold them there too, trace this branch, and branch it with that list."
+            f"\n\nWARNING: the list has no state of {printable(', '.join(parts))}. A part that is newer than the list "
+            "may bring the same games or documents back. Trace this branch, and branch it with that list."
         )
     how = f"torchrun --nproc_per_node=2 -m cm6.train --config {shlex.quote(report['config'])}"
     if report["dataset"]:
         how = f"cm6.fit(task, data, {str(Path(report['config']).parent)!r}, ...), as before but with no settings"
     return (
-        f"The branch goes on from step {report['from_step']:,} of {report['steps']:,}. {parting}{withheld} "
+        f"The branch goes on from step {report['from_step']:,} of {report['steps']:,}. {parting}{withheld}\n\n"
         f"To train it:\n\n    {how}"
     )
 

@@ -120,7 +120,7 @@ def _add_blame(new: New) -> Command:
     blame.flag("--from-step STEP", "ask only about this step and the later ones", 1)
     blame.flag("--check N", "reruns that test the answer", 8)
     blame.flag("--top N", "states at each end (default: 10), or with --csv only so many harmful ones")
-    blame.flag("--csv", "print state and forecast, the most harmful first")
+    blame.flag("--csv", "print state, forecast and curriculum, the most harmful first")
     blame.flag("--disk NUMBER", "GB that it may fill in RUN/blame; with fewer, it replays more", 20)
     blame.page_flag("blame.html")
     return blame

@@ -3,6 +3,7 @@
 import csv
 import hashlib
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from cm6.errors import UserError
 from cm6.types import Array
 
 _COMMENT = re.compile(r"sep=|\s*#(?!N/A|NV\b|[A-Z/0]+[!?])")  # but not a spreadsheet's error, such as #REF!
+_MEANING = re.compile(rb"\bids-[0-9a-f]{12}\b")
 
 
 def read_ids(path: Path) -> Array:
@@ -54,6 +56,34 @@ def ids_text(ids: Array) -> bytes:
 
 def ids_sha256(ids: Array | None) -> str | None:
     return None if ids is None else hashlib.sha256(ids_text(ids)).hexdigest()
+
+
+def named_parts(curriculum: Curriculum) -> dict[str, Curriculum]:
+    """Each by a name for what its ids mean: its rows, and their place in a mix."""
+    parts = {}
+    for first, leaf in curriculum.leaves():
+        shape = first, leaf.states, leaf.manifest.rows.block_size, leaf.manifest.stride
+        files = sorted(file.sha256 for file in leaf.manifest.dependencies)
+        parts[f"ids-{hashlib.sha256(repr((shape, files)).encode()).hexdigest():.12}"] = leaf
+    return parts
+
+
+def meanings(curriculum: Curriculum, ids: Array) -> Array:
+    """The name of each one's part, as in a list's column `curriculum`."""
+    firsts = [first for first, _ in curriculum.leaves()]
+    return np.array(list(named_parts(curriculum)), object)[np.searchsorted(firsts, ids, "right") - 1]
+
+
+def meanings_in(path: Path) -> set[str]:
+    return {name.decode() for name in _MEANING.findall(path.read_bytes().lower())}
+
+
+def check_meaning(curriculum: Curriculum, meant: Iterable[str], where: object) -> None:
+    if not named_parts(curriculum).keys() >= set(meant):
+        raise UserError(
+            f"{where} is a list for another curriculum: in {curriculum.folder}, its ids mean other states. Trace a "
+            "run of this one. A mix keeps the ids of another if it names that one's parts first, in their order."
+        )
 
 
 def withholding(

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from cm6.data.curriculum import Curriculum
+from cm6.data.withheld import meanings
 from cm6.store.losses import read_losses
 from cm6.store.record import Record
 from cm6.tables import Table
@@ -33,18 +34,27 @@ def exposure_columns(record: Record, entries: Array) -> Rows:
     } | ({} if found.weights is None else {"weight": found.weights})
 
 
-def csv_chunks(record: Record, entries: Array, unshown: Array) -> Iterator[str]:
-    """What isn't known is left empty. The `unshown` states come last: a longer schedule may show them."""
-    names = list(exposure_columns(record, entries[:0]))
-    yield ",".join(names) + "\n"
-    for start in range(0, len(entries), _CHUNK):
-        columns = exposure_columns(record, entries[start : start + _CHUNK]).values()
+def csv_chunks(record: Record, entries: Array, unshown: Array, is_a_list: bool) -> Iterator[str]:
+    """What isn't known is left empty. The `unshown` states come last: a longer schedule may show them.
+
+    A list says in each line what its id means, so that no other curriculum takes it.
+    """
+    names = [*exposure_columns(record, entries[:0]), *["curriculum"] * is_a_list]
+
+    def lines(columns: Rows) -> str:
+        if is_a_list:
+            columns = columns | {"curriculum": meanings(record.curriculum, columns["state"])}
+        own = (columns.get(name, np.full(len(columns["state"]), NEVER)) for name in names)
         texts = (
             np.where(np.isnan(column) if column.dtype.kind == "f" else column == NEVER, "", column.astype(str)).tolist()
-            for column in columns
+            for column in own
         )
-        yield "".join(",".join(cells) + "\n" for cells in zip(*texts, strict=True))
-    yield "".join(map((",".join("{}" * (name == "state") for name in names) + "\n").format, unshown.tolist()))
+        return "".join(",".join(cells) + "\n" for cells in zip(*texts, strict=True))
+
+    yield ",".join(names) + "\n"
+    for start in range(0, len(entries), _CHUNK):
+        yield lines(exposure_columns(record, entries[start : start + _CHUNK]))
+    yield lines({"state": unshown})
 
 
 def describe_entries(record: Record, entries: Array) -> list[Showing]:

@@ -65,7 +65,7 @@ def trace(
         unshown = np.setdiff1d(found.states, record.curriculum.schedule["record"][entries].astype(np.int64))
         if not len(entries) + len(unshown):
             print(f"cm6: note: the list is empty. {found.nothing}", file=sys.stderr)
-        return {}, csv_chunks(record, entries, unshown)
+        return {}, csv_chunks(record, entries, unshown, is_a_list=bool(query or step))
     report, text = _answer(record, found, entries, found.nothing)
     past = ask_ancestors(record, partial(_in_ancestor, query)) if query else past
     return report | past, "\n\n".join([text, *past_notes(past)])

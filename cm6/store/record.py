@@ -18,7 +18,7 @@ from cm6.data.gather import is_fed
 from cm6.data.manifest import MANIFEST
 from cm6.data.opening import open_curriculum
 from cm6.data.plan import Plan
-from cm6.data.withheld import ids_sha256, read_ids, withholding
+from cm6.data.withheld import check_meaning, ids_sha256, meanings, meanings_in, read_ids, withholding
 from cm6.errors import UserError
 from cm6.files import read_json
 from cm6.store.folder import EXPORT_WEIGHTS, RunFolder, export_record, home_of
@@ -71,6 +71,16 @@ def withheld_by(folder: RunFolder, identity: Identity) -> Array | None:
         return None
     if not folder.without.is_file() or ids_sha256(ids := read_ids(folder.without)) != sha256:
         raise UserError(f"{folder.without} is missing, or is not the list of the states that the run withholds.")
+    return ids
+
+
+def read_list(path: Path, curriculum: Curriculum, made_for: Curriculum | None = None) -> Array:
+    """Its ids, if they mean in `curriculum` what they were listed for. `made_for` is for a list that doesn't say."""
+    ids, meant, run = read_ids(path), meanings_in(path), RunFolder(path.parent)
+    if path == run.without and run.identity.is_file():
+        with suppress(UserError):  # A run's list outlives its curriculum.
+            made_for = find_curriculum(run.path, read_json(run.identity), None)
+    check_meaning(curriculum, meant or (meanings(made_for, ids[ids < made_for.states]) if made_for else ()), path)
     return ids
 
 

@@ -12,10 +12,11 @@ from cm6.data.curriculum import Curriculum
 from cm6.data.gate import Verified, open_staged
 from cm6.data.items import Datasets
 from cm6.data.plan import Plan
-from cm6.data.withheld import ids_sha256, read_ids, withholding
+from cm6.data.withheld import ids_sha256, withholding
 from cm6.errors import UserError
 from cm6.store.folder import RunFolder
 from cm6.store.identity import Identity, describe, differences, run_identity
+from cm6.store.record import read_list
 from cm6.store.results import final_state_sha256
 from cm6.task import Building, Task
 from cm6.train.device import Hardware, set_up_hardware
@@ -74,7 +75,7 @@ def set_up(
     hardware = team.together(lambda: set_up_hardware(config.run.device, train.precision, train.threads, team))
     hardware, mixed = _agree_on(hardware, team, config.run.allow_inexact)
     verified = team.together(lambda: Verified(data) if stage_dir is None else open_staged(data, stage_dir))
-    withheld = team.from_leader(partial(_withheld, train.without, config.run.dir))
+    withheld = team.from_leader(partial(_withheld, train.without, config.run.dir, verified.curriculum))
     curriculum = team.together(partial(withholding, verified.curriculum, withheld, train.first_withheld_entry))
     if any(hashes != curriculum.manifest.hashes() for hashes in team.gather(curriculum.manifest.hashes())):
         raise UserError(f"{data} holds different curricula on different nodes. Copy one of them to all.")
@@ -124,10 +125,12 @@ def _loaded_by(task: Task) -> dict[str, Any]:
     return weights | ({"options": dict(task.looked_up)} if task.looked_up else {})
 
 
-def _withheld(path: Path | None, run_dir: Path | None) -> Array | None:
+def _withheld(path: Path | None, run_dir: Path | None, curriculum: Curriculum) -> Array | None:
     """A run that has begun has its own copy of the list."""
+    if path is None:
+        return None
     copy = RunFolder(run_dir or Path()).without
-    return None if path is None else read_ids(copy if run_dir and copy.exists() and not path.exists() else path)
+    return read_list(copy if run_dir and copy.exists() and not path.exists() else path, curriculum)
 
 
 def _agree_on(hardware: Hardware, team: Team, allow_inexact: bool) -> tuple[Hardware, list[str]]:

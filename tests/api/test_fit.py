@@ -140,7 +140,7 @@ def test_what_is_still_to_come_is_no_exposure_and_has_empty_cells(arrays, tmp_pa
     run = fit(tasks.Plain, arrays, tmp_path, SETTINGS | {"train.max_steps": 7, "run.stop_after_step": 1})
     assert len(run.exposures()["loss"]) == 16
     state = open_curriculum(arrays).schedule["record"][140]
-    assert cm6("trace", run.path, "--csv", "--state", state).splitlines()[3] == f",,{state},2,"
+    assert cm6("trace", run.path, "--csv", "--state", state).splitlines()[3].startswith(f",,{state},2,,ids-")
     assert "Say what to trace" in cm6("trace", run.path, status=2)
 
 

@@ -1,6 +1,7 @@
 """A branch is only a saving of time: it ends as its config would from step 0."""
 
 import shutil
+from itertools import product
 
 import numpy as np
 import pytest
@@ -78,7 +79,27 @@ def test_a_list_goes_to_another_mix_only_where_its_ids_mean_the_same(cm6, parent
         assert "mean other states" in cm6("branch", *flags, "--data", swapped, "--out", tmp_path / "no", status=2)
     more = mixed(tmp_path / "more", by_passes({a: 1, b: 2}), by_passes({c: 1}))
     text = cm6("branch", without.path, "--data", more, "--out", tmp_path / "on")
-    assert f"WARNING: the list is older than {c}, which" in text
+    assert f"WARNING: the list has no state of {c}. " in text
+    on = Run(tmp_path / "on", more)
+    assert branch_of(on, "--set", "train.lr=0.01", name="later", train=False)[1]["parts_not_covered"] == [str(c)]
+    assert branch_of(on, "--without", listing([4]), name="traced", train=False)[1]["parts_not_covered"] == []
+
+
+def test_a_list_is_refused_by_a_curriculum_that_it_was_not_made_for(cm6, parent, branch_of, tmp_path, capsys):
+    a, b = (parent.data.with_name(name) for name in "ab")
+    (listed := tmp_path / "ids.csv").write_text(cm6("trace", parent.path, "--step=8", "--csv"))
+    without, _ = branch_of(parent, "--without", listed, train=False)
+    curricula = {
+        mixed(tmp_path / "other", by_passes({part(tmp_path / "c", 160, 3): 1, b: 2})): False,
+        mixed(tmp_path / "swapped", by_passes({b: 2, a: 1})): False,
+        mixed(tmp_path / "longer", by_passes({a: 1, b: 2}), by_passes({a: 1})): True,
+    }
+    for number, ((data, fits), file) in enumerate(product(curricula.items(), (listed, without.without))):
+        flags = "--data", data, "--run-dir", tmp_path / f"run{number}", "--set", f"train.without={file}"
+        assert main(["--config", str(parent.config), *map(str, flags)]) == (0 if fits else 2)
+        assert ("its ids mean other states" in capsys.readouterr().err) != fits
+    other = Run(tmp_path / "run", next(iter(curricula)), parent.settings).train()
+    assert "mean other states" in cm6("branch", other.path, "--without", listed, "--out", tmp_path / "no", status=2)
 
 
 @pytest.mark.parametrize(

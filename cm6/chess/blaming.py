@@ -1,12 +1,14 @@
 """The question that `cm6 blame` takes of a model of chess."""
 
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 
 from cm6.blame.targets import Target, of_rows
 from cm6.chess.decisions import chess_leaves
+from cm6.chess.prepare.selection import SeenGames, identified
 from cm6.chess.readers.batches import find_games, game_batches
 from cm6.chess.readers.encoder import encode
 from cm6.chess.readers.tally import Tally
@@ -18,13 +20,14 @@ from cm6.train.setup import Setup
 def about_games(setup: Setup, games: Sequence[Path], last_move: bool, encoding: str) -> Target:
     chess_leaves(setup.curriculum, "--games")
     tally, xs, ys = Tally(), [], []
-    for batch in game_batches(find_games(games, Inputs()), encoding=encoding):
-        replayed = batch.replay()
-        tally.add(replayed.tally)
-        rows, game = encode(replayed.lines), replayed.lines.line
-        wanted = (np.diff(game, append=-1) != 0) | (not last_move)
-        xs.append(rows.x[wanted])
-        ys.append(rows.y[wanted])
+    with closing(SeenGames()) as seen:
+        for batch in game_batches(find_games(games, Inputs()), encoding=encoding):
+            replayed = batch.replay()
+            tally.add(replayed.tally)
+            rows, game = encode(replayed.lines), replayed.lines.line
+            wanted = seen.add(*identified(replayed), tally)[game] & ((np.diff(game, append=-1) != 0) | (not last_move))
+            xs.append(rows.x[wanted])
+            ys.append(rows.y[wanted])
     if not (count := sum(map(len, xs))):
         raise UserError(tally.explain_none_used())
     blanks = {name: np.repeat(np.asarray(row)[None], count, 0) for name, row in setup.curriculum.blank().items()}

@@ -1,6 +1,7 @@
 """`cm6 trace --fen` and `--games`: the states that have a position, and how much of a test set a run has trained on."""
 
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,6 +12,7 @@ import numpy as np
 from cm6.chess import context
 from cm6.chess.context import CONTEXT_SLOTS, EXACT, PHASES, POSITION_SLOTS, position_hashes
 from cm6.chess.decisions import Decisions, chess_leaves
+from cm6.chess.prepare.selection import SeenGames, identified
 from cm6.chess.readers.batches import GameBatch, find_games, game_batches
 from cm6.chess.readers.encoder import encode, encode_next
 from cm6.chess.readers.games import Unusable, read_fen
@@ -50,9 +52,12 @@ def trace_position(record: Record, fen: str) -> Found:
 
 
 def trace_games(record: Record, games: Sequence[Path], encoding: str = "utf-8") -> Found:
-    """It finds all the states of these games, whether the schedule shows them or not."""
+    """It finds all the states of these games, whether the schedule shows them or not.
+
+    A copy of a game counts once. But its clocks may differ, so the states of every copy are found.
+    """
     curriculum, leaves = replace(record.curriculum, withheld=None), chess_leaves(record.curriculum, "--games")
-    tally, moves, plies = _read_games(games, encoding)
+    tally, moves, plies, new = _read_games(games, encoding)
     alike = [leaf.may_have(moves["position"]) for _, leaf in leaves]
     fed = []
     for entries in entries_of(curriculum, np.concatenate(alike)):
@@ -63,13 +68,13 @@ def trace_games(record: Record, games: Sequence[Path], encoding: str = "utf-8") 
     def counts(rows: Array) -> dict[str, int]:
         return {"plies": int(rows.sum())} | {f"{name}_trained": int(trained[name][rows].sum()) for name in _MATCHES}
 
-    report = counts(np.ones(len(moves), bool)) | {
+    report = counts(new) | {
         "committed_step": record.step,
         "games_read": tally.games["read"],
         "games_used": tally.used,
-        "games_trained": len(known_among(plies, trained_marks(record))),
+        "games_trained": len(known_among(plies[new], trained_marks(record))),
         **tally.losses(),
-        "by_phase": {name: counts(moves["phase"] == value) for value, name in enumerate(PHASES)},
+        "by_phase": {name: counts(new & (moves["phase"] == value)) for value, name in enumerate(PHASES)},
     }
     states = [first + _states_of(leaf, own, moves, plies) for (first, leaf), own in zip(leaves, alike, strict=True)]
     return Found(np.concatenate(states), report, _render_overlap(report), listed=False)
@@ -92,25 +97,28 @@ def _states_of(leaf: Decisions, alike: Array, moves: Array, plies: Array) -> Arr
     return np.flatnonzero(found)
 
 
-def _read_games(paths: Sequence[Path], encoding: str) -> tuple[Tally, Array, Array]:
+def _read_games(paths: Sequence[Path], encoding: str) -> tuple[Tally, Array, Array, Array]:
+    """For each ply: its hashes, its marks, and whether it is of the first copy of its game."""
     files = find_games(paths, inputs := Inputs())
     tally, parts = Tally(passed_over=inputs.passed_over), []
-    with worker_processes() as workers:
-        for counted, *part in workers.run(partial(_read, games) for games in game_batches(files, encoding=encoding)):
+    with worker_processes() as workers, closing(SeenGames()) as seen:
+        jobs = (partial(_read, games) for games in game_batches(files, encoding=encoding))
+        for counted, games, line, moves, plies in workers.run(jobs):
             tally.add(counted)
-            parts.append(part)
-    moves, plies = map(np.concatenate, zip(*parts, strict=True))
+            parts.append((moves, plies, seen.add(*games, tally)[line]))
+    moves, plies, new = map(np.concatenate, zip(*parts, strict=True))
     if len(moves) == 0:
         raise UserError(tally.explain_none_used())
-    return tally, moves, plies
+    return tally, moves, plies, new
 
 
-def _read(games: GameBatch) -> tuple[Tally, Array, Array]:
+def _read(games: GameBatch) -> tuple[Tally, tuple[Array, list[str]], Array, Array, Array]:
     replayed = games.replay()
     rows = encode(replayed.lines)
     moves = _hashed(rows.x, rows.y)
     moves["phase"] = rows.phase
-    return replayed.tally, moves, marked(rows.x, replayed.lines, replayed.ids)
+    plies = marked(rows.x, replayed.lines, replayed.ids)
+    return replayed.tally, identified(replayed), replayed.lines.line, moves, plies
 
 
 def _hashed(x: Array, y: Array) -> Array:

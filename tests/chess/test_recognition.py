@@ -8,6 +8,7 @@ import chess
 import numpy as np
 import pytest
 
+from cm6.chess.evaluate import matching
 from cm6.chess.prepare.build import prepare_chess
 from cm6.chess.prepare.recipe import Recipe
 from cm6.data.opening import open_curriculum
@@ -84,6 +85,20 @@ def test_so_are_those_of_an_ancestor_and_of_the_other_model(cm6, parent, texts, 
     assert scored(cm6, some, tmp_path, parent.path)["games_trained"] == 1
     assert scored(cm6, some, tmp_path, child.path)["games_trained"] == 2
     assert scored(cm6, some, tmp_path, parent.path, child.path)["games_trained"] == 2
+
+
+def test_copies_of_a_game_count_once(cm6, parent, texts, tmp_path, monkeypatch):
+    def answers(games):
+        report = scored(cm6, games, tmp_path, parent.path)
+        return report, cm6("trace", parent.path, "--games", tmp_path / "test.pgn", "--json")
+
+    monkeypatch.setattr(matching, "_BATCH_GAMES", 7)
+    games = [*texts[18:], "1. e4 e5 *\n\n"]
+    for once, thrice in zip(answers(games), answers(games * 3), strict=True):
+        assert (thrice["games_read"], thrice["skipped"], thrice["games_trained"]) == (39, {"duplicate": 26}, 2)
+        assert {name for name in once if once[name] != thrice[name]} == {"games_read", "skipped", "first_skipped"}
+    assert "10 of 39 games" in (text := cm6("eval", parent.path, "--games", tmp_path / "test.pgn"))
+    assert "26 skipped (duplicate); 2 that training had are left out; 1 with no move to score." in text
 
 
 def test_a_short_game_is_known_by_its_end(cm6, tmp_path):

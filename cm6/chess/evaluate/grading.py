@@ -65,7 +65,8 @@ def grade(policies: Sequence[Policy], asked: Questions) -> Array:
 
 
 def _grade(policy: Policy, asked: Questions, unmasked: bool) -> Array:
-    """The loss is a mean over the three targets. If it is `unmasked` it is training's, and else among legal moves."""
+    """If it is `unmasked` the loss is training's, a mean over three targets. Else it is the move's among the legal."""
+    targets = TARGETS if unmasked else 1
     grades = np.zeros(len(asked.x), [*_GRADE, ("legal", "?")] if unmasked else _GRADE)
     for start in range(0, len(grades), _BATCH):
         rows = slice(start, start + _BATCH)
@@ -80,7 +81,7 @@ def _grade(policy: Policy, asked: Questions, unmasked: bool) -> Array:
         ranked = np.argsort(-log_probs, axis=1, kind="stable")[:, :3]
         hits = np.take_along_axis(right, ranked, axis=1)
         grades["top1"][rows], grades["top3"][rows] = hits[:, 0], hits.any(axis=1)
-        grades["loss"][rows] = -np.logaddexp.reduce(np.where(right, log_probs, -np.inf), axis=1) / TARGETS
+        grades["loss"][rows] = -np.logaddexp.reduce(np.where(right, log_probs, -np.inf), axis=1) / targets
         grades["choice"][rows] = moves[np.arange(len(moves)), ranked[:, 0]]
         grades["wdl"][rows] = np.nan if reading.log_wdl is None else reading.log_wdl
     return grades

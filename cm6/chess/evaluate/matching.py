@@ -1,8 +1,10 @@
 """Scores a model on the moves of games."""
 
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +24,15 @@ from cm6.chess.evaluate.grading import (
 )
 from cm6.chess.play.policy import Policy
 from cm6.chess.prepare.recipe import Filters
-from cm6.chess.prepare.selection import game_hashes, is_for_testing, is_held_out, screen, wanted_plies
+from cm6.chess.prepare.selection import (
+    SeenGames,
+    game_hashes,
+    identified,
+    is_for_testing,
+    is_held_out,
+    screen,
+    wanted_plies,
+)
 from cm6.chess.readers import bitboards as bb
 from cm6.chess.readers.batches import GameBatch, game_batches
 from cm6.chess.readers.encoder import encode
@@ -54,6 +64,19 @@ class Protocol:
     keep_trained: bool = False
 
 
+@dataclass(frozen=True)
+class _Asked:
+    """Of a batch of games."""
+
+    tally: Tally
+    ids: Array  # of the usable ones
+    identified: tuple[Array, list[str]]
+    chosen: Array  # which of those the protocol takes
+    questions: Questions
+    labels: Array
+    plies: Array
+
+
 def evaluate_games(
     policies: Sequence[Policy],
     paths: Sequence[Path],
@@ -65,12 +88,15 @@ def evaluate_games(
     """`trained_on` has the sorted marks of the games that any of the models has had."""
     tally, graded, labelled = Tally(passed_over=list(passed_over)), [], []
     jobs = (partial(_ask, games, protocol) for games in game_batches(paths, _BATCH_GAMES, protocol.encoding))
-    for counted, asked, their_labels, plies in workers.run(jobs):
-        tally.add(counted)
-        tally.games["trained"] += len(had := known_among(plies, trained_on))
-        kept = protocol.keep_trained | ~among(their_labels["game"], had)
-        graded.append(grade(policies, asked.take(kept)))
-        labelled.append(their_labels[kept])
+    with closing(SeenGames()) as seen:
+        for asked in workers.run(jobs):
+            tally.add(asked.tally)
+            games = asked.ids[seen.add(*asked.identified, tally) & asked.chosen]
+            had = np.intersect1d(games, known_among(asked.plies, trained_on))
+            tally.games.update(chosen=len(games), trained=len(had))
+            kept = among(asked.labels["game"], games if protocol.keep_trained else np.setdiff1d(games, had))
+            graded.append(grade(policies, asked.questions.take(kept)))
+            labelled.append(asked.labels[kept])
     grades, labels = np.concatenate(graded), np.concatenate(labelled)
     if len(grades) == 0:
         raise UserError(_nothing_to_score(tally, protocol))
@@ -78,10 +104,12 @@ def evaluate_games(
     def part(rows: Array) -> dict[str, Any]:
         return summarize(grades[rows], labels["game"][rows])
 
+    left_out = 0 if protocol.keep_trained else tally.games["trained"]
     phases = {name: labels["phase"] == value for value, name in enumerate(PHASES)}
     return summarize(grades, labels["game"]) | {
         "games_read": tally.games["read"],
-        "games_scored": len(np.unique(labels["game"])),
+        "games_scored": (scored := len(np.unique(labels["game"]))),
+        "games_with_no_move_to_score": tally.games["chosen"] - scored - left_out,
         "games_trained": tally.games["trained"],
         "keep_trained": protocol.keep_trained,
         **tally.losses(),
@@ -92,14 +120,13 @@ def evaluate_games(
     }
 
 
-def _ask(games: GameBatch, protocol: Protocol) -> tuple[Tally, Questions, Array, Array]:
+def _ask(games: GameBatch, protocol: Protocol) -> _Asked:
     replayed = games.replay(lambda _, text: screen(protocol.filters, text))
-    tally, chosen = replayed.tally, np.arange(len(replayed.lines))
+    chosen = np.ones(len(replayed.lines), bool)
     if protocol.held_out:
         seed, share = protocol.held_out
-        chosen = chosen[(is_for_testing if protocol.test else is_held_out)(game_hashes(replayed.lines, seed), share)]
-    lines, texts = replayed.lines.take(chosen), [replayed.texts[game] for game in chosen.tolist()]
-    tally.games["chosen"] = len(lines)
+        chosen = (is_for_testing if protocol.test else is_held_out)(game_hashes(replayed.lines, seed), share)
+    lines, texts = replayed.lines.take(np.flatnonzero(chosen)), list(compress(replayed.texts, chosen))
     rows = encode(lines, protocol.source)
 
     labels, results = np.zeros(len(rows.x), _LABEL), np.array(list(map(result_of, texts)), np.uint8)
@@ -110,7 +137,8 @@ def _ask(games: GameBatch, protocol: Protocol) -> tuple[Tally, Questions, Array,
     plies, clocks = lines.first_ply[lines.line] + lines.ply, lines.clocks
     kept = protocol.all_moves | ((plies >= _OPENING_PLIES) & ((clocks < 0) | (clocks >= _LEAST_SECONDS)))
     kept &= wanted_plies(lines, texts, [protocol.filters] * len(texts))
-    return tally, questions(rows.x[kept], rows.y[kept, None]), labels[kept], marked(rows.x, lines, replayed.ids[chosen])
+    asked, marks = questions(rows.x[kept], rows.y[kept, None]), marked(rows.x, lines, replayed.ids[chosen])
+    return _Asked(replayed.tally, replayed.ids, identified(replayed), chosen, asked, labels[kept], marks)
 
 
 def _nothing_to_score(tally: Tally, protocol: Protocol) -> str:

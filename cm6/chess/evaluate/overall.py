@@ -161,6 +161,8 @@ def render_evaluation(report: Report) -> Page:
         skipped = "".join(f"; {count:,} skipped ({reason})" for reason, count in sorted(games["skipped"].items()))
         if count := games["games_trained"]:
             skipped += f"; {count:,} that training had are {'among them' if games['keep_trained'] else 'left out'}"
+        if count := games["games_with_no_move_to_score"]:
+            skipped += f"; {count:,} with no move to score"
         if games["not_checked"]:
             skipped += "; they were NOT checked against all of training"
         parts.append(f"{games['games_scored']:,} of {games['games_read']:,} games, {moves}{skipped}.")

@@ -140,7 +140,8 @@ def _require_every_source(ordinary: dict[int, Handles], tally: Tally, sources: l
             names, counts = ", ".join(map(str, sources[source] or sources[0])), tally.games
             left_out = counts["plies"] - counts["wanted_plies"]
             raise UserError(
-                f"Source {source} has no usable training game in {names}. Give it more games of standard chess. "
+                f"Source {source} has no usable training game in {names}. "
+                "Give it more games of standard chess that pass any filters. "
                 + (f"The filters on moves left out {left_out:,} of {counts['plies']:,} plies. " if left_out else "")
                 + f"Of {tally.used + tally.skipped.total():,} games in all, {counts['held_out']:,} went to validation "
                 f"and {tally.skipped.total():,} were skipped.{tally.explain_skips()}"

@@ -118,8 +118,9 @@ def scan_games(readings: Iterable[Reading], sifter: Sifter, workers: Workers) ->
     )
     with closing(selection.SeenGames(sifter.scratch.path.with_name("games"))) as seen:
         for found in workers.run(jobs):
-            new = seen.add(found.games["identity"])
-            _count(tally, found, new)
+            tally.add(found.tally)
+            new = seen.add(found.games["identity"], found.places, tally)
+            _count(tally, found.games[new])
             for name, handles, game in found.offers:
                 samples[name].offer(handles[new[game]])
 
@@ -146,11 +147,7 @@ def _hold_out_nothing(samples: dict[str, Sample], tally: Tally) -> None:
         tally.games[f"plies{source}"] += tally.games[f"held_out_plies{source}"]
 
 
-def _count(tally: Tally, found: Candidates, new: Array) -> None:
-    tally.add(found.tally)
-    if not new.all():
-        tally.skip("duplicate", f"{found.places[np.argmin(new)]}: it has come before", int((~new).sum()))
-    games = found.games[new]
+def _count(tally: Tally, games: Array) -> None:
     for name in ("plies", "wanted_plies", "held_out", "for_testing", "cut_at_null_move"):
         tally.games[name] += int(games[name].sum())
     for source in range(SOURCES):

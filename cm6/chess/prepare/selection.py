@@ -10,9 +10,11 @@ import numpy as np
 from cm6.chess.context import UNMISTAKABLE_PLIES
 from cm6.chess.prepare.recipe import Filters
 from cm6.chess.readers import bitboards as bb
+from cm6.chess.readers.batches import Replayed
 from cm6.chess.readers.games import Unusable, ratings_of
 from cm6.chess.readers.lines import Lines
 from cm6.chess.readers.pgn import GameText
+from cm6.chess.readers.tally import Tally
 from cm6.errors import UserError
 from cm6.hashing import hash_words, mix
 from cm6.types import Array
@@ -60,22 +62,31 @@ def identities(hashes: Array, lines: Lines, texts: Sequence[GameText]) -> Array:
     return found
 
 
-class SeenGames:
-    """The identities met so far. They are on disk, since a dump may hold a hundred million."""
+def identified(games: Replayed) -> tuple[Array, list[str]]:
+    """Their identities and places, for `SeenGames`."""
+    return identities(game_hashes(games.lines, 0), games.lines, games.texts), [text.place for text in games.texts]
 
-    def __init__(self, path: Path) -> None:
-        self._path, self._database = path, sqlite3.connect(f"{path.absolute().as_uri()}?nolock=1", uri=True)
+
+class SeenGames:
+    """The identities met so far. With a path they are on disk, since a dump may hold a hundred million."""
+
+    def __init__(self, path: Path | None = None) -> None:
+        address = f"{path.absolute().as_uri()}?nolock=1" if path else ":memory:"
+        self._path, self._database = path, sqlite3.connect(address, uri=True)
         self._database.executescript("PRAGMA journal_mode=OFF; PRAGMA synchronous=OFF")
 
-    def add(self, identities: Array) -> Array:
-        """Return which of them are new."""
+    def add(self, identities: Array, places: Sequence[str], tally: Tally) -> Array:
+        """Return which of them are new. The tally has the others as skipped."""
         try:
             run = self._database.execute
             run("CREATE TABLE IF NOT EXISTS seen (game INTEGER PRIMARY KEY)")
             games = identities.view(np.int64).tolist()
-            return np.array([run("INSERT OR IGNORE INTO seen VALUES (?)", [game]).rowcount for game in games], bool)
+            new = np.array([run("INSERT OR IGNORE INTO seen VALUES (?)", [game]).rowcount for game in games], bool)
         except sqlite3.OperationalError as error:
             raise UserError(f"{self._path} can't be written: {error}. Choose a folder with more room.") from error
+        if not new.all():
+            tally.skip("duplicate", f"{places[int(new.argmin())]}: it has come before", int((~new).sum()))
+        return new
 
     def close(self) -> None:
         self._database.close()

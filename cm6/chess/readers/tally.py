@@ -57,7 +57,8 @@ class Tally:
         return "".join(f"\n  {line}" for line in [*map(printable, skips), *unread_lines(self.losses())])
 
     def explain_none_used(self) -> str:
-        return f"None of the {self.games['read']:,} games is usable. Give standard chess.{self.explain_skips()}"
+        advice = "Give standard chess that passes any filters."
+        return f"None of the {self.games['read']:,} games is usable. {advice}{self.explain_skips()}"
 
 
 def unread_lines(report: dict[str, Any]) -> list[str]:

@@ -188,8 +188,9 @@ def test_games_for_testing_give_no_state_and_are_the_ones_that_eval_scores(cm6, 
     assert len(untouched) == report["test_games"] > 5
     assert report["validation_games"] == without["validation_games"]
     run = Run(tmp_path / "run", tmp_path / "data", ("train.max_steps=1", "model.layers=1")).train()
-    scored = cm6("eval", run.path, "--games", pgn, "--test", "--json")["games"]["games_scored"]
-    assert scored == len(untouched) + sum(game <= COPIES for game in untouched)
+    scored = cm6("eval", run.path, "--games", pgn, "--test", "--json")["games"]
+    assert any(game <= COPIES for game in untouched)
+    assert (scored["games_scored"], scored["skipped"]["duplicate"]) == (len(untouched), COPIES)
 
 
 @pytest.mark.parametrize("form", ["pgn", "gz", "zip", "many files"])

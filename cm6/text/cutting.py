@@ -55,4 +55,6 @@ class Cutting:
         fields = {"origin_files": files, "seed": self.seed, "shuffle": self.order, "stride": stride}
         seal(folder, rows, entries_for(len(ids), ids.take), sealed, self.passes, **fields)
         pass_audit(folder)
-        return {name: value for name, value in sealed.items() if name not in more} | note_overlap(folder)
+        covered = self.block_size + 1 + (len(ids) - 1) * min(self.stride, self.block_size + 1)
+        left = {} if rows.extras else {"tokens_in_no_window": report["tokens"] - covered}
+        return {name: value for name, value in sealed.items() if name not in more} | left | note_overlap(folder)

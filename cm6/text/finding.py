@@ -148,7 +148,8 @@ def _gathered(curriculum: Curriculum, found: Iterable[Matches]) -> Found:
             for ids, change in zip(matches.states(), (1, -1), strict=True):
                 np.add.at(edges, ids, np.int32(change))
     states, report = np.flatnonzero(edges.cumsum(dtype=np.int32)), {"occurrences": counts, "places": places}
-    return Found(states, report, _render_places(counts, places), "No step shows it.")
+    why = ": it lies after the last whole window, or between two" if counts["training"] and not len(states) else ""
+    return Found(states, report, _render_places(counts, places), f"No step shows it{why}.")
 
 
 def _render_places(counts: dict[str, int], places: list[dict[str, Any]]) -> str:

@@ -119,6 +119,18 @@ def test_what_no_step_fed_is_told_apart(cm6, text_run, reference):
         assert "cm6 prepare text" in cm6("trace", reference.path, flag, "a", status=2)
 
 
+@pytest.mark.parametrize("stride", [3, 7, 8, 11])
+def test_the_tokens_in_no_window_are_counted_and_a_trace_of_them_says_why(tmp_path, stride):
+    (tmp_path / "a.jsonl").write_text(jsonl([{"text": " ".join("k" * 21) + " z"}]))
+    tokenizer = saved_tokenizer(tmp_path, "bytes")
+    report = prepare_text([tmp_path / "a.jsonl"], tmp_path / "data", tokenizer, 7, validation_share=0, stride=stride)
+    curriculum = open_curriculum(tmp_path / "data")
+    left = [token for token in range(report["tokens"]) if not windows_with(curriculum, {token})]
+    assert report["tokens_in_no_window"] == len(left)
+    found = finding.trace_text(SimpleNamespace(curriculum=curriculum), "z")
+    assert ("last whole window" in found.nothing) == (report["tokens"] - 2 in left)
+
+
 def test_a_mix_is_traced_through_its_parts_and_passes(cm6, corpus, tmp_path):
     prepare_text([corpus.parent / "a.jsonl"], other := tmp_path / "other", corpus / "tokenizer.json", 16, stride=40)
     (tmp_path / "mix.yaml").write_text(f"stages:\n- parts:\n    {other}: {{passes: 1}}\n    {corpus}: {{passes: 2}}\n")

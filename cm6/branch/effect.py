@@ -133,6 +133,8 @@ def judged(changed: Sequence[dict[str, Any]], lists: Sequence[Any]) -> dict[str,
 
 def render_effect(report: dict[str, Any]) -> Page:
     runs, sets = (report, *report["placebos"]), {name: title for name, title in _SETS.items() if report[name]}
+    if not report["placebos"]:  # Its own states are the branch's.
+        sets.pop("own", None)
     header = [
         f"{title} ({report[name]['states']:,}, loss {report[name]['loss_before']:.4f})" for name, title in sets.items()
     ]

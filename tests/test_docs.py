@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import subprocess
 import sys
 from unittest.mock import Mock
 
@@ -52,6 +53,13 @@ def test_the_ported_loop_and_trainer_script_do_what_the_originals_do(tmp_path, m
 
 def test_the_readme_shows_the_example_that_is_tested():
     assert f"```python\n{(CHECKOUT / 'examples/digits.py').read_text()}```" in PAGES[0].read_text()
+
+
+def test_the_blame_example_finds_most_wrong_labels_and_does_better_without_them(tmp_path):
+    said = subprocess.check_output([sys.executable, CHECKOUT / "examples/blame.py"], cwd=tmp_path, text=True)
+    assert int(re.search(r"(\d+) are flipped", said)[1]) >= 45  # Chance would find 3.
+    with_all, without = map(float, re.findall(r": loss ([\d.]+)", said))
+    assert without < 0.7 * with_all
 
 
 def test_the_rows_example_makes_a_curriculum(cm6, tmp_path, monkeypatch):

@@ -20,6 +20,7 @@ from benchmarks.warm import WarmJob
 from cm6 import Run, UserError, fit
 from cm6.config.loading import config_text, load_config
 from cm6.data.opening import open_curriculum
+from cm6.data.withheld import named_parts
 from cm6.store.checkpoint import read_checkpoint
 from cm6.store.folder import RunFolder
 from cm6.train.training import Training
@@ -140,7 +141,8 @@ def test_what_is_still_to_come_is_no_exposure_and_has_empty_cells(arrays, tmp_pa
     run = fit(tasks.Plain, arrays, tmp_path, SETTINGS | {"train.max_steps": 7, "run.stop_after_step": 1})
     assert len(run.exposures()["loss"]) == 16
     state = open_curriculum(arrays).schedule["record"][140]
-    assert cm6("trace", run.path, "--csv", "--state", state).splitlines()[3].startswith(f",,{state},2,,ids-")
+    (name,) = named_parts(open_curriculum(arrays))
+    assert cm6("trace", run.path, "--csv", "--state", state).splitlines()[3] == f",,{state},2,,{name}"
     assert "Say what to trace" in cm6("trace", run.path, status=2)
 
 

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from cm6.errors import RunFailure, UserError
     from cm6.task import Losses, Task, cross_entropy
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = ["Losses", "Run", "RunFailure", "Task", "UserError", "cross_entropy", "fit", "prepare_arrays"]
 
 _HOMES = {

@@ -3,7 +3,7 @@
     python tests/released/freeze.py COMMIT
 
 writes COMMIT.tar.xz beside this file. An archive that is in git is never written again. This file imports cm6 only
-in the process that has the release on its path, and uses nothing of it but its two command lines.
+in the process that has the release on its path, and uses nothing of it but its two command lines and `fit`.
 """
 
 import contextlib
@@ -37,10 +37,11 @@ class Release:
     exports: dict  # the arguments of `cm6 export`, by folder
     questions: tuple  # commands of the manual, whose answers are kept
     branches: dict = field(default_factory=dict)  # runs that `cm6 branch` begins, with these arguments
+    fits: tuple = ()  # the calls in scripts.py. Their runs lie in fits/
 
     def training_arguments(self, name, folder):
         config, data, settings = self.runs[name]
-        shape = "" if config in (None, "hf") else SHAPE
+        shape = "" if config in (None, "hf", "chat") else SHAPE
         overrides = [f"--set={setting}" for setting in f"{shape} {SMALL} {settings}".split()]
         return [*(["--config", config] if config else []), f"--data=data/{data}", f"--run-dir={folder}", *overrides]
 
@@ -128,7 +129,44 @@ SECOND = Release(
     ),
 )
 
-RELEASES = {release.commit: release for release in (FIRST, SECOND)}
+_CHAT = "--tokenizer in/llama --block-size 48 --validation-share 0.2 --passes 3"
+_LLAMA = "model.options.name=in/llama train.lr=0.01"
+_SHARD = "train.shard=true train.lanes=4 train.micro_batch=2"
+
+THIRD = Release(
+    "95b7253",
+    curricula={
+        "chess": f"{_CHESS} --validation-states 20 --layout v2",
+        "arrays": "prepare arrays in/arrays.npz --validation in/held-out.npz --passes 2",
+        "chat": f"prepare chat in/chats.jsonl {_CHAT}",
+        "separate": f"prepare text in/documents.jsonl --separate {_CHAT}",
+    },
+    runs={
+        "lora": ("chat", "chat", f"{_LLAMA} train.precision=fp32"),
+        "sharded": ("hf", "chat", f"{_LLAMA} {_SHARD} train.precision=bf16"),
+        "sharded-lora": ("chat", "chat", f"{_LLAMA} {_SHARD} train.precision=bf16"),
+        "sharded-sound": (None, "arrays", f"{_SHARD} model.kind=in/tasks.py:Sound"),
+        "sliding": ("hf", "separate", "model.options.name=in/mistral train.precision=fp32"),
+        "value": ("chess", "chess", "train.precision=fp32 train.compile=false model.value_weight=0.5"),
+    },
+    fits=("items", "batched", "arrays"),
+    exports={
+        "export-merged": "finished/lora --format hf",
+        "export-adapter": "finished/lora --format hf --adapter",
+        "export-sharded": "finished/sharded --format hf",
+        "export-sound": "finished/sharded-sound",
+        "export-items": "fits/finished/items",
+    },
+    questions=(
+        "inspect fits/paused/items",
+        "trace fits/finished/batched --state 7",
+        "trace finished/lora --text buckle --data data/chat",
+        "eval finished/lora --documents in/chats.jsonl --data data/chat",
+        "sample finished/lora --chat --prompt one --tokens 6 --temperature 0 --data data/chat",
+    ),
+)
+
+RELEASES = {release.commit: release for release in (FIRST, SECOND, THIRD)}
 
 
 def check_out(commit, folder):
@@ -190,6 +228,30 @@ def _write_later_inputs():
     tokenizer.save("in/gpt2/tokenizer.json")
 
 
+def _write_chat_inputs():
+    import torch
+    import transformers
+
+    template = (
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
+        "{% if add_generation_prompt %}assistant: {% endif %}"
+    )
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_file="in/gpt2/tokenizer.json", eos_token="<|endoftext|>", chat_template=template
+    )
+    sizes = {"hidden_size": 8, "intermediate_size": 16, "num_hidden_layers": 2, "vocab_size": 300}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1, "bos_token_id": None, "eos_token_id": 0}
+    for family, more in (("llama", {"tie_word_embeddings": True}), ("mistral", {"sliding_window": 4})):
+        torch.manual_seed(0)
+        config = transformers.AutoConfig.for_model(family, **sizes, **more)
+        transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(f"in/{family}")
+        tokenizer.save_pretrained(f"in/{family}")
+    words = Path("in/rhyme.txt").read_text().split()
+    pairs = ((words[start : start + 2 + start % 3], words[start + 5 : start + 7 + start % 2]) for start in range(30))
+    chats = [{"prompt": " ".join(prompt), "completion": " ".join(answer)} for prompt, answer in pairs]
+    Path("in/chats.jsonl").write_text("".join(json.dumps(chat) + "\n" for chat in chats))
+
+
 def _states_in(curriculum):
     """In the order of its schedule."""
     return [state for state, _, _ in struct.iter_unpack("<QBH", Path(curriculum, "schedule.bin").read_bytes())]
@@ -210,6 +272,8 @@ def _write_data(release, command):
         arrays = dict(np.load("in/arrays.npz"))
         arrays["late"][_states_in("in/order")[21]] = True
         np.savez("in/arrays.npz", **arrays)
+    if release is THIRD:
+        _write_chat_inputs()
     for name, words in release.curricula.items():
         command(*words.split(), f"--out=data/{name}")
     if release.branches:  # A few entries, and the whole of step 6.
@@ -230,6 +294,11 @@ def _write_here(release, source):
                 command("branch", *release.branches[name].split(), f"--out={folder}")
             _call(cm6.train.main, *release.training_arguments(name, folder), *more)
         assert json.loads(Path("paused", name, "status.json").read_text())["state"] == "paused"
+    for name in release.fits:
+        from scripts import fit  # It lies beside this file.
+
+        fit(name, f"fits/finished/{name}")
+        fit(name, f"fits/paused/{name}", {"run.stop_after_step": PAUSE})
     if not whole:
         return
     for folder, arguments in release.exports.items():

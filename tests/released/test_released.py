@@ -23,8 +23,8 @@ from cm6.train.team import Team
 from cm6.verify.chain import render_verification, verify
 from tests.harness import contents
 from tests.mix.parts import by_passes, mixed, schedule
-from tests.released import tasks
-from tests.released.freeze import FIRST, PAUSE, RELEASES, SECOND, check_out, write_with
+from tests.released import scripts, tasks
+from tests.released.freeze import FIRST, PAUSE, RELEASES, SECOND, THIRD, check_out, write_with
 
 CORRECTED = {"weighted": "weights", "contrastive": "filler rows", "spare": "unused parameters"}
 FAULTY = {*CORRECTED, "late"}
@@ -137,7 +137,7 @@ def test_a_command_answers_as_it_did(stored, cm6, monkeypatch, release, name):
     now, then = cm6(*name.split(), "--json"), json.loads(Path("answers.json").read_text())[name]
     if name.startswith("trace finished/tiny --games") and then["games_trained"] == 10:
         then["games_trained"] = 11  # It knew a game only by a move past the opening that had been fed.
-    assert_says_as_much(now, as_answered_today(then, of_chess))
+    assert_says_as_much(now, then if release is THIRD else as_answered_today(then, of_chess))
 
 
 @each(lambda release: release.curricula, lambda name: name != "twice")
@@ -203,6 +203,16 @@ def test_a_stored_runs_config_gives_the_bytes_that_it_gave(written_here, enter, 
     assert now.read_results() == results
 
 
+@pytest.mark.parametrize("name", THIRD.fits)
+def test_the_script_that_started_a_run_on_a_dataset_carries_it_on_to_the_same_bytes(written_here, enter, name):
+    enter(written_here(THIRD))
+    before = contents(Path("fits/finished", name))
+    resumed, ended = (scripts.fit(name, f"fits/{folder}/{name}") for folder in ("paused", "finished"))
+    assert outcome(RunFolder(resumed.path)) == outcome(RunFolder(ended.path))
+    assert contents(ended.path) == before
+    assert [run.verify(full=True)["status"] for run in (resumed, ended)] == ["PASS", "PASS"]
+
+
 @pytest.mark.parametrize("name", CORRECTED)
 def test_a_run_that_met_a_corrected_fault_names_it_and_goes_on_only_as_inexact(written_here, enter, cm6, name):
     enter(written_here(SECOND))
@@ -252,7 +262,8 @@ def test_a_stored_export_verifies_and_is_written_again_alike(stored, enter, cm6,
     run, *flags = release.exports[name].split()
     assert verify(Path(run), export=Path(name))["first_broken"] is None
     cm6("export", run, *flags, "--out=again")
-    assert Path("again/model.safetensors").read_bytes() == Path(name, "model.safetensors").read_bytes()
+    (weights,) = Path(name).glob("*.safetensors")
+    assert Path("again", weights.name).read_bytes() == weights.read_bytes()
     assert flags or contents(Path("again")) == contents(Path(name))  # transformers writes its own version.
 
 

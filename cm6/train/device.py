@@ -20,6 +20,7 @@ from cm6.files import sha256_file
 from cm6.store.identity import describe, differences
 from cm6.task import Task
 from cm6.torch_private import kept_compiler_flags
+from cm6.train.gpus import choose_device
 from cm6.train.randomness import kept_randomness
 from cm6.train.team import Team
 
@@ -92,11 +93,9 @@ def set_up_hardware(wanted: str, precision: str, threads: int, team: Team) -> Ha
     torch.backends.mha.set_fastpath_enabled(False)  # In eval mode, it would overlook a CPU's autocast and fail.
     deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
-    if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
-        return Hardware(torch.device("cpu"), precision == "bf16" or (precision == "auto" and bool(_cpu_bf16())), "gloo")
-    if not torch.cuda.is_available():
-        raise UserError("run.device is cuda, but torch sees no GPU. Ask for one, or set run.device=cpu.")
-    device = torch.device("cuda", team.local_rank % torch.cuda.device_count())
+    device = choose_device(wanted, team.local_rank, "run.device")
+    if device.type == "cpu":
+        return Hardware(device, precision == "bf16" or (precision == "auto" and bool(_cpu_bf16())), "gloo")
     torch.cuda.set_device(device)
     bf16 = precision == "bf16" or (precision == "auto" and torch.cuda.is_bf16_supported(including_emulation=False))
     # NCCL refuses two processes on one GPU.

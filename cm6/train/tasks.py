@@ -26,6 +26,7 @@ from cm6.store.folder import RunFolder, home_of
 from cm6.store.record import find_curriculum, past_of
 from cm6.store.weights import Weights, load_weights
 from cm6.task import BUILDING, CLASS_DIMS, Building, Task, ties
+from cm6.train.gpus import choose_device
 from cm6.train.randomness import CPU, Purpose, drawing_from, kept_randomness, seeded_state
 from cm6.train.shards import sharded_like
 
@@ -176,11 +177,9 @@ class Trained:
     def curriculum(self) -> Curriculum:
         return find_curriculum(self.model, self.weights.identity, self.data)
 
-    @property
+    @cached_property
     def place(self) -> torch.device:
-        if self.device == "cuda" and not torch.cuda.is_available():
-            raise UserError("--device is cuda, but torch sees no GPU. Ask for one, or use --device cpu.")
-        return torch.device("cuda" if self.device != "cpu" and torch.cuda.is_available() else "cpu")
+        return choose_device(self.device)
 
     def built(self) -> Task:
         """In eval mode and for fp32, on the device."""

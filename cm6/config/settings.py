@@ -27,7 +27,8 @@ def _check_deadline(text: str) -> str:
 
 
 def _check_kind(text: str) -> str:
-    if text not in builtin.TASKS and not re.fullmatch(r"(.+\.py|\w[\w.]*):\w[\w.]*", text):
+    """A run's identity names a script by its stem, so a module may have any name that a file may."""
+    if text not in builtin.TASKS and not re.fullmatch(r"(.+\.py|[^/]+):\w[\w.]*", text):
         raise ValueError(f"expected {', '.join(builtin.TASKS)}, package.module:Class or file.py:Class")
     return text
 

@@ -21,6 +21,7 @@ from cm6.errors import UserError
 from cm6.task import overrides
 from cm6.torch_private import compile_untimed
 from cm6.train.batches import moved
+from cm6.train.flags import kept_flags
 from cm6.train.prefetch import Batch
 from cm6.train.randomness import Purpose, drawing_from, seeded_state
 from cm6.train.scorer import Scored, Scorer
@@ -176,7 +177,8 @@ class Twin:
 @contextmanager
 def _plain_kernels() -> Iterator[None]:
     """Fused attention and cuDNN's RNNs have no second derivative."""
-    with sdpa_kernel(SDPBackend.MATH), torch.backends.cudnn.flags(enabled=False):
+    with sdpa_kernel(SDPBackend.MATH), kept_flags(["torch.backends.cudnn.enabled"]):
+        torch.backends.cudnn.enabled = False  # cudnn.flags would reset the precisions, or fail on reading them.
         yield
 
 

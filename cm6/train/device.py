@@ -12,7 +12,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch.utils import deterministic
 
 import cm6
 from cm6.errors import UserError, as_mistakes
@@ -20,6 +19,7 @@ from cm6.files import sha256_file
 from cm6.store.identity import describe, differences
 from cm6.task import Task
 from cm6.torch_private import kept_compiler_flags
+from cm6.train.flags import PINNED, kept_flags, read_flags, set_flags
 from cm6.train.gpus import choose_device
 from cm6.train.randomness import kept_randomness
 from cm6.train.team import Team
@@ -66,16 +66,16 @@ def in_a_callers_process(device: str = "auto") -> Iterator[None]:
     """Leave the random state and the flags as they were, for a caller whose program goes on."""
     if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
         raise UserError("Under autocast, cm6 would go on using the first weights. Set train.precision instead.")
+    if (default := torch.get_default_device()).type != "cpu":
+        raise UserError(
+            f"torch's default device is {default}, and cm6 builds a task on the CPU and then moves it. Leave out "
+            "torch.set_default_device, and in forward make new tensors on the batch's device."
+        )
     gpus = device != "cpu" and torch.cuda.is_available()
-    with ExitStack() as undo, as_mistakes(), kept_randomness(gpus), torch.enable_grad():
+    with ExitStack() as undo, as_mistakes(), kept_randomness(gpus), torch.inference_mode(False), torch.enable_grad():
         undo.callback(gc.collect)  # Frees the process group, on which a later fork, as for a DataLoader, could hang.
         undo.enter_context(kept_compiler_flags())
-        strict = torch.are_deterministic_algorithms_enabled()
-        warn = torch.is_deterministic_algorithms_warn_only_enabled()
-        undo.callback(torch.use_deterministic_algorithms, strict, warn_only=warn)
-        undo.callback(setattr, deterministic, "fill_uninitialized_memory", deterministic.fill_uninitialized_memory)  # type: ignore[attr-defined]
-        undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
-        undo.callback(torch.set_num_threads, torch.get_num_threads())
+        undo.enter_context(kept_flags())
         undo.callback(os.environ.update, {name: value for name, value in os.environ.items() if name == _WORKSPACE})
         if torch.cuda.is_initialized():
             undo.callback(torch.cuda.set_device, torch.cuda.current_device())
@@ -89,9 +89,7 @@ def set_up_hardware(wanted: str, precision: str, threads: int, team: Team) -> Ha
     # torch 2.11 would parse it at every matrix product.
     os.environ.pop(_WORKSPACE, None)
     torch.set_num_threads(threads)
-    torch.use_deterministic_algorithms(True)
-    torch.backends.mha.set_fastpath_enabled(False)  # In eval mode, it would overlook a CPU's autocast and fail.
-    deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    set_flags(PINNED)
 
     device = choose_device(wanted, team.local_rank, "run.device")
     if device.type == "cpu":
@@ -105,7 +103,7 @@ def set_up_hardware(wanted: str, precision: str, threads: int, team: Team) -> Ha
 def circumstances(task: Task) -> dict[str, str]:
     """The usual suspects. No list could be complete, which is why the step itself is measured."""
     found = {name: value for name, value in os.environ.items() if _VARIABLES.fullmatch(name)}
-    found |= {"NumPy": np.__version__, "the precision of fp32 products": torch.get_float32_matmul_precision()}
+    found |= {"NumPy": np.__version__} | {name: str(value) for name, value in read_flags().items()}
     classes = {one for module in task.modules() for one in type(module).__mro__}
     homes = {one.__module__ for one in classes if not one.__module__.startswith("torch.")}
     for file in filter(None, (getattr(sys.modules.get(home), "__file__", None) for home in sorted(homes))):
@@ -118,7 +116,11 @@ def known_differences(
     there: dict[str, str], then: dict[str, str] | None, here: dict[str, str], now: dict[str, str]
 ) -> str:
     """Between two environments, each with its circumstances. It is a sentence without its full stop."""
-    changes = differences(there, here) | differences(then or now, now)
+    then = then or now
+    unmatched = {name for name in then.keys() ^ now.keys() if name.startswith("torch.")}  # Versions have other flags.
+    changes = differences(there, here) | {
+        name: two for name, two in differences(then, now).items() if name not in unmatched
+    }
     if not changes:
         return "Nothing that cm6 notes differs, so look for hidden state, and at the code that the task calls"
     return f"What is known to differ: {describe(changes, 'in the run', 'now', most=8)}"

@@ -20,6 +20,7 @@ from cm6.parallel import fresh_process
 from cm6.task import Task
 from cm6.torch_private import PeakMemory, without_values
 from cm6.train.device import Hardware
+from cm6.train.flags import PINNED, set_flags
 from cm6.train.loader import Loader
 from cm6.train.scorer import Scored, Scorer
 from cm6.train.sharding import units_of
@@ -67,7 +68,7 @@ def _fullest(curriculum: Curriculum, size: int) -> Rows:
 def _attempt(config: Config, hardware: Hardware, processes: int, form: RowFormat, rows: Rows) -> Needs | str:
     logging.disable()  # torch has much to say of tensors without values.
     warnings.simplefilter("ignore")
-    torch.use_deterministic_algorithms(True)  # It bears on the choice of attention's kernel.
+    set_flags(PINNED)  # They bear on the choice of attention's kernel.
     try:
         return _needs(config, hardware, processes, form, Loader(form, hardware.device).batch(rows))
     except Exception as error:  # A task may need its values for anything.

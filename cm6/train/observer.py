@@ -18,6 +18,7 @@ from cm6.store.folder import RunFolder
 from cm6.store.losses import fit_losses, mean_over_steps, write_losses
 from cm6.tables import measure_text, rate_text
 from cm6.task import overrides
+from cm6.train.flags import shortened_fp32
 from cm6.train.pace import Pace, peak_flops
 from cm6.train.training import Training
 from cm6.train.votes import local_time
@@ -166,7 +167,9 @@ def _precision(training: Training) -> str:
     if training.setup.hardware.bf16:
         return "bf16"
     types = dict.fromkeys(weight.dtype for weight in training.learner.update.parameters)
-    return " and ".join(_TYPES.get(dtype, str(dtype).removeprefix("torch.")) for dtype in types)
+    shortened = shortened_fp32(training.learner.task, training.learner.device) if torch.float32 in types else {}
+    names = " and ".join(_TYPES.get(dtype, str(dtype).removeprefix("torch.")) for dtype in types)
+    return names + "".join(f", with {short} for {' and '.join(kinds)}" for short, kinds in shortened.items())
 
 
 class Progress:

@@ -26,9 +26,13 @@ from cm6.store.folder import RunFolder, home_of
 from cm6.store.record import find_curriculum, past_of
 from cm6.store.weights import Weights, load_weights
 from cm6.task import BUILDING, CLASS_DIMS, Building, Task, ties
+from cm6.train.flags import PINNED, WITHOUT_A_COMPILER, Values, kept_flags, read_flags, set_flags
 from cm6.train.gpus import choose_device
 from cm6.train.randomness import CPU, Purpose, drawing_from, kept_randomness, seeded_state
 from cm6.train.shards import sharded_like
+
+# The flags that each one set as it was imported. A caller gets its own flags back, and no module is imported twice.
+_FLAGS_OF_MODULES: dict[str, Values] = {}
 
 
 class TaskError(Exception):
@@ -48,9 +52,11 @@ def find_task(kind: str) -> type[Task]:
     place, _, name = builtin.TASKS.get(kind, kind).rpartition(":")
     if not place:
         raise UserError(f"{kind} names no class. Write FILE.py:Class or package.module:Class.")
+    if "." in place and Path(f"{place}.py").is_file():  # An export has only the stem of a name like train.v2.py.
+        place += ".py"
     if place.endswith(".py") and not Path(place).is_file():
         raise UserError(f"model.kind: there is no file {place}. A relative path starts at the working folder.")
-    with in_users_code():
+    with in_users_code(), kept_flags(PINNED):
         found: Any = _import_file(Path(place)) if place.endswith(".py") else _import_module(place)
     for part in name.split("."):
         if (found := getattr(found, part, None)) is None:
@@ -92,14 +98,20 @@ def _import_file(path: Path) -> ModuleType:
 
 
 def _import_module(name: str) -> ModuleType:
+    if name.startswith("."):
+        raise UserError(f"model.kind: there is no module {name}. Give its full name, or FILE.py:Class.")
     if importlib.util.find_spec(name.partition(".")[0]) is None:
         _search(Path.cwd())  # Only then: it may be a stranger's, and torch imports optional packages wherever they are.
+    before = read_flags()
     try:
-        return importlib.import_module(name)
+        module = importlib.import_module(name)
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):
             raise  # It is there, and lacks something itself.
         raise UserError(f"model.kind: there is no module {error.name}. Install it, or give FILE.py:Class.") from error
+    changed = {flag: value for flag, value in read_flags().items() if value != before[flag]}
+    set_flags(_FLAGS_OF_MODULES.setdefault(name, changed))
+    return module
 
 
 def _search(folder: Path) -> None:
@@ -115,7 +127,7 @@ def build_task(
         raise UserError(f"model.kind: {settings.kind} takes a curriculum. For a dataset, give a task of your own.")
     options, data = settings.task_options(), Length(rows.length) if rows.length else rows
     state = seeded_state(seed, (Purpose.BUILD, 0), CPU) | {"torch": torch.Generator().manual_seed(seed).get_state()}
-    with kept_randomness():
+    with kept_randomness(), kept_flags(PINNED):
         task = task or find_task(settings.kind)
         _check_options(task, options)
         CLASS_DIMS.clear()
@@ -198,6 +210,8 @@ class Trained:
             if not (most := getattr(model, "loops", None)):
                 raise UserError("--loops is for a model that was trained with model.loops, and this one was not.")
             task.get_submodule("trunk").budget = whole("--loops", self.loops, most, least=1)  # type: ignore[assignment]
+        if self.place.type == "cuda":
+            set_flags(WITHOUT_A_COMPILER)
         return task.eval().to(self.place)
 
     def at_each_checkpoint(self) -> Iterator[Self]:

@@ -41,7 +41,7 @@ class Reader:
     empty: int = 0  # so many were left out for having no text, or no answer
 
     def __iter__(self) -> Iterator[Document]:
-        wanted = {self.field, self.id_field or "id", *self.pair, *(FIELDS if self.chat != "never" else ())}
+        wanted = frozenset({self.field, self.id_field or "id", *self.pair, *(FIELDS if self.chat != "never" else ())})
         for index in self.files:
             if kind_of(path := self.files.paths[index]) != "text":
                 yield from filter(None, (self._document(index, *one) for one in self.files.records(index, wanted)))

@@ -3,31 +3,34 @@
 import csv
 import itertools
 import json
+import math
 import os
 import re
-from collections.abc import Collection, Iterator, Sequence
-from functools import partial
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
-from cm6.errors import UserError, needing_extra
+from cm6.errors import UserError
 from cm6.reading import DECOMPRESSORS, Inputs, content_suffix, opened
 from cm6.tables import printable
-
-with needing_extra("text"):
-    import pyarrow
-    import pyarrow.parquet
+from cm6.text import arrow
+from cm6.text.splits import Split, says_held_out, splits_of
 
 MAX_LINE, MAX_JSON = 100_000_000, 1_000_000_000  # characters: of a line, and of a file that is one JSON value
+MAX_COLUMNS = 16_384  # as a spreadsheet has
+UNREAD = ...  # the value of a column that wasn't asked for, in a file that is stored by columns
 
-_KINDS = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".parquet": "arrow", ".arrow": "arrow"}
+_KINDS = dict.fromkeys((".jsonl", ".ndjson", ".json"), "json")
+_KINDS |= dict.fromkeys((".parquet", ".arrow", ".feather"), "arrow")
 _KINDS |= {".txt": "text", ".md": "text", ".csv": "table", ".tsv": "table"}
 _ABOUT_THE_FOLDER = ("readme", "license", "licence", "dataset_info", "dataset_infos", "dataset_dict")
 _BESIDE_ARROW = re.compile(r"state\.json|cache-\w+\.arrow")
-_SPLIT = re.compile(r"(?<![a-z])(?:(train(?:ing)?)|(val(?:id(?:ation)?)?|dev)|(test|eval))(?![a-z])")
-_TRAIN, _VALIDATION, _TEST = 1, 2, 3  # its groups
+_SEPARATOR_LINE = re.compile(r'"?sep=([^"\n])"?[,;\s]*', re.IGNORECASE)  # It tells Excel the separator.
+_GAPS = ("NaN", "nan")  # A table has no types, so these cells are the number.
 _PART = 1 << 20  # characters of a text file that are read at once
 _ROWS = 64
 
@@ -46,17 +49,23 @@ class Files:
                 f"{wrong[0]} is no file that ends in {', '.join(_KINDS)}, with or without {', '.join(DECOMPRESSORS)} "
                 "after that. Rename or convert it."
             )
-        in_folders = [{path: found[path] for path in found if one in path.parents} for one in sources]
-        aside = {path for files in in_folders for path in _about_the_others(files)}
-        split = {path: one for files in in_folders if splits for path, one in _splits(files, aside).items()}
-        self.paths = [path for path in found if path not in aside and split.get(path) != _TEST]
+        in_folders = {one: [path for path in found if one in path.parents] for one in sources}
+        aside = {path for files in in_folders.values() for path in _about_the_others(files)}
+        split: dict[Path, Split] = {}
+        for folder, files in in_folders.items() if splits else ():
+            split |= splits_of(folder, [path for path in files if path not in aside])
+        self.paths = [path for path in found if path not in aside and split.get(path) != Split.TESTING]
         self.passed_over = inputs.passed_over + [found[path] for path in sorted(set(found) - set(self.paths))]
-        self.held_out = {index for index, path in enumerate(self.paths) if split.get(path) == _VALIDATION}
+        self.held_out = {index for index, path in enumerate(self.paths) if split.get(path) == Split.VALIDATION}
         self.names = [found[path] for path in self.paths]
         if len(set(self.names)) < len(self.names):
             real = [path.resolve() for path in self.paths]
             top = os.path.commonpath(real)
             self.names = [printable(str(path.relative_to(top))) for path in real]
+        # The indexes of files that are trained though a name says otherwise, as when the user has named them.
+        given = {path: f"{folder.name}/" for folder, files in in_folders.items() if sources[1:] for path in files}
+        names = {index: given.get(path, "") + found[path] for index, path in enumerate(self.paths) if path not in split}
+        self.doubtful = {index for index, name in names.items() if splits and says_held_out(name)}
 
     def __iter__(self) -> Iterator[int]:
         """Their indexes, those of validation first."""
@@ -82,12 +91,22 @@ class Files:
                 yield _checked(part, path, line)
                 line += part.count("\n")
 
-    def records(self, index: int, wanted: Collection[str]) -> Iterator[Record]:
-        """Of Parquet, only the `wanted` columns are read. The others are None."""
+    def records(self, index: int, wanted: frozenset[str], sensed: frozenset[str] = frozenset()) -> Iterator[Record]:
+        """A field in `wanted` or `sensed` is found in any letter case, and NaN is None.
+
+        Of a file that is stored by columns, only those `wanted` are read. One that is `sensed` is True or None.
+        """
         path = self.paths[index]
         if kind_of(path) == "arrow":
-            return self._rows(path, wanted)
-        return _table(path, self._lines(path)) if kind_of(path) == "table" else _json(path, self._lines(path))
+            records = self._rows(path, wanted, sensed)
+        else:
+            records = (_table if kind_of(path) == "table" else _json)(path, self._lines(path))
+        known = wanted | sensed
+        for number, fields in records:
+            names = _as_wanted(tuple(fields), known)
+            if len(set(names)) < len(names):
+                _require_distinct(self.where(index, number), names)
+            yield number, {name: without_nan(value) for name, value in zip(names, fields.values(), strict=True)}
 
     def _lines(self, path: Path) -> Iterator[str]:
         with _opened(path) as (text, position):
@@ -98,17 +117,17 @@ class Files:
                     self._reached(position())
                 yield _checked(line, path, number).lstrip("\ufeff")  # Files that were joined have a mark each.
 
-    def _rows(self, path: Path, wanted: Collection[str]) -> Iterator[Record]:
+    def _rows(self, path: Path, wanted: frozenset[str], sensed: frozenset[str]) -> Iterator[Record]:
         try:
-            with pyarrow.OSFile(str(path)) as file:
-                (names, batches), done = _batches(file, path, wanted), 0
-                for batch in batches:
-                    for start in range(0, len(batch), _ROWS):
-                        rows = _in_python(batch.slice(start, _ROWS), wanted)
-                        yield from enumerate((dict.fromkeys(names) | row for row in rows), done + start + 1)
-                    done += len(batch)
-                    self._reached(file.tell())
-        except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
+            with (table := arrow.Table(path)).file as file:
+                names = dict(zip(table.names, _as_wanted(tuple(table.names), wanted | sensed), strict=True))
+                _require_distinct(path, [name for name in table.names if names[name] in wanted | sensed])
+                columns = ([name for name in names if names[name] in some] for some in (wanted, sensed - wanted))
+                for number, row in enumerate(table.rows(*columns), 1):
+                    if number % _ROWS == 0:
+                        self._reached(file.tell())
+                    yield number, dict.fromkeys(names, UNREAD) | row
+        except arrow.DAMAGE as error:
             form = path.suffix[1:].capitalize()
             raise UserError(f"{path} can't be read as {form}: {printable(str(error)):.200} Fetch it again.") from error
 
@@ -119,7 +138,7 @@ def kind_of(path: Path) -> str | None:
     return _KINDS.get(path.suffix.lower()) if kind == "arrow" else kind
 
 
-def _about_the_others(files: Collection[Path]) -> list[Path]:
+def _about_the_others(files: Sequence[Path]) -> list[Path]:
     """Of a folder's files: a table beside other kinds, and what the library `datasets` keeps beside its own."""
     has_others, has_arrow = (any(map(test, files)) for test in (_is_no_table, lambda path: path.suffix == ".arrow"))
     tables = [path for path in files if has_others and not _is_no_table(path)]
@@ -130,11 +149,24 @@ def _is_no_table(path: Path) -> bool:
     return kind_of(path) != "table"
 
 
-def _splits(files: dict[Path, str], aside: Collection[Path]) -> dict[Path, int | None]:
-    """Only if most are named for one, since a story may well be called the-last-train.txt."""
-    found = {path: _SPLIT.search(name.lower()) for path, name in files.items() if path not in aside}
-    named = {path: match.lastindex for path, match in found.items() if match}
-    return named if _TRAIN in named.values() and 2 * len(named) > len(found) else {}
+def without_nan(value: Any) -> Any:
+    """pandas writes a gap as NaN."""
+    return None if isinstance(value, float) and math.isnan(value) else value
+
+
+@lru_cache(64)
+def _as_wanted(names: tuple[str, ...], wanted: frozenset[str]) -> list[str]:
+    """
+    >>> _as_wanted(("TEXT", "id", "ID", "Url"), frozenset({"text", "id"}))
+    ['text', 'id', 'ID', 'Url']
+    """
+    missing = {name.casefold(): name for name in sorted(wanted.difference(names))}
+    return [name if name in wanted else missing.get(name.strip().casefold(), name) for name in names]
+
+
+def _require_distinct(where: Path | str, names: Sequence[str]) -> None:
+    if twice := [name for name, count in Counter(names).items() if name and count > 1]:
+        raise UserError(f"{where} has two fields named {twice[0]!r:.60}. Rename one.")
 
 
 def _checked(text: str, path: Path, line: int) -> str:
@@ -174,13 +206,16 @@ def _joined(path: Path, first: str, others: Iterator[str]) -> str:
     return "".join(lines)
 
 
+def mended(value: Any, source: str) -> Any:
+    """Half of a surrogate pair, as a text that was cut short has, becomes U+FFFD. The value is parsed from `source`."""
+    if not re.search(r"\\u[dD][89a-fA-F]", source):
+        return value
+    return json.loads(re.sub("[\ud800-\udfff]", "\ufffd", json.dumps(value, ensure_ascii=False)))
+
+
 def _parsed(text: str, path: Path, number: int) -> Any:
-    """Half of a surrogate pair, as a text that was cut short has, becomes U+FFFD."""
     try:
-        value = json.loads(text)
-        if not re.search(r"\\u[dD][89a-fA-F]", text):
-            return value
-        return json.loads(re.sub("[\ud800-\udfff]", "\ufffd", json.dumps(value, ensure_ascii=False)))
+        return mended(json.loads(text), text)
     except json.JSONDecodeError as error:
         where, cause = f"{path}, line {number + error.lineno - 1}", f"{error.msg}, column {error.colno}"
         raise UserError(f"{where} is not JSON ({cause}). Give one object on each line, or one array.") from error
@@ -190,47 +225,31 @@ def _parsed(text: str, path: Path, number: int) -> Any:
 
 def _table(path: Path, lines: Iterator[str]) -> Iterator[Record]:
     csv.field_size_limit(MAX_LINE)
-    header = next((line for line in lines if line.strip()), "")
-    signs = "\t" if content_suffix(path) == ".tsv" else ",;\t"  # A spreadsheet's language decides which it writes.
-    delimiter = next((sign for sign in signs if sign in header), signs[0])
-    table = csv.reader(itertools.chain([header], lines), delimiter=delimiter, strict=True)
+    header, delimiter = _header(path, lines)
+    is_spaced = 0 < header.count(delimiter) == header.count(f"{delimiter} ")  # as in `prompt, completion`
+    table = csv.reader(itertools.chain([header], lines), delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     rows, number = (row for row in table if "".join(row).strip()), 0
     try:
         names = [name.strip() for name in next(rows, ())]
-        if twice := [name for name in names if name and names.count(name) > 1]:
-            raise UserError(f"{path} has two columns named {twice[0]!r:.60}. Rename one.")
+        if len(names) > MAX_COLUMNS:
+            raise UserError(f"{path} has {len(names):,} columns, and the most is {MAX_COLUMNS:,}. Give a record a row.")
+        _require_distinct(path, names)
         for number, row in enumerate(rows, 1):
             if len(row) < len(names) or any(row[len(names) :]):
                 raise UserError(
                     f"{path}, row {number} has {len(row)} cells under {len(names)} names, {names!r:.200}. "
                     f"Put the names first, and quotes round a text that has {delimiter!r}."
                 )
-            yield number, dict(zip(names, row, strict=False))
+            yield number, {name: None if cell in _GAPS else cell for name, cell in zip(names, row, strict=False)}
     except csv.Error as error:
         raise UserError(f"{path}, row {number + 1} has a quote out of place ({error}). Save it again.") from error
 
 
-def _batches(file: Any, path: Path, wanted: Collection[str]) -> tuple[list[str], Iterator[Any]]:
-    """With the names of all columns."""
-    if path.suffix.lower() == ".parquet":
-        table = pyarrow.parquet.ParquetFile(file, buffer_size=_PART, pre_buffer=False, page_checksum_verification=True)
-        names = table.schema_arrow.names
-        return names, table.iter_batches(_ROWS, columns=[one for one in names if one in wanted], use_threads=False)
-    stream = pyarrow.ipc.open_stream(file)
-    return stream.schema.names, stream
-
-
-def _in_python(batch: Any, wanted: Collection[str]) -> list[dict[str, Any]]:
-    columns = {name: batch[name] for name in batch.schema.names if name in wanted}
-    times = {name: one.cast("string") for name, one in columns.items() if pyarrow.types.is_temporal(one.type)}
-    values = {name: list(map(_plain, column.to_pylist())) for name, column in (columns | times).items()}
-    return [{name: column[row] for name, column in values.items()} for row in range(len(batch))]
-
-
-def _plain(value: Any) -> Any:
-    """Some programs store text as bytes, and a struct has a null for each key that only other rows have."""
-    if isinstance(value, dict):
-        return {name: _plain(item) for name, item in value.items() if item is not None}
-    if isinstance(value, list):
-        return list(map(_plain, value))
-    return value.decode() if isinstance(value, bytes) else value
+def _header(path: Path, lines: Iterator[str]) -> tuple[str, str]:
+    """The line with the columns' names, and the separator."""
+    filled = (line for line in lines if line.strip())
+    header = next(filled, "")
+    if stated := _SEPARATOR_LINE.fullmatch(header):
+        return next(filled, ""), stated[1]
+    signs = "\t" if content_suffix(path) == ".tsv" else ",;\t"  # A spreadsheet's language decides which it writes.
+    return header, next((sign for sign in signs if sign in header), signs[0])

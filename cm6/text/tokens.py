@@ -20,6 +20,7 @@ from cm6.files import atomic_folder
 from cm6.tables import printable
 from cm6.text import windows
 from cm6.text.cutting import Cutting
+from cm6.text.splits import Split, named_splits
 from cm6.text.token_files import DTYPES, Shard, has_header, open_shard
 from cm6.text.windows import MAX_VOCABULARY
 from cm6.types import Array
@@ -28,7 +29,7 @@ MAX_TEXT_BYTES = 500_000_000
 
 _CHUNK = 1 << 22
 
-_PARTS = {"train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val"}
+_PARTS = {"train": Split.TRAINING, "val": Split.VALIDATION}
 _SUFFIX = re.compile(r"\.(bin|npy)$", re.IGNORECASE)
 _NUMBER = re.compile(r"[0-9]+")
 _NAME_THE_TYPE = f"Give its type with --dtype {'|'.join(DTYPES)}."
@@ -106,7 +107,7 @@ def _read_text(path: Path) -> str:
 
 def read_folder(folder: Path, dtype: str | None, vocabulary: int | None) -> Streams:
     paths = sorted(folder.iterdir())
-    training, validation = ([open_shard(path, dtype) for path in _series(folder, paths, p)] for p in ("train", "val"))
+    training, validation = ([open_shard(path, dtype) for path in _series(folder, paths, p)] for p in _PARTS)
     shards, meta = [*training, *validation], _read_meta(folder / META)
     for shard in shards:
         _check_width(shard)
@@ -118,18 +119,19 @@ def read_folder(folder: Path, dtype: str | None, vocabulary: int | None) -> Stre
     return Streams(_stream(training), _stream(validation), count, meta.alphabet, passed_over)
 
 
-def _part_of(path: Path) -> str | None:
-    parts = {_PARTS[word] for word in re.findall("[a-z]+", path.name.lower()) if word in _PARTS}
-    if len(parts) != 1 or path.name.startswith(".") or path.is_dir():  # macOS leaves a hidden twin beside each file.
-        return None
-    return parts.pop() if _SUFFIX.search(path.name) or (path.is_file() and has_header(path)) else None
+def _is_shard(path: Path) -> bool:
+    if path.name.startswith(".") or path.is_dir():  # macOS leaves a hidden twin beside each file.
+        return False
+    return bool(_SUFFIX.search(path.name)) or (path.is_file() and has_header(path))
 
 
 def _series(folder: Path, paths: Sequence[Path], part: str) -> list[Path]:
     """The shards of one part. Their names may differ only in numbers, or a file of masks would pass for tokens."""
     if (alone := folder / f"{part}.bin").is_file():
         return [alone]
-    found = sorted((path for path in paths if _part_of(path) == part), key=_numbers)
+    candidates = named_splits([path.name for path in paths])
+    splits = named_splits([name for name in candidates if _is_shard(folder / name)])
+    found = sorted((path for path in paths if splits.get(path.name) == {_PARTS[part]}), key=_numbers)
     if not found:
         raise UserError(
             f"{folder} has no {part}.bin, and no shard with a name like data_{part}_000001.bin or .npy. "

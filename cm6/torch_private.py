@@ -1,7 +1,7 @@
 """Every name that cm6 takes from torch although torch makes no promise about it. A test calls each."""
 
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, TypeVar
@@ -113,6 +113,21 @@ def autocast_grouped_products() -> None:
     """Autocast overlooks the product that runs a layer's experts, which would stay in fp32."""
     for device in ("cpu", "cuda"):
         torch.library.register_autocast("aten::_grouped_mm", device, torch.bfloat16)
+
+
+def gather_in_bf16(unit: Any, shards: Collection[Tensor]) -> None:
+    """From now on. FSDP's own policy is for all of a unit's weights, and is fixed before its first pass.
+
+    The unit must be in shards. Each of these weights will be a new object when it is whole.
+    """
+    for weight in unit._get_fsdp_state()._fsdp_param_group.fsdp_params:
+        if weight.sharded_param in shards:
+            weight.param_dtype, weight.all_gather_outputs = torch.bfloat16, []
+            del weight._unsharded_param
+
+
+# Under this, no subclass of Tensor hears of an operation.
+without_subclasses: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
 
 
 def is_view(tensor: Tensor) -> bool:

@@ -22,6 +22,7 @@ from cm6.torch_private import PeakMemory, without_values
 from cm6.train.device import Hardware
 from cm6.train.flags import PINNED, set_flags
 from cm6.train.loader import Loader
+from cm6.train.narrowing import Watching
 from cm6.train.scorer import Scored, Scorer
 from cm6.train.sharding import units_of
 from cm6.train.tasks import build_task, find_task
@@ -86,29 +87,46 @@ def _needs(config: Config, hardware: Hardware, processes: int, form: RowFormat, 
     matrices = set(task.matrices() if settings.optimizer != "adamw" else ()) & set(trained)
     weights, optimizer = _size(task.parameters()), 2 * _size(trained) - _size(matrices)
     stored = _size(weight for name, weight in task.named_parameters() if name not in task.reloaded)
-    activations = _activations(scorer, settings.micro_batch, batch)
     if not settings.shard:
         lanes = settings.lanes // processes
         copies = 1 if settings.lanes == 1 else lanes.bit_length() + 1  # the sums of subtrees, and DDP's buckets
+        activations = _activations(scorer, settings.micro_batch, batch)
         return Needs(weights, copies * _size(trained), optimizer, activations, 0, stored + optimizer)
+    shares = [size // processes for size in (weights, _size(trained), optimizer)]
+    if hardware.bf16:
+        _narrow(scorer, batch)
+    activations = _activations(scorer, settings.micro_batch, batch)
     *blocks, root = ([unit.get_parameter(name) for name in names] for unit, names in units_of(scorer, task).items())
     # Each is there whole with its gradient, while the next block or the pieces of a gradient are on their way.
     whole = _with_gradients(root) + max(map(_with_gradients, blocks), default=0)
-    arriving = max([*map(_size, blocks), *(weight.nbytes for weight in trained)])
+    arriving = max([*map(_size, blocks), *(weight.nbytes for weight in task.parameters() if weight.requires_grad)])
     if hardware.device.type == "cpu":  # It keeps the buffers that they came in.
         arriving += _size(root) + 2 * max(map(_size, blocks), default=0)
-    shares = (size // processes for size in (weights, _size(trained), optimizer))
     return Needs(*shares, activations, whole + arriving, (stored + optimizer) // processes)  # type: ignore[call-arg]
+
+
+def _narrow(scorer: Scorer, batch: Any) -> None:
+    """Give the weights the types in which they would be gathered."""
+    task = scorer.task
+    in_blocks = {weight for block in task.sharded_blocks() for weight in block.parameters()}
+    with Watching({name: weight for name, weight in task.named_parameters() if weight in in_blocks}) as watching:
+        scorer(task.augment(batch))
+    _replace(task, {weight: weight.detach().bfloat16() for weight in watching.narrowed()})
 
 
 def _move(task: Task, device: torch.device) -> None:
     """Module.to can't move weights that have no values."""
-    moved = {one: nn.Parameter(one.detach().to(device), one.requires_grad) for one in task.parameters()}
+    _replace(task, {weight: weight.detach().to(device) for weight in task.parameters()})
     for module in task.modules():
-        for name, weight in list(module.named_parameters(recurse=False, remove_duplicate=False)):
-            setattr(module, name, moved[weight])
         for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
             setattr(module, name, buffer.to(device))
+
+
+def _replace(task: Task, values: dict[Tensor, Tensor]) -> None:
+    new = {weight: nn.Parameter(value, weight.requires_grad) for weight, value in values.items()}
+    for module in task.modules():
+        for name, weight in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            setattr(module, name, new.get(weight, weight))
 
 
 def _size(weights: Iterable[Tensor]) -> int:

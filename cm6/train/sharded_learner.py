@@ -20,6 +20,7 @@ class ShardedLearner(Learner):
     def __init__(self, setup: Setup, sharding: Sharding) -> None:
         self._sharding, self._clip_norm = sharding, setup.settings.clip_norm
         self._keep_in_step: Callable[[], None] = setup.trial.keep_in_step
+        sharding.narrow(setup.team)
         super().__init__(setup.scorer, setup.traits, setup.settings, setup.hardware, setup.team)
 
     def _connect(self, settings: PlannedSettings, hardware: Hardware) -> None:

@@ -22,8 +22,9 @@ from cm6.errors import UserError
 from cm6.store.checkpoint import leaves, snapshot
 from cm6.store.tensor_files import Spread
 from cm6.task import Task
-from cm6.torch_private import is_view
+from cm6.torch_private import gather_in_bf16, is_view
 from cm6.train.device import Hardware
+from cm6.train.narrowing import Uses, Watched, may_be_narrowed
 from cm6.train.shards import HostGather, own_rows
 from cm6.train.team import Team
 
@@ -61,10 +62,16 @@ class Sharding:
             if hardware.device.type == "cpu":
                 unit.set_custom_all_gather(gather)  # type: ignore[operator]
             unit.register_forward_pre_hook(self._before, prepend=True)
-            unit.register_forward_pre_hook(self._watch_gradients)
+            unit.register_forward_pre_hook(self._watch)
             unit.register_forward_hook(self._after, prepend=True)
         self._shards = {unit: list(map(unit.get_parameter, names)) for unit, names in self._names.items()}
-        self._unwatched, self._in_forward = set(self._names), False
+        self._wholes: dict[Tensor, Tensor] = {}  # by shard, once it has been gathered
+        self._in_forward = False
+        in_blocks = {shard for unit in self._names if unit is not root for shard in self._shards[unit]}
+        named = task.named_parameters() if hardware.bf16 else ()
+        self._uses: dict[Tensor, Uses] = {
+            one: Uses(name) for name, one in named if one in in_blocks and may_be_narrowed(one)
+        }
         self._usual: dict[tuple[str, bool], list[nn.Module]] = {}  # the order of the first pass, by its kind
         self._called: dict[str, list[nn.Module]] = {"forward": [], "backward": []}
         self._gradients: dict[Tensor, Tensor] = {}  # whole ones that this lane has yet to send, by shard
@@ -88,16 +95,37 @@ class Sharding:
     def _before(self, unit: nn.Module, _: Any) -> None:
         if unit is self._root:
             self._in_forward, self._called, self.reached = True, {"forward": [], "backward": []}, set()
+            for uses in self._uses.values():
+                uses.products = 0
         elif self._in_forward:  # and not in a checkpoint's second run
             self._follow("forward", unit)
 
-    def _watch_gradients(self, unit: nn.Module, _: Any) -> None:
+    def _watch(self, unit: nn.Module, _: Any) -> None:
         """Its parameters are whole now, and FSDP uses the same objects each time."""
-        if unit in self._unwatched:
-            self._unwatched.remove(unit)
-            for name, shard in zip(self._names[unit], self._shards[unit], strict=True):
+        for name, shard in zip(self._names[unit], self._shards[unit], strict=True):
+            if shard not in self._wholes:
+                whole = self._wholes[shard] = unit.get_parameter(name)
                 if shard.requires_grad:
-                    unit.get_parameter(name).register_post_accumulate_grad_hook(partial(self._take, shard))
+                    whole.register_post_accumulate_grad_hook(partial(self._take, shard))
+                if shard in self._uses:
+                    Watched.watch(whole, self._uses[shard])
+
+    def narrow(self, team: Team) -> None:
+        """Once the checks before step 1 have shown each weight's uses. Every process calls it, once."""
+        by_rank = team.gather({uses.name for uses in self._uses.values() if uses.can_be_narrowed})
+        agreed = set.intersection(*by_rank)
+        for shard, uses in list(self._uses.items()):
+            if uses.name in agreed:
+                uses.is_narrowed = True
+                del self._wholes[shard]
+            else:
+                del self._uses[shard]
+                if shard in self._wholes:
+                    self._wholes[shard].__class__ = nn.Parameter
+        for unit, shards in self._shards.items():
+            if narrowed := {shard for shard in shards if shard in self._uses}:
+                unit.reshard()  # type: ignore[operator]
+                gather_in_bf16(unit, narrowed)
 
     def _take(self, shard: Tensor, whole: Tensor) -> None:
         gradient, whole.grad = whole.grad, None
@@ -108,6 +136,8 @@ class Sharding:
     def _after(self, unit: nn.Module, _: Any, output: Any) -> Any:
         if unit is self._root:
             self._in_forward = False
+            for uses in self._uses.values():
+                uses.products = None
             self._follow("forward", None)
             return output
         if isinstance(output, Tensor) and is_view(output):  # Changed in place, a view would lose its hooks.
@@ -129,7 +159,8 @@ class Sharding:
             self._unsent.remove(unit)
             for shard in (shard for shard in self._shards[unit] if shard.requires_grad):
                 whole, size, total = self._gradients.pop(shard, None), self.group.size(), self._sums[shard]
-                sent = total.new_zeros(shard.shape) if whole is None else whole.contiguous()
+                dtype = torch.bfloat16 if shard in self._uses else total.dtype
+                sent = total.new_zeros(shard.shape, dtype=dtype) if whole is None else whole.contiguous()
                 if lacking := -len(shard) % size:
                     sent = torch.cat([sent, sent.new_zeros(lacking, *shard.shape[1:])])
                 received = torch.empty_like(sent) if size > 1 else sent

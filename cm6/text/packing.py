@@ -5,7 +5,7 @@ length. Here each sequence attends in a call of its own. A model in which one co
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
@@ -21,20 +21,61 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from cm6.text.sequences import UNTRAINED
 
 _CHUNK = {"cpu": 256, "cuda": 1024}  # tokens whose logits are held at once
-_attend = ALL_ATTENTION_FUNCTIONS["sdpa"]
+_attend, _make_mask = ALL_ATTENTION_FUNCTIONS["sdpa"], masking_utils.ALL_MASK_ATTENTION_FUNCTIONS["sdpa"]
+
+
+@dataclass(frozen=True)
+class _Window:
+    """In place of the mask of a layer that looks back `size` tokens at most, whether it slides or goes by chunks."""
+
+    size: int
+    mask: Tensor | None  # of a sequence's first two windows. None if no sequence is longer than one
+
+    def attend(self, module: Any, query: Tensor, key: Tensor, value: Tensor, **more: Any) -> Iterator[Tensor]:
+        """A sequence's first window needs no mask, so flash attention can take it. Each later one sees two."""
+        size, length = self.size, query.shape[2]
+        if self.mask is None or length <= size:
+            yield _attend(module, query, key, value, None, **more)[0]
+            return
+        queries, keys, values = (tensor.split(size, 2) for tensor in (query, key, value))
+        yield _attend(module, queries[0], keys[0], values[0], None, **more)[0]
+        for number, start in enumerate(range(size, length, size), 1):
+            seen = (torch.cat(windows[number - 1 : number + 1], 2) for windows in (keys, values))
+            stop = size + min(size, length - start)
+            yield _attend(module, queries[number], *seen, self.mask[..., size:stop, :stop], **more)[0]
 
 
 def _attend_apart(module: Any, *tensors: Any, cm6_lengths: list[int] | None = None, **more: Any) -> Any:
-    """A mask was made for one long sequence, so its corner is that of each."""
     if cm6_lengths is None:
         return _attend(module, *tensors, **more)
-    mask = tensors[3] if tensors[3:] else more.pop("attention_mask", None)
-    each = zip(cm6_lengths, *(tensor.split(cm6_lengths, 2) for tensor in tensors[:3]), strict=True)
-    outputs = [_attend(module, *own, mask if mask is None else mask[..., :n, :n], **more)[0] for n, *own in each]
+    mask, outputs = tensors[3] if tensors[3:] else more.pop("attention_mask", None), list[Tensor]()
+    for length, *own in zip(cm6_lengths, *(tensor.split(cm6_lengths, 2) for tensor in tensors[:3]), strict=True):
+        if isinstance(mask, _Window):
+            outputs += mask.attend(module, *own, **more)
+        else:  # Any other mask was made for one long sequence, so its corner is that of each.
+            outputs.append(_attend(module, *own, mask if mask is None else mask[..., :length, :length], **more)[0])
     return torch.cat(outputs, 1), None
 
 
 ALL_ATTENTION_FUNCTIONS["sdpa"] = _attend_apart
+
+
+@contextmanager
+def _windows_for_masks(longest: int) -> Iterator[None]:
+    """While a lane is run whose longest sequence has so many tokens."""
+
+    def window_or_mask(**given: Any) -> Any:
+        size = given.get("local_size")
+        if not (size and given.get("allow_is_causal_skip")):  # Then transformers has laid something over it.
+            return _make_mask(**given)
+        sides = dict.fromkeys(("q_length", "kv_length"), min(longest, 2 * size))
+        return _Window(size, _make_mask(**given | sides) if longest > size else None)
+
+    masking_utils.ALL_MASK_ATTENTION_FUNCTIONS["sdpa"] = window_or_mask
+    try:
+        yield
+    finally:
+        masking_utils.ALL_MASK_ATTENTION_FUNCTIONS["sdpa"] = _make_mask
 
 
 def one_sequence_a_row() -> Any:
@@ -70,7 +111,8 @@ class Packing:
         trained_BT, places_T = (y_BT != UNTRAINED).cpu(), torch.arange(x_BT.shape[1])
         if lengths_B is None or not self.routed:  # Only a router could feel what follows the last trained token.
             lengths_B = (trained_BT * places_T).amax(1) + 1
-        real_BT = places_T < lengths_B.cpu()[:, None]
+        lengths_B = lengths_B.cpu()
+        real_BT, lengths = places_T < lengths_B[:, None], lengths_B.tolist()
         given_BT = real_BT if self.end_to_end else real_BT.any(0).expand_as(real_BT)
         given_N, trained_N, wanted_N = (
             flags.flatten().nonzero()[:, 0].to(x_BT.device) for flags in (given_BT, trained_BT, trained_BT[given_BT])
@@ -78,10 +120,10 @@ class Packing:
         x = x_BT.flatten()[given_N].view(1 if self.end_to_end else len(x_BT), -1)
         inputs: dict[str, Any] = {"input_ids": x, "use_cache": False}
         if self.end_to_end:
-            inputs |= {"position_ids": given_N[None] % x_BT.shape[1], "cm6_lengths": lengths_B.tolist()}
+            inputs |= {"position_ids": given_N[None] % x_BT.shape[1], "cm6_lengths": lengths}
         elif self.routed:
             inputs["attention_mask"] = real_BT[:, : x.shape[1]].to(x.device)
-        with one_sequence_a_row():
+        with one_sequence_a_row(), _windows_for_masks(max(lengths)) if self.end_to_end else nullcontext():
             states, head, routers = self._body(model, inputs)
 
         def loss_of(states_ND: Tensor, y_N: Tensor) -> Tensor:

@@ -108,6 +108,25 @@ def test_logits_are_computed_only_for_trained_tokens_and_a_chunk_at_a_time(tmp_p
     assert sum(shape.numel() for shape in held if shape[-1:] == (50,) and shape[0] <= 5) <= 2 * 5 * 50
 
 
+@pytest.mark.parametrize("window", [1, 3, 7, 16, 20])
+def test_a_sliding_window_masks_only_what_lies_past_it_and_never_a_whole_lane(tmp_path, monkeypatch, window):
+    task, calls = HuggingFace(ROWS, name=published("mistral", tmp_path), config={"sliding_window": window}).eval(), []
+    (batch, padded), attend = some_batch(), torch.nn.functional.scaled_dot_product_attention
+    expected = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, sliding_window=window)(**padded).loss
+
+    def noting(query, *more, attn_mask, **options):
+        calls.append((query.shape[1:3].numel(), attn_mask))
+        return attend(query, *more, attn_mask=attn_mask, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", noting)
+    losses = task(batch)
+    torch.testing.assert_close(losses.loss.sum() / losses.weights.sum(), expected)
+    lengths = ((batch["y"] >= 0) * torch.arange(1, 17)).amax(1)
+    masked = [(tokens, mask) for tokens, mask in calls if mask is not None]
+    assert sum(tokens for tokens, _ in masked) == 2 * (lengths - window).clamp(0).sum()  # in two heads
+    assert all(mask.untyped_storage().nbytes() <= (2 * window) ** 2 for _, mask in masked)
+
+
 def test_experts_run_in_bf16_and_the_routers_loss_counts_on_windows_too(tmp_path):
     windows = RowFormat(layout="tokens", vocabulary=50, block_size=16)
     task, x = HuggingFace(windows, name=published("mixtral", tmp_path)), some_batch()[0]["x"][2:3]

@@ -112,6 +112,7 @@ def _add_sample(commands: Commands) -> None:
     sample.flag("--temperature NUMBER", default=0.8)
     sample.flag("--top-k N", "draw from only the likeliest tokens")
     sample.flag("--seed N", default=0)
+    sample.flag("--device", default="auto", choices=("auto", "cuda", "cpu"))
     sample.loops_flag()
 
 

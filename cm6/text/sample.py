@@ -49,10 +49,10 @@ def sample(
         template = Chat(language.tokenizer)
         ids, stops = template.tokens(template.render(turns, prompting=True)), list(template.closers.values())
         hidden, block = len(ids), getattr(language.task, "longest", None) or block
-    next_logits, rng = reader(), np.random.default_rng(seed)
+    next_logits, rng, device = reader(), np.random.default_rng(seed), trained.place
     for _ in tqdm(range(tokens), "sampling", unit=" tokens", disable=None, delay=2, leave=False):
         window = ids[-block:] if codec.start is None or len(ids) <= block else [codec.start, *ids[-block:][1:]]
-        logits = next_logits(torch.tensor([window]))[: codec.size].float().numpy()
+        logits = next_logits(torch.tensor([window], device=device))[: codec.size].float().cpu().numpy()
         likeliest = np.argsort(-logits, kind="stable")[:top_k]
         if (token := int(likeliest[draw(logits[likeliest], temperature, rng)])) in stops:
             break

@@ -149,7 +149,7 @@ def _add_eval(new: New) -> Command:
 
 
 def _add_export(new: New) -> Command:
-    answer = reporting("cm6.store.weights:export", "cm6.store.weights:render_export")
+    answer = reporting("cm6.api.exporting:export", "cm6.store.weights:render_export")
     export = new("export", "write the weights as safetensors with their config", answer)
     export.flag("model RUN", "a run, one checkpoint, or the folder of an export")
     export.flag("--out DIR", "a new folder (default: RUN/export, or RUN/hf)")

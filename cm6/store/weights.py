@@ -1,9 +1,10 @@
 """A trained model's weights: from a run, a checkpoint or an export, and into an export."""
 
+import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,6 @@ from cm6 import builtin
 from cm6.config.loading import load_config
 from cm6.config.settings import Config, Shape
 from cm6.data.manifest import TOKENIZER, RowFormat
-from cm6.data.opening import sound_tokenizer
 from cm6.errors import UserError
 from cm6.files import atomic_folder, sha256_file, write_bytes, write_json, writing
 from cm6.store.checkpoint import Checkpoint, DamagedCheckpoint, read_checkpoint
@@ -42,6 +42,11 @@ _OF_ANY_MODEL = re.compile(r"curriculum\.tokenizer\.pieces|loaded\.reloaded")
 _OF_A_BUILT_IN = re.compile(r"model\.|curriculum\.(?!extras|sha256|tokenizer\.(?!pieces|end))")
 _OF_AN_HF_MODEL = re.compile(
     rf"{_OF_ANY_MODEL.pattern}|curriculum\.alphabet|model\.options\.(config\.|lora)(?!\S*drop)"
+)
+# Fields of a config of transformers that act only on training, or on how text is generated.
+LEAVES_THE_LOGITS = re.compile(
+    r"(dropout|pdrop|layerdrop|jitter|aux_loss_coef)\w*$|(^|\.)(output_(router_logits|attentions|hidden_states)|use_cache|(bos|eos|pad)_token_id)$"
+    r"|(architectures|initializer_range)$"
 )
 
 
@@ -82,6 +87,20 @@ class Weights:
         found = differences(self.identity | {"model": _anatomy(self.identity)}, child | {"model": _anatomy(child)})
         if changes := {name: pair for name, pair in found.items() if shared.match(name) and not _are_alike(*pair)}:
             raise UserError(f"train.init_from: {describe(changes, 'in the parent', 'here')}. Use the parent's.")
+        if edited := _edits_of_the_base(self.identity, child):
+            changes_text = describe(edited, "in the parent", "here")
+            raise UserError(
+                f"train.init_from: the pretrained model's config.json has changed: {changes_text}. Restore it."
+            )
+
+
+def _edits_of_the_base(parent: Identity, child: Identity) -> dict[str, tuple[Any, Any]]:
+    """How the config of the same pretrained weights differs, where that could change what the model computes."""
+    first, second = (dict(identity.get("loaded", {})) for identity in (parent, child))
+    configs = [json.loads(loaded.pop("options", {}).get("published", "{}")) for loaded in (first, second)]
+    if not first or first != second:
+        return {}
+    return {name: pair for name, pair in differences(*configs).items() if not LEAVES_THE_LOGITS.search(name)}
 
 
 def _anatomy(identity: Identity) -> dict[str, Any]:
@@ -146,19 +165,27 @@ def _from_export(path: Path) -> Weights:
     return Weights(safetensors.torch.load_file(path / EXPORT_WEIGHTS), config["identity"], config["step"], path)
 
 
-def export(model: Path, out: Path | None = None, data: Path | None = None) -> dict[str, Any]:
-    weights = load_weights(model)
-    form = weights.rows.tokenizer
-    paths = sound_tokenizer(tokenizer_home(weights, data), form) if form else []
-    return write_export(weights, out or beside(model, "export"), {path.name: path.read_bytes() for path in paths})
-
-
 def beside(model: Path, name: str) -> Path:
     return model.with_suffix(f".{name}") if model.is_file() else model / name
 
 
+@dataclass(frozen=True)
+class Comparison:
+    """Of an export, loaded as its user would load it, with the trained model."""
+
+    of: str = "logits"
+    largest_difference: float | None = None
+    not_made_because: str | None = None
+
+
 def render_export(report: dict[str, Any]) -> str:
-    return f"Wrote {', '.join(report['files'])} in {report['folder']}, with the weights after step {report['step']:,}."
+    wrote = f"Wrote {', '.join(report['files'])} in {report['folder']}, with the weights after step {report['step']:,}."
+    if "comparison" not in report:
+        return wrote
+    found = Comparison(**report["comparison"])
+    if found.not_made_because:
+        return f"{wrote}\nIts {found.of} were NOT compared with the trained model's. {found.not_made_because}"
+    return f"{wrote}\nLoaded again, it gives the trained model's {found.of}, to within {found.largest_difference:.1g}."
 
 
 def write_export(
@@ -167,8 +194,12 @@ def write_export(
     more_files: Mapping[str, bytes],
     converted: Mapping[str, Tensor] | None = None,
     adapter: bool = False,
+    compare: Callable[[Path], Comparison] | None = None,
 ) -> dict[str, Any]:
-    """`converted` is the weights in the form of `transformers`, to be written in their place."""
+    """`converted` is the weights in the form of `transformers`, to be written in their place.
+
+    `compare` gets the whole folder before that has its name. If it raises, nothing is left.
+    """
     own = ADAPTER_WEIGHTS if adapter else EXPORT_WEIGHTS
     with atomic_folder(out) as folder:
         with writing(folder / own) as file:
@@ -189,7 +220,8 @@ def write_export(
         if ancestors := lineage(weights.path, weights.identity):
             config["lineage"] = stored(ancestors, out)
         write_json(folder / (CONVERTED_RECORD if converted else EXPORT_CONFIG), config)
-    return {"step": weights.step, "folder": str(out), "files": sorted(file.name for file in out.iterdir())}
+        compared = {"comparison": asdict(compare(folder))} if compare else {}
+    return {"step": weights.step, "folder": str(out), "files": sorted(file.name for file in out.iterdir())} | compared
 
 
 def tokenizer_home(weights: Weights, data: Path | None) -> Path:

@@ -33,14 +33,16 @@ class HuggingFace(Task):
         self.widens = not self._has_lora
         if self._has_lora and self.has_a_past:
             weights = self.named_parameters(remove_duplicate=False)
-            self.reloaded = frozenset(name for name, weight in weights if not weight.requires_grad)
+            frozen = (name for name, weight in weights if not weight.requires_grad)
+            self.reloaded = frozenset(name for name in frozen if ".lora_start." not in name)
         self._router_weight = _router_weight(self.inner)
         is_sketch = BUILDING.get() == "sketch"  # Without values, it is taken for one of the usual kind.
         self._packing = Packing(
             end_to_end=is_sketch, head_apart=is_sketch, routed=is_sketch and bool(self._router_weight)
         )
         if not (self._on_windows or is_sketch):
-            with Buffers(self).kept():
+            is_mixed = self._has_lora and _needs_autocast(self.model)
+            with Buffers(self).kept(), torch.autocast("cpu", torch.bfloat16, enabled=is_mixed):
                 self._packing = Packing.of(self.inner.eval(), routed=bool(self._router_weight))
         if not self._on_windows:
             self.rows_interact = True  # A lane has no constant shape, so padding would serve nothing.
@@ -104,6 +106,13 @@ class HuggingFace(Task):
         """GPT-2's linear layers are of a class of their own."""
         head = self.inner.get_output_embeddings()
         return [weight for weight in self.decayed() if weight.ndim == 2 and weight is not getattr(head, "weight", None)]
+
+
+def _needs_autocast(model: nn.Module) -> bool:
+    """Trained weights are in fp32 among LoRA's frozen ones. peft casts for its adapters, but not for whole layers."""
+    trained = [name for name, weight in model.named_parameters() if weight.requires_grad]
+    has_whole_layers = any(".lora_" not in name for name in trained)
+    return has_whole_layers and any(weight.dtype == torch.bfloat16 for weight in model.parameters())
 
 
 def _router_weight(model: Any) -> float:

@@ -16,19 +16,28 @@ from torch import Tensor
 from cm6.config.settings import Shape
 from cm6.data.manifest import SCHEDULE, TOKENIZER, TOKENIZER_CONFIG, RowFormat
 from cm6.data.passes import content_of
-from cm6.errors import UserError
+from cm6.errors import UserError, needing_extra
 from cm6.files import json_text, read_json
 from cm6.store.folder import ADAPTER_WEIGHTS, CONVERTED_RECORD
+from cm6.store.identity import describe
 from cm6.store.record import lineage, pretrained_sha256
-from cm6.store.weights import Weights, beside, write_export
+from cm6.store.weights import LEAVES_THE_LOGITS, Comparison, Weights, beside, write_export
 from cm6.text.chat import Chat
 from cm6.text.codec import Characters, Codec, Numbers
+from cm6.text.hf_models import config_changes
+from cm6.text.hf_probe import ADAPTER_CONFIG, Probe
 from cm6.text.language import Language
 from cm6.text.published import is_gone, published_file, published_tokenizer, tokenizer_files
 from cm6.text.sequences import LAYOUT
 from cm6.train.tasks import Trained
 
-_GENERATION, _ADAPTER_CONFIG = "generation_config.json", "adapter_config.json"
+with needing_extra("text"):
+    from transformers.core_model_loading import revert_weight_conversion
+    from transformers.modeling_utils import remove_tied_weights_from_state_dict
+
+Converted = tuple[dict[str, Tensor], dict[str, bytes]]  # the tensors by the names of transformers or peft, and configs
+
+_GENERATION = "generation_config.json"
 _SPECIAL_IDS = "bos_token_id", "eos_token_id", "pad_token_id"
 _GPT2_NAMES = {"attention_norm": "ln_1", "mlp_norm": "ln_2"}
 _GPT2_NAMES |= {"attention.qkv": "attn.c_attn", "attention.out": "attn.c_proj", "up": "mlp.c_fc", "down": "mlp.c_proj"}
@@ -36,7 +45,10 @@ _GPT2_NAMES |= {"attention.qkv": "attn.c_attn", "attention.out": "attn.c_proj", 
 
 def export_hf(trained: Trained, out: Path | None = None, adapter: bool = False) -> dict[str, Any]:
     weights, language = trained.weights, Language(trained)
-    tensors, files = converted(trained, adapter)
+    task = _convertible(trained, adapter)
+    probe = Probe.of(task)  # Converting uses the task up.
+    tensors, files = _converted(task, weights, adapter)
+    del task
     files["README.md"] = _card(weights, language.base.get("name"), adapter).encode()
     if language.tokenizer is not None:
         files |= tokenizer_files(language.tokenizer)
@@ -44,7 +56,13 @@ def export_hf(trained: Trained, out: Path | None = None, adapter: bool = False) 
     files[_GENERATION] = json_text(_generation(language, json.loads(files["config.json"]))).encode()
     if adapter:  # transformers would take the folder for a whole model.
         del files["config.json"]
-    return write_export(weights, out or beside(trained.model, "adapter" if adapter else "hf"), files, tensors, adapter)
+
+    def compare(folder: Path) -> Comparison:
+        tensors.clear()  # They are written, and the loaded model needs their memory.
+        return probe.compare(folder, adapter)
+
+    out = out or beside(trained.model, "adapter" if adapter else "hf")
+    return write_export(weights, out, files, tensors, adapter, compare)
 
 
 def _check_tokenizer(files: dict[str, bytes], codec: Codec) -> None:
@@ -79,38 +97,69 @@ def _generation(language: Language, config: dict[str, Any]) -> dict[str, Any]:
     return settings if stops == given else settings | {"eos_token_id": stops, "_from_model_config": False}
 
 
-def converted(trained: Trained, adapter: bool = False) -> tuple[dict[str, Tensor], dict[str, bytes]]:
-    """The tensors by the names of transformers or of peft, and their configs."""
-    weights, settings = trained.weights, trained.weights.config.model
-    if (
-        settings.kind == "causal"
-        and isinstance(settings, Shape)
-        and weights.rows.block_size
-        and not (settings.loops or adapter)
-    ):
-        return _as_gpt2(weights.tensors), {"config.json": json_text(_gpt2_config(settings, weights.rows)).encode()}
-    task: Any = None if isinstance(settings, Shape) else trained.built()
-    if not hasattr(task, "inner"):
+def converted(trained: Trained, adapter: bool = False) -> Converted:
+    return _converted(_convertible(trained, adapter), trained.weights, adapter)
+
+
+def _convertible(trained: Trained, adapter: bool) -> Any:
+    settings = trained.weights.config.model
+    is_a_gpt2 = settings.kind == "causal" and trained.weights.rows.block_size and not getattr(settings, "loops", None)
+    task: Any = trained.built() if is_a_gpt2 or not isinstance(settings, Shape) else None
+    if not (is_a_gpt2 or hasattr(task, "inner")):
         raise UserError("--format hf is for hf, the tasks that derive from it, and causal on text with no model.loops.")
-    model, config = task.inner, task.inner.config
-    config.architectures, config.dtype = [type(model).__name__], torch.float32
-    files = {"config.json": config.to_json_string().encode()}
+    if adapter and not task.reloaded:
+        raise UserError("--adapter is for a run with model.options.lora on a pretrained model. Leave it out.")
+    return task
+
+
+def _converted(task: Any, weights: Weights, adapter: bool) -> Converted:
+    if isinstance(shape := weights.config.model, Shape):
+        return _as_gpt2(weights.tensors), {"config.json": json_text(_gpt2_config(shape, weights.rows)).encode()}
     if adapter:
-        if not task.reloaded:
-            raise UserError("--adapter is for a run with model.options.lora on a pretrained model. Leave it out.")
-        with tempfile.TemporaryDirectory() as folder:
-            task.model.save_pretrained(folder, save_embedding_layers=False)
-            tensors = safetensors.torch.load(Path(folder, ADAPTER_WEIGHTS).read_bytes())
-            fields = read_json(Path(folder, _ADAPTER_CONFIG)) | {"revision": weights.base.get("revision")}
-        if isinstance(fields["target_modules"], list):
-            fields["target_modules"].sort()
-        return tensors, files | {_ADAPTER_CONFIG: json_text(fields).encode()}
-    if model is not task.model:
-        model = task.model.merge_and_unload()
-        files = {"config.json": model.config.to_json_string().encode()}  # It may have untied the head.
-    # A tied weight is stored under its first name alone.
-    by_place = {tensor.data_ptr(): (name, tensor) for name, tensor in reversed(model.state_dict().items())}
-    return dict(by_place.values()), files
+        tensors, files = _as_adapter(task, weights.base.get("revision"))
+        return tensors, files | _config_file(task.inner)
+    model = task.model
+    if model is not task.inner:
+        from cm6.text.lora import merged
+
+        model = merged(model)
+    return _as_saved(model), _config_file(model)
+
+
+def _config_file(model: Any) -> dict[str, bytes]:
+    model.config.architectures, model.config.dtype = [type(model).__name__], torch.float32
+    return {"config.json": model.config.to_json_string().encode()}
+
+
+def _as_saved(model: Any) -> dict[str, Tensor]:
+    """What `save_pretrained` would write. Other programs know only those names, and each expert's weights apart."""
+    unsaved = model._keys_to_ignore_on_save or ()
+    tensors = {name: tensor for name, tensor in model.state_dict().items() if name not in unsaved}
+    return revert_weight_conversion(model, remove_tied_weights_from_state_dict(tensors, model))
+
+
+def _as_adapter(task: Any, revision: str | None) -> Converted:
+    """An adapter has no config for its model: peft builds that from the published one."""
+    from cm6.text.lora import as_plain_lora
+
+    name, config = task.model.active_peft_config.base_model_name_or_path, task.inner.config
+    changes = config_changes(config, name, revision)
+    has_grown = bool(changes.pop("vocab_size", None))
+    if (getattr(config, "rope_parameters", None) or {}).get("rope_type") == "default":
+        changes.pop("max_position_embeddings", None)  # It is then only a limit.
+    if changes := {field: pair for field, pair in changes.items() if not LEAVES_THE_LOGITS.search(field)}:
+        listed = describe(changes, "in the run", f"in {name}")
+        raise UserError(
+            f"peft would put the adapter on another model than was trained: {listed}. "
+            "An adapter can't carry such a change, so export the merged model, without --adapter."
+        )
+    with tempfile.TemporaryDirectory() as folder:
+        as_plain_lora(task.model).save_pretrained(folder, save_embedding_layers=has_grown)
+        tensors = safetensors.torch.load(Path(folder, ADAPTER_WEIGHTS).read_bytes())
+        fields = read_json(Path(folder, ADAPTER_CONFIG)) | {"revision": revision}
+    if isinstance(fields["target_modules"], list):
+        fields["target_modules"].sort()
+    return tensors, {ADAPTER_CONFIG: json_text(fields).encode()}
 
 
 def _as_gpt2(own: dict[str, Tensor]) -> dict[str, Tensor]:

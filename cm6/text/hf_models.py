@@ -5,10 +5,10 @@ import json
 import os
 import sys
 import tempfile
-import warnings
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from pydantic import Json, JsonValue
 
@@ -16,6 +16,7 @@ from cm6.config.settings import Section
 from cm6.data.manifest import TOKENIZER, RowFormat
 from cm6.errors import UserError, needing_extra
 from cm6.files import read_json
+from cm6.store.identity import describe, differences
 from cm6.task import BUILDING
 from cm6.text.codec import Characters
 from cm6.text.published import in_a_line, published_file, published_tokenizer
@@ -31,7 +32,6 @@ with needing_extra("hf"):
     import transformers
 
 _KERNELS = "eager", "sdpa"  # Any other name may be that of code on the hub.
-_NOT_FOR_LORA = "megatron_config", "megatron_core", "auto_mapping", "alora_invocation_tokens", "layer_replication"
 
 
 class Options(Section):
@@ -49,14 +49,38 @@ class Options(Section):
 
 
 def published_config(options: Options) -> dict[str, Any]:
+    """A trained model is built with the config that its run began with, whatever has become of the file since."""
+    if options.published is None:
+        return current_config(options.name, options.revision) if options.name else {}
+    path = published_file(options.name, "config.json", options.revision) if options.name else None
+    if path and (edited := differences(options.published, _plain(read_json(path)))):
+        changes = describe(edited, "in the run", "there")
+        print(f"cm6: note: {path} has changed since training, and the run's is used: {changes}.", file=sys.stderr)
+    return options.published
+
+
+def current_config(name: str, revision: str | None) -> dict[str, Any]:
     """Without the fields that could name code, or that say only how it was saved."""
-    if not options.name:
-        return options.published or {}
-    if (path := published_file(options.name, "config.json", options.revision)) is None:
-        raise UserError(f"model.options.name: {options.name} has no config.json, or the hub can't be reached.")
+    if (path := published_file(name, "config.json", revision)) is None:
+        raise UserError(f"model.options.name: {name} has no config.json, or the hub can't be reached.")
     if (fields := read_json(path)).get("quantization_config"):
-        raise UserError(f"model.options.name: {options.name} is quantized. Name a model with plain weights.")
+        raise UserError(f"model.options.name: {name} is quantized. Name a model with plain weights.")
     return _plain(fields)
+
+
+def config_changes(config: Any, name: str, revision: str | None) -> dict[str, tuple[Any, Any]]:
+    """Where a model's config differs from the one that `from_pretrained` would now give for that name."""
+    theirs = _config(current_config(name, revision), Options(), None)
+    if type(theirs) is not type(config):  # Of a model that also sees images, only the part for text is built.
+        theirs = theirs.get_text_config()
+    own, published = (_plain(json.loads(one.to_json_string(use_diff=False))) for one in (config, theirs))
+    return differences(own, published)
+
+
+def parameter_count(published: str) -> int:
+    """Of a pretrained model, by its config in JSON."""
+    with torch.device("meta"):
+        return _from_the_seed(_config(json.loads(published), Options(), None), torch.float32).num_parameters()
 
 
 def _plain(fields: dict[str, Any]) -> dict[str, Any]:
@@ -72,10 +96,11 @@ def _plain(fields: dict[str, Any]) -> dict[str, Any]:
 def build_model(published: dict[str, Any], options: Options, data: RowFormat | None) -> Any:
     """`data` is None for rows that are no tokens of cm6's, of which nothing can be checked."""
     config = _config(published, options, data)
+    vocabulary = None  # if the embeddings are to grow
     if data:
-        _check_sizes(config.get_text_config(), data)
-        if options.loads_weights:
-            _check_tokenizer(options, config.get_text_config(), data)
+        is_pretrained = bool(published) and options.pretrained
+        knows_the_tokens = not options.loads_weights or _check_tokenizer(options, config.get_text_config(), data)
+        vocabulary = _check_sizes(config.get_text_config(), data, may_grow=is_pretrained and knows_the_tokens)
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise UserError(f"model.kind: hf takes a causal language model, and {config.model_type} is none.")
     is_sketch = BUILDING.get() == "sketch"
@@ -83,6 +108,8 @@ def build_model(published: dict[str, Any], options: Options, data: RowFormat | N
     try:
         loads = options.loads_weights and not is_sketch
         model = _loaded(config, options) if loads else _from_the_seed(config, _stored_type(options))
+        if vocabulary:
+            _grow(model, vocabulary, fill=loads)
         if options.gradient_checkpointing:
             enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
             enable({"use_reentrant": False})
@@ -94,7 +121,14 @@ def build_model(published: dict[str, Any], options: Options, data: RowFormat | N
     except Exception as error:
         name = options.name or config.model_type
         raise UserError(f"transformers can't build or run {name}: {in_a_line(error)}") from error
-    return model if options.lora is None else _with_lora(model, options.lora)
+    if options.lora is None:
+        return model
+    from cm6.text.lora import with_lora
+
+    model = with_lora(model, options.lora, needs_values=not (is_sketch or options.published))
+    if vocabulary:
+        _check_new_tokens_learn(model)
+    return model
 
 
 def _config(published: dict[str, Any], options: Options, data: RowFormat | None) -> Any:
@@ -144,9 +178,12 @@ def longest_of(config: Any) -> int | None:
     return places if places and places > 0 else None
 
 
-def _check_sizes(config: Any, data: RowFormat) -> None:
+def _check_sizes(config: Any, data: RowFormat, may_grow: bool) -> int | None:
+    """The size that the model's vocabulary must grow to, if the text has tokens that were added to its tokenizer."""
     largest = data.tokenizer and data.tokenizer.largest_token
-    if (needed := largest + 1 if largest else data.classes) > config.vocab_size:
+    needed = largest + 1 if largest else data.classes
+    lacks_tokens = needed > config.vocab_size
+    if lacks_tokens and not (may_grow and data.tokenizer):
         raise UserError(
             f"The text needs a vocabulary of {needed:,}, and the model's is {config.vocab_size:,}. "
             "Prepare the text with the model's tokenizer, or from the seed, raise vocab_size in model.options.config."
@@ -156,10 +193,14 @@ def _check_sizes(config: Any, data: RowFormat) -> None:
             f"The curriculum's block size is {data.inputs:,}, and the model takes {places:,} tokens at most. "
             "Prepare it with a lower --block-size."
         )
+    return data.classes if lacks_tokens else None
 
 
-def _check_tokenizer(options: Options, config: Any, data: RowFormat) -> None:
-    """Of tokens that came with no text, nothing is known. A model with no tokenizer tells only how a text ends."""
+def _check_tokenizer(options: Options, config: Any, data: RowFormat) -> bool:
+    """True if the model's own tokenizer could be compared.
+
+    Of tokens that came with no text, nothing is known. A model with no tokenizer tells only how a text ends.
+    """
     assert options.name
     fits = not data.alphabet
     own = published_tokenizer(options.name, options.revision) if data.alphabet or data.tokenizer else None
@@ -175,6 +216,30 @@ def _check_tokenizer(options: Options, config: Any, data: RowFormat) -> None:
         raise UserError(
             f"The curriculum's tokenizer is not the one that {options.name} was trained with. "
             "Run `cm6 prepare` with the model's, or set model.options.pretrained=false."
+        )
+    return own is not None
+
+
+@torch.no_grad()
+def _grow(model: Any, vocabulary: int, fill: bool) -> None:
+    """A new token begins as the mean of the others, which hardly changes what the model predicts.
+
+    NumPy adds the rows in order, so the mean has the same bytes on any machine, as a hash of frozen weights needs.
+    """
+    known = len(model.get_input_embeddings().weight)
+    model.resize_token_embeddings(vocabulary, mean_resizing=False)
+    layers = model.get_input_embeddings(), model.get_output_embeddings()
+    for table in {table for layer in layers for table in layer.parameters()} if fill else ():
+        table[known:] = torch.tensor(table[:known].detach().float().numpy().mean(0, np.float64))
+
+
+def _check_new_tokens_learn(model: Any) -> None:
+    layers = model.get_input_embeddings(), model.get_output_embeddings()
+    if not all(any(weight.requires_grad for weight in layer.parameters()) for layer in layers):
+        names = [name.rpartition(".")[2] for name, module in model.named_modules() if module in layers]
+        raise UserError(
+            "The text has tokens that were added to the model's tokenizer, and this LoRA would never train them. "
+            f"Set model.options.lora.modules_to_save=[{', '.join(names)}]."
         )
 
 
@@ -208,27 +273,6 @@ def _loaded(config: Any, options: Options) -> Any:
     for weight in model.parameters():  # They may be mapped from the file, at any alignment.
         dtype = torch.float32 if weight.dtype == torch.float16 else weight.dtype
         weight.data = weight.data.to(dtype, copy=not sharded)
-    return model
-
-
-def _with_lora(model: Any, keywords: dict[str, Any]) -> Any:
-    with needing_extra("hf"):
-        import peft
-
-    known = set(peft.LoraConfig.__dataclass_fields__) - set(_NOT_FOR_LORA)
-    if wrong := sorted(set(keywords) - known):
-        raise UserError(f"model.options.lora takes no {wrong[0]!r}. See peft's LoraConfig, such as r and lora_alpha.")
-    if keywords.get("init_lora_weights", True) not in (True, False, "gaussian", "orthogonal"):
-        raise UserError("model.options.lora: init_lora_weights may change no frozen weight. Leave it out.")
-    try:
-        keywords = {"task_type": "CAUSAL_LM", "target_modules": "all-linear"} | keywords
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "fan_in_fan_out is set")  # which peft mends itself, for GPT-2
-            model = peft.get_peft_model(model, peft.LoraConfig(**keywords))
-    except Exception as error:  # It raises many types.
-        raise UserError(f"model.options.lora is refused by peft: {in_a_line(error)}") from error
-    for weight in model.parameters():
-        weight.data = weight.data.float() if weight.requires_grad else weight.data
     return model
 
 

@@ -172,7 +172,8 @@ def test_eval_and_sample_feed_the_start_token(cm6, base, tuned, tmp_path):
     [
         ({"rank": 4}, "takes no 'rank'"),
         ({"megatron_core": "os"}, "takes no 'megatron_core'"),
-        ({"init_lora_weights": "pissa"}, "may change no frozen weight"),
+        ({"init_lora_weights": "loftq"}, "init_lora_weights can't be 'loftq'"),
+        ({"init_lora_weights": "pissa", "use_dora": True}, "is for plain LoRA on linear layers"),
         ({"target_modules": ["nothing"]}, "refused by peft"),
     ],
 )

@@ -108,6 +108,8 @@ def mix(recipe: Recipe, out: Path | None) -> dict[str, Any]:
         ],
         "validation_in_other_parts": {name: int(flags.sum()) for name, flags in shared.items()},
     }
+    if len(dates := _template_dates(parts)) > 1:
+        report["template_dates"] = dates
     if out is None:
         return report
     with atomic_folder(out) as folder:
@@ -141,6 +143,12 @@ def _check_alike(paths: Sequence[Path]) -> None:
                 f"A mix's parts need one kind of rows, one shape and one tokenizer, but "
                 f"{describe(changes, f'in {paths[0]}', f'in {path}', most=1)}.{hint}"
             )
+
+
+def _template_dates(parts: Mapping[str, Curriculum]) -> list[str]:
+    """The days that their chat templates wrote."""
+    forms = (leaf.manifest.rows.tokenizer for part in parts.values() for _, leaf in part.leaves())
+    return sorted({form.template_date for form in forms if form and form.template_date})
 
 
 def _counts(stage: Stage, lengths: Mapping[Path, int]) -> list[int]:
@@ -179,8 +187,9 @@ def _write(
     rows = max((manifest.rows for manifest in manifests), key=lambda rows: rows.vocabulary or 0)
     if rows.tokenizer:
         used = [manifest.rows.tokenizer.largest_token for manifest in manifests if manifest.rows.tokenizer]
-        largest = {"largest_token": None if None in used else max(filter(None, used), default=0)}
-        rows = rows.model_copy(update={"tokenizer": rows.tokenizer.model_copy(update=largest)})
+        largest = None if None in used else max(filter(None, used), default=0)
+        own = {"largest_token": largest, "template_date": max(_template_dates(parts), default=None)}
+        rows = rows.model_copy(update={"tokenizer": rows.tokenizer.model_copy(update=own)})
     baselines = {} if manifests[1:] else {"baselines": manifests[0].preparation.get("baselines", {})}
     entries = (chunk for counts in stages for chunk in interleaved(streams, counts))
     fields = {"origin_files": [], "seed": seed, "shuffle": "mix", "parts": bound, "stages": stages}
@@ -196,5 +205,10 @@ def render_mix(report: dict[str, Any]) -> str:
         for name, count in report["validation_in_other_parts"].items()
         if count
     ]
+    if dates := report.get("template_dates"):
+        shared.append(
+            f"The parts' chat templates wrote the dates {', '.join(dates)}, so a conversation that two parts share may "
+            "not be noticed. To compare them, prepare them with one --date."
+        )
     totals = f"{report['schedule_entries']:,} entries over {report['states']:,} states."
     return "\n".join([str(stage_table(report)), "", totals, *shared])

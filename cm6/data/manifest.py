@@ -57,6 +57,8 @@ class TokenizerFormat(_Part):
     start_token: int | None = None  # if it puts one before each text
     config_sha256: str | None = None  # of the curriculum's tokenizer_config.json
     largest_token: int | None = None  # that the curriculum has
+    # The day that a chat template was given for today's, if it asks. Of a mix, the latest.
+    template_date: Annotated[str, Field(pattern=r"^\d{4}-\d\d-\d\d$")] | None = None
 
     def hashes(self) -> dict[str, str]:
         return {TOKENIZER: self.sha256} | ({TOKENIZER_CONFIG: self.config_sha256} if self.config_sha256 else {})
@@ -78,7 +80,7 @@ class RowFormat(_Part):
 
     def essentials(self) -> dict[str, Any]:
         """What the parts of a mix share. Of ready-made rows, the vocabulary is only their largest token."""
-        own: dict[str, Any] = {"tokenizer": {"sha256", "config_sha256", "largest_token"}}
+        own: dict[str, Any] = {"tokenizer": {"sha256", "config_sha256", "largest_token", "template_date"}}
         return self.model_dump(mode="json", exclude=own | ({} if self.block_size else {"vocabulary": True}))
 
     @property

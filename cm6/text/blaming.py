@@ -1,5 +1,6 @@
 """The questions that `cm6 blame` takes of a model of text."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from functools import partial
 from os.path import commonprefix
@@ -13,6 +14,7 @@ from cm6.blame.targets import Score, Target
 from cm6.errors import UserError
 from cm6.text.chat import Chat
 from cm6.text.documents import Reader, field_pair
+from cm6.text.finding import Sought
 from cm6.text.language import Language
 from cm6.text.records import Files
 from cm6.text.scoring import Text, read_texts, token_losses, window_batches
@@ -29,7 +31,7 @@ def about_text(setup: Setup, trained: Trained, text: str | None, prompt: str | N
     language, about = Language(trained), f"{text!r:.80}" + f" after {prompt!r:.80}" * bool(prompt)
     if prompt and any("conversations" in leaf.manifest.preparation for _, leaf in setup.curriculum.leaves()):
         messages = [{"role": "user", "content": prompt}, {"role": "assistant", "content": text}]
-        _, tokens, scored = Chat(language.tokenizer).encode({"messages": messages})
+        _, tokens, scored = Chat.as_trained(language.tokenizer, trained.weights.rows).encode({"messages": messages})
     else:
         codec = language.codec
         before, whole = codec.encode(prompt or "", "--prompt"), codec.encode((prompt or "") + text, "--text")
@@ -39,7 +41,7 @@ def about_text(setup: Setup, trained: Trained, text: str | None, prompt: str | N
         )
     if not (text and scored.any()):
         raise UserError("--text is empty, or the tokenizer drops all of it.")
-    return _target(about, [Text({}, ("", False), tokens, np.where(scored, tokens, UNTRAINED)[1:])], language)
+    return _target(about, [Text({}, Sought(""), tokens, np.where(scored, tokens, UNTRAINED)[1:])], language)
 
 
 def about_documents(
@@ -55,7 +57,10 @@ def about_documents(
         Reader(Files(documents), field, id_field, pair=field_pair(prompt_field, completion_field)),
         Language(trained),
     )
-    return _target("the documents", read_texts(reader, language), language)
+    texts = read_texts(reader, language)
+    for note in reader.tally.notes("conversation"):
+        print(f"cm6: note: {note['text']}", file=sys.stderr)
+    return _target("the documents", texts, language)
 
 
 def _target(about: str, texts: Sequence[Text], language: Language) -> Target:

@@ -1,7 +1,7 @@
 """The documents or the conversations of some files, as a stream."""
 
+import dataclasses
 import json
-import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,10 +14,17 @@ import xxhash
 from cm6.errors import UserError
 from cm6.reading import content_suffix
 from cm6.tables import printable
-from cm6.text.conversations import FIELDS, conversation_in, is_conversation
+from cm6.text.chat.conversations import FIELDS, SENSED, comparable, conversation_in, is_conversation
+from cm6.text.notes import Note, Tally
 from cm6.text.records import Files, kind_of
+from cm6.text.splits import says_held_out
 
 _HELD_BACK = 256  # characters at the end of a part, in which a separator may begin
+_SPLIT = "split"  # a field in which some records name theirs
+
+
+class _NoField(UserError):
+    """A record lacks a field that is needed."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,7 @@ class Document:
     hash: int  # of its text
     parts: Iterable[str]  # of its text. They can be gone through once
     is_chat: bool = False  # Then its text is a conversation, in JSON.
+    notes: frozenset[Note] = frozenset()
 
 
 @dataclass
@@ -39,12 +47,15 @@ class Reader:
     pair: tuple[str, ...] = ()  # the fields of a prompt and of its completion
     separators: Sequence[str] = ()  # the spellings of tokens that stand between documents
     empty: int = 0  # so many were left out for having no text, or no answer
+    tally: Tally = dataclasses.field(default_factory=Tally)  # Whoever uses a document adds that one's notes.
 
     def __iter__(self) -> Iterator[Document]:
-        wanted = frozenset({self.field, self.id_field or "id", *self.pair, *(FIELDS if self.chat != "never" else ())})
+        fields, sensed = (FIELDS, SENSED) if self.chat != "never" else (frozenset[str](), frozenset[str]())
+        wanted = fields | {self.field, self.id_field or "id", _SPLIT, *self.pair}
         for index in self.files:
             if kind_of(path := self.files.paths[index]) != "text":
-                yield from filter(None, (self._document(index, *one) for one in self.files.records(index, wanted)))
+                records = self.files.records(index, wanted, sensed)
+                yield from filter(None, (self._document(index, *record) for record in records))
             elif self.chat == "always":
                 raise UserError(f"{path} is plain text. Give conversations in JSON, Parquet, Arrow or CSV.")
             else:
@@ -63,7 +74,19 @@ class Reader:
             self.empty += blank and not number
             if not blank:
                 own = f"{name}#{number + 1}" if number else name
-                yield Document(own, index, line, digest.intdigest(), map(itemgetter(1), same))
+                yield Document(
+                    own, index, line, digest.intdigest(), map(itemgetter(1), same), notes=self._doubts(index)
+                )
+
+    def _doubts(self, index: int, split: Any = None) -> frozenset[Note]:
+        """What says that a document of a file for training is not for that."""
+        if not self.files.has_splits or index in self.files.held_out:
+            return frozenset()
+        signs = {
+            f"the name of {self.files.names[index]}": index in self.files.doubtful,
+            f"their `{_SPLIT}`": isinstance(split, str) and says_held_out(split),
+        }
+        return frozenset(Note("held_out_name", sign) for sign, is_there in signs.items() if is_there)
 
     def _document(self, index: int, number: int, fields: dict[str, Any]) -> Document | None:
         is_chat = bool(self.pair) or self.chat == "always"
@@ -72,16 +95,23 @@ class Reader:
         try:
             if self.id_field:
                 _require(fields, self.id_field, "--id-field")
-            text = self._conversation(fields) if is_chat else self._text(fields)
+            text, notes = self._conversation(fields) if is_chat else (self._text(fields), set())
         except UserError as error:
-            raise UserError(f"{self.files.where(index, number)} {error}") from error
+            may_be_title = number == 1 and kind_of(self.files.paths[index]) == "table" and isinstance(error, _NoField)
+            hint = " If a title stands above the columns' names, remove it." * may_be_title
+            raise UserError(f"{self.files.where(index, number)} {error}{hint}") from error
+        name = self._name(index, number, fields.get(self.id_field or "id"))
         if not text:
-            self.empty += 1
+            self.empty += not notes
+            self.tally.add(notes, name)
             return None
-        if isinstance(name := fields.get(self.id_field or "id"), float):  # pandas makes these of a column with gaps.
-            name = int(name) if name.is_integer() else None if math.isnan(name) else name
-        name = f"{self.files.names[index]}:{number}" if name is None or name == "" else str(name)
-        return Document(name, index, number, xxhash.xxh3_64_intdigest(text.encode()), [text], is_chat)
+        digest = xxhash.xxh3_64_intdigest((comparable(text) if is_chat else text).encode())
+        return Document(name, index, number, digest, [text], is_chat, self._doubts(index, fields.get(_SPLIT)) | notes)
+
+    def _name(self, index: int, number: int, given: Any) -> str:
+        if isinstance(given, float) and given.is_integer():  # pandas makes these of a column with gaps.
+            given = int(given)
+        return f"{self.files.names[index]}:{number}" if given is None or given == "" else str(given)
 
     def _text(self, fields: dict[str, Any]) -> str | None:
         """Without a token's spelling round it, since that token is added."""
@@ -92,13 +122,14 @@ class Reader:
             text = text and text.removeprefix(separator).removesuffix(separator)
         return text
 
-    def _conversation(self, fields: dict[str, Any]) -> str | None:
+    def _conversation(self, fields: dict[str, Any]) -> tuple[str | None, set[Note]]:
         for name, flag in zip(self.pair, ("--prompt-field", "--completion-field"), strict=False):
             _require(fields, name, flag)
         if not (self.pair or is_conversation(fields)):
             _require(fields, "messages", "--prompt-field and --completion-field")
-        conversation = conversation_in(fields, self.pair)
-        return json.dumps(conversation, default=str) if conversation else None
+        conversation, notes = conversation_in(fields, self.pair)
+        notes -= {Note("unread", self.id_field or "id")}
+        return json.dumps(conversation, default=str) if conversation else None, notes
 
 
 def field_pair(prompt: str | None, completion: str | None) -> tuple[str, ...]:
@@ -111,7 +142,7 @@ def _require(fields: dict[str, Any], name: str, flag: str) -> None:
     if name not in fields:
         listed = printable(", ".join(fields)) or "none"
         hint = ", or for conversations use `cm6 prepare chat`" * (flag == "--field" and is_conversation(fields))
-        raise UserError(f"has no field {name!r}. Its fields are: {listed:.500}. Choose with {flag}{hint}.")
+        raise _NoField(f"has no field {name!r}. Its fields are: {listed:.500}. Choose with {flag}{hint}.")
 
 
 def _split(parts: Iterable[str], separators: Sequence[str]) -> Iterator[tuple[tuple[int, int], str]]:

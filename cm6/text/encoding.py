@@ -16,6 +16,7 @@ from cm6.errors import UserError
 from cm6.parallel import Workers
 from cm6.text.chat import Chat
 from cm6.text.documents import Document
+from cm6.text.notes import Note
 from cm6.text.published import codec_of, published_tokenizer
 from cm6.text.subwords import Subwords
 from cm6.types import Array
@@ -29,7 +30,8 @@ _LONGEST_TOKEN = 256  # characters, on average over a conversation
 _CUTS = re.compile(r"(?<=[^\W\d_])(?= \w)"), re.compile(r"(?<=[^\W\d_])(?=\W)")
 
 Job = list[tuple[str, str, bool]]  # of each piece: what is before it, or a conversation's id; its text; `last`
-Encoding = Callable[[Job], tuple[Array, list[int]]]  # all their tokens, and the number of each one's
+Result = tuple[Array, list[int], list[set[Note]]]  # all their tokens, the number of each one's, and each one's notes
+Encoding = Callable[[Job], Result]
 
 
 @dataclass(frozen=True)
@@ -40,16 +42,19 @@ class Piece:
     last: bool
 
 
-def encoded(documents: Iterable[Document], pool: Workers, encode: Encoding) -> Iterator[Iterable[tuple[Piece, Array]]]:
+Batch = Iterable[tuple[Piece, Array, set[Note]]]
+
+
+def encoded(documents: Iterable[Document], pool: Workers, encode: Encoding) -> Iterator[Batch]:
     waiting: deque[list[Piece]] = deque()
 
-    def jobs() -> Iterator[Callable[[], tuple[Array, list[int]]]]:
+    def jobs() -> Iterator[Callable[[], Result]]:
         for batch in _batches(documents):
             waiting.append(batch)
             yield partial(encode, [(piece.before, piece.text, piece.last) for piece in batch])
 
-    for tokens, lengths in pool.run(jobs()):
-        yield zip(waiting.popleft(), np.split(tokens, np.cumsum(lengths, dtype=int))[:-1], strict=True)
+    for tokens, lengths, notes in pool.run(jobs()):
+        yield zip(waiting.popleft(), np.split(tokens, np.cumsum(lengths, dtype=int))[:-1], notes, strict=True)
 
 
 def _pieces(document: Document) -> Iterator[Piece]:
@@ -82,12 +87,12 @@ def _workers_codec(folder: Path, end_token: str) -> Subwords:
 
 
 @cache
-def _workers_chat(folder: Path) -> Chat:
+def _workers_chat(folder: Path, date: str | None) -> Chat:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    return Chat(published_tokenizer(str(folder)))
+    return Chat(published_tokenizer(str(folder)), date)
 
 
-def encode_texts(folder: Path, end_token: str, opening: list[int], pieces: Job) -> tuple[Array, list[int]]:
+def encode_texts(folder: Path, end_token: str, opening: list[int], pieces: Job) -> Result:
     """A later piece is encoded behind the end of the one before, since a tokenizer may mark the start of a text."""
     codec = _workers_codec(folder, end_token)
     found = codec.encode_each([before + text for before, text, _ in pieces])
@@ -98,18 +103,18 @@ def encode_texts(folder: Path, end_token: str, opening: list[int], pieces: Job) 
         if codec.end in tokens:
             raise UserError(f"A text encodes to the end token, {end_token!r}. Name another with --end-token.")
         tokens[:] = opening * (not before) + tokens + [codec.end] * last
-    return np.fromiter(chain.from_iterable(found), np.uint32) | TRAINED, list(map(len, found))
+    return np.fromiter(chain.from_iterable(found), np.uint32) | TRAINED, list(map(len, found)), [set()] * len(found)
 
 
-def encode_conversations(folder: Path, block_size: int, pieces: Job) -> tuple[Array, list[int]]:
+def encode_conversations(folder: Path, date: str | None, block_size: int, pieces: Job) -> Result:
     """One that is longer than the block has no tokens."""
-    found = [np.empty(0, np.uint32)] * (len(pieces) + 1)
+    found, notes = [np.empty(0, np.uint32)] * (len(pieces) + 1), [set[Note]()] * len(pieces)
     for index, (name, text, _) in enumerate(pieces):
         if len(text) <= max(_PIECE, _LONGEST_TOKEN * block_size):
             try:
-                _, tokens, trained = _workers_chat(folder).encode(json.loads(text))
+                one = _workers_chat(folder, date).encoded(json.loads(text), most=block_size)
             except UserError as error:
                 raise UserError(f"{name!r:.200}: {error}") from error
-            if len(tokens) <= block_size:
-                found[index] = tokens.astype(np.uint32) | TRAINED * trained
-    return np.concatenate(found), list(map(len, found[:-1]))
+            if one:
+                found[index], notes[index] = one.tokens.astype(np.uint32) | TRAINED * one.trained, one.notes
+    return np.concatenate(found), list(map(len, found[:-1])), notes

@@ -4,7 +4,8 @@ The search looks at the tokens' bytes, so it can't matter how a string was token
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
@@ -20,6 +21,7 @@ from cm6.parallel import Workers, core_count
 from cm6.report.trace import Found, ask_ancestors
 from cm6.store.record import Record
 from cm6.tables import table
+from cm6.text.chat.dates import Dated
 from cm6.text.codec import Codec
 from cm6.text.sequences import Sequences
 from cm6.text.token_files import Shard, open_shard
@@ -40,9 +42,23 @@ _SIDES = "training", "validation"
 _NEVER = np.iinfo(np.int64).max
 _NOWHERE = b"\xfd"  # No stream of UTF-8 has this byte.
 _CHUNK = 1 << 20
+_MOST_DAYS = 20  # that are tried, of those that a curriculum with no date of its own mentions
 
 Meeting = dict[str, Any]
-Sought = tuple[str, bool]  # a text, and whether it is a conversation as its template wrote it
+
+
+@dataclass(frozen=True)
+class Sought:
+    text: str
+    is_chat: bool = False  # Then it is as its template wrote it.
+    dated: Dated | None = None  # if that depends on the date
+
+    def spellings(self, codec: Codec, days: Collection[str]) -> set[bytes]:
+        """As a curriculum from any of those days would have it."""
+        if not self.is_chat:
+            return {codec.spelled(self.text.strip() or self.text, "A document") or _NOWHERE}
+        texts = {self.text, *(map(self.dated.on, days) if self.dated else ())}
+        return {codec.spelled_with_specials(text) or _NOWHERE for text in texts}
 
 
 @dataclass(frozen=True)
@@ -165,17 +181,24 @@ def _render_places(counts: dict[str, int], places: list[dict[str, Any]]) -> str:
 def meetings(texts: Sequence[Sought], record: Record | None) -> tuple[list[Meeting], Report]:
     """One for each text, and the model's past with its ancestors' answers. Weights outside a run have no record."""
     if record is None:
-        return [dict.fromkeys(("occurrences", "first_step", "seen_earlier"))] * len(texts), {}
+        return [dict.fromkeys(("occurrences", "first_step", "seen_earlier", "date_unknown"))] * len(texts), {}
     past = ask_ancestors(record, lambda ancestor: _in_ancestor(ancestor, texts))
     earlier = [one["answer"]["documents"] for one in past["earlier_training"] if one["answer"]]
     found = zip(_in_run(record, texts), *earlier, strict=True)
-    return [own | {"seen_earlier": any(one["first_step"] for one in before)} for own, *before in found], past
+    return [_with_ancestors(own, before) for own, *before in found], past
+
+
+def _with_ancestors(own: Meeting, before: list[Meeting]) -> Meeting:
+    return own | {
+        "seen_earlier": any(one["first_step"] for one in before),
+        "date_unknown": any(one["date_unknown"] for one in (own, *before)),
+    }
 
 
 def was_seen(row: Meeting, step: int) -> bool | None:
-    """An unknown token matches any other, so for a text with one only a no is sure."""
+    """An unknown token matches any other, so for a text with one only a no is sure. Of an unknown date, only a yes."""
     seen = row["seen_earlier"] or (row["first_step"] or math.inf) <= step
-    return None if row["occurrences"] is None or (seen and row["unknown_tokens"]) else seen
+    return None if row["occurrences"] is None or row["unknown_tokens" if seen else "date_unknown"] else seen
 
 
 def _in_run(record: Record, texts: Sequence[Sought]) -> list[Meeting]:
@@ -183,20 +206,42 @@ def _in_run(record: Record, texts: Sequence[Sought]) -> list[Meeting]:
     require_text(record.curriculum.manifest.rows, "--documents")
     codec, steps = curriculums_codec(record.curriculum), _first_steps(record)
     counts, first = np.zeros((len(texts), 2), np.int64), np.full(len(texts), _NEVER)
-    strings = [
-        codec.spelled_with_specials(text) if is_chat else codec.spelled(text.strip() or text, "A document")
-        for text, is_chat in texts
-    ]
-    for matches in search(record.curriculum, codec, [string or _NOWHERE for string in strings]):
-        np.add.at(counts[:, matches.side], matches.strings, 1)
+    days, are_all = _days_of(record.curriculum, codec, next((text.dated for text in texts if text.dated), None))
+    spellings = [text.spellings(codec, days) for text in texts]
+    owners = np.arange(len(texts)).repeat(list(map(len, spellings)))
+    for matches in search(record.curriculum, codec, [string for own in spellings for string in own]):
+        np.add.at(counts[:, matches.side], which := owners[matches.strings], 1)
         if matches.side == 0:
             ranges = np.column_stack(matches.states())
             earliest = np.minimum.reduceat(steps[: ranges.max() + 1], ranges.ravel())[::2]
-            np.minimum.at(first, matches.strings, np.where(ranges[:, 0] < ranges[:, 1], earliest, _NEVER))
+            np.minimum.at(first, which, np.where(ranges[:, 0] < ranges[:, 1], earliest, _NEVER))
     return [
-        {"occurrences": {"training": fed, "validation": held_out}, "first_step": None if step == _NEVER else step}
-        for (fed, held_out), step in zip(counts.tolist(), first.tolist(), strict=True)
+        {
+            "occurrences": {"training": fed, "validation": held_out},
+            "first_step": None if step == _NEVER else step,
+            "date_unknown": text.dated is not None and not are_all,
+        }
+        for text, (fed, held_out), step in zip(texts, counts.tolist(), first.tolist(), strict=True)
     ]
+
+
+def _days_of(curriculum: Curriculum, codec: Codec, dated: Dated | None) -> tuple[set[str], bool]:
+    """The days that its chat template wrote, and whether those are sure to be all.
+
+    Where a manifest doesn't say, they are among the dates in the text.
+    """
+    days, are_all = set[str](), True
+    for _, leaf in curriculum.leaves() if dated else ():
+        if (form := leaf.manifest.rows.tokenizer) and form.template_date:
+            days.add(form.template_date)
+        elif dated and "conversations" in leaf.manifest.preparation:
+            candidates, counts = dated.spellings(), Counter[int]()
+            for matches in search(leaf, codec, [codec.spelled(one, "A date") or _NOWHERE for one in candidates]):
+                counts.update(matches.strings.tolist())
+            listed = list(candidates.values())
+            days.update(listed[index] for index, _ in counts.most_common(_MOST_DAYS))
+            are_all &= bool(candidates) and len(counts) <= _MOST_DAYS
+    return days, are_all
 
 
 def _first_steps(record: Record) -> Array:

@@ -55,6 +55,7 @@ class Files:
         for folder, files in in_folders.items() if splits else ():
             split |= splits_of(folder, [path for path in files if path not in aside])
         self.paths = [path for path in found if path not in aside and split.get(path) != Split.TESTING]
+        self.has_splits = splits
         self.passed_over = inputs.passed_over + [found[path] for path in sorted(set(found) - set(self.paths))]
         self.held_out = {index for index, path in enumerate(self.paths) if split.get(path) == Split.VALIDATION}
         self.names = [found[path] for path in self.paths]
@@ -65,7 +66,7 @@ class Files:
         # The indexes of files that are trained though a name says otherwise, as when the user has named them.
         given = {path: f"{folder.name}/" for folder, files in in_folders.items() if sources[1:] for path in files}
         names = {index: given.get(path, "") + found[path] for index, path in enumerate(self.paths) if path not in split}
-        self.doubtful = {index for index, name in names.items() if splits and says_held_out(name)}
+        self.doubtful = {index for index, name in names.items() if says_held_out(name)}
 
     def __iter__(self) -> Iterator[int]:
         """Their indexes, those of validation first."""

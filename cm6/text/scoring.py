@@ -21,6 +21,7 @@ from cm6.store.record import open_record
 from cm6.tables import Table
 from cm6.task import Task
 from cm6.text.chat import Chat
+from cm6.text.chat.dates import Dated
 from cm6.text.codec import Codec
 from cm6.text.documents import Reader, field_pair
 from cm6.text.finding import Sought, meetings, was_seen
@@ -74,7 +75,7 @@ def score_documents(
         row |= {name: value for name, value in row["scores"][-1].items() if name != "step"}
         row |= {"token_texts": [codec.decode([one]) for one in text.targets.tolist() if one >= 0]} if by_token else {}
     report = overall[-1] | {"scores": overall, "documents": rows, "empty_documents": reader.empty}
-    return trained.about() | past | report
+    return trained.about() | past | report | {"notes": reader.tally.notes("conversation")}
 
 
 def read_texts(reader: Reader, language: Language) -> list[Text]:
@@ -83,7 +84,7 @@ def read_texts(reader: Reader, language: Language) -> list[Text]:
     if rows.block_size:
         require_text(rows, "--documents")
     reader.chat = "if it can" if rows.layout == LAYOUT and reader.field == "text" else "if no text"
-    chat = cache(lambda: Chat(language.tokenizer))
+    chat = cache(lambda: Chat.as_trained(language.tokenizer, rows))
     for document in reader:
         text, what = "", f"The document {document.name!r:.80}"
         for part in document.parts:
@@ -94,11 +95,14 @@ def read_texts(reader: Reader, language: Language) -> list[Text]:
                     f"and {_MOST_CHARACTERS:,} in all. Give it less."
                 )
         if document.is_chat:
-            text, tokens, scored = chat().encode(json.loads(text))
+            found = chat().encoded(json.loads(text))
+            assert found
+            sought, tokens, scored = Sought(found.draft.text, True, Dated.of(found.draft)), found.tokens, found.trained
+            reader.tally.add(document.notes | found.notes, document.name)
             size = len(codec.decode(tokens[scored].tolist()).encode())
         else:
             tokens, size = np.array([codec.opening, *codec.encode(text, what)]), len(text.encode())
-            scored = np.arange(len(tokens)) > 0
+            sought, scored = Sought(text), np.arange(len(tokens)) > 0
         if not scored.any():
             reader.empty += 1
             continue
@@ -106,9 +110,10 @@ def read_texts(reader: Reader, language: Language) -> list[Text]:
         unknown = sum(token == codec.unknown for token in tokens[1:].tolist())
         about |= {"tokens": int(scored.sum()), "unknown_tokens": unknown, "bytes": size}
         targets = np.where(scored, tokens, UNTRAINED)[1:]
-        texts.append(Text(about, (text, document.is_chat), tokens, targets))
+        texts.append(Text(about, sought, tokens, targets))
     if not texts:
-        raise UserError("--documents has no document with any text.")
+        why = "".join(f" {note['text']}" for note in reader.tally.notes("conversation"))
+        raise UserError(f"--documents has no document with any text to score.{why}")
     return texts
 
 
@@ -209,6 +214,12 @@ def render_scores(report: Report) -> Page:
     parts += [_by_token(document) for document in documents if "token_texts" in document]
     if report["empty_documents"]:
         parts.append(f"{report['empty_documents']:,} empty document(s) were left out.")
+    parts += [note["text"] for note in report["notes"]]
+    if any(document["date_unknown"] and document["seen"] is None for document in documents):
+        parts.append(
+            "The chat template writes the date or the time, and a curriculum doesn't say which it wrote. So a "
+            "conversation that wasn't found may still have been trained."
+        )
     if lossy := [document["id"] for document in documents if document["unknown_tokens"]]:
         parts.append(
             f"WARNING: {len(lossy):,} document(s), such as {lossy[0]!r:.80}, have text that the tokenizer has no token "

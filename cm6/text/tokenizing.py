@@ -1,5 +1,6 @@
 """`cm6 prepare text` and `cm6 prepare chat`: files, through a tokenizer, as a curriculum of windows or of sequences."""
 
+import datetime
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -19,7 +20,8 @@ from cm6.text import sequences, windows
 from cm6.text.chat import Chat
 from cm6.text.cutting import Cutting
 from cm6.text.documents import Reader, field_pair
-from cm6.text.encoding import TRAINED, Encoding, Piece, encode_conversations, encode_texts, encoded
+from cm6.text.encoding import TRAINED, Batch, Encoding, Piece, encode_conversations, encode_texts, encoded
+from cm6.text.notes import Tally
 from cm6.text.published import codec_of, published_tokenizer, tokenizer_files
 from cm6.text.records import Files
 from cm6.text.subwords import Subwords, pieces_sha256
@@ -76,14 +78,22 @@ def prepare_chat(
     seed: int = windows.DEFAULT_SEED,
     workers: int | None = None,
     passes: float = 1,
+    date: str | None = None,
 ) -> Report:
+    """`date`, such as 2025-01-31, is what a template that writes the date gets. By default it is today's."""
+    try:
+        datetime.date.fromisoformat(date) if date else None
+    except (ValueError, TypeError) as error:
+        raise UserError(f"--date takes a day such as 2025-01-31, not {date!r:.40}.") from error
     work = _Work.of(sources, Cutting.checked(block_size, None, order, seed, passes), validation_share, workers)
     reader = Reader(work.files, id_field=id_field, chat="always", pair=field_pair(prompt_field, completion_field))
     with atomic_folder(Path(out)) as folder:
         stored = _store_tokenizer(str(tokenizer), folder)
-        closer = next(iter(Chat(stored).closers))
-        encode = partial(encode_conversations, folder, work.cutting.block_size)
-        report = work.write(folder, reader, codec_of(stored, stored.eos_token or closer), encode, separate=True)
+        chat = Chat(stored, date)
+        closer = next(iter(chat.closers))
+        encode = partial(encode_conversations, folder, chat.date, work.cutting.block_size)
+        report = work.write(folder, reader, codec_of(stored, stored.eos_token or closer), encode, True, chat.date)
+        report |= {"template_date": chat.date, "unread_fields": reader.tally.unread_fields()}
         return report | {"example": open_curriculum(folder).describe(0, 0)["text"]}
 
 
@@ -113,25 +123,30 @@ class _Work:
         share = windows.DEFAULT_VALIDATION_SHARE * (not files.held_out) if share is None else float(share)
         return cls(files, cutting, share, None if workers is None else whole("--workers", workers, 1024, least=1))
 
-    def write(self, folder: Path, reader: Reader, codec: Subwords, encode: Encoding, separate: bool) -> Report:
+    def write(
+        self, folder: Path, reader: Reader, codec: Subwords, encode: Encoding, separate: bool, date: str | None = None
+    ) -> Report:
         size, block = whole("The tokenizer's vocabulary", codec.size, windows.MAX_VOCABULARY), self.cutting.block_size
         sides = [_Side(prefix, codec, block if separate else None) for prefix in windows.SIDES]
         with worker_processes(self.workers) as pool:
-            write_arrays(folder, self._chunks(encoded(reader, pool, encode), sides))
+            write_arrays(folder, self._chunks(encoded(reader, pool, encode), sides, reader.tally))
         (ours, theirs), what = (
             (side.counts for side in sides),
             "conversations" if reader.chat == "always" else "documents",
         )
         counts = {what: ours["documents"], f"validation_{what}": theirs["documents"], f"empty_{what}": reader.empty}
-        counts |= {f"too_long_{what}": (ours + theirs)["too_long"]} if reader.chat == "always" else {}
+        if reader.chat == "always":
+            counts["excluded_conversations"] = reader.tally.count("marked_record")
+            counts["too_long_conversations"] = (ours + theirs)["too_long"]
+        notes = reader.tally.notes(what.removesuffix("s"))
         counts |= {"tokens": ours["tokens"], "validation_tokens": theirs["tokens"]}
         counts |= {} if codec.unknown is None else {"unknown_tokens": (ours + theirs)["unknowns"]}
         if separate:
             if not ours["states"]:
                 found = ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in counts.items() if count)
-                raise UserError(
-                    f"Nothing is left to train on: {found or 'no record'}. See --block-size and --validation-share."
-                )
+                advice = [note["text"] for note in notes if note["kind"] == "marked_record"]
+                advice = advice or ["See --block-size and --validation-share."]
+                raise UserError(f"Nothing is left to train on: {found or 'no record'}. {' '.join(advice)}")
             counts |= {"trained_tokens": ours["targets"], "validation_states": theirs["states"]}
             ids = windows.window_order(ours["states"], self.cutting.order, self.cutting.seed)
         else:
@@ -145,21 +160,25 @@ class _Work:
             end_token=codec.end,
             start_token=codec.start,
             largest_token=max(side.largest for side in sides),
+            template_date=date,
         )
         layout, extras = (sequences.LAYOUT, sequences.EXTRAS) if separate else (windows.TEXT_LAYOUT, None)
         rows = RowFormat(layout=layout, vocabulary=size, block_size=block, tokenizer=form, extras=extras)
-        report = self.cutting.finish(folder, rows, ids, self.files.names, counts, {"validation_share": self.share})
+        stored = {"validation_share": self.share} | ({"notes": notes} if notes else {})
+        report = self.cutting.finish(folder, rows, ids, self.files.names, counts, stored) | {"notes": notes}
         held = [self.files.names[index] for index in sorted(self.files.held_out)]
         return report | {"files": self.files.names, "validation_files": held, "passed_over": self.files.passed_over}
 
-    def _chunks(self, batches: Iterable[Iterable[tuple[Piece, Array]]], sides: list["_Side"]) -> Iterator[Rows]:
+    def _chunks(self, batches: Iterable[Batch], sides: list["_Side"], tally: Tally) -> Iterator[Rows]:
         """The text alone decides a document's side, so its repeats share one, in this curriculum and in any other."""
         held_out: set[int] = set()
         for batch in batches:
-            for piece, tokens in batch:
+            for piece, tokens, notes in batch:
                 if (document := piece.document).file in self.files.held_out:
                     held_out.add(document.hash)
                 sides[document.hash in held_out or document.hash < self.share * 2**64].add(piece, tokens)
+                if piece.last and len(tokens):
+                    tally.add(document.notes | notes, document.name)
             yield sides[0].take() | sides[1].take()
 
 

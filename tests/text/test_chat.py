@@ -14,7 +14,7 @@ import pytest
 from cm6.data.opening import open_curriculum
 from cm6.errors import UserError
 from cm6.text.chat import Chat
-from cm6.text.conversations import conversation_in
+from cm6.text.chat.conversations import comparable, conversation_in
 from tests.harness import Run, Tamper, contents
 from tests.text.chats import CLOSERS, TEMPLATES, chat_tokenizer, said, some_conversations
 from tests.text.corpora import PLANTED, jsonl, some_documents, some_text
@@ -100,7 +100,7 @@ FORMS = [
 
 @pytest.mark.parametrize("record", FORMS)
 def test_each_form_is_the_same_conversation(record):
-    assert [said(one["role"], one["content"]) for one in conversation_in(record)["messages"]] == PLAIN
+    assert [said(one["role"], one["content"]) for one in conversation_in(record)[0]["messages"]] == PLAIN
 
 
 def test_tool_calls_in_json_are_the_same_and_a_prompts_answers_are_not_trained():
@@ -109,8 +109,9 @@ def test_tool_calls_in_json_are_the_same_and_a_prompts_answers_are_not_trained()
     speakers, texts = ("human", "function_call", "observation", "gpt"), ("ka", json.dumps(CALL), 2, "to")
     sharegpt = [{"from": speaker, "value": text} for speaker, text in zip(speakers, texts, strict=True)]
     for record in ({"messages": openai}, {"conversations": sharegpt}):
-        assert conversation_in(record | {"tools": json.dumps(TOOLS)}) == {"messages": WITH_A_CALL, "tools": TOOLS}
-    pair = conversation_in({"prompt": WITH_A_CALL[:3], "completion": "to"})
+        conversation = json.dumps(conversation_in(record | {"tools": json.dumps(TOOLS)})[0])
+        assert comparable(conversation) == json.dumps({"messages": WITH_A_CALL, "tools": TOOLS})
+    pair = conversation_in({"prompt": WITH_A_CALL[:3], "completion": "to"})[0]
     assert trained_texts(tokenizer_for("chatml"), pair["messages"]) == ["to<|im_end|>"]
 
 

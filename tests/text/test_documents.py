@@ -10,6 +10,7 @@ import shutil
 import huggingface_hub
 import numpy as np
 import pyarrow
+import pyarrow.feather
 import pyarrow.parquet
 import pytest
 import zstandard
@@ -64,6 +65,20 @@ def parquet(columns, **options):
     return sink.getvalue().to_pybytes()
 
 
+def feather(**options):
+    pyarrow.feather.write_feather(pyarrow.Table.from_pylist(DOCUMENTS), sink := pyarrow.BufferOutputStream(), **options)
+    return sink.getvalue().to_pybytes()
+
+
+def with_wrong_offset(offset):
+    """A stream of Arrow in which the second text starts there."""
+    batch = pyarrow.record_batch({"text": ["kato mira", "sen", "lu"]})
+    with pyarrow.ipc.new_stream(sink := pyarrow.BufferOutputStream(), batch.schema) as stream:
+        stream.write(batch)
+    sound, wrong = (np.array([0, start, 12, 14], "<i4").tobytes() for start in (9, offset))
+    return sink.getvalue().to_pybytes().replace(sound, wrong)
+
+
 def test_each_document_keeps_its_id_and_tokens_and_ends_with_the_end_token(prepare):
     report = prepare({"a.jsonl": LINES})
     assert list(stored_documents(prepare.out).items()) == list(encoded(DOCUMENTS).items())
@@ -95,6 +110,10 @@ SAVED = {
     "gzip members": {"a.json.gz": gzip.compress(LINES[:99]) + gzip.compress(LINES[99:])},
     "zstd frames": {"a.jsonl.zst": zstandard.compress(LINES[:99]) + zstandard.compress(LINES[99:])},
     "parquet": {"a.parquet": parquet({key: [None, *(one[key] for one in DOCUMENTS)] for key in ("text", "id")})},
+    "feather": {"a.feather": feather(chunksize=25)},
+    "feather, named for Arrow": {"a.arrow": feather(compression="zstd")},
+    "a gap from pandas": {"a.jsonl": b'{"text": NaN}\n' + LINES},
+    "names in capitals, under a line for Excel": {"a.csv": b"sep=;\r\n" + table(";").replace(b"id;text", b"ID;TEXT")},
     "one array": {"a.json": json.dumps(DOCUMENTS)},
     "an indented array": {"a.json.gz": gzip.compress(BOM + json.dumps(DOCUMENTS, indent=1).encode())},
     "a spreadsheet's table": {"a.csv": BOM + table(",") + b",\r\n"},
@@ -137,6 +156,12 @@ BAD = {
     "a.parquet, row 1 has no field 'text'. Its fields are: body.": ("a.parquet", parquet({"body": ["ka"]})),
     "a.parquet, row 1 has a list in text": ("a.parquet", parquet({"text": [["ka"]]})),
     "a.parquet can't be read as Parquet": ("a.parquet", parquet({"text": ["ka"]})[:-9]),
+    "a.arrow can't be read as Arrow": ("a.arrow", with_wrong_offset(2**30)),
+    "b.arrow can't be read as Arrow": ("b.arrow", with_wrong_offset(-8)),
+    "a.feather can't be read as Feather": ("a.feather", feather()[:-9]),
+    "has 40,000 columns, and the most is 16,384": ("a.csv", ",".join(map(str, range(40_000)))),
+    "If a title stands above the columns' names, remove it": ("a.csv", "Report,\n,\nid,text\n1,ka"),
+    "has two fields named 'text'": ("a.csv", "Text,TEXT\nka,to"),
     "a.jsonl, line 2 is not UTF-8": ("a.jsonl", b'{"text": "a"}\n{"text": "\xe9"}'),
     "as Parquet: 'utf-8' codec": ("a.parquet", parquet({"text": [b"\xe9"]})),
     "a.jsonl, line 1 is not UTF-8": ("a.jsonl", jsonl(DOCUMENTS).encode("utf-16")),
@@ -283,4 +308,13 @@ def test_a_repeat_of_a_folders_validation_is_not_trained_on_and_titles_are_no_sp
     prepare({"in/train.jsonl": LINES, "in/valid/0.jsonl": jsonl(DOCUMENTS[:9])})
     assert stored_documents(prepare.out) == encoded(DOCUMENTS[9:])
     stories = {f"stories/{title}.txt": title * 3 for title in ("the-last-train", "a-test", "kato", "mira", "sen")}
-    assert prepare(stories)["documents"] == 5
+    report = prepare(stories)
+    assert (report["documents"], [note["subject"] for note in report["notes"]]) == (5, ["the name of a-test.txt"])
+
+
+def test_a_folder_named_for_training_keeps_the_splits_of_its_files(prepare):
+    splits = {"train": DOCUMENTS[:40], "validation": DOCUMENTS[40:50], "test": DOCUMENTS[50:]}
+    report = prepare({f"data/training_data/{name}.jsonl": jsonl(some) for name, some in splits.items()})
+    stored = [stored_documents(prepare.out, side) for side in ("", "val_")]
+    assert stored == [encoded(splits["train"]), encoded(splits["validation"])]
+    assert (report["passed_over"], report["notes"]) == (["training_data/test.jsonl"], [])

@@ -202,6 +202,15 @@ def test_files_that_are_not_one_series_are_not_joined(prepare, folder, names):
     assert f"has both {names[0]} and {names[1]}" in prepare(source, status=2)
 
 
+def test_the_words_that_all_shards_begin_with_name_no_split(prepare, tmp_path):
+    (folder := tmp_path / "shards").mkdir()
+    for split in ("train", "val", "test"):
+        (folder / f"training_data_{split}_0.bin").write_bytes(flat(TOKENS))
+    assert prepare(folder).manifest.origin_files[0] == "training_data_train_0.bin"
+    (folder / "training_data_train_0.bin").unlink()
+    assert "has no train.bin" in prepare(folder, status=2, out="other")
+
+
 def test_one_shard_is_not_taken_for_a_text(prepare, folder):
     source = folder({"tokens": npy(TOKENS), "bytes.txt": PROSE})
     assert "Give the folder" in prepare(source / "tokens", status=2)

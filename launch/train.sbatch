@@ -67,8 +67,11 @@ elif ((warned)) && grep -q '"state": "paused"' "$run/status.json" && ((!cancelle
         echo "cm6: the run is paused after $restarts requeues. Submit it again, or raise MAX_REQUEUES." >&2
         exit 1
     fi
-    echo "cm6: the time limit is near, so job $SLURM_JOB_ID goes back into the queue."
-    scontrol requeue "$SLURM_JOB_ID"
+    # One task of an array has the array's own id, by which scontrol would requeue all of its tasks.
+    job=$SLURM_JOB_ID
+    [[ -n ${SLURM_ARRAY_JOB_ID:-} ]] && job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
+    echo "cm6: the time limit is near, so job $job goes back into the queue."
+    scontrol requeue "$job"
     exit
 fi
 exit "$code"

@@ -120,6 +120,26 @@ def test_slurms_own_warning_during_start_up_requeues_up_to_the_cap(run):
     assert run.read_status()["reason"] == "found the stop file"
 
 
+def test_the_warning_to_an_arrays_last_task_requeues_it_alone(run):
+    """That task has the id of the whole array."""
+    folder, script = run.path.parent, CHECKOUT / "launch/train.sbatch"
+    sweep = folder / "sweep.sh"
+    sweep.write_text(f'#!/bin/bash\n((SLURM_ARRAY_TASK_ID == 2)) && exec bash "{script}" "$@"\nsleep 100\n')
+    array = slurm("sbatch", "--parsable", "--array=0-2", "--requeue", sweep, *run.arguments(), cwd=folder)
+
+    def tasks():
+        lines = slurm(
+            "squeue", "--noheader", "--states=all", "--array", "--Format=ArrayJobID,ArrayTaskID,RestartCnt,State"
+        )
+        return sorted(line.split()[1:] for line in lines.splitlines() if line.split()[0] == array)
+
+    run.wait_for_step(2)
+    slurm("scancel", f"{array}_0")
+    slurm("scancel", "--batch", "--signal=USR1", f"{array}_2")
+    wait_for(lambda: tasks()[2] == ["2", "1", "PENDING"], "the requeue", pause=0.2)
+    assert tasks()[:2] == [["0", "0", "CANCELLED"], ["1", "0", "RUNNING"]]
+
+
 def test_a_launch_that_fails_is_not_requeued_even_if_warned(run):
     run.train("run.stop_after_step=2", "train.seed=1")
     run.stop_file.touch()

@@ -1,5 +1,6 @@
 """Prepares a run from another's checkpoint. It is the folder that its own config would have left, paused there."""
 
+import math
 import shlex
 import shutil
 import time
@@ -87,6 +88,8 @@ def branch(
     loaded = identity.get("loaded") if config.model == before.model else None  # Otherwise only a launch can tell.
     own = run_identity(config, curriculum.manifest, ids_sha256(ids), loaded)
     child = Course(with_parent(own, parent_sha256), withholding(curriculum, ids, first_entry))
+    if config.train.max_steps != before.train.max_steps:
+        _require_enough_steps(child)
     kept = source.checkpoint_steps()
     scheduled = bool(kept and not config.model.built_in and read_checkpoint(source.checkpoint(kept[0]))["schedulers"])
     step, cause = first_difference(parent, child, scheduled)
@@ -104,6 +107,21 @@ def branch(
         "config": str(new.config),
         "dataset": bool(curriculum.manifest.rows.length),
     }
+
+
+def _require_enough_steps(child: Course) -> None:
+    """`train.max_steps` can only cut a schedule short."""
+    wanted, manifest = child.settings.max_steps or 0, child.curriculum.manifest
+    if wanted <= child.plan.steps:
+        return
+    passes = math.ceil((manifest.passes or 1) * wanted * child.plan.step_size / child.plan.schedule_entries)
+    remedy = f"make a mix with {passes:,} passes over this data (see `cm6 mix`), and name it with --data"
+    if manifest.rows.length:
+        remedy = f"call cm6.fit with passes={passes} and a new run_dir. train.init_from can take this run's weights"
+    raise UserError(
+        f"train.max_steps is {wanted:,}, but the schedule ends after step {child.plan.steps:,}, and a branch can't go "
+        f"past that. For {wanted:,} steps, {remedy}."
+    )
 
 
 def _withheld(

@@ -118,6 +118,17 @@ def test_with_another_decay_length_or_setting(parent, branch_of, setting, first,
     assert branch.result[0] != parent.result[0]
 
 
+def test_more_steps_than_the_schedule_has_are_refused_and_a_run_that_was_cut_short_is_extended(
+    parent, branch_of, cm6, tmp_path
+):
+    refusal = cm6("branch", parent.path, "--set=train.max_steps=30", "--out", tmp_path / "no", status=2)
+    assert "train.max_steps is 30, but the schedule ends after step 15" in refusal
+    assert not (tmp_path / "no").exists()
+    short, _ = branch_of(parent, "--set=train.max_steps=10", name="short")
+    longer, report = branch_of(short, "--set=train.max_steps=15", name="longer")
+    assert (report["steps"], longer.result[0]) == (15, parent.result[0])
+
+
 def test_a_checkpoint_past_the_first_difference_would_be_noticed(parent, branch_of, monkeypatch):
     monkeypatch.setattr("cm6.branch.branching.first_difference", lambda *_: (13, "a mistake"))
     branch, _ = branch_of(parent, "--set=train.decay_fraction=0.4")

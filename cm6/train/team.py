@@ -6,6 +6,7 @@ import secrets
 import threading
 import time
 import traceback
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -123,16 +124,19 @@ class Team:
             return reason
 
 
+_abandoned = weakref.WeakSet[Any]()  # the process group of a launch that failed, which the next launch ends
+
 ALONE = Team(0, 1, 0, 1, dist.HashStore(), timedelta())
 
 
 @contextmanager
 def join_team(timeout: timedelta, alone: bool = False) -> Iterator[Team]:
     """Join the other processes that torchrun started. Without torchrun, this is a team of one."""
+    if dist.is_initialized() and dist.group.WORLD in _abandoned:
+        dist.destroy_process_group()
     if dist.is_initialized():
         raise UserError(
-            "This process is in a process group already, and cm6 makes its own. If an earlier fit has failed, "
-            "launch again. Otherwise leave out init_process_group, "
+            "This process is in a process group already, and cm6 makes its own. Leave out init_process_group, "
             'and in a file that model.kind names, call cm6.fit only under `if __name__ == "__main__":`.'
         )
     store: dist.Store = dist.HashStore()
@@ -145,9 +149,10 @@ def join_team(timeout: timedelta, alone: bool = False) -> Iterator[Team]:
     try:
         yield Team(rank, size, local_rank, local_size, store, timeout)
     except BaseException as error:
-        # Otherwise this would wait for the others, and they may be waiting in a collective.
         if size == 1 or isinstance(error, Refusal):
             dist.destroy_process_group()
+        else:  # That could wait for the others while they wait in a collective, and this process may only want to exit.
+            _abandoned.add(dist.group.WORLD)
         raise
     dist.destroy_process_group()
 

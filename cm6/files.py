@@ -10,6 +10,7 @@ import resource
 import secrets
 import shutil
 import sys
+import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -46,6 +47,15 @@ def lock(file: BinaryIO, kind: int = fcntl.LOCK_EX | fcntl.LOCK_NB) -> bool:
 def sha256_file(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def is_whole_archive(path: Path) -> bool:
+    """A checkpoint is a ZIP archive, whose CRCs show damage without torch."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except Exception:  # Damage can surface as nearly any type, and a live run may just have deleted the file.
+        return False
 
 
 def sync(path: Path) -> None:

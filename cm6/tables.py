@@ -51,6 +51,15 @@ def rate_text(rate: float) -> str:
     return f"{rate:,.0f}" if rate >= 10 else f"{rate:.2g}"
 
 
+def share_text(share: float) -> str:
+    """Of a part that is not the whole.
+
+    >>> share_text(0.9999), share_text(0.00123)
+    ('99%', '0.12%')
+    """
+    return f"{min(100 * share, 99):.2g}%"
+
+
 def measure_text(name: str, value: float) -> str:
     """The mean of the loss or of a task's metric."""
     return f"{value:.1%}" if name in SHARES else f"{value:.4f}"

@@ -12,5 +12,6 @@ from cm6.train.tasks import Trained
 def about_rows(setup: Setup, trained: Trained, rows: Any = None, each: bool = False) -> targets.Target:
     """By default, the validation set."""
     loader, given, _ = rows_to_score(trained, rows, setup.loader.datasets)
-    about, loader = "the validation set" if rows is None else "the rows", replace(loader, device=setup.hardware.device)
+    loader = replace(loader, device=setup.hardware.device, workers=setup.loader.workers)
+    about = "the validation set" if rows is None else "the rows"
     return targets.of_rows(loader, given, setup.settings.micro_batch, about, each)

@@ -31,9 +31,11 @@ def evaluate(
     other: Path | None = None,
     every_checkpoint: bool = False,
     datasets: Datasets | None = None,
+    workers: int = 0,
 ) -> Report:
     """By default on its validation set. It is in fp32, and in the run's micro-batches."""
     loader, given, parts = rows_to_score(trained, rows, datasets)
+    loader = replace(loader, workers=workers)
     if not (count := min(map(len, given.values()))):
         raise UserError("There are no rows to score: name some with --rows." if rows is None else "--rows has none.")
     models = with_other(trained, other)

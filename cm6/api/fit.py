@@ -30,7 +30,10 @@ def fit(
     config: Location | None = None,
     resume: Location | None = None,
 ) -> Run:
-    """Train until the run ends or pauses, or carry on with the one in `run_dir`. Under torchrun, every rank calls this.
+    """Train a new run, or carry on with the one in `run_dir`. Under torchrun, every rank calls this.
+
+    It returns when the run has ended or has reached `run.stop_after_step`. If a signal or the stop file pauses the run,
+    it saves and raises SystemExit(0), so that the script never takes a half-trained model for the final one.
 
     `task` is a class or a `model.kind`. `data` is a curriculum's path, a dict of arrays, or anything with `__len__`
     and `__getitem__`. The last two take `validation`, `collate` and `passes`. `settings`, by dotted key, override
@@ -51,7 +54,10 @@ def fit(
     request, signals = read_request(config, values=values), Signals()
     die_with_launcher()
     with signals.borrowed(), in_a_callers_process(loaded.run.device):
-        launch(request, Path(resume).expanduser() if resume else None, signals, task=chosen, datasets=datasets)
+        stop = launch(request, Path(resume).expanduser() if resume else None, signals, task=chosen, datasets=datasets)
+    if stop and stop.from_outside:
+        signals.end_the_script()
+    signals.pass_on()
     assert loaded.run.dir is not None
     task = chosen or loaded.with_absolute_paths().model.kind
     return Run(loaded.run.dir, data if datasets else None, task, validation=validation, collate=collate)

@@ -112,7 +112,8 @@ class Run:
 
         trained = replace(self._trained(task, step, trust_code), device=self._device)
         datasets = self._datasets or (Datasets((), (), self._collate) if self._collate else None)
-        return self._call(evaluate, trained, rows, datasets=datasets)["scores"].get("all", {"states": 0})
+        report = self._call(evaluate, trained, rows, datasets=datasets, workers=self.config.run.workers)
+        return report["scores"].get("all", {"states": 0})
 
     def verify(self, *, task: "type[Task] | str | None" = None, full: bool = False, trust_code: bool = False) -> Report:
         """What `cm6 verify --json` prints. Its `status` is PASS, FAIL or UNPROVEN."""

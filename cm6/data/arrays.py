@@ -120,6 +120,8 @@ def _as_array(name: str, value: ArrayLike, where: str) -> Array:
         raise UserError(f"{name} in {where} has masked values. Fill them, and give the mask as an array of its own.")
     try:
         array = np.asarray(value)
+        if array.dtype == object:  # A DataFrame's column may hold a vector in each cell.
+            array = np.array(array.tolist())
     except (ValueError, TypeError, RuntimeError) as error:  # ragged lists, or tensors that NumPy can't take
         raise UserError(f"{name} in {where} is no array: {error}") from error
     if array.dtype.kind not in "biufc" or array.dtype.char in "gG":

@@ -143,6 +143,10 @@ class Curriculum(ABC):
         """The curricula that hold its rows, each with the id of its first state."""
         return [(0, self)]
 
+    def meaning_of_ids(self) -> str | None:
+        """A hash of its states, if its files don't hold them."""
+        return None
+
     def tie_counts(self, ids: Array) -> Array:
         return np.ones(len(ids), np.int64)
 

@@ -24,6 +24,25 @@ def tickets(side: int, items: Array, showings: Array | int = 0) -> Rows:
     return {TICKET: np.column_stack(np.broadcast_arrays(side, items.astype(np.int64), showings))}
 
 
+def item_names(manifest: Manifest) -> tuple[str, ...]:
+    """For each side, a name for what its items hold. It is empty if the schedule was written without them."""
+    return tuple(getattr(manifest, "item_names", ()))
+
+
+def is_of_every_item(name: str) -> bool:
+    """A name has a second part only if there was time to read them all."""
+    return "-" in name
+
+
+def names_agree(one: str, other: str) -> bool:
+    """As far as both of them reach.
+
+    >>> names_agree("a1-b2", "a1"), names_agree("a1-b2", "a1-c3")
+    (True, False)
+    """
+    return one.startswith(other) or other.startswith(one)
+
+
 @dataclass(frozen=True)
 class Items(Curriculum):
     @staticmethod
@@ -43,6 +62,10 @@ class Items(Curriculum):
 
     def validation(self) -> Rows:
         return tickets(VALIDATION, np.arange(self.manifest.validation_states))
+
+    def meaning_of_ids(self) -> str:
+        names = item_names(self.manifest)
+        return names[TRAINING] if names else f"{self.manifest.rows.sample:.12}"
 
     def describe(self, state: int, tie: int) -> dict[str, Any]:
         return {"origin": {"file": self.manifest.origin_files[0], "item": state}}
@@ -111,7 +134,8 @@ def as_dataset(given: Any, name: str, collate: Collate | None) -> Any:
         raise UserError(f"{name} is a {type(given).__name__}. Give a TensorDataset, or a part from random_split.")
     if isinstance(given, str | os.PathLike):
         raise UserError(f"{name} is a path, and a dataset's must be a dataset too.")
-    if "IterableDataset" in kinds or not (hasattr(given, "__len__") and hasattr(given, "__getitem__")):
+    has_items = hasattr(given, "__getitem__") or hasattr(given, "__getitems__")
+    if "IterableDataset" in kinds or not (hasattr(given, "__len__") and has_items):
         raise UserError(
             f"{name} is a {type(given).__name__}, which can't be asked for its length and for an item by its index. "
             "cm6 needs both to fix the order and to resume in the middle. Make a list of it, or turn off streaming."

@@ -77,6 +77,7 @@ class RowFormat(_Part):
     length: int | None = None  # of a dataset
     sample: str | None = None  # a hash of some of its items
     collated: bool | None = None  # true if the user gave a collate function
+    batched: bool | None = None  # true if it is asked for whole batches, through `__getitems__`
 
     def essentials(self) -> dict[str, Any]:
         """What the parts of a mix share. Of ready-made rows, the vocabulary is only their largest token."""

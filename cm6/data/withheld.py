@@ -10,11 +10,12 @@ from pathlib import Path
 import numpy as np
 
 from cm6.data.curriculum import Curriculum
+from cm6.data.items import names_agree
 from cm6.errors import UserError
 from cm6.types import Array
 
 _COMMENT = re.compile(r"sep=|\s*#(?!N/A|NV\b|[A-Z/0]+[!?])")  # but not a spreadsheet's error, such as #REF!
-_MEANING = re.compile(rb"\bids-[0-9a-f]{12}\b")
+_MEANING = re.compile(rb"\bids(?:-[0-9a-f]{12}){1,2}\b")
 
 
 def read_ids(path: Path) -> Array:
@@ -64,7 +65,8 @@ def named_parts(curriculum: Curriculum) -> dict[str, Curriculum]:
     for first, leaf in curriculum.leaves():
         shape = first, leaf.states, leaf.manifest.rows.block_size, leaf.manifest.stride
         files = sorted(file.sha256 for file in leaf.manifest.dependencies)
-        parts[f"ids-{hashlib.sha256(repr((shape, files)).encode()).hexdigest():.12}"] = leaf
+        name = leaf.meaning_of_ids() or f"{hashlib.sha256(repr((shape, files)).encode()).hexdigest():.12}"
+        parts[f"ids-{name}"] = leaf
     return parts
 
 
@@ -79,11 +81,19 @@ def meanings_in(path: Path) -> set[str]:
 
 
 def check_meaning(curriculum: Curriculum, meant: Iterable[str], where: object) -> None:
-    if not named_parts(curriculum).keys() >= set(meant):
+    own = named_parts(curriculum)
+    if all(any(names_agree(name, one) for one in own) for name in set(meant)):
+        return
+    if curriculum.manifest.rows.length:
         raise UserError(
-            f"{where} is a list for another curriculum: in {curriculum.folder}, its ids mean other states. Trace a "
-            "run of this one. A mix keeps the ids of another if it names that one's parts first, in their order."
+            f"{where} is a list for another dataset: the items of this one differ, so its ids may mean other samples. "
+            "Trace a run on this dataset. If you know that the samples have kept their indexes, as when only a "
+            "transform or a label has changed, delete the list's column `curriculum`."
         )
+    raise UserError(
+        f"{where} is a list for another curriculum: in {curriculum.folder}, its ids mean other states. Trace a "
+        "run of this one. A mix keeps the ids of another if it names that one's parts first, in their order."
+    )
 
 
 def withholding(

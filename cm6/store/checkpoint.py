@@ -16,8 +16,9 @@ from torch import Tensor
 
 from cm6.data.gather import Chains
 from cm6.errors import RunFailure, UserError, is_out_of_memory
-from cm6.files import Guard, atomic_write, read_json, sha256_file, unguarded, write_json
+from cm6.files import Guard, atomic_write, is_whole_archive, read_json, sha256_file, unguarded, write_json
 from cm6.store.tensor_files import bytes_of, write_files
+from cm6.tables import share_text
 from cm6.types import Array
 from cm6.upgrades import upgraded_checkpoint
 
@@ -41,6 +42,10 @@ Note = dict[str, str]
 
 class DamagedCheckpoint(UserError):
     """Not the bytes that were written. An earlier checkpoint may stand in for it."""
+
+
+class DamagedFrozenWeights(DamagedCheckpoint):
+    """The damage is, or may be, in the file that all of a run's checkpoints share."""
 
 
 def snapshot(value: Any) -> Any:
@@ -156,6 +161,7 @@ def read_checkpoint(path: Path, verified: dict[str, str] | None = None) -> Check
 
     `verified` are the checksums that another process has found this very file to have.
     """
+    checkpoint = None
     try:
         with torch.serialization.safe_globals(_NUMPY):
             checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
@@ -163,6 +169,7 @@ def read_checkpoint(path: Path, verified: dict[str, str] | None = None) -> Check
         hashes = verified or {key: content_hash(value) for key, value in found.items() if key != "checksum"}
     except Exception as error:  # Damage can surface as nearly any type.
         _require_readable(path, error)
+        _refuse_frozen_weights(path, checkpoint)
         raise DamagedCheckpoint(
             f"{path} can't be loaded: it is cut off, damaged or no checkpoint, or lacks a .safetensors beside it."
         ) from error
@@ -171,8 +178,24 @@ def read_checkpoint(path: Path, verified: dict[str, str] | None = None) -> Check
         raise UserError(f"{path}: format is {found.get('format')!r}, not {FORMAT!r}. Move the file away.")
     for key in (*_KEYS, *hashes):
         if key not in hashes or hashes[key] != checksums.get(key):
+            if key == "model":
+                _refuse_frozen_weights(path, checkpoint)
             raise DamagedCheckpoint(f"{path} is damaged: {key} is missing or does not match its checksum.")
     return upgraded_checkpoint(found)
+
+
+def _refuse_frozen_weights(path: Path, checkpoint: Any) -> None:
+    """The weights of this checkpoint are wrong. If its own file is whole, the fault is in a file beside it."""
+    if not (isinstance(checkpoint, dict) and is_whole_archive(path)):
+        return
+    kinds = {kind for kind, _ in checkpoint.get("apart", {}).values()}
+    if "frozen" in kinds:
+        files = " or ".join(str(file_beside(path, kind)) for kind in sorted(kinds))
+        raise DamagedFrozenWeights(
+            f"{files} is missing or damaged. frozen.safetensors holds the frozen weights that all of the run's "
+            "checkpoints share, and nothing that was trained. Restore it from a copy. If there is none, launch the "
+            "same command in a new run folder with run.stop_after_step=1, and copy the frozen.safetensors from there."
+        )
 
 
 def _require_readable(path: Path, error: Exception) -> None:
@@ -193,6 +216,8 @@ class Proof:
     gained: dict[str, str] = field(default_factory=dict)  # fingerprints of what the task has come to hold
     constants: dict[str, str] = field(default_factory=dict)  # and of those that it was built with
     answer: str | None = None  # what the task gave in the trial
+    item_names: tuple[str, ...] = ()  # of a dataset, as in its manifest
+    items_compared: float = 1  # the share of them, at the launch that compared the fewest
 
     @classmethod
     def begun(cls, step: int, lanes: int) -> Self:
@@ -203,8 +228,12 @@ class Proof:
         stored = checkpoint["proof"]
         return cls(**stored | {name: Chains(**stored[name]) for name in ("content", "losses")})
 
-    def unmeasured_seams(self) -> list[str]:
-        return [f"the seam after step {step}" for step, noted in self.seams if not noted]
+    def gaps_between_launches(self) -> list[str]:
+        """What no launch could measure. It depends on kills and on speed, so the results don't list it."""
+        gaps = [f"the seam after step {step}" for step, noted in self.seams if not noted]
+        if self.items_compared < 1:
+            gaps.append(f"changes to the dataset, beyond the {share_text(self.items_compared)} that was compared")
+        return gaps
 
 
 def note_of(checkpoint: Path) -> Path:

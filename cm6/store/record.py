@@ -1,7 +1,6 @@
 """A run as others read it, without torch: its curriculum, its plan, how far it has committed, and its ancestors."""
 
 import os
-import zipfile
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -20,7 +19,7 @@ from cm6.data.opening import open_curriculum
 from cm6.data.plan import Plan
 from cm6.data.withheld import check_meaning, ids_sha256, meanings, meanings_in, read_ids, withholding
 from cm6.errors import UserError
-from cm6.files import read_json
+from cm6.files import is_whole_archive, read_json
 from cm6.store.folder import EXPORT_WEIGHTS, RunFolder, export_record, home_of
 from cm6.store.identity import Identity, understood
 from cm6.types import Array
@@ -88,18 +87,9 @@ def open_record(path: Path, data: Path | None = None) -> Record:
     folder = RunFolder(path)
     folder.read_status()
     identity = read_json(folder.identity)
-    intact = (step for step in reversed(folder.checkpoint_steps()) if _is_intact(folder.checkpoint(step)))
+    intact = (step for step in reversed(folder.checkpoint_steps()) if is_whole_archive(folder.checkpoint(step)))
     step = folder.read_results()["steps"] if folder.results.exists() else next(intact, 0)
     return Record.of(folder, identity, find_curriculum(path, identity, data), step)
-
-
-def _is_intact(checkpoint: Path) -> bool:
-    """A checkpoint is a ZIP archive, whose CRCs show damage without torch."""
-    try:
-        with zipfile.ZipFile(checkpoint) as archive:
-            return archive.testzip() is None
-    except Exception:  # Damage can surface as nearly any type, and a live run may just have deleted the file.
-        return False
 
 
 def find_curriculum(path: Path, identity: Identity, data: Path | None) -> Curriculum:

@@ -10,7 +10,15 @@ from cm6.config.values import same_deadline
 from cm6.errors import UserError
 from cm6.files import read_json, sha256_file, sync, write_json
 from cm6.store import checkpoint as checkpoints
-from cm6.store.checkpoint import Checkpoint, DamagedCheckpoint, note_of, read_checkpoint, read_note, write_checkpoint
+from cm6.store.checkpoint import (
+    Checkpoint,
+    DamagedCheckpoint,
+    DamagedFrozenWeights,
+    note_of,
+    read_checkpoint,
+    read_note,
+    write_checkpoint,
+)
 from cm6.store.folder import RunFolder
 from cm6.store.identity import Identity, describe, differences, with_defaults
 from cm6.upgrades import had_other_kernels
@@ -22,22 +30,24 @@ class NoSoundCheckpoint(UserError):
 
 def newest_sound(folder: RunFolder, set_aside: bool = False) -> Checkpoint | None:
     """None if there are no checkpoints. Damaged ones move only once a sound one is found, so a refusal repeats."""
-    damaged: dict[Path, str] = {}
+    damaged: dict[Path, DamagedCheckpoint] = {}
     for step in reversed(folder.checkpoint_steps()):
         path = folder.checkpoint(step)
         try:
             checkpoint = read_checkpoint(path)
         except DamagedCheckpoint as error:
-            damaged[path] = str(error)
+            damaged[path] = error
             continue
         for bad, why in damaged.items():
             moved = f" It is set aside as {bad.rename(bad.with_suffix('.pt.damaged')).name}." if set_aside else ""
             print(f"cm6: WARNING: {why}{moved} Using {path.name} instead.", file=sys.stderr)
         return checkpoint
+    if shared := [error for error in damaged.values() if isinstance(error, DamagedFrozenWeights)]:
+        raise NoSoundCheckpoint(str(shared[0]))
     if damaged:
         raise NoSoundCheckpoint(
             f"{folder.path} has no sound checkpoint. Restore one from a copy, or start again in another --run-dir.\n"
-            + "\n".join(damaged.values())
+            + "\n".join(map(str, damaged.values()))
         )
     return None
 

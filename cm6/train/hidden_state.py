@@ -86,11 +86,12 @@ def _outside(holders: list[Any]) -> dict[str, Any]:
     return dict(part for name, value in named if not name.endswith("__") for part in parts_of(name, value))
 
 
-def is_users(kind: type) -> bool:
-    if kind.__module__.startswith(("cm6.", "torch.")):
+def is_users(code: type | FunctionType) -> bool:
+    module = code.__module__ or ""
+    if module.startswith(("cm6.", "torch.")):
         return False
-    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    return not _is_installed(Path(file)) if file else kind.__module__ == "__main__"
+    file = getattr(sys.modules.get(module), "__file__", None)
+    return not _is_installed(Path(file)) if file else module == "__main__"
 
 
 @cache
@@ -217,13 +218,13 @@ def changed_constants(then: Fingerprints, now: Fingerprints) -> list[str]:
 def _code_of(kind: type) -> Iterator[CodeType]:
     """What __init__ does shows in the attributes, or is replaced by the checkpoint."""
     methods = (one for name, one in vars(kind).items() if isinstance(one, FunctionType) and name != "__init__")
-    return (code for method in methods for code in _nested(method.__code__))
+    return (code for method in methods for code in nested_code(method.__code__))
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
+def nested_code(code: CodeType) -> Iterator[CodeType]:
     yield code
     for inner in code.co_consts:
-        yield from _nested(inner) if isinstance(inner, CodeType) else ()
+        yield from nested_code(inner) if isinstance(inner, CodeType) else ()
 
 
 def _is_number(value: Any) -> bool:

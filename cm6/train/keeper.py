@@ -155,7 +155,7 @@ class Keeper:
     def _status(self, state: State, reason: str) -> None:
         training = self._training
         if training.setup.team.leader:
-            unmeasured = training.proof.unmeasured_seams()
+            unmeasured = training.proof.gaps_between_launches()
             self._folder.write_status(state, training.committed_step, training.ledger.cursor, reason, unmeasured)
 
 

@@ -1,5 +1,6 @@
 """One launch of a run: take the folder, start afresh or resume, train, and record how it went."""
 
+import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator
@@ -16,6 +17,7 @@ from cm6.errors import RunFailure, UserError, explain, is_out_of_memory
 from cm6.store.folder import RunFolder
 from cm6.store.inherited import as_started, patience
 from cm6.store.results import complete_results
+from cm6.tables import share_text
 from cm6.task import Task
 from cm6.train.keeper import Keeper
 from cm6.train.loop import train
@@ -25,7 +27,7 @@ from cm6.train.setup import set_up
 from cm6.train.signals import Signals
 from cm6.train.start import begin, find_start
 from cm6.train.team import Team, join_team
-from cm6.train.votes import Votes
+from cm6.train.votes import Stop, Votes
 
 
 def launch(
@@ -35,8 +37,8 @@ def launch(
     clock: Callable[[], float] = time.time,
     task: type[Task] | None = None,
     datasets: Datasets | None = None,
-) -> None:
-    """Train until the run ends or pauses. Under torchrun, every process calls this."""
+) -> Stop | None:
+    """Train until the run ends or pauses. None means that it had ended before. Every process calls this."""
     asked = request.config().run
     if asked.dir is None:
         raise UserError("No run folder is named. Pass --run-dir RUN, or set run.dir.")
@@ -44,9 +46,17 @@ def launch(
     with join_team(patience(request)) as team, ExitStack() as held:
         with reporting_failure(team, None):
             config = team.from_leader(lambda: as_started(request, resume))
+            settings, is_new = config.run, False
             if datasets:
-                team.from_leader(lambda: write_schedule(folder, datasets, config.train.seed))
-            setup, settings = set_up(config, team, task, datasets), config.run
+                write = partial(write_schedule, folder, datasets, config.train.seed, settings.workers, resume)
+                is_new = team.from_leader(write)
+            setup = set_up(config, team, task, datasets, just_surveyed=is_new)
+        if team.leader and setup.items.share < 1:
+            print(
+                f"cm6: note: a launch compares {share_text(setup.items.share)} of the dataset with what the run began "
+                "on, and won't notice a change to the rest. run.verify() compares every item that was trained on.",
+                file=sys.stderr,
+            )
         team.from_leader(lambda: held.enter_context(folder.locked()))
         if not team.leader:
             folder.share_lock()
@@ -55,14 +65,14 @@ def launch(
             team.from_leader(lambda: complete_results(folder))
             if team.leader:
                 print(f"The run in {folder.path} has ended, so there is nothing to train. Results: {folder.results}")
-            return
+            return None
         with reporting_failure(team, folder), explaining_truncation(setup.data, partial(_record_failure, team, folder)):
             training, seam = begin(setup, start, settings.deadline, clock())
             observer = held.enter_context(closing(Observer(training, folder, settings)))
             keeper = Keeper(training, folder, observer, start, seam, settings, config_text(config))
             held.callback(keeper.close)
             del start  # While its checkpoint is mapped, deleting that would free no room.
-            train(training, observer, keeper, Votes(training, folder, settings, signals or Signals(), clock))
+            return train(training, observer, keeper, Votes(training, folder, settings, signals or Signals(), clock))
 
 
 @contextmanager

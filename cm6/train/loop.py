@@ -3,10 +3,10 @@
 from cm6.train.keeper import Keeper
 from cm6.train.observer import Observer
 from cm6.train.training import Training
-from cm6.train.votes import Votes
+from cm6.train.votes import Stop, Votes
 
 
-def train(training: Training, observer: Observer, keeper: Keeper, votes: Votes) -> None:
+def train(training: Training, observer: Observer, keeper: Keeper, votes: Votes) -> Stop:
     keeper.start()
     votes.cast()
     decision = votes.decide()
@@ -22,3 +22,4 @@ def train(training: Training, observer: Observer, keeper: Keeper, votes: Votes) 
                     keeper.save()
                 observer.tell()
     keeper.stop(decision.stop)
+    return decision.stop

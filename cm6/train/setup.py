@@ -12,7 +12,7 @@ from cm6.data.curriculum import Curriculum
 from cm6.data.gate import Verified, open_staged
 from cm6.data.items import Datasets
 from cm6.data.plan import Plan
-from cm6.data.withheld import ids_sha256, withholding
+from cm6.data.withheld import ids_sha256, read_ids, withholding
 from cm6.errors import UserError
 from cm6.store.folder import RunFolder
 from cm6.store.identity import Identity, describe, differences, run_identity
@@ -20,8 +20,8 @@ from cm6.store.record import read_list
 from cm6.store.results import final_state_sha256
 from cm6.task import Building, Task
 from cm6.train.device import Hardware, set_up_hardware
+from cm6.train.item_hashes import Comparison, compare_items
 from cm6.train.loader import Loader
-from cm6.train.ordering import OTHER_ITEMS, sample_of
 from cm6.train.pace import flops_per_row, peak_flops
 from cm6.train.scorer import Scorer
 from cm6.train.sharding import Sharding
@@ -48,6 +48,7 @@ class Setup:
     traits: Traits
     row_flops: float | None  # if anything will report it
     mixed: list[str]  # the parts of the environment that differ between the processes
+    items: Comparison  # of a dataset with the one that the run began on
 
     @property
     def built_in(self) -> bool:
@@ -65,6 +66,7 @@ def set_up(
     datasets: Datasets | None = None,
     count_flops: bool = False,
     before_building: Callable[[Hardware, Curriculum], None] = lambda *_: None,
+    just_surveyed: bool = False,
 ) -> Setup:
     """The one place that takes a config apart. `task` is the class that `model.kind` names, if the caller has it."""
     train, data, stage_dir = config.train, config.run.data, config.run.stage_dir
@@ -90,9 +92,10 @@ def set_up(
         raise UserError(f"{setting} goes by the validation loss, and the data has no validation set.")
     seed, device = train.seed, hardware.device
     loader = Loader(curriculum.manifest.rows, device, datasets, seed, config.run.workers)
-    if datasets and any(team.gather(sample_of(datasets, curriculum.manifest.seed) != loader.form.sample)):
+    items = _compare_items(loader, data, curriculum, team, just_surveyed) if datasets else Comparison()
+    if items.change:
         if not config.run.allow_inexact:
-            team.refuse(f"The dataset {OTHER_ITEMS}. If it is meant to be another, choose another run_dir.")
+            team.refuse(f"The dataset {items.change}. To train on a changed dataset, choose another run_dir.")
         mixed = sorted({*mixed, "dataset"})
     team.together(partial(before_building, hardware, curriculum))
     building: Building = "sharded" if train.shard else "whole"
@@ -114,8 +117,29 @@ def set_up(
     flops = flops_per_row(trial) if count_flops or peak_flops(hardware, team) else None
     settings, inexact = PlannedSettings(**dict(config.train), steps=plan.steps), config.run.allow_inexact
     return Setup(
-        identity, settings, inexact, team, hardware, verified, curriculum, plan, loader, scorer, traits, flops, mixed
+        identity,
+        settings,
+        inexact,
+        team,
+        hardware,
+        verified,
+        curriculum,
+        plan,
+        loader,
+        scorer,
+        traits,
+        flops,
+        mixed,
+        items,
     )
+
+
+def _compare_items(
+    loader: Loader, schedule: Path, curriculum: Curriculum, team: Team, just_surveyed: bool
+) -> Comparison:
+    """Each process has its own copy of the dataset. This is the worst that any of them finds."""
+    found = team.gather(team.together(lambda: compare_items(loader, schedule, curriculum.manifest, just_surveyed)))
+    return min(found, key=lambda one: (not one.change, one.share))
 
 
 def _loaded_by(task: Task) -> dict[str, Any]:
@@ -126,11 +150,12 @@ def _loaded_by(task: Task) -> dict[str, Any]:
 
 
 def _withheld(path: Path | None, run_dir: Path | None, curriculum: Curriculum) -> Array | None:
-    """A run that has begun has its own copy of the list."""
+    """A run that has begun has its own copy of the list, and its identity refuses other ids."""
     if path is None:
         return None
-    copy = RunFolder(run_dir or Path()).without
-    return read_list(copy if run_dir and copy.exists() and not path.exists() else path, curriculum)
+    if run_dir and (copy := RunFolder(run_dir).without).exists():
+        return read_ids(path if path.exists() else copy)
+    return read_list(path, curriculum)
 
 
 def _agree_on(hardware: Hardware, team: Team, allow_inexact: bool) -> tuple[Hardware, list[str]]:

@@ -7,10 +7,15 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import NoReturn
 
 from cm6.parallel import die_with_parent
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
+
+
+class _Interrupted(SystemExit, KeyboardInterrupt):
+    """Ctrl-C, which a script may catch as usual. If the script doesn't, it ends with no traceback."""
 
 
 @dataclass
@@ -27,7 +32,7 @@ class Signals:
 
     @contextmanager
     def borrowed(self) -> Iterator[None]:
-        """Listen for a while. A signal then goes on to the handler that it was meant for."""
+        """Listen for a while, and then put the caller's handlers back."""
         if threading.current_thread() is not threading.main_thread():
             yield
             return
@@ -38,8 +43,20 @@ class Signals:
         finally:
             for number, handler in handlers.items():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def pass_on(self) -> None:
+        """Give a signal that has come to the handler that it was meant for."""
         if self.received:
             signal.raise_signal(self.received)
+
+    def end_the_script(self) -> NoReturn:
+        """After a pause. If the script has a handler of its own for the signal, that runs first."""
+        handler = signal.getsignal(self.received) if self.received else None
+        if handler is signal.default_int_handler:
+            raise _Interrupted(0)
+        if callable(handler):
+            self.pass_on()
+        raise SystemExit(0)
 
     def release(self) -> None:
         """Let signals end the process after all, also one that has come already."""

@@ -11,6 +11,7 @@ from torch import Tensor
 
 import cm6
 from cm6.config.values import deadline_time
+from cm6.data.items import is_of_every_item, item_names, names_agree
 from cm6.errors import UserError
 from cm6.files import read_json
 from cm6.store.checkpoint import Checkpoint, Note, Proof, quick_hash, read_checkpoint, read_note
@@ -150,6 +151,11 @@ def _found(setup: Setup, folder: RunFolder, resume: Path | None, set_aside: bool
             raise UserError(f"The run in {folder.path} has ended. To resume from {resume}, choose another --run-dir.")
         identity = _identify(setup, folder, [folder.read_results()["identity"]])[0]
         _require_same_task(setup, folder)
+        if setup.items.change and "dataset" not in folder.read_results()["inexact"]:
+            raise UserError(
+                f"The run in {folder.path} has ended, and the dataset has changed since. "
+                "To train on it as it is now, choose another run folder."
+            )
         return Start(identity, ended=True)
 
     checkpoint = _read_resumable(resume) if resume else newest_sound(folder, set_aside)
@@ -220,7 +226,7 @@ def begin(setup: Setup, start: Start, deadline: str | None, now: float) -> tuple
         return training, None
     source = str(start.named or f"the checkpoint of step {checkpoint['step']:,}")
     try:
-        setup.team.together(lambda: _resume(training, checkpoint))
+        setup.team.together(lambda: _resume(training, checkpoint, is_named=bool(start.named)))
     except UserError as error:
         raise type(error)(f"Can't resume from {source}: {error}.") from error
     proof, held = training.proof, training.fingerprints()
@@ -230,11 +236,27 @@ def begin(setup: Setup, start: Start, deadline: str | None, now: float) -> tuple
     return training, seam
 
 
-def _resume(training: Training, checkpoint: Checkpoint) -> None:
+def _resume(training: Training, checkpoint: Checkpoint, is_named: bool) -> None:
     setup = training.setup
     changed = check_resumable(checkpoint, setup.hardware.environment(), training.deadline_setting, setup.allow_inexact)
     training.restore(checkpoint)
     training.inexact = sorted({*training.inexact, *changed})
+    _compare_items(training, is_named)
     if not checkpoint["step"]:
         training.begun_by = cm6.__version__
     training.admit_corrections()
+
+
+def _compare_items(training: Training, is_named: bool) -> None:
+    """A checkpoint that was named may be from another folder, so this folder's schedule says nothing of its dataset."""
+    setup, proof = training.setup, training.proof
+    proof.items_compared = min(proof.items_compared, setup.items.share)
+    if not is_named:
+        return
+    names = item_names(setup.curriculum.manifest)
+    if not all(map(names_agree, proof.item_names, names)):
+        if not setup.allow_inexact:
+            raise UserError("the dataset gives other items than it did. Go back to it, or set run.allow_inexact=true")
+        training.inexact = sorted({*training.inexact, "dataset"})
+    elif not (proof.item_names and all(map(is_of_every_item, (*proof.item_names, *names)))):
+        proof.items_compared = min(proof.items_compared, setup.items.sampled_share)

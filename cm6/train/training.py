@@ -11,6 +11,7 @@ import torch
 
 import cm6
 from cm6.data.gather import short_steps
+from cm6.data.items import item_names
 from cm6.data.plan import EMPTY, WITHHELD
 from cm6.errors import RunFailure, UserError
 from cm6.store import checkpoint as checkpoints
@@ -63,6 +64,7 @@ class Training:
         self.deadline_setting: str | None = None
         self.inexact = setup.mixed
         self.proof = Proof.begun(0, settings.lanes)
+        self.proof.item_names, self.proof.items_compared = item_names(setup.curriculum.manifest), setup.items.share
         self.circumstances = circumstances(setup.scorer.task)
         self.begun_by = cm6.__version__
         self._left_unused = False  # Has a step of this launch left a parameter unused?

@@ -5,7 +5,7 @@ The trial leaves no mark on the task, but that its lazy layers have learned thei
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -56,6 +56,10 @@ class Trial:
     loader: Loader
 
     def traits(self) -> Traits:
+        with self.loader.with_waiting_worker() as loader:
+            return replace(self, loader=loader)._traits()
+
+    def _traits(self) -> Traits:
         task = self.scorer.task
         _check_parts(task)
         if not len(self._entries):

@@ -18,6 +18,7 @@ Validations = Mapping[int, Mapping[str, Mapping[str, float]]]  # by step and par
 class Stop:
     state: State
     reason: str
+    from_outside: bool = False  # a pause that the settings didn't ask for
 
     @property
     def ends_the_run(self) -> bool:
@@ -72,9 +73,9 @@ class Votes:
         if too_late and training.deadline is not None:
             return Decision(save, Stop("deadline", f"the deadline, {local_time(training.deadline)}, has passed"))
         if signal_number:
-            return Decision(save, Stop("paused", f"received {signal.Signals(signal_number).name}"))
+            return Decision(save, Stop("paused", f"received {signal.Signals(signal_number).name}", from_outside=True))
         if stop_file:
-            return Decision(save, Stop("paused", "found the stop file"))
+            return Decision(save, Stop("paused", "found the stop file", from_outside=True))
         if step == settings.stop_after_step != self._first_step:
             return Decision(save, Stop("paused", "reached run.stop_after_step"))
         return Decision(save, None)

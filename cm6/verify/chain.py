@@ -67,7 +67,7 @@ def verify(
         "steps": steps,
         "recomputed_steps": evidence.recomputed_steps,
         "inexact": last["inexact"] if last else None,
-        "not_measured": [*Proof.of(last).not_measured, *Proof.of(last).unmeasured_seams()] if last else None,
+        "not_measured": [*Proof.of(last).not_measured, *Proof.of(last).gaps_between_launches()] if last else None,
     }
 
 

@@ -30,8 +30,8 @@ from cm6.store.losses import RowValues, files_of, mapped_values
 from cm6.store.record import Ancestor, Record, lineage, pretrained_sha256, withheld_by
 from cm6.store.results import final_state_sha256, results_of
 from cm6.store.weights import load_weights
+from cm6.train.item_hashes import compare_items
 from cm6.train.loader import Loader
-from cm6.train.ordering import OTHER_ITEMS, sample_of
 from cm6.train.prefetch import Feeder, Padding
 from cm6.train.randomness import CPU
 from cm6.upgrades import comparable_means
@@ -136,8 +136,11 @@ def curriculum(evidence: Evidence) -> Finding:
         lacks_collate = manifest.rows.collated and not given.collate
         if not manifest.rows.length or lacks_collate or (manifest.validation_states and not len(given.validation)):
             raise CannotCheck("Give cm6.Run the data, validation and collate that cm6.fit had.")
-        if len(given.training) != manifest.rows.length or sample_of(given, manifest.seed) != manifest.rows.sample:
-            raise Broken(f"the dataset {OTHER_ITEMS}")
+        if (len(given.training), len(given.validation)) != (manifest.unique_states, manifest.validation_states):
+            raise Broken("the data or the validation has another length than it had")
+        loader = Loader(manifest.rows, CPU, given, workers=evidence.config.run.workers)
+        if change := compare_items(loader, data, manifest).change:
+            raise Broken(f"the dataset {change}")
     return "recomputed", f"the hashes of {len(manifest.hashes())} files, and the audit"
 
 

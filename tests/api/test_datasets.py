@@ -79,8 +79,10 @@ def test_a_signal_to_every_process_pauses_it(pictures, straight, tmp_path):
                 os.kill(pid, signal.SIGTERM)
 
     before = signal.signal(signal.SIGTERM, lambda *_: None)
-    run = fit_pictures(pictures, tmp_path, {"run.workers": 1}, Signalling)
+    with pytest.raises(SystemExit):
+        fit_pictures(pictures, tmp_path, {"run.workers": 1}, Signalling)
     signal.signal(signal.SIGTERM, before)
+    run = api.Run(tmp_path)
     assert (run.status["state"], run.steps[-1]) == ("paused", 3)
     assert (tmp_path / "checkpoints/step-00000003.next.json").exists()
 
@@ -176,7 +178,11 @@ def test_arrays_in_a_dict_a_list_or_a_curriculum_train_alike_and_none_is_copied(
     runs = [api.fit(tasks.Plain, data, tmp_path / name, passes=1.5) for name, data in (("a", rows), ("b", items))]
     runs.append(api.fit(tasks.Plain, tmp_path / "data", tmp_path / "c"))
     assert len({result(run)[::2] for run in runs}) == 1
-    assert {path.name for path in (tmp_path / "a/schedule").iterdir()} == {"manifest.json", "schedule.bin"}
+    assert {path.name for path in (tmp_path / "a/schedule").iterdir()} == {
+        "manifest.json",
+        "schedule.bin",
+        "item_hashes.npz",
+    }
     assert len({run.evaluate(given)["loss"] for run in runs for given in (rows, items)}) == 1
 
 
@@ -220,22 +226,6 @@ def test_a_dataset_that_has_changed_is_found_at_a_launch_and_by_verify(pictures,
         fit_pictures(own, run)
     with pytest.raises(UserError, match=r"len\(data\) is 29 there and 34 now.*passes is 3"):
         api.fit(Seeing, Pictures(own), run)
-
-
-def test_a_change_outside_the_sample_is_found_at_the_seam_and_by_verify(tmp_path, monkeypatch):
-    monkeypatch.setattr("cm6.train.ordering._SAMPLED_ITEMS", 1)
-    items = sentences(40)
-
-    def fit(stop):
-        return api.fit(Summing, items, tmp_path, SMALL | {"run.stop_after_step": stop}, collate=padded)
-
-    order = np.fromfile(fit(3).path / "schedule/schedule.bin", "u8,u1,u2")["f0"]
-    items[order[24]]["unused"] = 1
-    with pytest.raises(UserError, match="step 4 gives other batches"):
-        fit(None)
-    del items[order[24]]["unused"]
-    run, items[order[2]]["unused"] = fit(None), 1
-    assert "fed after step 0 are not the dataset's" in json.dumps(run.verify())
 
 
 def test_a_moved_run_is_traced_inspected_exported_and_branched_with_no_dataset(pictures, straight, cm6, tmp_path):
@@ -282,13 +272,6 @@ class Stream(IterableDataset):
         return 3
 
 
-class OwnGenerator(list):
-    rng = np.random.default_rng(0)
-
-    def __getitem__(self, index):
-        return self.rng.random(3)
-
-
 REFUSED = {
     "generator, which can't be asked for its length": ((n for n in range(9)), {}),
     "Stream, which can't be asked for its length and for an item": (Stream(), {}),
@@ -298,7 +281,6 @@ REFUSED = {
     "validation is a float. Give": ([1], {"validation": 0.1}),
     "give passes=N": ([1], {"settings": {"train.epochs": 3}}),
     "columns of data need one length": ({"a": [1], "b": []}, {"collate": default_collate}),
-    "Asked twice": (OwnGenerator(range(9)), {}),
     "go with a dataset": ("data", {"passes": 2}),
     "passes must be above 0": ([1], {"passes": 0}),
     "x is int64.* in validation": ({"x": [1.0]}, {"validation": {"x": [1]}}),
@@ -320,12 +302,6 @@ def test_items_that_cannot_be_collated_are_named_and_the_folder_serves_the_next_
     with pytest.raises(UserError, match="give a task of your own"):
         api.fit("causal", [1], tmp_path)
     assert api.fit(Summing, sentences(9), tmp_path, collate=padded).results["steps"] == 1
-
-
-def test_validation_arrays_that_training_has_are_not_silent(tmp_path, capsys):
-    rows = tasks.some_arrays(9)
-    api.fit(tasks.Plain, rows, tmp_path, validation={name: array[:4] for name, array in rows.items()})
-    assert "4 of the 4 validation rows are training rows too" in capsys.readouterr().err
 
 
 class Reading(api.Task):

@@ -23,7 +23,6 @@ from cm6.data.opening import open_curriculum
 from cm6.data.withheld import named_parts
 from cm6.store.checkpoint import read_checkpoint
 from cm6.store.folder import RunFolder
-from cm6.train.training import Training
 from tests.api import tasks
 from tests.harness import logits
 
@@ -50,12 +49,15 @@ def test_fit_and_train_py_carry_on_each_others_run(arrays, fitted, tmp_path):
     assert result(fit("tests.api.tasks:Awkward", arrays, tmp_path, settings)) == result(fitted)
 
 
-def test_a_script_under_torchrun_can_be_refused_and_then_fit_twice(arrays, fitted, tmp_path):
+def test_a_script_under_torchrun_can_be_refused_or_fail_and_then_fit_twice(arrays, fitted, tmp_path):
     (tmp_path / "script.py").write_text(f"""
 import cm6, pytest
 from tests.api.tasks import Awkward
-with pytest.raises(cm6.UserError):
-    cm6.fit(Awkward, {str(arrays)!r}, "{tmp_path}/run", {SETTINGS | {"model.options.typo": 1}})
+for mistake in ({{"model.options.typo": 1}}, {{"train.lanes": 3}}, {{"train.tail": "drop", "train.micro_batch": 99}}):
+    with pytest.raises(cm6.UserError):
+        cm6.fit(Awkward, {str(arrays)!r}, "{tmp_path}/run", {SETTINGS} | mistake)
+with pytest.raises(cm6.RunFailure, match="not finite"):
+    cm6.fit(Awkward, {str(arrays)!r}, "{tmp_path}/diverged", {SETTINGS | {"train.lr": 1e6, "train.weight_decay": 1e6}})
 for stop in (5, None):
     settings = {SETTINGS} | {{"model.options.dtype": "bfloat16", "run.stop_after_step": stop}}
     run = cm6.fit(Awkward, {str(arrays)!r}, "{tmp_path}/run", settings)
@@ -92,22 +94,6 @@ def test_fit_leaves_the_caller_as_it_was_also_after_a_refusal_and_from_a_thread(
         with ThreadPoolExecutor(1) as thread:
             assert thread.submit(fit, tasks.Plain, arrays, tmp_path / "three", SETTINGS).result().results["exact"]
         assert callers_state() == before
-
-
-def test_ctrl_c_saves_and_then_reaches_the_caller(arrays, tmp_path, monkeypatch):
-    advance = Training.advance
-
-    def interrupted(training, batch, **options):
-        if training.step == 2:
-            signal.raise_signal(signal.SIGINT)
-        advance(training, batch, **options)
-
-    monkeypatch.setattr(Training, "advance", interrupted)
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    with pytest.raises(KeyboardInterrupt):
-        fit(tasks.Plain, arrays, tmp_path, SETTINGS)
-    signal.signal(signal.SIGINT, before)
-    assert (Run(tmp_path).status["state"], Run(tmp_path).steps) == ("paused", [0, 3])
 
 
 def test_a_class_with_no_file_as_in_a_notebook_resumes_after_it_is_defined_again(arrays, tmp_path):

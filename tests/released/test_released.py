@@ -211,6 +211,16 @@ def test_the_script_that_started_a_run_on_a_dataset_carries_it_on_to_the_same_by
     assert outcome(RunFolder(resumed.path)) == outcome(RunFolder(ended.path))
     assert contents(ended.path) == before
     assert [run.verify(full=True)["status"] for run in (resumed, ended)] == ["PASS", "PASS"]
+    partly = ["changes to the dataset, beyond the 82% that was compared"]  # That release kept only a sample.
+    assert resumed.status.get("not_measured") == (partly if name == "items" else None)
+
+
+def test_a_stored_run_goes_on_fetching_its_items_one_by_one_in_a_new_folder(written_here, enter):
+    enter(written_here(THIRD))
+    task, data, keywords = scripts.FITS["batched"]
+    checkpoint = RunFolder(Path("fits/paused/batched")).checkpoint(PAUSE)
+    run = package.fit(task, data, "again", scripts.SETTINGS, resume=checkpoint, **keywords)
+    assert run.results == package.Run("fits/finished/batched").results
 
 
 @pytest.mark.parametrize("name", CORRECTED)

@@ -1,5 +1,6 @@
 """Damaged, foreign and altered checkpoints: each is set aside or refused by name, and nothing restarts silently."""
 
+import os
 import random
 import re
 import shutil
@@ -11,6 +12,7 @@ import cm6
 from cm6.errors import UserError
 from cm6.store.checkpoint import DamagedCheckpoint, content_hash, read_checkpoint
 from tests.harness import STEPS, Run, contents, flip_bit
+from tests.released import scripts
 
 
 def flip_a_weight(path):
@@ -218,3 +220,20 @@ def test_a_named_checkpoint_that_is_damaged_is_refused(paused):
     flip_a_weight(paused.checkpoint(10))
     with pytest.raises(UserError, match="model is missing or does not match its checksum"):
         paused.train(resume=paused.checkpoint(10))
+
+
+@pytest.mark.parametrize("damage", ["a flipped bit", "cut off", "missing"])
+def test_damaged_frozen_weights_are_named_and_the_advice_restores_them(tmp_path, cm6, damage):
+    straight = scripts.fit("arrays", tmp_path / "straight")
+    run = scripts.fit("arrays", tmp_path / "run", {"run.stop_after_step": 4})
+    frozen = run.path / "checkpoints/frozen.safetensors"
+    {"a flipped bit": flip_bit, "cut off": lambda path: os.truncate(path, 999), "missing": os.remove}[damage](frozen)
+    with pytest.raises(UserError, match=r"^\S*frozen\.safetensors is missing or damaged") as caught:
+        scripts.fit("arrays", run.path)
+    assert "start again" not in str(caught.value)
+    assert "frozen.safetensors is missing or damaged" in cm6("export", run.path, status=2)
+    assert "frozen.safetensors is missing or damaged" in str(run.verify())
+
+    spare = scripts.fit("arrays", tmp_path / "spare", {"run.stop_after_step": 1})
+    shutil.copy(spare.path / "checkpoints/frozen.safetensors", frozen)
+    assert scripts.fit("arrays", run.path).results == straight.results

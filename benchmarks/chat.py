@@ -11,13 +11,14 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from benchmarks.measure import CORES, Cost, growth_table, logged, python
+from benchmarks.measure import CORES, Cost, alternating, growth_table, logged, python
 from cm6.reading import opened
 from cm6.store.folder import RunFolder
 from cm6.tables import table
 
 _LORA = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear"}
 _BLOCK = 512
+_FIELDS = {"user": "question", "assistant": "answer"}
 # TRL's settings beside its defaults.
 _RIVALS: dict[str, dict[str, Any]] = {
     "TRL as it comes": {},
@@ -80,6 +81,25 @@ def _prepared(arguments: argparse.Namespace, folder: Path, count: int, share: fl
     return file, python("-m", "cm6", "prepare", "chat", file, *flags, "--out", file.with_suffix(""))
 
 
+def _by_turns(arguments: argparse.Namespace, folder: Path) -> str:
+    """The same turns as short and as long conversations. They cost the same if the cost is linear."""
+    from cm6.text.tokenizing import prepare_chat  # The processes that run TRL don't load it.
+
+    with opened(arguments.file, "utf-8", "strict") as (text, _):
+        pairs = list(map(json.loads, text))
+    turns = [{"role": role, "content": pair[name][:60]} for pair in pairs for role, name in _FIELDS.items()]
+
+    def seconds(length: int) -> float:
+        lines = (json.dumps({"messages": turns[start : start + length]}) for start in range(0, len(turns), length))
+        (file := folder / "turns.jsonl").write_text("\n".join(lines))
+        started = time.process_time()
+        prepare_chat([file], Path(tempfile.mkdtemp(dir=folder), "out"), arguments.model, 32_768, workers=1)
+        return time.process_time() - started
+
+    short, long = alternating(arguments.rounds, partial(seconds, 100), partial(seconds, 400))
+    return f"{len(turns):,} turns take {short:.2f} s of CPU in conversations of 100, and {long:.2f} s in those of 400."
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path, metavar="GSM8K.jsonl", help="with a question and an answer on each line")
@@ -87,7 +107,9 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=4)
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--preparing", action="store_true", help="time that, on 10,000 and 100,000 conversations")
+    parser.add_argument(
+        "--preparing", action="store_true", help="time that, on 10,000 and 100,000 conversations, and by turns"
+    )
     parser.add_argument("--rival", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.rival:
@@ -97,6 +119,7 @@ def main() -> None:
         if arguments.preparing:
             sizes = 10_000, 100_000
             print(growth_table(sizes, *({"prepare chat": _prepared(arguments, Path(name), n, 0.01)[1]} for n in sizes)))
+            print(_by_turns(arguments, Path(name)))
             return
         file = _prepared(arguments, Path(name), arguments.batch * arguments.steps, 0)[0]
         rivals = {one: partial(_trl, file, one) for one in _RIVALS}

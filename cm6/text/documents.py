@@ -80,7 +80,8 @@ class Reader:
 
     def _doubts(self, index: int, split: Any = None) -> frozenset[Note]:
         """What says that a document of a file for training is not for that."""
-        if not self.files.has_splits or index in self.files.held_out:
+        is_for_training = self.files.has_splits and index not in self.files.held_out
+        if not (is_for_training and (split or index in self.files.doubtful)):
             return frozenset()
         signs = {
             f"the name of {self.files.names[index]}": index in self.files.doubtful,

@@ -161,7 +161,7 @@ def _as_wanted(names: tuple[str, ...], wanted: frozenset[str]) -> list[str]:
     >>> _as_wanted(("TEXT", "id", "ID", "Url"), frozenset({"text", "id"}))
     ['text', 'id', 'ID', 'Url']
     """
-    missing = {name.casefold(): name for name in sorted(wanted.difference(names))}
+    missing = {name.casefold(): name for name in sorted(wanted.difference(names), reverse=True)}
     return [name if name in wanted else missing.get(name.strip().casefold(), name) for name in names]
 
 

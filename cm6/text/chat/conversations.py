@@ -9,7 +9,7 @@ from typing import Any
 from cm6.errors import UserError
 from cm6.text.chat.marks import MARKS, marks_in
 from cm6.text.chat.messages import REASONING, Message, is_message, is_trained, message_of, unread
-from cm6.text.chat.tools import SPELLED, remove_padding, tools_in
+from cm6.text.chat.tools import SPELLED, remove_padding, tools_of
 from cm6.text.chat.values import decoded, is_blank, listed
 from cm6.text.notes import Note
 from cm6.text.records import without_nan
@@ -42,8 +42,9 @@ def conversation_in(fields: dict[str, Any], pair: tuple[str, ...] = ()) -> tuple
     if not any(map(is_trained, messages)):
         marks = sorted(note.subject for note in record.notes if note.kind in ("marked_turn", "marked_part"))
         return None, {Note("marked_record", name) for name in marks[:1]}
-    tools = tools_in({name: record.take(name) for name in _TOOLS})
-    remove_padding(tools, [call for message in messages for call in message.get("tool_calls", ())], record.notes)
+    tools = tools_of(*given) if any(given := list(map(record.take, _TOOLS))) else []
+    if (calls := [call for message in messages for call in message.get("tool_calls", ())]) or tools:
+        remove_padding(tools, calls, record.notes)
     conversation: Conversation = {"messages": messages, "tools": tools or None}
     if options := record.options():
         conversation["options"] = options

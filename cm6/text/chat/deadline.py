@@ -26,11 +26,11 @@ class _Watch:
 
     def _reset(self) -> None:
         self._lock, self._is_running, self._idle = threading.Lock(), False, 0
-        self._deadlines: dict[int, float] = {}  # by thread
+        self._deadlines: dict[int, tuple[float, float]] = {}  # by thread: on the wall's clock, and on the process's
 
     def begin(self, seconds: float) -> None:
         with self._lock:
-            self._deadlines[threading.get_ident()] = time.process_time() + seconds
+            self._deadlines[threading.get_ident()] = time.monotonic() + seconds, time.process_time() + seconds
             self._idle = 0
             if not self._is_running:
                 threading.Thread(target=self._run, daemon=True).start()
@@ -44,13 +44,18 @@ class _Watch:
         while True:
             time.sleep(_POLL)
             with self._lock:
-                for thread in [thread for thread, due in self._deadlines.items() if due < time.process_time()]:
+                for thread in [thread for thread, due in self._deadlines.items() if _has_passed(*due)]:
                     del self._deadlines[thread]
                     ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(Overdue))
                 self._idle += not self._deadlines
                 if self._idle > _IDLE_POLLS:
                     self._is_running = False
                     return
+
+
+def _has_passed(wall: float, computed: float) -> bool:
+    """Both, since a process may be suspended, and its other threads may compute on many cores."""
+    return time.monotonic() > wall and time.process_time() > computed
 
 
 _WATCH = _Watch()

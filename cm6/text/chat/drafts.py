@@ -21,8 +21,9 @@ from cm6.text.notes import Note
 
 _WORD = re.compile(r"<[^<>\s]{1,40}>|(\w+)")  # A template may write a tag such as <think> in its own way.
 _STAND_INS = {"developer": "system", "ipython": "tool"}
+_BESIDE_WORDS = ("tool_calls", *REASONING)
 # The fields of a message that are looked for, or that hold nothing for a model to read.
-_ACCOUNTED = frozenset(("role", "content", "tool_calls", "tool_call_id", *REASONING, *MARKS))
+_ACCOUNTED = frozenset(("role", "content", "tool_call_id", *_BESIDE_WORDS, *MARKS))
 
 _REASONING = Note("dropped", "an answer's reasoning")
 _ARGUMENTS = Note("dropped", "the JSON of a call's `arguments`")
@@ -36,6 +37,7 @@ class Draft:
     labelled: list[Message]
     ends: dict[int, int]  # in the text, of the words of each message that shows
     is_clear: bool  # False if the labels changed more than their own places
+    limits: list[int]  # for each message, where the words of the first later one end
 
     @classmethod
     def of(cls, template: Template, conversation: Conversation) -> "Draft":
@@ -43,27 +45,24 @@ class Draft:
         text = template.render(conversation)
         marked = [labelled(message, number) for number, message in enumerate(conversation["messages"])]
         plain, ends = without_labels(template.render(conversation | {"messages": marked}))
-        return cls(template, conversation, text, marked, ends, plain == text)
-
-    @cached_property
-    def limits(self) -> list[int]:
-        """For each message, where the words of the first later one end."""
-        limits = [len(self.text)]
-        for number in range(len(self.labelled) - 1, 0, -1):
-            limits.append(min(limits[-1], self.ends.get(number, limits[-1])))
-        return limits[::-1]
+        limits = [len(text)]
+        for number in range(len(marked) - 1, 0, -1):
+            limits.append(min(limits[-1], ends.get(number, limits[-1])))
+        return cls(template, conversation, text, marked, ends, plain == text, limits[::-1])
 
     @cached_property
     def losses(self) -> list[Note]:
         """What is missing of the messages, once for each message."""
-        found, places, previous = list[Note](), [0, *sorted(self.ends.values())], 0
+        found: list[Note] = []
+        places, previous = [0, *sorted(self.ends.values())], 0
         for number, message in enumerate(self.conversation["messages"] if self.is_clear else ()):
-            end = self.ends.get(number)
-            start = previous if end is None else places[max(0, bisect_left(places, end) - 1)]
-            found += _missing(
-                message, self.text[start : max(self.limits[number], end or 0)], None if end is None else end - start
-            )
-            previous = previous if end is None else end
+            if (end := self.ends.get(number)) is None:
+                found += _missing(message, self.text[previous : self.limits[number]], None)
+                continue
+            if not (message.keys().isdisjoint(_BESIDE_WORDS) and self.text.endswith(message["content"], 0, end)):
+                start = places[max(0, bisect_left(places, end) - 1)]
+                found += _missing(message, self.text[start : max(self.limits[number], end)], end - start)
+            previous = end
         return found
 
     def unused(self) -> Iterator[Note]:
@@ -107,10 +106,11 @@ def _missing(message: Message, text: str, end: int | None) -> Iterator[Note]:
     # What isn't trained is the history, from which a template also drops the reasoning when the model is used.
     elif is_trained(message) and (closing or reasoning_of(message)) and not _has(own, [reasoning_of(message), words]):
         yield _REASONING
-    functions = [call["function"] for call in message.get("tool_calls") or ()]
+    if not (calls := message.get("tool_calls")):
+        return
     if not has_calls(text, message):
         yield Note("dropped", "a tool call")
-    elif any(_lacks_arguments(text, function["arguments"]) for function in functions):
+    elif any(_lacks_arguments(text, call["function"]["arguments"]) for call in calls):
         yield _ARGUMENTS
 
 

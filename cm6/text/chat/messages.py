@@ -93,7 +93,7 @@ def _is_to_be_trained(answer: Message, content: Any, notes: set[Note]) -> bool:
     against = [Note("marked_turn", name) for name, trained in marks_in(answer, notes).items() if not trained]
     for part in (part for part in parts if isinstance(part, dict)):
         against += [Note("marked_part", name) for name, trained in marks_in(part, notes).items() if not trained]
-    if not (against or answer["content"].strip() or "tool_calls" in answer or reasoning_of(answer)):
+    if not (against or answer["content"].strip() or "tool_calls" in answer):
         against.append(Note("empty_answer"))
     if not against and answer["content"] in _GAP_WORDS:
         notes.add(Note("gap_as_word", answer["content"]))

@@ -18,7 +18,7 @@ _VALUES = ("default", "const", "enum", "examples")  # A null in these keys of a 
 
 def call_of(given: Any, notes: set[Note]) -> Call:
     """Most templates take the arguments as a dict, where OpenAI's form has them as JSON."""
-    call = given if isinstance(given, dict) and "function" in given else {"type": "function", "function": given}
+    call = _wrapped(given)
     if not isinstance(function := call["function"], dict) or "name" not in function:
         raise UserError(f"has a tool call with no name: {given!r:.80}.")
     spelled = function.get("arguments")
@@ -35,13 +35,15 @@ def as_json(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
-def tools_in(fields: dict[str, Any]) -> list[Any]:
+def tools_of(given_tools: Any, functions: Any) -> list[Any]:
     """`functions` is OpenAI's earlier form."""
-    tools = [decoded(tool) for tool in listed(fields.get("tools"), "tools")]
-    for given in map(decoded, listed(fields.get("functions"), "functions")):
-        tool = given if isinstance(given, dict) and "function" in given else {"type": "function", "function": given}
-        tools += [tool] * (tool not in tools)
-    return tools
+    tools = [decoded(tool) for tool in listed(given_tools, "tools")]
+    older = (_wrapped(decoded(function)) for function in listed(functions, "functions"))
+    return tools + [tool for tool in older if tool not in tools]
+
+
+def _wrapped(given: Any) -> dict[str, Any]:
+    return given if isinstance(given, dict) and "function" in given else {"type": "function", "function": given}
 
 
 def remove_padding(tools: list[Any], calls: list[Call], notes: set[Note]) -> None:

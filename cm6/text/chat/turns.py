@@ -7,10 +7,11 @@ first closing token after its own.
 
 import datetime
 import re
+from bisect import bisect_left, bisect_right
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
+from operator import itemgetter
 from os.path import commonprefix
 from typing import Any, Self
 
@@ -26,6 +27,10 @@ from cm6.text.notes import Note
 from cm6.types import Array
 
 _FEW = 8  # messages. After more, a turn is found from a rendering of its neighbours alone.
+_WITH_OFFSETS = dict.fromkeys(
+    ("add_special_tokens", "return_attention_mask", "return_token_type_ids", "verbose"), False
+)
+_WITH_OFFSETS["return_offsets_mapping"] = True
 
 
 @dataclass(frozen=True)
@@ -71,14 +76,12 @@ class Chat:
         if len(conversation["messages"]) > most:
             return None
         draft, notes = best_draft(self.template, conversation)
-        found = self._tokenizer(draft.text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        found = self._tokenizer(draft.text, **_WITH_OFFSETS)
         if len(found["input_ids"]) > most:
             return None
-        starts, stops = np.fromiter(chain.from_iterable(found["offset_mapping"]), np.int64).reshape(-1, 2).T
-        # A token is in a span if it has a character of it. One with no characters counts where it stands.
-        reach, trained = np.maximum.accumulate(np.maximum(stops, starts + 1)), np.zeros(len(starts), bool)
+        offsets, trained = found["offset_mapping"], np.zeros(len(found["input_ids"]), bool)
         for start, stop in self._spans(draft):
-            trained[reach.searchsorted(start, "right") : starts.searchsorted(stop)] = True
+            trained[bisect_right(offsets, start, key=_reach) : bisect_left(offsets, stop, key=itemgetter(0))] = True
         trained[:1] = False  # Nothing predicts it.
         return Encoded(draft, np.array(found["input_ids"], np.int64), trained, notes.union(draft.unused()))
 
@@ -142,6 +145,11 @@ class Chat:
             if len(prompt) - len(tail) + same < len(commonprefix([prompt, unprompted])):
                 return -1
         return at + same
+
+
+def _reach(offsets: tuple[int, int]) -> int:
+    """Where a token ends. One with no characters counts where it stands."""
+    return max(offsets[1], offsets[0] + 1)
 
 
 def _rendered(draft: Draft, messages: list[Message], prompting: bool = False) -> tuple[str, dict[int, int]]:

@@ -130,6 +130,10 @@ def _cuda_graphs(visit: Visit) -> str:
     return "the same weights as without them"
 
 
+def _commands(visit: Visit) -> str:
+    return visit.python("-m", "benchmarks.commands").splitlines()[-1]
+
+
 def _tests(visit: Visit, which: str) -> str:
     return visit.python("-m", "pytest", "-m", "cuda", "-v", "-p", "no:cacheprovider", which).splitlines()[-1]
 
@@ -140,6 +144,7 @@ def parts(processes: int) -> dict[str, Callable[[Visit], str]]:
         "first run": _first_run,
         "kill and resume": _killed,
         "two processes against one": _two_processes,
+        "every command and example": _commands,
         "ordinary tasks beside plain torch": partial(_tests, which=_TWINS),
         "sharded on two processes against one": _sharded,
         "MFU and the cost of determinism": partial(_speed, processes=processes),

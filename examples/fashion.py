@@ -1,7 +1,7 @@
 """A convolutional network with BatchNorm and an EMA, on Fashion-MNIST (Xiao, Rasul and Vollgraf, 2017; MIT licence).
 
 sudo apt install dataset-fashion-mnist
-torchrun --nproc_per_node=2 examples/fashion.py [RUN]    # Kill it, and carry on with 1, 3 or 6 processes.
+torchrun --nproc_per_node=2 examples/fashion.py [RUN [FOLDER]]    # Kill it, and carry on with 1, 3 or 6 processes.
 """
 
 import gzip
@@ -15,7 +15,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import cm6
 
-FILES = Path("/usr/share/datasets/fashion-mnist")
+FILES = "/usr/share/datasets/fashion-mnist"
 
 
 def convolution(inputs, outputs):
@@ -53,15 +53,16 @@ class Fashion(cm6.Task):
         self.ema.update_parameters(self.net)
 
 
-def read(part):
-    files = FILES / f"{part}-images-idx3-ubyte.gz", FILES / f"{part}-labels-idx1-ubyte.gz"
+def read(folder, part):
+    files = folder / f"{part}-images-idx3-ubyte.gz", folder / f"{part}-labels-idx1-ubyte.gz"
     images, labels = (gzip.decompress(file.read_bytes()) for file in files)
     image = np.frombuffer(images, np.uint8, offset=16).reshape(-1, 1, 28, 28)
     return {"image": image, "label": np.frombuffer(labels, np.uint8, offset=8)}
 
 
 if __name__ == "__main__":
-    cm6.prepare_arrays(read("train"), "data/fashion", validation=read("t10k"), passes=10)
+    folder = Path(sys.argv[2] if sys.argv[2:] else FILES)
+    cm6.prepare_arrays(read(folder, "train"), "data/fashion", validation=read(folder, "t10k"), passes=10)
     settings = {"train.lanes": 6, "train.micro_batch": 32, "train.weight_decay": 0.1, "run.checkpoint_every": 100}
     settings["run.validate_every"] = None  # The test set is scored once, at the end.
     cm6.fit(Fashion, "data/fashion", sys.argv[1] if sys.argv[1:] else "runs/fashion", settings)

@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -19,15 +20,20 @@ from pathlib import Path
 import torch
 
 from benchmarks.job import CHECKOUT, wait_for
+from cm6.errors import UserError
 from cm6.files import atomic_write
 from cm6.report.compare import compare
 from cm6.store.folder import RunFolder
 from cm6.tables import table
+from cm6.train.gpus import choose_device
 
 _STEPS = 40  # Past the ten in which DDP settles.
 # Dropout brings the lanes' random states into it.
 _EXACT = (f"train.max_steps={_STEPS}", "train.warmup_steps=5", "model.dropout=0.1", "run.checkpoint_every=15")
 _TWINS = "tests/api/test_twins.py"  # weights, BatchNorm, an EMA and unused heads, on up to three processes
+_COMMANDS = (
+    "every command and example"  # It starts at once, beside the first parts, which mostly wait for the compiler.
+)
 
 
 class Failed(Exception):
@@ -39,7 +45,7 @@ class Visit:
     scratch: Path
     settings: Sequence[str]
     deadline: float
-    log: Path  # of the part under way
+    log: Path  # of one part
 
     def python(self, *arguments: object, cache: str = "kernels", kill_when: Callable[[], bool] = bool) -> str:
         """Run to the end or until `kill_when`, and return the output. Launches with one `cache` share their kernels."""
@@ -144,9 +150,9 @@ def parts(processes: int) -> dict[str, Callable[[Visit], str]]:
         "first run": _first_run,
         "kill and resume": _killed,
         "two processes against one": _two_processes,
-        "every command and example": _commands,
         "ordinary tasks beside plain torch": partial(_tests, which=_TWINS),
         "sharded on two processes against one": _sharded,
+        _COMMANDS: _commands,  # It must have ended before anything is timed.
         "MFU and the cost of determinism": partial(_speed, processes=processes),
         "paired run with fresh kernels": _paired,
         "host or GPU": partial(_bound, processes=processes),
@@ -160,24 +166,36 @@ def check(parts: dict[str, Callable[[Visit], str]], out: Path, seconds: float, s
     out.mkdir(parents=True, exist_ok=True)
     rows: dict[str, tuple[str, str, str]] = dict.fromkeys(parts, ("NOT REACHED", "", ""))
     machine = [f"torch {torch.__version__}", *map(torch.cuda.get_device_name, range(torch.cuda.device_count()))]
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        visit = Visit(Path(scratch), settings, time.monotonic() + seconds, out)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, ThreadPoolExecutor(1) as beside:
+        deadline = time.monotonic() + seconds
+        visits = {name: Visit(Path(scratch), settings, deadline, _log_of(name, out)) for name in parts}
+        early = {name: beside.submit(_outcome, parts[name], visits[name]) for name in parts if name == _COMMANDS}
         for name, part in parts.items():
-            started, visit.log = time.monotonic(), out / f"{name.lower().replace(' ', '-')}.log"
-            visit.log.write_bytes(b"")
-            try:
-                verdict, finding = "PASS", part(visit)
-            except TimeoutError:
-                verdict, finding = "OUT OF TIME", ""
-            except Exception as error:  # such as a missing first run
-                verdict, finding = "FAIL", str(error)
-            rows[name] = verdict, f"{time.monotonic() - started:.0f} s", finding.strip()
+            rows[name] = early[name].result() if name in early else _outcome(part, visits[name])
+            verdict = rows[name][0]
             print(f"{name}: {verdict}", flush=True)
             with atomic_write(out / "report.txt") as file:
                 file.write(f"{', '.join(machine)}\n\n{_render(rows)}\n".encode())
-            if time.monotonic() > visit.deadline:
+            if time.monotonic() > visits[name].deadline:
                 break
     return all(verdict == "PASS" for verdict, _, _ in rows.values())
+
+
+def _log_of(name: str, out: Path) -> Path:
+    return out / f"{name.lower().replace(' ', '-')}.log"
+
+
+def _outcome(part: Callable[[Visit], str], visit: Visit) -> tuple[str, str, str]:
+    """Its verdict, the time that it took, and what it found."""
+    started = time.monotonic()
+    visit.log.write_bytes(b"")
+    try:
+        verdict, finding = "PASS", part(visit)
+    except TimeoutError:
+        verdict, finding = "OUT OF TIME", ""
+    except Exception as error:  # such as a missing first run
+        verdict, finding = "FAIL", str(error)
+    return verdict, f"{time.monotonic() - started:.0f} s", finding.strip()
 
 
 def _render(rows: dict[str, tuple[str, str, str]]) -> str:
@@ -191,8 +209,11 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=9.3, help="for all parts together (default: %(default)s)")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="such as a smaller batch")
     arguments = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.exit(2, "cm6: error: torch sees no GPU. Check nvidia-smi, and that torch is a CUDA build.\n")
+    try:
+        if choose_device("auto").type != "cuda":
+            raise UserError("torch sees no GPU. Check nvidia-smi, and that torch is a CUDA build.")
+    except UserError as error:
+        parser.exit(2, f"cm6: error: {error}\n")
     passed = check(parts(min(torch.cuda.device_count(), 2)), arguments.out, 60 * arguments.minutes, arguments.set)
     print(f"\n{(arguments.out / 'report.txt').read_text()}\nThis report and the logs are in {arguments.out}.")
     sys.exit(not passed)

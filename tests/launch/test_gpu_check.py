@@ -28,6 +28,15 @@ def test_the_report_grows_part_by_part_past_a_failure_until_the_time_is_up(tmp_p
     wait_for(lambda: not is_alive(int((tmp_path / "third.log").read_text())), "the part to be killed", seconds=10)
 
 
+def test_the_commands_run_beside_the_parts_before_them(tmp_path):
+    begun = []
+    parts = {"first": lambda visit: wait_for(lambda: begun, "the commands", seconds=10)[0]}
+    parts["every command and example"] = lambda visit: begun.append("together") or "9 PASS"
+    assert gpu_check.check(parts, tmp_path, seconds=60)
+    assert "9 PASS" in (tmp_path / "report.txt").read_text()
+    assert "every command and example" in gpu_check.parts(1)
+
+
 def test_runs_that_differ_fail_it(new_run, reference, tmp_path):
     (tmp_path / "first").symlink_to(reference.path)
     visit = gpu_check.Visit(tmp_path, (), 0, tmp_path)

@@ -34,7 +34,7 @@ class HuggingFace(Task):
         if self._has_lora and self.has_a_past:
             weights = self.named_parameters(remove_duplicate=False)
             frozen = (name for name, weight in weights if not weight.requires_grad)
-            self.reloaded = frozenset(name for name in frozen if ".lora_start." not in name)
+            self.reloaded = frozenset(name for name in frozen if ".lora_start." not in name)  # lora.Start is stored.
         self._router_weight = _router_weight(self.inner)
         is_sketch = BUILDING.get() == "sketch"  # Without values, it is taken for one of the usual kind.
         self._packing = Packing(

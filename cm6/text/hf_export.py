@@ -157,6 +157,8 @@ def _as_adapter(task: Any, revision: str | None) -> Converted:
         as_plain_lora(task.model).save_pretrained(folder, save_embedding_layers=has_grown)
         tensors = safetensors.torch.load(Path(folder, ADAPTER_WEIGHTS).read_bytes())
         fields = read_json(Path(folder, ADAPTER_CONFIG)) | {"revision": revision}
+    # With save_embedding_layers, peft writes those of modules_to_save twice, and warns of the second when it loads.
+    tensors = {key: tensor for key, tensor in tensors.items() if ".modules_to_save." not in key}
     if isinstance(fields["target_modules"], list):
         fields["target_modules"].sort()
     return tensors, {ADAPTER_CONFIG: json_text(fields).encode()}

@@ -125,7 +125,7 @@ def build_model(published: dict[str, Any], options: Options, data: RowFormat | N
         return model
     from cm6.text.lora import with_lora
 
-    model = with_lora(model, options.lora, needs_values=not (is_sketch or options.published))
+    model = with_lora(model, options.lora, is_trained=options.published is not None)
     if vocabulary:
         _check_new_tokens_learn(model)
     return model

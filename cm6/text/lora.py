@@ -5,15 +5,17 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from cm6.errors import UserError, needing_extra
+from cm6.task import BUILDING
 from cm6.text.published import in_a_line
 
 with needing_extra("hf"):
@@ -32,8 +34,9 @@ _OF_PEFTS_WARNINGS = (
 )
 
 
-def with_lora(model: Any, keywords: dict[str, Any], needs_values: bool) -> Any:
-    """`needs_values` is false for a sketch, and where trained weights are about to replace the adapter's first ones."""
+def with_lora(model: Any, keywords: dict[str, Any], is_trained: bool) -> Any:
+    """If the model `is_trained`, stored weights are about to replace the adapter's first ones."""
+    is_sketch = BUILDING.get() == "sketch"
     known = set(peft.LoraConfig.__dataclass_fields__) - set(_NOT_FOR_LORA)
     if wrong := sorted(set(keywords) - known):
         raise UserError(f"model.options.lora takes no {wrong[0]!r}. See peft's LoraConfig, such as r and lora_alpha.")
@@ -47,18 +50,23 @@ def with_lora(model: Any, keywords: dict[str, Any], needs_values: bool) -> Any:
     keywords = {"task_type": "CAUSAL_LM", "target_modules": "all-linear"} | keywords
     keywords |= {"init_lora_weights": True} if from_weights else {}
     try:
-        with _quietly():
+        with _quietly(), _moving_nothing() if is_sketch else nullcontext():
             model = peft.get_peft_model(model, peft.LoraConfig(**keywords))
         # With ensure_weight_tying, two adapters may share memory here that had their own where they were trained.
         for weight in (weight for weight in model.parameters() if weight.requires_grad):
-            weight.data = weight.data.to(torch.float32, copy=not needs_values)
+            weight.data = weight.data.to(torch.float32, copy=is_trained)
         if from_weights:
-            _start_from_the_weights(model, start, needs_values)
+            _start_from_the_weights(model, start, needs_values=not (is_trained or is_sketch))
     except (UserError, MemoryError):
         raise
     except Exception as error:  # It raises many types.
         raise UserError(f"model.options.lora is refused by peft: {in_a_line(error)}") from error
     return model
+
+
+def _moving_nothing() -> Any:
+    """peft moves each new layer to where it is already, and `Module.to` fails on weights that have no values."""
+    return mock.patch.object(nn.Module, "to", lambda module, *_, **__: module)
 
 
 @contextmanager

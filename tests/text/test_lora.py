@@ -12,11 +12,16 @@ import transformers
 
 from benchmarks.job import CHECKOUT, wait_for
 from cm6 import Run as Opened
+from cm6.config.settings import ModelSettings
+from cm6.data.manifest import RowFormat
 from cm6.data.opening import open_curriculum
 from cm6.errors import UserError
 from cm6.store.checkpoint import read_checkpoint
+from cm6.text import sequences
 from cm6.text.hf import HuggingFace
 from cm6.text.tokenizing import prepare_chat
+from cm6.torch_private import without_values
+from cm6.train.tasks import build_task
 from tests.harness import DEVICES, Run, flip_bit
 from tests.text.chats import publish_chat_model, said, some_conversations
 from tests.text.corpora import PLANTED, jsonl
@@ -133,6 +138,21 @@ def test_the_export_chats_as_the_run_does_and_stops_at_the_end_of_its_turn(cm6, 
     assert cm6("verify", tuned.path, "--export", out, "--json", status=1)["first_broken"] == "export"
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_sample_runs_on_the_device_that_it_is_given(cm6, tuned, monkeypatch, device):
+    reader, places = HuggingFace.reader, set()
+
+    def noting(task):
+        task.inner.lm_head.register_forward_hook(lambda _, __, logits: places.add(logits.device.type))
+        return reader(task)
+
+    monkeypatch.setattr(HuggingFace, "reader", noting)
+    answer = cm6("sample", tuned.path, "--chat", "--prompt=mira sen", "--temperature=0", "--device", device)
+    assert (answer, places) == ("kato\n", {device})
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert "GPU" in cm6("sample", tuned.path, "--device=cuda", status=2)
+
+
 def test_trace_eval_and_branch_go_by_conversation(cm6, base, tuned, tmp_path):
     showings = cm6("trace", tuned.path, "--text=zebra's code", "--json")["showings"]
     assert [at["origin"]["document"] for at in showings] == ["planted"] * 5
@@ -180,6 +200,18 @@ def test_eval_and_sample_feed_the_start_token(cm6, base, tuned, tmp_path):
 def test_a_lora_that_cannot_be_is_refused(base, lora, message):
     with pytest.raises(UserError, match=message):
         HuggingFace(None, name=str(base), lora=lora)
+
+
+@pytest.mark.parametrize("lora", [{"r": 2}, {"init_lora_weights": "pissa", "modules_to_save": ["lm_head"]}])
+def test_the_sketch_by_which_memory_is_estimated_has_the_models_weights(base, lora):
+    def described(task):
+        return {name: (one.shape, one.dtype, one.requires_grad) for name, one in task.named_parameters()}
+
+    settings = ModelSettings(kind="hf", options={"name": str(base), "lora": lora})
+    rows = RowFormat(layout="sequences", vocabulary=336, block_size=16, extras=sequences.EXTRAS)
+    with without_values():
+        sketch = build_task(settings, rows, 0, building="sketch")
+    assert described(sketch) == described(build_task(settings, rows, 0))
 
 
 def test_the_preference_example_learns_and_keeps_the_text_tools(cm6, base, tmp_path, monkeypatch):

@@ -26,7 +26,7 @@ from cm6.types import Report, Rows
 
 _PRETRAINED_SIZE = "cm6.text.hf_models:parameter_count"
 _ROWS, _TOKENS = 4, 16  # of what both models are asked
-_ROUNDING = 1e-3  # as a share of the largest value. Merging LoRA in fp32 moves a logit by about a hundredth of this
+_ROUNDING = 1e-3  # as a share of the largest value. It leaves room for a merge in fp32 in a deep model.
 _HEADROOM = 1.25  # Loading and running a model take some memory beside its weights.
 
 
@@ -35,10 +35,10 @@ def export(trained: Trained, out: Path | None = None) -> Report:
     form = weights.rows.tokenizer
     paths = sound_tokenizer(tokenizer_home(weights, trained.data), form) if form else []
     files = {path.name: path.read_bytes() for path in paths}
-    return write_export(weights, out or beside(trained.model, "export"), files, compare=partial(compare_own, trained))
+    return write_export(weights, out or beside(trained.model, "export"), files, compare=partial(_compare_own, trained))
 
 
-def compare_own(trained: Trained, folder: Path) -> Comparison:
+def _compare_own(trained: Trained, folder: Path) -> Comparison:
     """The weights are always read back, which maps them and needs none of the task's code."""
     weights, stored = trained.weights, load_weights(folder)
     if stored.sha256 != weights.sha256:

@@ -96,9 +96,10 @@ def _plain(fields: dict[str, Any]) -> dict[str, Any]:
 def build_model(published: dict[str, Any], options: Options, data: RowFormat | None) -> Any:
     """`data` is None for rows that are no tokens of cm6's, of which nothing can be checked."""
     config = _config(published, options, data)
-    vocabulary = None  # if the embeddings are to grow
+    vocabulary = None  # the size that the embeddings are to grow to, if any
     if data:
         is_pretrained = bool(published) and options.pretrained
+        # A model that is built again for its trained weights passed this at its launch.
         knows_the_tokens = not options.loads_weights or _check_tokenizer(options, config.get_text_config(), data)
         vocabulary = _check_sizes(config.get_text_config(), data, may_grow=is_pretrained and knows_the_tokens)
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:

@@ -2,6 +2,7 @@
 
 transformers keeps sequences apart by a mask over all of their tokens, whose cost grows with the square of a lane's
 length. Here each sequence attends in a call of its own. A model in which one could still reach another is padded.
+Under a sliding window, each window of a sequence has a call, so the cost grows only with the length.
 """
 
 from collections.abc import Callable, Iterator

@@ -15,7 +15,8 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     **{kind: {"optimizer": "batched_muon", "precision": "auto"} for kind in SHAPES},
     "hf": {"micro_batch": 4, "lr": 5e-5, "beta2": 0.999, "precision": "auto"},
 }
-HF_CONVERSION = "cm6.text.hf_export:converted"
+HF_HOLDS = "cm6.text.hf_export:holds"
+HF_PARAMETER_COUNT = "cm6.text.hf_models:parameter_count"
 COMMANDS = "cm6.text.commands:add_commands", "cm6.chess.commands:add_commands"
 LIBRARIES = {"chess": "python-chess"}  # by module: those that only some commands need
 

@@ -10,13 +10,16 @@ from packaging.version import Version
 RETIRED_SETTINGS = ("run.former_values",)
 FIRST_CURRICULA = "cm6-curriculum-v1"
 
-# Faults of the step up to cm6 0.2, by the name that a run's `inexact` gives them.
-_CORRECTIONS = {
+# Faults of the step, by the name that a run's `inexact` gives them.
+_CORRECTED_IN_0_3 = {
     "weights": "Losses.weights now count over the whole step, and not within each row",
     "filler rows": "empty and withheld places no longer hold a row that could act on the others",
     "unused parameters": "a parameter that a step doesn't use no longer moves by decay or momentum",
     "experts": "an hf model's experts now run in bf16 with the rest, and its routers' loss counts if it is on",
     "architecture": "an hf model is now of the class that AutoConfig chooses",
+}
+_CORRECTIONS = _CORRECTED_IN_0_3 | {
+    "sliding window": "an hf model now attends window by window, with no mask over a lane, which rounds otherwise",
 }
 
 
@@ -86,7 +89,7 @@ def corrected_since(version: str, weights: bool, filler_rows: Callable[[], bool]
     """The faults of that version which a run meets, given for each whether it does. One takes time to find out."""
     if not _is_before(version, "0.3"):
         return []
-    return [name for name, met in zip(_CORRECTIONS, (weights, filler_rows(), *others), strict=True) if met]
+    return [name for name, met in zip(_CORRECTED_IN_0_3, (weights, filler_rows(), *others), strict=True) if met]
 
 
 def hf_faults(identity: dict[str, Any], task: Any, bf16: bool) -> tuple[bool, bool]:
@@ -99,6 +102,18 @@ def hf_faults(identity: dict[str, Any], task: Any, bf16: bool) -> tuple[bool, bo
         "mistral",
         "ministral",
     )
+
+
+def window_corrections(version: str, identity: dict[str, Any], micro_batch: int, task: Any) -> list[str]:
+    """Up to cm6 0.3, a lane of sequences had one mask if it was as long as the model's window."""
+    packing = getattr(task, "_packing", None)
+    if not (_is_before(version, "0.4") and getattr(packing, "end_to_end", False)):
+        return []
+    config = task.inner.config.get_text_config()
+    window = getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None)
+    is_unused = set(getattr(config, "layer_types", None) or ()) == {"full_attention"}
+    block = identity["curriculum"].get("block_size") or math.inf  # A Dataset's sequences may have any length.
+    return ["sliding window"] if window and not is_unused and micro_batch * block >= window else []
 
 
 def corrections_text(names: Sequence[str]) -> str:

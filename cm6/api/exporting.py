@@ -24,7 +24,6 @@ from cm6.train.randomness import CPU, Purpose, drawing_from, kept_randomness, se
 from cm6.train.tasks import Trained
 from cm6.types import Report, Rows
 
-_PRETRAINED_SIZE = "cm6.text.hf_models:parameter_count"
 _ROWS, _TOKENS = 4, 16  # of what both models are asked
 _ROUNDING = 1e-3  # as a share of the largest value. It leaves room for a merge in fp32 in a deep model.
 _HEADROOM = 1.25  # Loading and running a model take some memory beside its weights.
@@ -68,7 +67,7 @@ def _size(weights: Weights) -> int:
     """In bytes and in fp32, with the frozen weights that LoRA would load."""
     loaded = weights.identity.get("loaded", {})
     base = loaded.get("options", {}).get("published") if "reloaded_sha256" in loaded else None
-    frozen = 4 * builtin.load(_PRETRAINED_SIZE)(base) if base else 0
+    frozen = 4 * builtin.load(builtin.HF_PARAMETER_COUNT)(base) if base else 0
     return frozen + sum(tensor.nbytes for tensor in weights.tensors.values())
 
 

@@ -1,5 +1,6 @@
 """What makes two runs the same run."""
 
+import json
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -55,10 +56,14 @@ def identified_model(settings: ModelSettings) -> dict[str, Any]:
 
 
 def with_defaults(identity: Identity) -> Identity:
-    """With every setting named."""
+    """With every setting named, and every field of a pretrained model's config."""
     defaults = Config.model_validate({"model": {"kind": identity["model"]["kind"]}}).model_dump(mode="json")
     model, train = defaults["model"] | upgraded_model(identity["model"]), defaults["train"] | identity["train"]
-    return identity | {"model": model, "train": train}
+    named = identity | {"model": model, "train": train}
+    options = identity.get("loaded", {}).get("options", {})
+    if "published" in options:
+        named["loaded"] = identity["loaded"] | {"options": options | {"published": json.loads(options["published"])}}
+    return named
 
 
 def stored_config(identity: Identity) -> Config:

@@ -180,8 +180,6 @@ class Comparison:
 
 def render_export(report: dict[str, Any]) -> str:
     wrote = f"Wrote {', '.join(report['files'])} in {report['folder']}, with the weights after step {report['step']:,}."
-    if "comparison" not in report:
-        return wrote
     found = Comparison(**report["comparison"])
     if found.not_made_because:
         return f"{wrote}\nIts {found.of} were NOT compared with the trained model's. {found.not_made_because}"

@@ -21,6 +21,7 @@ from cm6.files import json_text, read_json
 from cm6.store.folder import ADAPTER_WEIGHTS, CONVERTED_RECORD
 from cm6.store.identity import describe
 from cm6.store.record import lineage, pretrained_sha256
+from cm6.store.results import final_state_sha256
 from cm6.store.weights import LEAVES_THE_LOGITS, Comparison, Weights, beside, write_export
 from cm6.text.chat import Chat
 from cm6.text.codec import Characters, Codec, Numbers
@@ -97,8 +98,15 @@ def _generation(language: Language, config: dict[str, Any]) -> dict[str, Any]:
     return settings if stops == given else settings | {"eos_token_id": stops, "_from_model_config": False}
 
 
-def converted(trained: Trained, adapter: bool = False) -> Converted:
-    return _converted(_convertible(trained, adapter), trained.weights, adapter)
+def holds(stored: dict[str, Tensor], trained: Trained, adapter: bool) -> bool:
+    """Are these the model's tensors? transformers loads them by the names that it saves, and by those in memory."""
+    task, sha256 = _convertible(trained, adapter), final_state_sha256(stored)
+    if adapter or isinstance(trained.weights.config.model, Shape):
+        return sha256 == final_state_sha256(_converted(task, trained.weights, adapter)[0])
+    model = _whole(task)
+    by_place = {tensor.data_ptr(): (name, tensor) for name, tensor in reversed(model.state_dict().items())}
+    in_memory = dict(by_place.values())  # A tied weight has its first name alone.
+    return sha256 == final_state_sha256(_as_saved(model)) or sha256 == final_state_sha256(in_memory)
 
 
 def _convertible(trained: Trained, adapter: bool) -> Any:
@@ -118,12 +126,16 @@ def _converted(task: Any, weights: Weights, adapter: bool) -> Converted:
     if adapter:
         tensors, files = _as_adapter(task, weights.base.get("revision"))
         return tensors, files | _config_file(task.inner)
-    model = task.model
-    if model is not task.inner:
-        from cm6.text.lora import merged
-
-        model = merged(model)
+    model = _whole(task)
     return _as_saved(model), _config_file(model)
+
+
+def _whole(task: Any) -> Any:
+    if task.model is task.inner:
+        return task.model
+    from cm6.text.lora import merged
+
+    return merged(task.model)
 
 
 def _config_file(model: Any) -> dict[str, bytes]:

@@ -213,7 +213,7 @@ def _identify(setup: Setup, folder: RunFolder, earlier: list[Identity]) -> tuple
     identity = with_parent(setup.identity, parent_sha256)
     for saved in earlier:
         check_identity(saved, identity, folder)
-    if parent:
+    if parent and not earlier:  # A run that has begun was judged by the cm6 that began it.
         parent.check_fits(identity)
     return next(iter(earlier), identity), parent
 

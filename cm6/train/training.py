@@ -30,7 +30,7 @@ from cm6.train.sharded_learner import ShardedLearner
 from cm6.train.tasks import load_tensors
 from cm6.train.validation import Validator
 from cm6.types import Array
-from cm6.upgrades import corrected_since, corrections_text, hf_faults
+from cm6.upgrades import corrected_since, corrections_text, hf_faults, window_corrections
 
 _EARLY_LOOKS = 2  # A value may appear in the first step, and the second shows whether it stays.
 
@@ -101,7 +101,8 @@ class Training:
         """Of that cm6's faults, those that the run is known to meet."""
         weights, unused = self.setup.traits.weighted, self._left_unused
         of_hf = hf_faults(self.identity, self.learner.task, self.setup.hardware.bf16)
-        return corrected_since(version, weights, lambda: self._needed_filler_rows, unused, *of_hf)
+        of_windows = window_corrections(version, self.identity, self.setup.settings.micro_batch, self.learner.task)
+        return corrected_since(version, weights, lambda: self._needed_filler_rows, unused, *of_hf) + of_windows
 
     @cached_property
     def _needed_filler_rows(self) -> bool:

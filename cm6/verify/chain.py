@@ -114,8 +114,8 @@ def _export(evidence: Evidence, again: Retraining) -> Finding:
     if same and converted:
         if (trained := again.trained(tensors, step)) is None:
             return "not checked", "to convert the weights would run the task's code: add --trust-code"
-        expected, _ = builtin.load(builtin.HF_CONVERSION)(trained, own == ADAPTER_WEIGHTS)
-        same = final_state_sha256(expected) == final_state_sha256(safetensors.torch.load_file(path / own))
+        stored = safetensors.torch.load_file(path / own)
+        same = builtin.load(builtin.HF_HOLDS)(stored, trained, own == ADAPTER_WEIGHTS)
     if not same:
         raise Broken(f"it doesn't hold the run's weights of step {step:,}")
     unlisted = sorted({file.name for file in path.glob("[!.]*")} - {*files, EXPORT_CONFIG, CONVERTED_RECORD})

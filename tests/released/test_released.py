@@ -27,7 +27,7 @@ from tests.released import scripts, tasks
 from tests.released.freeze import FIRST, PAUSE, RELEASES, SECOND, THIRD, check_out, write_with
 
 CORRECTED = {"weighted": "weights", "contrastive": "filler rows", "spare": "unused parameters"}
-FAULTY = {*CORRECTED, "late"}
+FAULTY = {*CORRECTED, "late", "sliding"}
 OF_CHESS = {"ordinary_positions_per_source", "theory_states", "theory_layout", "source", "phase", "kind", "fen", "ties"}
 OF_PASSES = "passes", "pass_entries", "most_showings"
 REORDERED = "rows", "arrays"  # The upgrade notes name them.
@@ -240,6 +240,16 @@ def test_a_run_that_met_a_corrected_fault_names_it_and_goes_on_only_as_inexact(w
     assert named in render_verification(verify(Path("paused", name), trust_code=True))
     assert "corrected" in cm6("inspect", f"paused/{name}")
     package.Run(f"finished/{name}").model(getattr(tasks, name.title()))
+
+
+def test_a_run_with_a_sliding_window_names_its_correction_and_ends_close_to_where_it_did(written_here, enter):
+    enter(written_here(THIRD))
+    with pytest.raises(UserError, match=r"corrected \(sliding window: "):
+        train(THIRD, "sliding", "paused/sliding")
+    assert verify(Path("finished/sliding"))["first_broken"] is None
+    now = train(THIRD, "sliding", "paused/sliding", "--set=run.allow_inexact=true").read_results()
+    assert "sliding window" in now["inexact"]
+    assert_says_as_much(now["metrics"], RunFolder(Path("finished/sliding")).read_results()["metrics"])
 
 
 def test_a_fault_that_a_stored_run_meets_only_later_stops_it_there(written_here, enter):

@@ -93,6 +93,15 @@ def test_lora_on_tied_embeddings_is_exported_as_it_was_trained(cm6, tuning, tmp_
     assert (config["tie_word_embeddings"], has_a_head) == (stays_tied, not stays_tied)
 
 
+@pytest.mark.parametrize("kind", ["gpt_neox", "mixtral"])
+def test_an_export_under_the_names_in_memory_verifies(cm6, tuning, tmp_path, monkeypatch, kind):
+    run = tuning(publish(tmp_path / "base", kind)).train()
+    with monkeypatch.context() as patch:
+        patch.setattr(hf_export, "_as_saved", lambda model: model.state_dict())
+        cm6("export", run.path, "--format=hf")
+    assert cm6("verify", run.path, "--export", run.path / "hf", "--json")["links"][-1]["result"] == "hashed"
+
+
 def test_tied_adapters_that_were_trained_apart_are_loaded_apart(tmp_path):
     """As they are after training on a GPU, since each is moved there on its own."""
     options = {"name": str(publish(tmp_path, tie_word_embeddings=True)), "lora": TIED}
@@ -162,8 +171,8 @@ def test_an_edited_config_of_the_base_never_becomes_the_runs(cm6, tuning, tmp_pa
     torch.testing.assert_close(merged(X).logits, expected, rtol=1e-4, atol=1e-4)
 
     assert "rms_norm_eps is 1e-06 in the run" in cm6("export", run.path, "--format=hf", "--adapter", status=2)
-    assert "loaded.options.published" in cm6("replay", run.path, status=2)
-    with pytest.raises(UserError, match=r"loaded\.options\.published"):
+    assert "published.rms_norm_eps is 1e-06 in the run and 0.5 now" in cm6("replay", run.path, status=2)
+    with pytest.raises(UserError, match=r"published\.rms_norm_eps is 1e-06 in the run and 0\.5 now"):
         paused.train()
     with pytest.raises(UserError, match=r"init_from: .* rms_norm_eps is 1e-06 in the parent and 0\.5 here"):
         tuning(base, "child", lora={"r": 2}).train(f"train.init_from={run.path}")

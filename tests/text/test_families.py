@@ -12,7 +12,7 @@ from cm6.data.manifest import RowFormat
 from cm6.text import packing, sequences
 from cm6.text.hf import HuggingFace
 from cm6.train.scorer import Scored
-from cm6.upgrades import hf_faults
+from cm6.upgrades import hf_faults, window_corrections
 
 ROWS = RowFormat(layout=sequences.LAYOUT, vocabulary=50, block_size=16, extras=sequences.EXTRAS)
 USUAL = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "initializer_range": 0.3}
@@ -148,6 +148,16 @@ def test_experts_run_in_bf16_and_the_routers_loss_counts_on_windows_too(tmp_path
 def test_a_released_run_is_told_of_the_corrections_that_it_meets(kind, faults, tmp_path):
     task = HuggingFace(ROWS, name=published(kind, tmp_path))
     assert hf_faults({"model": {"kind": "hf", "options": {}}}, task, bf16=True) == faults
+
+
+@pytest.mark.parametrize(
+    ("kind", "version", "block", "is_met"),
+    [("mistral", "0.3.0", 2, True), ("mistral", "0.3.0", 1, False), ("mistral", "0.4.0", 2, False)]
+    + [(kind, "0.3.0", 16, False) for kind in ("llama", "gemma2")],
+)
+def test_only_a_released_run_whose_lanes_could_fill_a_window_is_told_of_it(tmp_path, kind, version, block, is_met):
+    task, identity = HuggingFace(ROWS, name=published(kind, tmp_path)), {"curriculum": {"block_size": block}}
+    assert window_corrections(version, identity, 2, task) == ["sliding window"] * is_met
 
 
 def test_a_package_of_kernels_is_not_used(tmp_path):

@@ -3,6 +3,7 @@
 import importlib.util
 import logging
 import warnings
+from functools import partial
 from pathlib import Path
 
 import chess
@@ -10,14 +11,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cm6.api.exporting import compare_if_it_fits, require_alike
 from cm6.chess.context import CONTEXT_SLOTS
 from cm6.chess.play.player import Situation
 from cm6.chess.play.policy import Mover
 from cm6.chess.readers.lines import target_of
 from cm6.errors import UserError
-from cm6.store.weights import beside, write_export
+from cm6.store.weights import Comparison, beside, write_export
 from cm6.train.tasks import Trained
 from cm6.types import Report
+
+_OPENINGS = "e2e4", "d2d4", "g1f3"
 
 
 class _Exported(Mover):
@@ -32,15 +36,41 @@ def export_with_onnx(trained: Trained, out: Path | None) -> Report:
     if trained.weights.config.model.built_in and ((rows := trained.weights.rows).block_size or rows.arrays):
         other = "arrays" if rows.arrays else "token windows"
         raise UserError(f"--onnx exports a scorer of moves, and this model is for {other}. Leave the flag out.")
-    files = {"model.onnx": _onnx_bytes(_Exported(trained).eval())}
-    return write_export(trained.weights, out or beside(trained.model, "export"), files)
+    mover = _Exported(trained).eval()
+    files = {"model.onnx": _onnx_bytes(mover)}
+    return write_export(
+        trained.weights, out or beside(trained.model, "export"), files, compare=partial(_compare, mover)
+    )
+
+
+def _inputs(mover: _Exported, boards: list[chess.Board], moves: int) -> tuple[Tensor, ...]:
+    """A built-in model of ready-made rows may lack the tokens of a real position."""
+    contexts = [Situation(board).row()[:CONTEXT_SLOTS] * mover.is_own for board in boards]
+    targets = [list(map(target_of, board.legal_moves))[:moves] for board in boards]
+    return tuple(torch.tensor(np.array(part, np.int64)) for part in (contexts, targets))
+
+
+@torch.no_grad()
+def _compare(mover: _Exported, folder: Path) -> Comparison:
+    """On other positions, and other numbers of them and of moves, than the graph was traced with."""
+    if not importlib.util.find_spec("onnxruntime"):
+        return Comparison("outputs", not_made_because="That needs onnxruntime, from cm6's onnx extra.")
+    boards = [chess.Board() for _ in _OPENINGS]
+    for board, move in zip(boards, _OPENINGS, strict=True):
+        board.push_uci(move)
+    context, moves = _inputs(mover, boards, 5)
+
+    def compare() -> Comparison:
+        session = importlib.import_module("onnxruntime").InferenceSession(folder / "model.onnx")
+        given = {"context": context.numpy(), "moves": moves.numpy()}
+        found = session.run(None, {needed.name: given[needed.name] for needed in session.get_inputs()})
+        return require_alike("outputs", torch.cat(mover(context, moves), 1), torch.tensor(np.concatenate(found, 1)))
+
+    return compare_if_it_fits((folder / "model.onnx").stat().st_size, compare)
 
 
 def _onnx_bytes(mover: _Exported) -> bytes:
-    start = Situation(chess.Board())
-    context = start.row()[:CONTEXT_SLOTS] * mover.is_own  # A built-in model of ready-made rows may lack those tokens.
-    targets = list(map(target_of, start.board.legal_moves))[:7]
-    example = tuple(torch.tensor(np.array([one, one], np.int64)) for one in (context, targets))
+    example = _inputs(mover, [chess.Board(), chess.Board()], 7)
     positions, moves = torch.export.Dim("positions"), torch.export.Dim("moves")
     names = ["log_probs", "wdl"][: len(mover(*example))]
     # The exporter remarks on libraries and names that have nothing to do with this model.

@@ -40,7 +40,7 @@ def test_onnx_runtime_picks_the_same_moves_as_torch_and_the_manuals_example_prin
 ):
     onnxruntime = pytest.importorskip("onnxruntime")
     run, path = trained("causal"), tmp_path / "runs/cpu/export/model.onnx"
-    cm6("export", run.path, "--out", path.parent, "--onnx")
+    assert "it gives the trained model's outputs" in cm6("export", run.path, "--out", path.parent, "--onnx")
     assert str(CHECKOUT).encode() not in path.read_bytes()
     assert_picks_the_same_moves(onnxruntime.InferenceSession(path), run)
 

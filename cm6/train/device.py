@@ -116,11 +116,11 @@ def known_differences(
     there: dict[str, str], then: dict[str, str] | None, here: dict[str, str], now: dict[str, str]
 ) -> str:
     """Between two environments, each with its circumstances. It is a sentence without its full stop."""
-    then = then or now
-    unmatched = {name for name in then.keys() ^ now.keys() if name.startswith("torch.")}  # Versions have other flags.
-    changes = differences(there, here) | {
-        name: two for name, two in differences(then, now).items() if name not in unmatched
-    }
+    noted = differences(then or now, now)
+    for name in now.keys() ^ (then or now).keys():
+        if name.startswith("torch."):  # a flag that only one of two versions has
+            del noted[name]
+    changes = differences(there, here) | noted
     if not changes:
         return "Nothing that cm6 notes differs, so look for hidden state, and at the code that the task calls"
     return f"What is known to differ: {describe(changes, 'in the run', 'now', most=8)}"

@@ -55,10 +55,9 @@ class _Flag:
 
 
 def _attribute(name: str) -> _Flag:
-    owner, _, last = name.removeprefix("torch.").rpartition(".")
-    return _Flag(
-        lambda: getattr(attrgetter(owner)(torch), last), lambda new: setattr(attrgetter(owner)(torch), last, new)
-    )
+    path, _, last = name.removeprefix("torch.").rpartition(".")
+    owner = partial(attrgetter(path), torch)  # This version of torch may lack it.
+    return _Flag(lambda: getattr(owner(), last), lambda new: setattr(owner(), last, new))
 
 
 def _reduction(name: str) -> _Flag:
@@ -68,11 +67,8 @@ def _reduction(name: str) -> _Flag:
 
 
 def _read_deterministic() -> dict[str, bool]:
-    mode, warn_only = (
-        torch.are_deterministic_algorithms_enabled(),
-        torch.is_deterministic_algorithms_warn_only_enabled(),
-    )
-    return {"mode": mode, "warn_only": warn_only}
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    return {"mode": torch.are_deterministic_algorithms_enabled(), "warn_only": warn_only}
 
 
 def _older(flag: _Flag) -> _Flag:

@@ -22,9 +22,10 @@ def choose_device(wanted: str, local_rank: int | None = None, setting: str = "--
     if wanted == "cpu":
         return torch.device("cpu")
     use_the_cpu = f"set {setting}=cpu" if "." in setting else f"use {setting} cpu"
+    otherwise = f"To compute on the CPU, {use_the_cpu}" + ', or set CUDA_VISIBLE_DEVICES=""' * (wanted == "auto")
     if not torch.cuda.is_available():
         if given := _given_gpus():
-            raise UserError(f"{given}, but {_why_unseen()} To compute on the CPU, {use_the_cpu}.")
+            raise UserError(f"{given}, but {_why_unseen()} {otherwise}.")
         if wanted == "cuda":
             raise UserError(f"{setting} is cuda, but torch sees no GPU. Ask for one, or {use_the_cpu}.")
         return torch.device("cpu")
@@ -32,7 +33,7 @@ def choose_device(wanted: str, local_rank: int | None = None, setting: str = "--
         local_rank = int(os.environ.get("LOCAL_RANK") or torch.cuda.current_device())
     device = torch.device("cuda", local_rank % torch.cuda.device_count())
     if lack := _lack_of_kernels(device):
-        raise UserError(f"{lack} To compute on the CPU, {use_the_cpu}.")
+        raise UserError(f"{lack} {otherwise}.")
     return device
 
 

@@ -10,6 +10,7 @@ from torch import nn
 
 import cm6
 from cm6.train import flags
+from cm6.train.device import known_differences
 from tests.harness import DEVICES
 
 ROWS = list(torch.randn(16, 2, 9, generator=torch.Generator().manual_seed(0)))
@@ -98,6 +99,11 @@ def test_a_resume_that_a_flag_has_changed_names_it(tmp_path, monkeypatch):
         fit(tmp_path, {"run.stop_after_step": 2})
     with pytest.raises(cm6.UserError, match=r"torch\.backends\.cuda\.matmul\.fp32_precision is tf32 in the run"):
         fit(tmp_path)
+
+
+def test_a_flag_that_an_older_checkpoint_lacks_is_no_known_difference():
+    then, now = {"NumPy": "1"}, {"NumPy": "2", "torch.backends.cudnn.enabled": "True"}
+    assert known_differences({}, then, {}, now) == "What is known to differ: NumPy is 1 in the run and 2 now"
 
 
 def test_blame_takes_the_newer_flags(tmp_path):

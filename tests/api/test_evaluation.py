@@ -54,3 +54,10 @@ def test_a_model_of_text_has_the_loss_of_its_last_validation(cm6, text_data, tmp
     run = Run(tmp_path / "run", text_data, ("model.kind=causal", "train.max_steps=2")).train()
     expected = run.report["metrics"]["validation"]["all"]["loss"]
     assert cm6("eval", run.path, "--json")["scores"]["all"]["loss"] == pytest.approx(expected)
+
+
+@pytest.mark.cuda
+def test_a_gpu_gives_the_scores_of_the_cpu(cm6, plain):
+    command = "eval", plain.path, "--trust-code", "--json"
+    cpu, *on_a_gpu = (cm6(*command, f"--device={one}")["scores"]["all"]["loss"] for one in ("cpu", "cuda", "auto"))
+    assert on_a_gpu == pytest.approx([cpu, cpu], rel=1e-3)

@@ -14,7 +14,7 @@ import xxhash
 from cm6.errors import UserError
 from cm6.reading import content_suffix
 from cm6.tables import printable
-from cm6.text.chat.conversations import FIELDS, SENSED, comparable, conversation_in, is_conversation
+from cm6.text.chat.conversations import FIELDS, NO_ANSWER, SENSED, comparable, conversation_in, is_conversation
 from cm6.text.notes import Note, Tally
 from cm6.text.records import Files, kind_of
 from cm6.text.splits import says_held_out
@@ -97,13 +97,15 @@ class Reader:
             if self.id_field:
                 _require(fields, self.id_field, "--id-field")
             text, notes = self._conversation(fields) if is_chat else (self._text(fields), set())
+        except RecursionError as error:
+            raise UserError(f"{self.files.where(index, number)} is nested too deeply.") from error
         except UserError as error:
             may_be_title = number == 1 and kind_of(self.files.paths[index]) == "table" and isinstance(error, _NoField)
             hint = " If a title stands above the columns' names, remove it." * may_be_title
             raise UserError(f"{self.files.where(index, number)} {error}{hint}") from error
         name = self._name(index, number, fields.get(self.id_field or "id"))
         if not text:
-            self.empty += not notes
+            self.empty += not is_chat or NO_ANSWER in notes
             self.tally.add(notes, name)
             return None
         digest = xxhash.xxh3_64_intdigest((comparable(text) if is_chat else text).encode())

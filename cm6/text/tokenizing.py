@@ -1,6 +1,5 @@
 """`cm6 prepare text` and `cm6 prepare chat`: files, through a tokenizer, as a curriculum of windows or of sequences."""
 
-import datetime
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -81,10 +80,6 @@ def prepare_chat(
     date: str | None = None,
 ) -> Report:
     """`date`, such as 2025-01-31, is what a template that writes the date gets. By default it is today's."""
-    try:
-        datetime.date.fromisoformat(date) if date else None
-    except (ValueError, TypeError) as error:
-        raise UserError(f"--date takes a day such as 2025-01-31, not {date!r:.40}.") from error
     work = _Work.of(sources, Cutting.checked(block_size, None, order, seed, passes), validation_share, workers)
     reader = Reader(work.files, id_field=id_field, chat="always", pair=field_pair(prompt_field, completion_field))
     with atomic_folder(Path(out)) as folder:
@@ -92,7 +87,8 @@ def prepare_chat(
         chat = Chat(stored, date)
         closer = next(iter(chat.closers))
         encode = partial(encode_conversations, folder, chat.date, work.cutting.block_size)
-        report = work.write(folder, reader, codec_of(stored, stored.eos_token or closer), encode, True, chat.date)
+        codec = codec_of(stored, stored.eos_token or closer)
+        report = work.write(folder, reader, codec, encode, separate=True, date=chat.date)
         report |= {"template_date": chat.date, "unread_fields": reader.tally.unread_fields()}
         return report | {"example": open_curriculum(folder).describe(0, 0)["text"]}
 

@@ -136,6 +136,7 @@ NAMED = {
     ("as_written", "no-break spaces between most words"): twice(content="a\xa0b"),
     ("left_aside", "context"): {"prompt": "q", "completion": "a", "context": "the passage"},
     ("left_aside", "reasoning"): twice() | {"reasoning": "hm"},
+    ("left_aside", "functions"): twice() | {"functions": "main, parse"},
     ("left_aside", "chosen"): twice() | {"chosen": "another"},
     ("left_aside", "system"): {"messages": [said("system", "s"), ASKED, ANSWER], "system": "other"},
     ("left_aside", "messages.thoughts"): twice(thoughts="hm"),
@@ -189,7 +190,7 @@ def test_a_gap_is_no_text(prepare, tmp_path):
     kept = [{"instruction": "q", "input": math.nan, "output": "a", "system": math.nan}, twice(content=math.nan)]
     report = prepare(gaps + kept)
     assert (report["texts"][0], trained(report), report["empty_conversations"]) == (ONE, ["a", "a"], 2)
-    assert report["noted"] == {("empty_answer", ""): 1}
+    assert report["noted"] == {("empty_answer", ""): 1, ("no_answer", ""): 2}
     (tmp_path / "a.csv").write_text("prompt,completion\nq,NaN\nq,a\n")
     assert prepare(tmp_path / "a.csv")["texts"] == [ONE]
 
@@ -218,6 +219,13 @@ def calling(arguments, **properties):
     tools = [{"name": "f", "parameters": {"properties": properties}}] if properties else None
     call = said("assistant", "", tool_calls=[{"name": "f", "arguments": arguments}])
     return {"messages": [ASKED, call], "tools": tools}
+
+
+def test_a_schema_that_is_nested_too_deeply_is_refused(prepare, tmp_path):
+    tool = '{"name": "f", "parameters": ' + '{"items": ' * 700 + "1" + "}" * 701
+    (tmp_path / "a.jsonl").write_text(f'{{"prompt": "q", "completion": "a", "tools": [{tool}]}}')
+    with pytest.raises(UserError, match=r"line 1 is nested too deeply"):
+        prepare(tmp_path / "a.jsonl")
 
 
 def test_a_null_that_is_meant_stays(prepare):

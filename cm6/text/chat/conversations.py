@@ -20,13 +20,13 @@ _LISTS = "messages", "conversations", "conversation"
 _PAIRS = ("prompt", "completion"), ("instruction", "output"), ("instruction", "response")
 _ANSWERS = "chosen", "completion", "response", "output"  # of a list of messages that ends with no answer
 _SYSTEMS = "system", "system_prompt"
-_TOOLS = "tools", "functions"
 _OPTIONS = "chat_template_kwargs"
-_OTHERS = "prompt", "instruction", "input", "context", "history", "documents"
+_OTHERS = "prompt", "instruction", "input", "context", "history", "tools", "functions", "documents"
 
-FIELDS = frozenset((*_LISTS, *_ANSWERS, *_SYSTEMS, *_TOOLS, _OPTIONS, *_OTHERS, *MARKS))
+FIELDS = frozenset((*_LISTS, *_ANSWERS, *_SYSTEMS, _OPTIONS, *_OTHERS, *MARKS))
 # Of these it only matters whether a record has them.
 SENSED = frozenset(("image", "images", "video", "videos", "audio", "audios", *REASONING))
+NO_ANSWER = Note("no_answer")
 
 
 def is_conversation(fields: dict[str, Any]) -> bool:
@@ -41,8 +41,8 @@ def conversation_in(fields: dict[str, Any], pair: tuple[str, ...] = ()) -> tuple
         return None, {Note("marked_record", against)}
     if not any(map(is_trained, messages)):
         marks = sorted(note.subject for note in record.notes if note.kind in ("marked_turn", "marked_part"))
-        return None, {Note("marked_record", name) for name in marks[:1]}
-    tools = tools_of(*given) if any(given := list(map(record.take, _TOOLS))) else []
+        return None, {Note("marked_record", marks[0]) if marks else NO_ANSWER}
+    tools = tools_of(record.take("tools"), record.take_objects("functions"))
     if (calls := [call for message in messages for call in message.get("tool_calls", ())]) or tools:
         remove_padding(tools, calls, record.notes)
     conversation: Conversation = {"messages": messages, "tools": tools or None}
@@ -69,6 +69,14 @@ class _Record:
     def take(self, *names: str) -> Any:
         """The first of those fields that has a value."""
         return next((self._left.pop(name) for name in names if name in self._left), None)
+
+    def take_objects(self, name: str) -> list[dict[str, Any]]:
+        """A field that is a list of dicts. Any other is left, since it may be a plain column of that name."""
+        found = decoded(self._left.get(name))
+        if not (isinstance(found, list) and all(isinstance(item, dict) for item in found)):
+            return []
+        self.take(name)
+        return found
 
     def turns(self, pair: tuple[str, ...]) -> list[Message]:
         given = None if pair else self.take(*_LISTS)
@@ -131,11 +139,7 @@ class _Record:
         if not isinstance(given := decoded(self.take(_OPTIONS)) or {}, dict):
             raise UserError(f"has {given!r:.60} for its {_OPTIONS}. Give an object, or one in JSON.")
         options = {name: value for name, value in given.items() if value is not None}
-        documents = decoded(self._left.get("documents"))
-        if isinstance(documents, list) and all(isinstance(document, dict) for document in documents):
-            self.take("documents")
-            options |= {"documents": documents} if documents else {}
-        return options
+        return options | ({"documents": documents} if (documents := self.take_objects("documents")) else {})
 
     def left_over(self, messages: list[Message]) -> set[Note]:
         """A field that only repeats what the messages say loses nothing."""

@@ -19,7 +19,7 @@ _VALUES = ("default", "const", "enum", "examples")  # A null in these keys of a 
 def call_of(given: Any, notes: set[Note]) -> Call:
     """Most templates take the arguments as a dict, where OpenAI's form has them as JSON."""
     call = _wrapped(given)
-    if not isinstance(function := call["function"], dict) or "name" not in function:
+    if not isinstance(function := call["function"], dict) or not isinstance(function.get("name"), str | int):
         raise UserError(f"has a tool call with no name: {given!r:.80}.")
     spelled = function.get("arguments")
     arguments = {} if spelled in (None, "") else decoded(spelled)
@@ -35,11 +35,10 @@ def as_json(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
-def tools_of(given_tools: Any, functions: Any) -> list[Any]:
-    """`functions` is OpenAI's earlier form."""
-    tools = [decoded(tool) for tool in listed(given_tools, "tools")]
-    older = (_wrapped(decoded(function)) for function in listed(functions, "functions"))
-    return tools + [tool for tool in older if tool not in tools]
+def tools_of(given: Any, functions: list[dict[str, Any]]) -> list[Any]:
+    """`functions` are tools in OpenAI's earlier form."""
+    tools = [] if given is None else list(map(decoded, listed(given, "tools")))
+    return tools + [tool for tool in map(_wrapped, functions) if tool not in tools]
 
 
 def _wrapped(given: Any) -> dict[str, Any]:
@@ -55,10 +54,8 @@ def remove_padding(tools: list[Any], calls: list[Call], notes: set[Note]) -> Non
             _unpad_schema(tool)
     schemas = {str(function.get("name")): function.get("parameters") for function in functions}
     for function in (call["function"] for call in calls):
-        # Arrow can't have padded arguments that are text.
-        _settle_nulls(
-            function["arguments"], schemas.get(str(function["name"])), padded and SPELLED not in function, notes
-        )
+        may_be_padded = padded and SPELLED not in function  # Arrow pads no text.
+        _settle_nulls(function["arguments"], schemas.get(str(function["name"])), may_be_padded, notes)
 
 
 def _dict(value: Any) -> dict[str, Any]:

@@ -8,6 +8,7 @@ first closing token after its own.
 import datetime
 import re
 from bisect import bisect_left, bisect_right
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -46,7 +47,10 @@ class Chat:
         """It takes one of transformers. `date`, such as 2025-01-31, is what the template gets for today's."""
         if tokenizer is None or not tokenizer.chat_template:
             raise UserError("The tokenizer has no chat template. Take that of an instruct model.")
-        day = datetime.date.fromisoformat(date) if date else datetime.date.today()
+        try:
+            day = datetime.date.fromisoformat(str(date)) if date else datetime.date.today()
+        except ValueError as error:
+            raise UserError(f"--date takes a day such as 2025-01-31, not {date!r:.40}.") from error
         self.template = Template(tokenizer, datetime.datetime.combine(day, datetime.time()))
         self.date = day.isoformat() if self.template.reads_date else None
         self._tokenizer = tokenizer
@@ -122,12 +126,15 @@ class Chat:
 
     def _span(self, draft: Draft, number: int, before: list[Message]) -> tuple[int, int]:
         """Of the answer with that number. `before` are labelled messages that lead to it."""
-        text, message, closers = draft.text, draft.conversation["messages"][number], list(self.closers)
+        text, message = draft.text, draft.conversation["messages"][number]
         start = self._start(draft, before) if before else _first(text, message, draft.ends)
-        if message.get("tool_calls"):  # A call may have a token of its own.
-            closers += self._any_added.findall(_rendered(draft, [*before, message])[0])[-1:]
         after, limit = max(start, draft.ends.get(number, start)), draft.limits[number]
-        stops = [at + len(closer) for closer in closers if (at := text.find(closer, after, limit)) >= 0]
+
+        def stops_at(closers: Iterable[str]) -> list[int]:
+            return [at + len(closer) for closer in closers if (at := text.find(closer, after, limit)) >= 0]
+
+        if not (stops := stops_at(self.closers)) and message.get("tool_calls"):  # A call may have a token of its own.
+            stops = stops_at(self._any_added.findall(_rendered(draft, [*before, message])[0])[-1:])
         if not draft.is_clear or start < 0 or not stops:
             raise UserError(f"The chat template doesn't show where message {number + 1} begins and ends.")
         if not has_calls(text[start : stops[0]], message):

@@ -1,6 +1,7 @@
 """The `cm6` command. Each subcommand imports what it needs when it runs, so that few of them load torch."""
 
 import argparse
+import io
 import signal
 import sys
 from collections.abc import Iterator, Sequence
@@ -37,6 +38,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
+        sys.stdout.reconfigure(errors="backslashreplace")  # A report may have any character.
     try:
         pieces = text if isinstance(text, Iterator) else [f"{text}\n" if text else ""]
         sys.stdout.writelines([json_text(report)] if flags["json"] else pieces)

@@ -62,6 +62,7 @@ def _add_preparing(commands: Commands) -> None:
 
     chat = _add_tokenizing(commands, "chat", "conversations")
     _add_pair(chat)
+    chat.flag("--date DAY", "such as 2025-01-31, for a chat template that writes the date (default: today)")
     chat.flag("--id-field NAME", "default: id, or without that, FILE:LINE")
 
     answer = preparing("cm6.text.tokens:prepare_tokens", _render_preparation)
@@ -120,6 +121,10 @@ def _render_preparation(report: Report, validation_share: float | None = 0) -> s
     notes = [_listing(title, report.get(key, [])) for title, key in _LISTS.items()]
     edges = [f"{edge}s with {report[f'{edge}_token']}" for edge in ("start", "end") if f"{edge}_token" in report]
     notes += [printable(f"Each document {' and '.join(edges)}")] if edges else []
+    if date := report.get("template_date"):
+        notes.append(f"The chat template asks for the date, and was given {date}. See --date.")
+    notes.append(_listing("Fields that weren't read", list(report.get("unread_fields", ()))))
+    notes += [note["text"] for note in report.get("notes", ())]
     if report.get("too_long_conversations"):
         notes.append("The conversations that are too long were left out. A larger --block-size takes them.")
     if validation_share != 0 and not report["validation_states"]:

@@ -46,7 +46,7 @@ def sample(
         from cm6.text.chat import Chat
 
         turns = [{"role": role, "content": text} for role, text in (("system", system), ("user", prompt)) if text]
-        template = Chat(language.tokenizer)
+        template = Chat.as_trained(language.tokenizer, trained.weights.rows)
         ids, stops = template.tokens(template.render(turns, prompting=True)), list(template.closers.values())
         hidden, block = len(ids), getattr(language.task, "longest", None) or block
     next_logits, rng, device = reader(), np.random.default_rng(seed), trained.place

@@ -2,6 +2,7 @@
 
 import csv
 import functools
+import io
 import json
 import random
 import shutil
@@ -159,6 +160,18 @@ def test_a_conversation_is_a_state_and_what_is_left_out_is_counted(prepare):
     alone = contents(prepare.out)
     assert "assistant\n⟦kato<|im_end|>⟧\n" in prepare(others + records, "--block-size=128", "--workers=2")
     assert contents(prepare.out) == alone
+
+
+def test_the_report_is_printed_under_an_ascii_locale(prepare, monkeypatch):
+    monkeypatch.setattr("sys.stdout", ascii_only := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    prepare([{"messages": PLAIN}])
+    assert rb"\u27e6a<|im_end|>" in ascii_only.buffer.getvalue()
+
+
+def test_the_printed_report_has_the_notes_and_the_unread_fields(prepare):
+    printed = prepare([{"messages": PLAIN, "tools": TOOLS, "images": ["a.png"], "source": "web"}], "--block-size=128")
+    assert "WARNING: 1 conversation(s) have `images`, which isn't read" in printed
+    assert "Fields that weren't read: source." in printed
 
 
 def test_parquet_and_named_columns_read_alike(prepare, tmp_path):

@@ -80,3 +80,13 @@ def test_a_curriculum_that_doesnt_say_its_date_is_never_said_to_lack_what_it_has
     del manifest["rows"]["tokenizer"]["template_date"]
     path.write_text(json.dumps(manifest))
     assert [one["seen"] for one in scored("a")["documents"]] == expected
+
+
+def test_sampling_has_the_date_of_the_flag(cm6, tmp_path):
+    (tokenizer := chat_tokenizer(dated())).save_pretrained(tmp_path / "tokenizer")
+    (tmp_path / "a.jsonl").write_text(jsonl(RECORDS))
+    flags = "--tokenizer", tmp_path / "tokenizer", "--block-size=128", "--date=2025-01-31", "--out", tmp_path / "a"
+    assert "was given 2025-01-31" in cm6("prepare", "chat", tmp_path / "a.jsonl", *flags)
+    run = Run(tmp_path / "run", tmp_path / "a", ("model.kind=causal",)).train()
+    tokens = cm6("sample", run.path, "--chat", "--prompt=ka", "--tokens=0", "--json")["tokens"]
+    assert tokenizer.decode(tokens).startswith("January 31, 2025<|im_start|>user")

@@ -34,7 +34,7 @@ class Losses:
     loss: Tensor  # for each row, or each row and target
     weights: Tensor | None = None  # shaped like `loss`. A step's loss is Σ weight·loss ÷ Σ weight, over all its lanes
     objective: Tensor | None = None  # what to minimize instead of `loss`, which is still the one reported
-    metrics: Mapping[str, Tensor] = field(default_factory=dict)  # reported beside the loss
+    metrics: Mapping[str, Tensor] = field(default_factory=dict)  # reported beside the loss. NaN where there is none
 
 
 class Task(nn.Module):

@@ -50,7 +50,31 @@ def upgraded_model(stored: dict[str, Any]) -> dict[str, Any]:
 def comparable_results(stored: dict[str, Any]) -> dict[str, Any]:
     """Without what depends on the cm6 that began a run. One of cm6 0.1 gains a note when it is resumed."""
     identity = stored["identity"] | {"model": upgraded_model(stored["identity"]["model"])}
-    return stored | {"identity": identity, "not_measured": ()}
+    metrics = without_measures(stored["metrics"], _recounted(identity, "0.3"))
+    return stored | {"identity": identity, "not_measured": (), "metrics": metrics}
+
+
+def _recounted(identity: dict[str, Any], version: str) -> set[str]:
+    """Up to cm6 0.3, `value_loss` counted a row with no target as 0. No weight depended on that."""
+    return {"value_loss"} if identity["model"].get("value_weight") and _is_before(version, "0.4") else set()
+
+
+def recounted_measures(*checkpoints: dict[str, Any]) -> set[str]:
+    """Those that these checkpoints may have recorded otherwise than this cm6 would."""
+    return {name for one in checkpoints for name in _recounted(one["identity"], one["begun_by"])}
+
+
+def without_measures(scores: Any, names: set[str]) -> Any:
+    if not isinstance(scores, dict):
+        return scores
+    return {key: without_measures(value, names) for key, value in scores.items() if key not in names}
+
+
+def comparable_note(note: dict[str, str] | None, checkpoint: dict[str, Any]) -> dict[str, str] | None:
+    """Its hash of the losses covers the metrics too."""
+    if note and _recounted(checkpoint["identity"], checkpoint["environment"]["cm6"]):
+        return {part: digest for part, digest in note.items() if part != "losses"}
+    return note
 
 
 def upgraded_checkpoint(stored: dict[str, Any]) -> dict[str, Any]:

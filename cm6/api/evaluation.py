@@ -99,13 +99,20 @@ def _scored(model: Trained, loader: Loader, rows: Rows) -> RowValues:
 
 
 def _summary(by_model: list[RowValues]) -> Report:
-    """Of the measures that all the models have. Each row counts as independent."""
+    """Each row counts as independent. A metric is scored on the rows for which all the models have it."""
     first = by_model[0]
-    names = [name for name in first.values if all(name in one.values for one in by_model)]
-    if wrong := [name for name in names for one in by_model if not np.isfinite(one.values[name]).all()]:
-        raise UserError(f"The task's {wrong[0]} is not finite on some of these rows. Look for NaN in them.")
-    figures = [{name: one.values[name] for name in names} for one in by_model]
-    return {"states": len(first)} | paired(figures, np.arange(len(first)), first.weights)
+    summary: Report = {"states": len(first)}
+    for name in (name for name in first.values if all(name in one.values for one in by_model)):
+        rows = first.counted if name == "loss" else np.all([one.having(name) for one in by_model], axis=0)
+        figures = [{name: one.values[name][rows]} for one in by_model]
+        if not all(np.isfinite(figure[name]).all() for figure in figures):
+            raise UserError(f"The task's {name} is not finite on some of these rows. Look for NaN in them.")
+        if rows.any():
+            found = paired(figures, np.flatnonzero(rows), first[rows].weights)
+            if "difference" in found:
+                found["difference"] = summary.get("difference", {}) | found["difference"]
+            summary |= found
+    return summary
 
 
 def evaluation_page(report: Report, parts: list[Part]) -> Page:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +16,12 @@ from cm6.task import Losses, Task
 Continuations = Callable[[Tensor], Tensor]
 
 _SHORT_WEIGHT = _CONSISTENCY_WEIGHT = 0.1
+
+
+class SideLoss(NamedTuple):
+    weight: float  # in the objective
+    loss_B: Tensor  # 0 for a row with no target
+    has_a_target_B: Tensor
 
 
 class Model(Task, ABC):
@@ -38,8 +45,8 @@ class Model(Task, ABC):
         """A looped trunk runs its blocks more often in one lane than in another."""
         return list(self.trunk.blocks) if self.trunk.modulation is None else []
 
-    def side_losses(self, h_BTD: Tensor, batch: dict[str, Tensor]) -> dict[str, tuple[float, Tensor]]:
-        """Further losses for each row, by name, each with its weight in the objective."""
+    def side_losses(self, h_BTD: Tensor, batch: dict[str, Tensor]) -> dict[str, SideLoss]:
+        """Further losses, by name."""
         return {}
 
     def forward(self, batch: dict[str, Tensor]) -> Losses:
@@ -58,8 +65,9 @@ class Model(Task, ABC):
         accuracy = right_BY.float().mean(1) if self.by_token else right_BY.all(1).float()
         weights_BY, accuracy = (y_BY >= 0, right_BY) if "length" in batch else (None, accuracy)  # of sequences
         metrics = {}
-        for name, (weight, side_B) in self.side_losses(full_BTD, batch).items():
-            objective_BY, metrics[name] = objective_BY + weight * side_B[:, None], side_B
+        for name, side in self.side_losses(full_BTD, batch).items():
+            objective_BY = objective_BY + side.weight * side.loss_B[:, None]
+            metrics[name] = side.loss_B.detach().where(side.has_a_target_B, torch.nan)
         return Losses(loss_BY, weights_BY, objective_BY, metrics | {"accuracy": accuracy})
 
     def augment(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -57,7 +57,7 @@ def paired(by_model: Sequence[Rows], groups: Array, weights: Array | None = None
 def score_table(title: str, scores: Mapping[str, dict[str, Any]], count: str, figures: Mapping[str, str]) -> Table:
     """A line for each of what `paired` gave. `figures` has each one's heading."""
     rows: list[tuple[Cell, ...]] = []
-    figures = {key: heading for key, heading in figures.items() if all(key in score for score in scores.values())}
+    figures = {key: heading for key, heading in figures.items() if any(key in score for score in scores.values())}
     for name, score in scores.items():
         rows.append((name, score[count], *(figure_text(score, key) for key in figures)))
         if "difference" in score:
@@ -66,6 +66,8 @@ def score_table(title: str, scores: Mapping[str, dict[str, Any]], count: str, fi
 
 
 def figure_text(score: dict[str, Any], key: str, sign: str = "") -> str:
+    if key not in score:
+        return ""
     scale, digits, unit = (100, 1, "%") if key in SHARES else (1, 4, "")
     ends = (" to " if sign else "-").join(f"{scale * end:{sign}.{digits}f}" for end in score[f"{key}_interval"] or ())
     return f"{scale * score[key]:{sign}5.{digits}f}{unit}" + (f" ({ends})" if ends else "")

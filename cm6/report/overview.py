@@ -51,7 +51,7 @@ def training_curve(run: Report) -> Points:
 
 def _points(evaluations: list[Report], part: str, measure: str) -> Points:
     """Untrained weights would flatten the rest of a curve, so step 0 is left out."""
-    return [(at["step"], at[part][measure]) for at in evaluations if part in at and at["step"]]
+    return [(at["step"], at[part][measure]) for at in evaluations if measure in at.get(part, ()) and at["step"]]
 
 
 def _facts(report: Report) -> Table:

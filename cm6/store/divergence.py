@@ -8,7 +8,7 @@ from cm6.store.folder import RunFolder
 from cm6.store.identity import describe, differences, with_defaults
 from cm6.store.resume import NoSoundCheckpoint, newest_sound
 from cm6.store.tensor_files import Spread
-from cm6.upgrades import comparable_means
+from cm6.upgrades import comparable_means, recounted_measures, without_measures
 
 
 def find_parting(first: RunFolder, second: RunFolder) -> dict[str, Any]:
@@ -50,7 +50,8 @@ def find_parting(first: RunFolder, second: RunFolder) -> dict[str, Any]:
 
 def first_differing_step(first: Checkpoint, second: Checkpoint) -> int | None:
     """Every step's loss and gradient norm are kept, so this is exact however few checkpoints are."""
-    columns = ([comparable_means(row.tolist()) for row in one["metrics"]["steps"].values()] for one in (first, second))
+    steps = (without_measures(one["metrics"]["steps"], recounted_measures(first, second)) for one in (first, second))
+    columns = ([comparable_means(row.tolist()) for row in by_measure.values()] for by_measure in steps)
     histories = (zip(*rows, strict=True) for rows in columns)
     return next((step for step, (one, other) in enumerate(zip(*histories, strict=False), 1) if one != other), None)
 

@@ -19,7 +19,7 @@ _VALUE = np.dtype("<f4")
 
 @dataclass(frozen=True)
 class RowValues:
-    values: dict[str, Array]  # the loss and the task's metrics. NaN for a row that was withheld or has no weight
+    values: dict[str, Array]  # the loss and the task's metrics. NaN if the row was withheld, has no weight or lacks one
     weights: Array | None  # each row's Σ weight, if the task has weights
 
     @classmethod
@@ -41,11 +41,25 @@ class RowValues:
         return np.ones(len(self), bool) if self.weights is None else self.weights != 0
 
     def means(self) -> dict[str, float]:
-        """Σ weight·value ÷ Σ weight, or NaN if nothing has any weight."""
+        """Σ weight·value ÷ Σ weight. The loss is NaN if nothing has any weight.
+
+        A metric's mean is over the rows that have it, and is left out if none has.
+        """
+        means = {"loss": self._mean("loss", self.counted)}
+        for name in self.values:
+            if name != "loss" and (rows := self.having(name)).any():
+                means[name] = self._mean(name, rows)
+        return means
+
+    def having(self, metric: str) -> Array:
+        return self.counted & ~np.isnan(self.values[metric])
+
+    def _mean(self, name: str, rows: Array) -> float:
+        values = self.values[name][rows].astype(float)
         if self.weights is None:
-            return {name: _ratio(column.astype(float).sum(), len(column)) for name, column in self.values.items()}
-        weights = self.weights[counted := self.counted].astype(float)
-        return {name: _ratio((column[counted] * weights).sum(), weights.sum()) for name, column in self.values.items()}
+            return _ratio(values.sum(), len(values))
+        weights = self.weights[rows].astype(float)
+        return _ratio((values * weights).sum(), weights.sum())
 
     def recorded(self) -> list[Array]:
         """What the files hold."""

@@ -25,7 +25,7 @@ from cm6.train.setup import set_up
 from cm6.train.tasks import kind_of, permitted_task
 from cm6.train.team import join_team
 from cm6.train.training import Training
-from cm6.upgrades import corrections_text
+from cm6.upgrades import corrections_text, recounted_measures, without_measures
 
 _STRETCH = 20  # steps that are committed together
 
@@ -68,8 +68,10 @@ class Recomputation:
         again = again or kept | training.learner.snapshot()  # All but the leader have only their shards to compare.
         found = first_differing_step(kept, again) or on_file, first_differing_value(kept, again)
         step, value = next(filter(any, training.setup.team.gather(found)), found)
-        if not (step or value) and kept["step"] in validations and training.validate() != validations[kept["step"]]:
-            value = f"the validation of step {kept['step']:,}"
+        if not (step or value) and kept["step"] in validations:
+            both, recounted = (training.validate(), validations[kept["step"]]), recounted_measures(kept)
+            now, then = (without_measures(scores, recounted) for scores in both)
+            value = f"the validation of step {kept['step']:,}" if now != then else None
         return Divergence(step, value) if step or value else None
 
 

@@ -78,6 +78,7 @@ class Scored:
         self._loss = _by_row("loss", losses.loss, rows)
         self.objective = self._loss if losses.objective is None else _by_row("objective", losses.objective, rows)
         self._metrics = {name: _by_row(f"metric {name}", value, rows) for name, value in losses.metrics.items()}
+        self._may_have_gaps = {name for name, value in losses.metrics.items() if value.is_floating_point()}
         self.measures = _measures(*self._metrics)
         self._weights = torch.ones_like(self._loss) if weighted and losses.weights is None else None
         if losses.weights is not None:
@@ -93,8 +94,17 @@ class Scored:
 
     def values(self) -> Tensor:
         """Each measure's mean for each row, and last, if there are weights, each row's Σ weight."""
-        means = [self._mean(value.detach()) for value in (self._loss, *self._metrics.values())]
+        means = [self._mean(self._loss.detach()), *map(self._metric_mean, self._metrics)]
         return torch.stack(means if self.row_weights is None else [*means, self.row_weights])
+
+    def _metric_mean(self, name: str) -> Tensor:
+        """Over the row's targets that have the metric. It is NaN if none has."""
+        value = self._metrics[name].detach()
+        if value.ndim == 1 or name not in self._may_have_gaps:
+            return self._mean(value)
+        gaps = value.isnan()
+        with_zeros = self._mean(value.masked_fill(gaps, 0))
+        return torch.where(gaps.any(1), with_zeros / self._mean((~gaps).float()), with_zeros)
 
     def _mean(self, value: Tensor) -> Tensor:
         if value.ndim == 1:

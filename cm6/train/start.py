@@ -26,6 +26,7 @@ from cm6.train.hidden_state import Fingerprints, changed_constants
 from cm6.train.setup import Setup
 from cm6.train.training import Training
 from cm6.types import Array
+from cm6.upgrades import comparable_note
 
 
 def noted(training: Training) -> Note:
@@ -169,7 +170,7 @@ def _found(setup: Setup, folder: RunFolder, resume: Path | None, set_aside: bool
         entries = np.arange(plan.cursor(step), plan.cursor(step + 1))
         # The folder's record may be of other steps than those that followed a checkpoint from elsewhere.
         losses = np.full(len(entries), np.nan) if resume else read_losses(folder, entries).values["loss"]
-        note = read_note(resume or folder.checkpoint(step))
+        note = comparable_note(read_note(resume or folder.checkpoint(step)), checkpoint)
         return Start(identity, checkpoint["terminal"], checkpoint, resume, note, losses, lineage=ancestors)
     status = folder.read_status() if folder.status.exists() else {}
     if status.get("state") == "paused" and not status.get("step"):  # a branch that shares no step with its parent

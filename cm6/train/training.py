@@ -134,8 +134,9 @@ class Training:
             step_rows = rows[index * plan.step_size : (index + 1) * plan.step_size]
             self.proof.content = self.proof.content.extended(digests[index].tolist())
             self.proof.losses = self.proof.losses.extended([step_rows.digest()])
-            for name, mean in (step_rows.known().means() | {"gradient_norm": norm}).items():
-                self.history[name].append(mean)
+            means = step_rows.known().means() | {"gradient_norm": norm}
+            for name, by_step in self.history.items():
+                by_step.append(means.get(name, np.nan))
         return Exposures(start, ids, rows)
 
     def last_losses(self) -> Array:
@@ -255,7 +256,8 @@ def _by_place(outcomes: list[Outcome]) -> tuple[Array, ...]:
 def _require_finite(first_step: int, step_size: int, ids: Array, rows: RowValues, norms: list[float]) -> None:
     """The earliest step is named, and in it the likeliest cause first."""
     fed, steps = ids != WITHHELD, np.arange(len(ids)) // step_size
-    wrong = {f"{name} is not finite": ~np.isfinite(column) & rows.counted for name, column in rows.values.items()}
+    wrong = {f"{name} is not finite": np.isinf(column) & rows.counted for name, column in rows.values.items()}
+    wrong["loss is not finite"] |= np.isnan(rows.values["loss"]) & rows.counted  # A metric is NaN where it is missing.
     if rows.weights is not None:
         wrong = {"weight of a row is negative or not finite": ~np.isfinite(rows.weights) | (rows.weights < 0)} | wrong
     wrong["gradient is not finite"] = ~np.isfinite(norms)[steps]

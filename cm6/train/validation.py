@@ -45,7 +45,7 @@ class Validator:
         scores, targets = {}, self.loader.form.targets
         for name, probe in curriculum.probes(_PROBED_STATES).items():
             found, starts = self.score_rows(probe.rows), np.cumsum(probe.ties) - probe.ties
-            values = {measure: np.maximum.reduceat(row, starts) for measure, row in found.values.items()}
+            values = {measure: np.fmax.reduceat(row, starts) for measure, row in found.values.items()}
             values["loss"] = -np.logaddexp.reduceat(-targets * found.values["loss"], starts) / targets
             weights = None if found.weights is None else np.minimum.reduceat(found.weights, starts)
             if (states := RowValues(values, weights)).counted.any():

@@ -20,6 +20,7 @@ from cm6.train.command import request_of
 from cm6.train.device import set_up_hardware
 from cm6.train.launch import launch
 from cm6.train.team import Team
+from cm6.upgrades import without_measures
 from cm6.verify.chain import render_verification, verify
 from tests.harness import contents
 from tests.mix.parts import by_passes, mixed, schedule
@@ -89,6 +90,11 @@ def outcome(run):
     return run.final_state.read_bytes(), run.results.read_bytes(), run.losses.read_bytes()
 
 
+def without_value_loss(results):
+    """The releases counted a row with no target as 0."""
+    return without_measures(results, {"value_loss"})
+
+
 def assert_resumed_alike(release, run, straight):
     assert outcome(run)[0] == outcome(straight)[0]
     expected = straight.read_results() | ({"not_measured": ["arithmetic", "content"]} if release is FIRST else {})
@@ -96,7 +102,7 @@ def assert_resumed_alike(release, run, straight):
         steps = expected["steps"]
         means = expected["metrics"]["train"].items()
         expected["metrics"]["train"] = {name: pytest.approx(mean * steps / (steps - 1)) for name, mean in means}
-    assert run.read_results() == expected
+    assert without_value_loss(run.read_results()) == without_value_loss(expected)
 
 
 def assert_says_as_much(now, then, where=""):
@@ -200,7 +206,7 @@ def test_a_stored_runs_config_gives_the_bytes_that_it_gave(written_here, enter, 
         del results["identity"]["model"]["geometry_bias"]
     if release is FIRST and release.runs[name][0] == "text":
         results["breakdown"] = {"all": results["breakdown"]["0/0/0"]}
-    assert now.read_results() == results
+    assert without_value_loss(now.read_results()) == without_value_loss(results)
 
 
 @pytest.mark.parametrize("name", THIRD.fits)

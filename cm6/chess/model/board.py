@@ -16,7 +16,7 @@ from cm6.chess.model.sight import SIGHT_FEATURES, Sight, geometry_biases
 from cm6.chess.model.tactics import HINTS, SQUARE_HINTS, Tactics
 from cm6.data.manifest import RowFormat
 from cm6.errors import UserError
-from cm6.nn.model import Continuations, Model
+from cm6.nn.model import Continuations, Model, SideLoss
 from cm6.nn.trunk import Trunk
 
 _PROMOTIONS = TARGET_CLASSES - NO_PROMOTION
@@ -72,12 +72,13 @@ class BoardTask(Model):
         chances_B3 = self.value(h_BTD, features.piece_flags(context_BT)).log_softmax(1) if self.value else None
         return self._continuations(h_BTD, context_BT), chances_B3
 
-    def side_losses(self, h_BTD: Tensor, batch: dict[str, Tensor]) -> dict[str, tuple[float, Tensor]]:
+    def side_losses(self, h_BTD: Tensor, batch: dict[str, Tensor]) -> dict[str, SideLoss]:
         if self.value is None:
             return {}
         chances_B3 = self.value(h_BTD, features.piece_flags(batch["x"])).log_softmax(1)
-        loss_B = -(value_targets(batch["result"], batch["eval"]) * chances_B3).sum(1)
-        return {"value_loss": (self._value_weight, loss_B)}
+        targets_B3 = value_targets(batch["result"], batch["eval"])
+        loss_B = -(targets_B3 * chances_B3).sum(1)
+        return {"value_loss": SideLoss(self._value_weight, loss_B, (targets_B3 != 0).any(1))}
 
     def matrices(self) -> list[nn.Parameter]:
         """The runs of a model without a lookahead have a state of Muon's for the trunk alone."""

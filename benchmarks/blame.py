@@ -22,10 +22,10 @@ from benchmarks.measure import CORES, logged, python
 from cm6.branch.branching import branch
 from cm6.branch.effect import judged
 from cm6.data.opening import open_curriculum
+from cm6.step.lr_schedule import lr_scale
 from cm6.store.folder import RunFolder
 from cm6.tables import Cell, table
 from cm6.text.tokenizing import prepare_text
-from cm6.train.optimizer import lr_scale
 from cm6.types import Array, Rows
 
 # Passes over 1,400 digits, and what differs from the defaults and a batch of 64.
@@ -112,7 +112,7 @@ def effect(folder: Path, arguments: argparse.Namespace) -> Iterator[tuple[Cell, 
     yield "placebos", "false verdicts in 200 trials"
     for count in (3, 5, 10):
         trials = (rng.choice(len(paths), 1 + count, replace=False) for _ in range(200))
-        verdicts = (judged([changes[at] for at in trial], [lists[at] for at in trial]) for trial in trials)
+        verdicts = (judged([changes[at] for at in preflight], [lists[at] for at in preflight]) for preflight in trials)
         yield count, sum(any(verdict["beyond_placebos"].values()) for verdict in verdicts)
 
 

@@ -22,10 +22,10 @@ import torch
 from benchmarks.job import CHECKOUT, wait_for
 from cm6.errors import UserError
 from cm6.files import atomic_write
+from cm6.hardware.gpus import choose_device
 from cm6.report.compare import compare
 from cm6.store.folder import RunFolder
 from cm6.tables import table
-from cm6.train.gpus import choose_device
 
 _STEPS = 40  # Past the ten in which DDP settles.
 # Dropout brings the lanes' random states into it.

@@ -18,9 +18,9 @@ from benchmarks.measure import CORES, Cost, alternating, python
 from cm6.config.loading import load_config
 from cm6.data.opening import open_curriculum
 from cm6.data.plan import Plan
+from cm6.feed.loader import Loader
+from cm6.feed.prefetch import Feeder
 from cm6.tables import table
-from cm6.train.loader import Loader
-from cm6.train.prefetch import Feeder
 
 _PARTS, _ENTRIES, _STEPS = 8, 500_000_000, 1000
 

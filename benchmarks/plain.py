@@ -11,12 +11,12 @@ from cm6.chess.decisions import Wide
 from cm6.config.settings import Config
 from cm6.data.arrays import Arrays
 from cm6.data.curriculum import Curriculum
+from cm6.model.building import build_task
+from cm6.run.context import RunContext
+from cm6.step.buffers import Buffers
+from cm6.step.forward import TaskRunner
+from cm6.step.optimizers import Update
 from cm6.torch_private import compile_untimed
-from cm6.train.buffers import Buffers
-from cm6.train.optimizer import Update
-from cm6.train.scorer import Scorer
-from cm6.train.setup import Setup
-from cm6.train.tasks import build_task
 
 
 class Rows(Dataset[dict[str, Tensor]]):
@@ -41,19 +41,21 @@ class Rows(Dataset[dict[str, Tensor]]):
 
 
 def plain_step(
-    config: Config, setup: Setup, batches: Iterator[dict[str, Tensor]], ddp: bool, parts: int
+    config: Config, context: RunContext, batches: Iterator[dict[str, Tensor]], ddp: bool, parts: int
 ) -> Callable[[], None]:
     """With cm6's model and update, so that only what surrounds them differs. The compiler may time its kernels."""
-    rows, device = setup.curriculum.manifest.rows, setup.hardware.device
-    scorer = Scorer(build_task(config.model, rows, config.train.seed), device, setup.hardware.bf16).to(device)
-    update = Update(scorer.task, setup.settings, setup.hardware.bf16, compile_untimed if config.train.compile else None)
+    rows, device = context.curriculum.manifest.rows, context.hardware.device
+    runner = TaskRunner(build_task(config.model, rows, config.train.seed), device, context.hardware.bf16).to(device)
+    update = Update(
+        runner.task, context.settings, context.hardware.bf16, compile_untimed if config.train.compile else None
+    )
     if config.train.compile:
-        scorer.compile(fullgraph=True, dynamic=False)
-    trained: torch.nn.Module = scorer
+        runner.compile(fullgraph=True, dynamic=False)
+    trained: torch.nn.Module = runner
     if ddp:
-        group = torch.distributed.new_group(backend=setup.hardware.gradient_backend)
-        trained = DistributedDataParallel(scorer, process_group=group)
-        trained.broadcast_buffers = bool(Buffers(scorer).kinds)  # as by default, but not for constant tables
+        group = torch.distributed.new_group(backend=context.hardware.gradient_backend)
+        trained = DistributedDataParallel(runner, process_group=group)
+        trained.broadcast_buffers = bool(Buffers(runner).kinds)  # as by default, but not for constant tables
 
     def backward(module: torch.nn.Module) -> None:
         losses = module({name: tensor.to(device, non_blocking=True) for name, tensor in next(batches).items()})
@@ -62,9 +64,9 @@ def plain_step(
         (mean / parts if parts > 1 else mean).backward()
 
     def step() -> None:
-        scorer.zero_grad()
+        runner.zero_grad()
         for _ in range(parts - 1):
-            backward(scorer)
+            backward(runner)
         backward(trained)
         update(lr_scale=1)
 

@@ -17,12 +17,13 @@ from benchmarks.measure import CORES, alternating
 from cm6.config.loading import load_config, read_request
 from cm6.config.settings import Config
 from cm6.data.gather import Chains, gather, lane_digests
+from cm6.distributed.world import join_world
+from cm6.run.context import build_context
+from cm6.run.launch import launch
+from cm6.run.resume import begin, find_start
+from cm6.run.resume_check import hashes_of_step
 from cm6.store.folder import RunFolder
 from cm6.tables import table
-from cm6.train.launch import launch
-from cm6.train.setup import set_up
-from cm6.train.start import begin, find_start, noted
-from cm6.train.team import join_team
 from cm6.verify.chain import verify
 
 _INTERVAL, _LENGTHS = 20, (40, 320)
@@ -37,15 +38,15 @@ def _seconds(work: Callable[[], object], times: int = 1) -> float:
 
 
 def _step_costs(config: Config, empty: RunFolder) -> list[tuple[str, str]]:
-    with join_team(timedelta(minutes=10)) as team:
-        setup = set_up(config, team)
-        training, _ = begin(setup, find_start(setup, empty, None), None, time.time())
-        with training.batches() as batches:
+    with join_world(timedelta(minutes=10)) as world:
+        context = build_context(config, world)
+        trainer, _ = begin(context, find_start(context, empty, None), None, time.time())
+        with trainer.batches() as batches:
             batch = next(batches)
-        fed, chains = gather(setup.curriculum, setup.plan.entries(1)).rows, Chains.begun(0, len(batch.rows))
-        rivals = (lambda: training.advance(batch), 3), (lambda: chains.extended(lane_digests(fed)), 300)
+        fed, chains = gather(context.curriculum, context.plan.entries(1)).rows, Chains.begun(0, len(batch.rows))
+        rivals = (lambda: trainer.advance(batch), 3), (lambda: chains.extended(lane_digests(fed)), 300)
         step, hashing = alternating(9, *(partial(_seconds, *rival) for rival in rivals))
-        note = _seconds(partial(noted, training), 9)
+        note = _seconds(partial(hashes_of_step, trainer), 9)
     return [
         ("hashing, as a share of a step", f"{hashing / step:.3%}"),
         ("hashing, in rows a second", f"{batch.step_rows / hashing:,.0f}"),

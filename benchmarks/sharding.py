@@ -23,7 +23,7 @@ from cm6.store.folder import RunFolder
 from cm6.tables import table
 from cm6.text.tokenizing import prepare_text
 
-_IDLE = "import time, cm6.train.launch, cm6.text.hf, transformers as t; t.LlamaForCausalLM; time.sleep(1)"
+_IDLE = "import time, cm6.run.launch, cm6.text.hf, transformers as t; t.LlamaForCausalLM; time.sleep(1)"
 _LANES, _TIMED_STEPS = 4, 4
 
 

@@ -23,8 +23,9 @@ from cm6.chess.prepare.generated import generate
 from cm6.chess.prepare.recipe import Recipe
 from cm6.data.opening import open_curriculum
 from cm6.report.compare import compare
-from cm6.store.checkpoint import note_of, read_checkpoint
+from cm6.store.checkpoint import read_checkpoint
 from cm6.store.folder import RunFolder
+from cm6.store.proof import note_of
 from cm6.tables import table
 from cm6.text.tokens import prepare_tokens
 from cm6.verify.chain import render_verification, verify

@@ -23,7 +23,7 @@ from torch.distributed.elastic.multiprocessing.subprocess_handler import Subproc
 from benchmarks.job import Job
 
 WARM = multiprocessing.get_context("forkserver")
-PRELOADED = ["pytest", "cm6.train.check", "cm6.chess.model.board", "cm6.text.causal", __name__]
+PRELOADED = ["pytest", "cm6.train.dry_run", "cm6.chess.model.board", "cm6.text.causal", __name__]
 WARM.set_forkserver_preload(PRELOADED)
 _NO_GPU = patch("torch.cuda.is_available", bool)  # Once torchrun has asked, its forks can't use CUDA.
 gc.freeze()  # A fork's collections would copy every page of what is imported.

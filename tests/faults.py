@@ -11,16 +11,16 @@ from cm6.train import main
 
 
 def before_step(step, rank, action):
-    from cm6.train.training import Training
+    from cm6.run.trainer import Trainer
 
-    advance = Training.advance
+    advance = Trainer.advance
 
-    def planted(training, batch, **options):
-        if step in (None, training.step + 1) and rank in (None, training.setup.team.rank):
+    def planted(trainer, batch, **options):
+        if step in (None, trainer.step + 1) and rank in (None, trainer.context.world.rank):
             action()
-        advance(training, batch, **options)
+        advance(trainer, batch, **options)
 
-    Training.advance = planted
+    Trainer.advance = planted
 
 
 def send(name, step, rank, times=1):
@@ -40,17 +40,17 @@ def die_once(step, rank, marker):
 
 def die_after_flushing(step):
     """The worst case for a resume: all that was done since the last checkpoint has reached the disk."""
-    from cm6.train.keeper import Keeper
+    from cm6.run.checkpointer import Checkpointer
 
-    check_saves = Keeper.check_saves
+    check_saves = Checkpointer.check_saves
 
-    def planted(keeper):
-        check_saves(keeper)
-        if keeper._training.step == step - 1 and keeper._training.setup.team.leader:
-            keeper._saver.wait()
+    def planted(checkpointer):
+        check_saves(checkpointer)
+        if checkpointer._trainer.step == step - 1 and checkpointer._trainer.context.world.leader:
+            checkpointer._writer.wait()
             os.kill(os.getpid(), signal.SIGKILL)
 
-    Keeper.check_saves = planted
+    Checkpointer.check_saves = planted
 
 
 def other_version(rank):
@@ -64,17 +64,17 @@ def crash(step, rank):
 
 def hold(step, gate):
     """Wait before a step until the file `gate` exists. Beside it, `held` says that the leader writes nothing more."""
-    from cm6.train.keeper import Keeper
+    from cm6.run.checkpointer import Checkpointer
 
-    check_saves = Keeper.check_saves
+    check_saves = Checkpointer.check_saves
 
-    def planted(keeper):
-        check_saves(keeper)
-        if keeper._training.step == step - 1 and keeper._training.setup.team.leader:
-            keeper._saver.wait()
+    def planted(checkpointer):
+        check_saves(checkpointer)
+        if checkpointer._trainer.step == step - 1 and checkpointer._trainer.context.world.leader:
+            checkpointer._writer.wait()
             Path(gate).with_name("held").touch()
 
-    Keeper.check_saves = planted
+    Checkpointer.check_saves = planted
 
     def wait():
         while not Path(gate).exists():
@@ -86,7 +86,7 @@ def hold(step, gate):
 def spy(folder):
     """Write down each row that reaches the model in training, and the loss that it gets, by rank."""
 
-    from cm6.train.learner import Learner
+    from cm6.step.train_step import Learner
 
     start = Learner.__init__
 
@@ -107,33 +107,33 @@ def spy(folder):
 
 def late_clock(step, rank):
     """One rank's clock jumps a day ahead."""
-    from cm6.train.votes import Votes
+    from cm6.run.stopping import StopVotes
 
-    cast = Votes.cast
+    cast = StopVotes.cast
 
     def planted(votes):
-        if votes._training.step + 1 == step and votes._training.setup.team.rank == rank:
+        if votes._trainer.step + 1 == step and votes._trainer.context.world.rank == rank:
             votes._clock = lambda: time.time() + 86400
         cast(votes)
 
-    Votes.cast = planted
+    StopVotes.cast = planted
 
 
 def full_disk(step, size=50_000):
     """From the save of this step on, the kernel refuses the process any file as large as a checkpoint."""
     import resource
 
-    from cm6.train import keeper
+    from cm6.run import checkpointer
 
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    write = keeper.write_checkpoint
+    write = checkpointer.write_checkpoint
 
     def limited(path, checkpoint, *rest):  # on the thread that saves, which may be steps behind
         if checkpoint["step"] >= step:
             resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
         write(path, checkpoint, *rest)
 
-    keeper.write_checkpoint = limited
+    checkpointer.write_checkpoint = limited
 
 
 if __name__ == "__main__":

@@ -16,9 +16,9 @@ from benchmarks.warm import WarmJob
 from cm6.config.loading import read_request
 from cm6.data.manifest import ENTRY
 from cm6.files import sha256_file
+from cm6.run.launch import launch
 from cm6.store.checkpoint import read_checkpoint, write_checkpoint
 from cm6.store.folder import RunFolder
-from cm6.train.launch import launch
 
 # 360 entries in steps of 16. The last step has 8, which leaves half of the lanes empty.
 STATES, ENTRIES, STEPS = 300, 360, 23

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 from benchmarks.job import CHECKOUT
 from cm6.config.loading import read_request
-from cm6.train.launch import launch
+from cm6.run.launch import launch
 from tests.harness import run_example
 from tests.text.corpora import saved_tokenizer
 

@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.job import CHECKOUT
 from cm6 import torch_private
-from cm6.train.team import join_team
+from cm6.distributed.world import join_world
 
 
 def private_names(code):
@@ -55,7 +55,7 @@ def test_the_compiler_knows_every_option(monkeypatch):
 
 
 def test_ddp_can_be_told_not_to_time_itself():
-    with join_team(timedelta(minutes=1)):
+    with join_world(timedelta(minutes=1)):
         torch_private.stop_timing(torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1)))
 
 

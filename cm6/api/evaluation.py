@@ -10,18 +10,18 @@ import numpy as np
 from cm6.data.arrays import Source, read_rows
 from cm6.data.items import VALIDATION, Datasets, as_dataset, tickets
 from cm6.data.manifest import RowFormat
+from cm6.distributed.world import ALONE
 from cm6.errors import UserError
+from cm6.feed.loader import Loader
+from cm6.hardware.randomness import kept_randomness
+from cm6.model.trained import Trained
 from cm6.report.intervals import paired, score_table
 from cm6.report.page import Page, Part, line_plot
 from cm6.report.trace import past_notes
+from cm6.run.validation import Validator
+from cm6.step.forward import TaskRunner
 from cm6.store.losses import RowValues
 from cm6.tables import printable
-from cm6.train.loader import Loader
-from cm6.train.randomness import kept_randomness
-from cm6.train.scorer import Scorer
-from cm6.train.tasks import Trained
-from cm6.train.team import ALONE
-from cm6.train.validation import Validator
 from cm6.types import Array, Report, Rows
 
 
@@ -93,9 +93,9 @@ def _fitting(source: Source, form: RowFormat) -> Rows:
 
 
 def _scored(model: Trained, loader: Loader, rows: Rows) -> RowValues:
-    scorer = Scorer(model.built(), model.place, bf16=False)
+    runner = TaskRunner(model.built(), model.place, bf16=False)
     with kept_randomness(model.place.type == "cuda"):
-        return Validator(scorer, loader, model.weights.config.train, ALONE).score_rows(rows)
+        return Validator(runner, loader, model.weights.config.train, ALONE).score_rows(rows)
 
 
 def _summary(by_model: list[RowValues]) -> Report:

@@ -16,12 +16,13 @@ from cm6 import builtin
 from cm6.data.gather import first_fed, gather
 from cm6.data.opening import sound_tokenizer
 from cm6.errors import UserError, explain, is_out_of_memory
-from cm6.store.weights import Comparison, Weights, beside, load_weights, tokenizer_home, write_export
+from cm6.feed.loader import Loader
+from cm6.hardware.device import capacity
+from cm6.hardware.randomness import CPU, Purpose, drawing_from, kept_randomness, seeded_state
+from cm6.model.trained import Trained
+from cm6.store.export import Comparison, beside, tokenizer_home, write_export
+from cm6.store.weights import Weights, load_weights
 from cm6.task import Losses, Task
-from cm6.train.loader import Loader
-from cm6.train.memory import capacity
-from cm6.train.randomness import CPU, Purpose, drawing_from, kept_randomness, seeded_state
-from cm6.train.tasks import Trained
 from cm6.types import Report, Rows
 
 _ROWS, _TOKENS = 4, 16  # of what both models are asked

@@ -5,15 +5,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from cm6.api.callers_process import in_a_callers_process
 from cm6.api.run import Run
 from cm6.config.loading import read_request
 from cm6.data.items import Collate, Datasets
+from cm6.model.importing import kind_of, require_task
+from cm6.run.launch import launch
+from cm6.signals import Signals, die_with_launcher
 from cm6.store.folder import RunFolder
 from cm6.task import Task
-from cm6.train.device import in_a_callers_process
-from cm6.train.launch import launch
-from cm6.train.signals import Signals, die_with_launcher
-from cm6.train.tasks import kind_of, require_task
 
 Location = str | os.PathLike[str]
 

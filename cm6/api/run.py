@@ -17,13 +17,14 @@ from cm6.files import read_json
 from cm6.report.showings import exposure_columns
 from cm6.store.folder import EXPORT_WEIGHTS, RunFolder, export_record
 from cm6.store.identity import Identity, stored_config
-from cm6.store.record import open_record, past_of
+from cm6.store.lineage import past_of
+from cm6.store.record import open_record
 from cm6.types import Report, Rows
 
 if TYPE_CHECKING:
     from cm6.blame.answer import Blame
+    from cm6.model.trained import Trained
     from cm6.task import Task
-    from cm6.train.tasks import Trained
 
 
 class Run:
@@ -166,13 +167,13 @@ class Run:
         return "cpu" if self.config.run.device == "cpu" else "auto"
 
     def _call(self, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-        from cm6.train.device import in_a_callers_process
+        from cm6.api.callers_process import in_a_callers_process
 
         with in_a_callers_process(self._device):
             return function(*arguments, **keywords)
 
     def _trained(self, task: "type[Task] | str | None", step: int | str | None, trust_code: bool) -> "Trained":
-        from cm6.train.tasks import Trained
+        from cm6.model.trained import Trained
 
         if step not in (None, "best", *self.steps):
             raise UserError(f"{self.path} has no checkpoint of step {step}. It keeps {self.steps}: see run.keep_every.")

@@ -17,15 +17,15 @@ from cm6.data.items import Datasets
 from cm6.data.opening import curriculum_class
 from cm6.data.withheld import meanings
 from cm6.errors import RunFailure, UserError
+from cm6.model.trained import Trained
 from cm6.report.page import Markup, Page, Part, heading, scatter_plot
 from cm6.report.showings import origin_text
 from cm6.report.trace import past_notes
+from cm6.run.context import RunContext
+from cm6.run.replay import open_replay
+from cm6.store.checkpoint_folder import newest_sound
 from cm6.store.folder import RunFolder
-from cm6.store.resume import newest_sound
 from cm6.tables import Table
-from cm6.train.recomputation import recomputation
-from cm6.train.setup import Setup
-from cm6.train.tasks import Trained
 from cm6.types import Array, Report
 
 _LISTED, _MOST_STEPS, _WIDTH = 10, 6, 100  # states at each end, steps of one in a table, characters of its text
@@ -34,7 +34,7 @@ _REDRAWN = (
     " Train without dropout, or with more lanes of fewer rows."
 )
 
-Question = Callable[[Setup], Target]
+Question = Callable[[RunContext], Target]
 
 
 class Blame(dict[str, Array]):
@@ -47,7 +47,7 @@ class Blame(dict[str, Array]):
 class Answer:
     found: Forecasts
     about: str
-    setup: Setup
+    context: RunContext
     redraws: bool  # Does withholding a row change the dropout of others?
 
     @property
@@ -70,7 +70,7 @@ class Answer:
 
     def arrays(self, each: bool = False) -> Blame:
         """A state that those steps didn't feed has 0."""
-        values = np.zeros((len(self.found.values), self.setup.curriculum.states))
+        values = np.zeros((len(self.found.values), self.context.curriculum.states))
         values[:, self.found.states] = self.found.values
         blame = Blame(state=np.arange(values.shape[1]), forecast=values if each else values[0])
         blame.check = self.found.check
@@ -88,19 +88,19 @@ def answer(
     if end["identity"]["train"].get("shard"):
         raise UserError("blame needs several whole copies of the weights in one process, so it takes no sharded run.")
     device = end["environment"]["device"].partition(" ")[0]
-    with recomputation(folder, datasets or trained.data, trained.task, trained.trust_code, device) as again:
-        target, training = question(again.training.setup), again.training
+    with open_replay(folder, datasets or trained.data, trained.task, trained.trust_code, device) as again:
+        target, trainer = question(again.trainer.context), again.trainer
         found = forecast(again, end, target, from_step, check, disk)
-        drops = any(isinstance(module, nn.Dropout) and module.p for module in training.learner.task.modules())
-        shares_lanes = training.rows_interact and training.setup.settings.micro_batch > 1
-        return Answer(found, target.about, training.setup, drops and shares_lanes)
+        drops = any(isinstance(module, nn.Dropout) and module.p for module in trainer.learner.task.modules())
+        shares_lanes = trainer.rows_interact and trainer.context.settings.micro_batch > 1
+        return Answer(found, target.about, trainer.context, drops and shares_lanes)
 
 
 def blame(
     trained: Trained, question: Question, from_step: int, check: int, disk: float, top: int | None, csv: bool
 ) -> tuple[Report, Page | Iterator[str]]:
     given = answer(trained, question, from_step, check, disk)
-    found, values, setup = given.found, given.arrays()["forecast"], given.setup
+    found, values, context = given.found, given.arrays()["forecast"], given.context
     report = trained.about() | {"target": given.about, "loss": float(found.losses[0]), "from_step": from_step}
     report |= {"check": found.check, "verdict": given.verdict, "holds_from_step": found.holds_from}
     report["status"] = "FAIL" if found.failed else "PASS" if found.check else "UNCHECKED"
@@ -110,14 +110,14 @@ def blame(
         later = f" Give `cm6 branch` --from-step {from_step} too." * (from_step > 1)
         print(f"cm6: {given.verdict}{later}", file=sys.stderr)
         order = values.argsort(kind="stable") if top is None else _ends(values, top)["harmful"]
-        pairs = zip(order.tolist(), meanings(setup.curriculum, order), strict=True)
+        pairs = zip(order.tolist(), meanings(context.curriculum, order), strict=True)
         lines = (f"{state},{values[state]},{meaning}\n" for state, meaning in pairs)
         return report, itertools.chain(["state,forecast,curriculum\n"], lines)
     if not found.failed:
         count = _LISTED if top is None else top
-        report |= {name: _states(setup, found.steps, values, ids) for name, ids in _ends(values, count).items()}
-        report |= _sums(setup.curriculum, values, count)
-    return report, _page(report, curriculum_class(setup.curriculum.manifest.rows.layout))
+        report |= {name: _states(context, found.steps, values, ids) for name, ids in _ends(values, count).items()}
+        report |= _sums(context.curriculum, values, count)
+    return report, _page(report, curriculum_class(context.curriculum.manifest.rows.layout))
 
 
 def _ends(values: Array, count: int) -> dict[str, Array]:
@@ -126,8 +126,8 @@ def _ends(values: Array, count: int) -> dict[str, Array]:
     return {"helpful": largest[values[largest] > 0], "harmful": smallest[values[smallest] < 0]}
 
 
-def _states(setup: Setup, steps: range, values: Array, ids: Array) -> list[Report]:
-    curriculum, plan = setup.curriculum, setup.plan
+def _states(context: RunContext, steps: range, values: Array, ids: Array) -> list[Report]:
+    curriculum, plan = context.curriculum, context.plan
     entries = np.concatenate(list(entries_of(curriculum, np.isin(np.arange(curriculum.states), ids))))
     entries = entries[(entries >= plan.cursor(steps[0] - 1)) & (entries < plan.cursor(steps[-1]))]
     shown, fed_at = curriculum.schedule["record"][entries], plan.locate(entries)[0]

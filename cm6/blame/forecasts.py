@@ -26,9 +26,10 @@ from cm6.data.gather import fed_entries
 from cm6.data.passes import shuffled
 from cm6.errors import UserError, whole
 from cm6.files import atomic_write, lock
-from cm6.store.checkpoint import Checkpoint, leaves, quick_hash
-from cm6.train.recomputation import Recomputation
-from cm6.train.setup import Setup
+from cm6.run.context import RunContext
+from cm6.run.replay import Replay
+from cm6.store.checkpoint import Checkpoint
+from cm6.store.nested import leaves, quick_hash
 from cm6.types import Array, Report
 
 LEAST_LDS, LEAST_SLOPE = 0.7, 0.1
@@ -53,18 +54,18 @@ class Forecasts:
         return bool(self.check and not self.check["passed"])
 
 
-def forecast(again: Recomputation, end: Checkpoint, target: Target, first: int, reruns: int, disk: float) -> Forecasts:
+def forecast(again: Replay, end: Checkpoint, target: Target, first: int, reruns: int, disk: float) -> Forecasts:
     """`disk` is in GB."""
     steps = range(whole("--from-step", first, end["step"], least=1), end["step"] + 1)
     if whole("--check", reruns, 10_000) in (1, 2):
         raise UserError("--check needs 3 reruns or more to rank them, or 0 for an answer that is not checked.")
-    training = again.training
-    twin = Twin(training)
-    training.restore(end)
+    trainer = again.trainer
+    twin = Twin(trainer)
+    trainer.restore(end)
     twin.rehearse()
-    if (since := training.setup.settings.without_from) > first:
+    if (since := trainer.context.settings.without_from) > first:
         raise UserError(f"The run withholds from step {since:,}. Give that as --from-step.")
-    needed = 4 * target.count * sum(weight.nbytes for weight in training.learner.update.parameters)
+    needed = 4 * target.count * sum(weight.nbytes for weight in trainer.learner.update.parameters)
     if target.count > 1 and needed > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2:
         raise UserError(f"{target.count:,} targets would take {needed / 1e9:,.0f} GB of memory. Ask for fewer at once.")
     losses, adjoints = twin.measure(target, with_adjoints=True)
@@ -74,7 +75,7 @@ def forecast(again: Recomputation, end: Checkpoint, target: Target, first: int, 
     key = quick_hash([cm6.__version__, end["checksum"]["model"], end["identity"], first, losses.tolist(), adjoints])
     with _scratch(again.folder.path / "blame", key[:16]) as (file, scratch):
         timeline = Timeline(again, end, scratch, min(disk * 1e9, shutil.disk_usage(scratch).free * 0.8))
-        return _Work(training.setup, timeline, twin, target, losses, steps, file).answer(adjoints, reruns)
+        return _Work(trainer.context, timeline, twin, target, losses, steps, file).answer(adjoints, reruns)
 
 
 @contextmanager
@@ -96,7 +97,7 @@ def _scratch(folder: Path, key: str) -> Iterator[tuple[Path, Path]]:
 
 @dataclass
 class _Work:
-    setup: Setup
+    context: RunContext
     timeline: Timeline
     twin: Twin
     target: Target
@@ -105,9 +106,9 @@ class _Work:
     file: Path  # that holds `_done`
 
     def __post_init__(self) -> None:
-        self._plan, self._saved = self.setup.plan, time.monotonic()
+        self._plan, self._saved = self.context.plan, time.monotonic()
         self._start, stop = self._plan.cursor(self.steps[0] - 1), self._plan.cursor(self.steps[-1])
-        self._ids = fed_entries(self.setup.curriculum, np.arange(self._start, stop))[0]
+        self._ids = fed_entries(self.context.curriculum, np.arange(self._start, stop))[0]
 
     def _save(self, when_due: bool = False) -> None:
         if not when_due or time.monotonic() > self._saved + _SAVE_SECONDS + _SAVE_SECONDS_A_GB * self._gigabytes():

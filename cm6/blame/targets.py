@@ -8,11 +8,12 @@ from typing import Any
 from torch import Tensor
 
 from cm6.errors import UserError
-from cm6.train.loader import Loader
-from cm6.train.scorer import Scored, Scorer
+from cm6.feed.loader import Loader
+from cm6.step.forward import TaskRunner
+from cm6.step.losses import BatchLosses
 from cm6.types import Rows
 
-Score = Callable[[Scorer], tuple[Tensor, Tensor]]  # for each row of a batch, its Σ weight·loss and its Σ weight
+Score = Callable[[TaskRunner], tuple[Tensor, Tensor]]  # for each row of a batch, its Σ weight·loss and its Σ weight
 
 
 @dataclass(frozen=True)
@@ -26,8 +27,8 @@ def of_rows(loader: Loader, rows: Rows, size: int, about: str, each: bool = Fals
     if not (count := min(map(len, rows.values()))):
         raise UserError(f"There is nothing to blame in {about}. Name some rows, text or games.")
 
-    def score(batch: Any, length: int, scorer: Scorer) -> tuple[Tensor, Tensor]:
-        return Scored(scorer(batch), length).sums()
+    def score(batch: Any, length: int, runner: TaskRunner) -> tuple[Tensor, Tensor]:
+        return BatchLosses(runner(batch), length).sums()
 
     def batches() -> Iterator[Score]:
         starts = range(0, count, size)

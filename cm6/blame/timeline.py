@@ -12,11 +12,13 @@ import numpy as np
 import torch
 from torch.utils.serialization import config as serialization
 
+from cm6.checks.circumstances import known_differences
 from cm6.errors import UserError
-from cm6.store.checkpoint import Checkpoint, Proof, leaves, read_checkpoint, snapshot
-from cm6.train.device import known_differences
-from cm6.train.prefetch import Batch
-from cm6.train.recomputation import Recomputation
+from cm6.feed.prefetch import Batch
+from cm6.run.replay import Replay
+from cm6.store.checkpoint import Checkpoint, read_checkpoint
+from cm6.store.nested import leaves, snapshot
+from cm6.store.proof import Proof
 from cm6.types import Array
 
 # The state before a step, under a checkpoint's keys, with the step's `gradients` before clipping and `total_weight`.
@@ -24,9 +26,9 @@ Moment = dict[str, Any]
 
 
 class Timeline:
-    def __init__(self, again: Recomputation, end: Checkpoint, scratch: Path, budget: float) -> None:
+    def __init__(self, again: Replay, end: Checkpoint, scratch: Path, budget: float) -> None:
         """`scratch` is a folder that only this process writes, and `budget` the bytes that it may hold."""
-        self._folder, self._training, self._learner = again.folder, again.training, again.training.learner
+        self._folder, self._trainer, self._learner = again.folder, again.trainer, again.trainer.learner
         self._norms, self._scratch = end["metrics"]["steps"]["gradient_norm"].tolist(), scratch
         self._ran_under = end["environment"], Proof.of(end).circumstances
         state = [end["model"], end["optimizer"], self._learner.update.parameters]
@@ -60,7 +62,7 @@ class Timeline:
             yield from self._reversed(steps, depth)
 
     def _reversed(self, steps: range, depth: int) -> Iterator[tuple[Moment, Batch]]:
-        stride, feeder = math.ceil(len(steps) ** (1 - 1 / depth)), self._training.feeder
+        stride, feeder = math.ceil(len(steps) ** (1 - 1 / depth)), self._trainer.feeder
         files = {step: self._scratch / f"{depth}-{step}.pt" for step in steps[::stride]}
         self._replay(range(steps[0], max(files) + 1), files)
         for step, file in reversed(files.items()):
@@ -74,10 +76,10 @@ class Timeline:
             file.unlink()
 
     def _replay(self, steps: range, files: dict[int, Path] = {}) -> None:  # noqa: B006
-        training = self._training
-        with training.feeder.batches(steps.start, steps.stop - 1) as batches:
+        trainer = self._trainer
+        with trainer.feeder.batches(steps.start, steps.stop - 1) as batches:
             for batch in batches:
-                scale, started, self.save_seconds = training.lr_scale(batch.step), time.perf_counter(), 0
+                scale, started, self.save_seconds = trainer.lr_scale(batch.step), time.perf_counter(), 0
                 saving = [self._saving(files[batch.step], scale)] if batch.step in files else []
                 if self._learner.step(batch, scale, *saving).gradient_norm.item() != self._norms[batch.step - 1]:
                     self._refuse(batch.step)
@@ -85,7 +87,7 @@ class Timeline:
                 self.tick()
 
     def _refuse(self, step: int) -> NoReturn:
-        here = self._training.setup.hardware.environment(), self._training.circumstances
+        here = self._trainer.context.hardware.environment(), self._trainer.circumstances
         known = known_differences(*self._ran_under, *here)
         raise UserError(f"blame needs an exact replay, and step {step:,} gives another gradient. {known}.")
 
@@ -114,16 +116,16 @@ class Timeline:
 
     def reruns(self, first: int, sets: list[Array]) -> Iterator[None]:
         """For each set, the learner has taken the run's steps without its states, from `first` on."""
-        training, learner = self._training, self._learner
-        curriculum = training.setup.curriculum
+        trainer, learner = self._trainer, self._learner
+        curriculum = trainer.context.curriculum
         self.go_before(first)
         start = snapshot(learner.state() | {"rank_rng": learner.random_states})
         for states in sets:
             learner.restore(start)
             ids = states if curriculum.withheld is None else np.union1d(states, curriculum.withheld)
             without = replace(curriculum, withheld=ids, withheld_from=0)
-            with replace(training.feeder, curriculum=without).batches(first, len(self._norms)) as batches:
+            with replace(trainer.feeder, curriculum=without).batches(first, len(self._norms)) as batches:
                 for batch in batches:
-                    learner.step(batch, training.lr_scale(batch.step))
+                    learner.step(batch, trainer.lr_scale(batch.step))
                     self.tick()
             yield

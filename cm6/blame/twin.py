@@ -18,15 +18,16 @@ from cm6.blame.timeline import Moment
 from cm6.blame.updates import Adjoints, Updates, inner
 from cm6.data.gather import first_fed, gather
 from cm6.errors import UserError
+from cm6.feed.batches import moved
+from cm6.feed.prefetch import Batch
+from cm6.hardware.flags import kept_flags
+from cm6.hardware.randomness import Purpose, drawing_from, seeded_state
+from cm6.model.building import load_tensors
+from cm6.run.trainer import Trainer
+from cm6.step.forward import TaskRunner
+from cm6.step.losses import BatchLosses
 from cm6.task import overrides
 from cm6.torch_private import compile_untimed
-from cm6.train.batches import moved
-from cm6.train.flags import kept_flags
-from cm6.train.prefetch import Batch
-from cm6.train.randomness import Purpose, drawing_from, seeded_state
-from cm6.train.scorer import Scored, Scorer
-from cm6.train.tasks import load_tensors
-from cm6.train.training import Training
 from cm6.types import Array
 
 
@@ -63,21 +64,21 @@ class _Pass:
 class Twin:
     """Its adjoints are by parameter, and then by statistic of a normalization layer."""
 
-    def __init__(self, training: Training) -> None:
-        self._training, self._learner, setup = training, training.learner, training.setup
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer, self._learner, context = trainer, trainer.learner, trainer.context
         if overrides(self._learner.task, "after_step"):
             raise UserError("blame can't differentiate the task's after_step. Train one that has none.")
-        self._updates = Updates(self._learner.update, setup.settings)
-        self._draw = compile_untimed(lambda ones, p: functional.dropout(ones, p)) if setup.settings.compile else None
+        self._updates = Updates(self._learner.update, context.settings)
+        self._draw = compile_untimed(lambda ones, p: functional.dropout(ones, p)) if context.settings.compile else None
 
     @contextmanager
-    def _in_fp32(self) -> Iterator[Scorer]:
+    def _in_fp32(self) -> Iterator[TaskRunner]:
         task = self._learner.task
         frozen = [(weight, weight.data) for weight in task.parameters() if not weight.requires_grad]
-        yield Scorer(task, self._learner.device, bf16=False)
+        yield TaskRunner(task, self._learner.device, bf16=False)
         for weight, data in frozen:
             weight.data = data
-        task.set_precision(self._training.setup.hardware.bf16)
+        task.set_precision(self._trainer.context.hardware.bf16)
 
     @contextmanager
     def _pass(self, random_state: dict[str, Any]) -> Iterator[_Pass]:
@@ -92,13 +93,13 @@ class Twin:
 
     def rehearse(self) -> None:
         """Refuse what has no second derivative, before any long work."""
-        setup = self._training.setup
-        entries = first_fed(setup.curriculum, min(2, setup.settings.micro_batch))
-        with self._in_fp32() as scorer, _plain_kernels(), self._pass(self._learner.random_states[0]) as one:
-            batch = scorer.task.augment(setup.loader.batch(gather(setup.curriculum, entries).rows))
+        context = self._trainer.context
+        entries = first_fed(context.curriculum, min(2, context.settings.micro_batch))
+        with self._in_fp32() as runner, _plain_kernels(), self._pass(self._learner.random_states[0]) as one:
+            batch = runner.task.augment(context.loader.batch(gather(context.curriculum, entries).rows))
             try:
                 first = _gradients(
-                    [Scored(scorer(batch), len(entries)).objective.sum()], one.leaves, [None], create_graph=True
+                    [BatchLosses(runner(batch), len(entries)).objective.sum()], one.leaves, [None], create_graph=True
                 )
                 _gradients(first, one.leaves, first)
             except (RuntimeError, NotImplementedError) as error:
@@ -106,12 +107,12 @@ class Twin:
 
     def measure(self, target: Target, with_adjoints: bool = False) -> tuple[Array, list[Adjoints]]:
         """The targets' losses at the present weights. Rows that have no weight give NaN."""
-        seed, device = self._training.setup.settings.seed, self._learner.device
+        seed, device = self._trainer.context.settings.seed, self._learner.device
         sums, weights, found, done = [], [], list[Tensor](), 0
-        with self._in_fp32() as scorer, scorer.evaluating(), torch.set_grad_enabled(with_adjoints), _plain_kernels():
+        with self._in_fp32() as runner, runner.evaluating(), torch.set_grad_enabled(with_adjoints), _plain_kernels():
             for score in target.batches():
                 with self._pass(seeded_state(seed, (Purpose.VALIDATION, done), device)) as one:
-                    sum_B, weight_B = score(scorer)
+                    sum_B, weight_B = score(runner)
                     if with_adjoints:
                         found = found or [leaf.new_zeros(target.count, *leaf.shape) for leaf in one.leaves]
                         for row, loss in enumerate(sum_B if target.count > 1 else [sum_B.sum()], done % target.count):
@@ -140,10 +141,10 @@ class Twin:
         of_lanes = [one["weight"] / len(batch.lanes_with_rows) for one in statistics]
         for one in statistics:
             one["weight"].zero_()
-        with self._in_fp32() as scorer, _plain_kernels():
+        with self._in_fp32() as runner, _plain_kernels():
             for lane in batch.lanes_with_rows:
                 with self._pass(moment["rank_rng"][lane]) as one_pass:
-                    found, weights = self._lane(scorer, one_pass, batch, lane, directions, of_lanes, adjoints)
+                    found, weights = self._lane(runner, one_pass, batch, lane, directions, of_lanes, adjoints)
                 if total and directions:  # p also counts in Σp and in Σ p·weight.
                     found += along[:, None] * (1 / batch.fed_rows - weights / total)
                 by_p[:, lane, batch.fed.given[lane]] = found.cpu().numpy()
@@ -151,7 +152,7 @@ class Twin:
 
     def _lane(
         self,
-        scorer: Scorer,
+        runner: TaskRunner,
         one: _Pass,
         batch: Batch,
         lane: int,
@@ -160,8 +161,8 @@ class Twin:
         adjoints: list[Adjoints],
     ) -> tuple[Tensor, Any]:
         """Add what its gradient and statistics owe to the state. Return what they owe to p, and the Σ weights."""
-        device, rows, weighted = scorer.device, batch.rows[lane], self._training.setup.traits.weighted
-        scored = Scored(scorer(scorer.task.augment(moved(batch.inputs[lane], device))), rows, weighted)
+        device, rows, weighted = runner.device, batch.rows[lane], self._trainer.context.traits.weighted
+        scored = BatchLosses(runner(runner.task.augment(moved(batch.inputs[lane], device))), rows, weighted)
         p = (torch.ones(rows) if batch.marks is None else batch.marks[lane].clone()).to(device).requires_grad_()
         shares, trained = scored.shares(batch.step_rows, p), [one.leaves[number] for number in directions]
         gradients = _gradients([scored.objective], trained, [shares], create_graph=True)

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from cm6.config.settings import UpdateSettings
 from cm6.errors import UserError
-from cm6.train import muon
-from cm6.train.optimizer import Update
+from cm6.step import muon
+from cm6.step.optimizers import Update
 
 Adjoints = dict[str, Tensor]  # of one parameter: its own under "weight", and those of its optimizer's state
 Rule = Callable[..., Tensor]

@@ -21,16 +21,18 @@ from cm6.data.plan import Plan
 from cm6.data.withheld import check_meaning, ids_sha256, ids_text, meanings, named_parts, withholding
 from cm6.errors import UserError
 from cm6.files import atomic_folder, read_json, write_bytes, write_json
-from cm6.store.checkpoint import Checkpoint, read_checkpoint, read_note, snapshot, write_checkpoint, write_note
+from cm6.step.lr_schedule import lr_scale
+from cm6.store.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from cm6.store.folder import RunFolder
-from cm6.store.identity import differences, run_identity, with_defaults, with_parent
+from cm6.store.identity import check_identity, differences, run_identity, with_defaults, with_parent
 from cm6.store.ledger import Ledger
+from cm6.store.lineage import lineage, stored
 from cm6.store.losses import files_of, mapped_values
-from cm6.store.record import Course, Record, find_curriculum, lineage, open_record, read_list, stored
-from cm6.store.resume import check_identity
+from cm6.store.nested import snapshot
+from cm6.store.proof import read_note, write_note
+from cm6.store.record import Course, Record, find_curriculum, open_record, read_list
 from cm6.store.weights import load_parent
 from cm6.tables import printable
-from cm6.train.optimizer import lr_scale
 from cm6.types import Array
 
 _OF_ONE_RUN = "run.deadline=", "run.stop_after_step="

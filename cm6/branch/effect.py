@@ -12,8 +12,10 @@ import numpy as np
 from cm6.branch.placebo import doses
 from cm6.data.items import Datasets
 from cm6.errors import UserError
+from cm6.model.building import load_tensors
 from cm6.report.intervals import means
 from cm6.report.page import Page, Part, interval_plot
+from cm6.run.replay import open_replay
 from cm6.store.folder import RunFolder
 from cm6.store.identity import Identity, describe, differences, with_defaults
 from cm6.store.losses import RowValues
@@ -21,8 +23,6 @@ from cm6.store.record import Record, open_record, withheld_by
 from cm6.store.weights import load_weights
 from cm6.tables import Table
 from cm6.task import Task
-from cm6.train.recomputation import recomputation
-from cm6.train.tasks import load_tensors
 from cm6.types import Array
 
 _SETS = {"withheld": "the branch's states", "own": "its own states", "validation": "validation"}
@@ -44,15 +44,15 @@ def effect(
     found = (withheld_by(RunFolder(path), _comparable(path, run)) for path in paths)
     already, *whole = (np.empty(0, np.int64) if ids is None else ids for ids in found)
     lists = [np.setdiff1d(ids, already) for ids in whole]
-    with recomputation(RunFolder(run), data, task, trust_code, device="auto") as again:
-        training, curriculum = again.training, again.training.setup.curriculum
+    with open_replay(RunFolder(run), data, task, trust_code, device="auto") as again:
+        trainer, curriculum = again.trainer, again.trainer.context.curriculum
         lists = _that_act(open_record(branch, curriculum.folder), lists, placebos)
         held_out = curriculum.held_out()[0]
 
         def scored(path: Path, ids: Array | None) -> RowValues:
-            load_tensors(training.learner.task, load_weights(path).tensors)
+            load_tensors(trainer.learner.task, load_weights(path).tensors)
             rows = held_out if ids is None else curriculum.rows(ids, np.zeros(len(ids), np.uint16))
-            return training.validator.score_rows(rows)
+            return trainer.validator.score_rows(rows)
 
         shared, changed = {"withheld": scored(run, lists[0]), "validation": scored(run, None)}, []
         for path, own in zip(paths[1:], lists, strict=True):

@@ -14,11 +14,11 @@ from cm6.chess.readers.encoder import encode
 from cm6.chess.readers.tally import Tally
 from cm6.errors import UserError
 from cm6.reading import Inputs
-from cm6.train.setup import Setup
+from cm6.run.context import RunContext
 
 
-def about_games(setup: Setup, games: Sequence[Path], last_move: bool, encoding: str) -> Target:
-    chess_leaves(setup.curriculum, "--games")
+def about_games(run: RunContext, games: Sequence[Path], last_move: bool, encoding: str) -> Target:
+    chess_leaves(run.curriculum, "--games")
     tally, xs, ys = Tally(), [], []
     with closing(SeenGames()) as seen:
         for batch in game_batches(find_games(games, Inputs()), encoding=encoding):
@@ -30,7 +30,7 @@ def about_games(setup: Setup, games: Sequence[Path], last_move: bool, encoding: 
             ys.append(rows.y[wanted])
     if not (count := sum(map(len, xs))):
         raise UserError(tally.explain_none_used())
-    blanks = {name: np.repeat(np.asarray(row)[None], count, 0) for name, row in setup.curriculum.blank().items()}
+    blanks = {name: np.repeat(np.asarray(row)[None], count, 0) for name, row in run.curriculum.blank().items()}
     about = f"{count:,} move(s) of {tally.used:,} of the {tally.games['read']:,} game(s)"
     moves = blanks | {"x": np.concatenate(xs), "y": np.concatenate(ys)}
-    return of_rows(setup.loader, moves, setup.settings.micro_batch, about)
+    return of_rows(run.loader, moves, run.settings.micro_batch, about)

@@ -45,7 +45,7 @@ def add_commands(commands: Commands) -> None:
     uci.loops_flag()
 
     commands.export.flag("--onnx", "also write model.onnx, a scorer of moves; needs the onnx extra")
-    answer = reporting("cm6.chess.play.onnx:export_with_onnx", "cm6.store.weights:render_export")
+    answer = reporting("cm6.chess.play.onnx:export_with_onnx", "cm6.store.export:render_export")
     commands.export.way(lambda flags: not flags.has("format") and flags["onnx"], answer)
 
 

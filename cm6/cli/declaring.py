@@ -15,7 +15,7 @@ from cm6.tables import table
 from cm6.types import Report
 
 if TYPE_CHECKING:
-    from cm6.train.tasks import Trained
+    from cm6.model.trained import Trained
 
 Answer = tuple[Report, str | Page | Iterator[str]]  # the report, and the same for people. A long text comes in pieces.
 Answering = Callable[["Flags"], Answer]
@@ -130,7 +130,7 @@ class Flags:
 
     @cached_property
     def trained(self) -> "Trained":
-        return self.bound("cm6.train.tasks:Trained")()
+        return self.bound("cm6.model.trained:Trained")()
 
     def bound(self, function: Function, **own: Any) -> Callable[..., Any]:
         """With each parameter that `own` or a flag has a value for. One that is named `trained` gets the model."""

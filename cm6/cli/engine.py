@@ -55,7 +55,7 @@ def _add_checks(new: New) -> None:
     compare.flag("first RUN_A")
     compare.flag("second RUN_B")
 
-    answer = reporting("cm6.train.recomputation:replay", "cm6.train.recomputation:render_replay")
+    answer = reporting("cm6.run.replay:replay", "cm6.run.replay:render_replay")
     replay = new("replay", "recompute the steps between two checkpoints and compare the bytes", answer)
     replay.flag("run RUN")
     replay.flag("--from STEP", "default: the one before --to", dest="first")
@@ -149,7 +149,7 @@ def _add_eval(new: New) -> Command:
 
 
 def _add_export(new: New) -> Command:
-    answer = reporting("cm6.api.exporting:export", "cm6.store.weights:render_export")
+    answer = reporting("cm6.api.exporting:export", "cm6.store.export:render_export")
     export = new("export", "write the weights as safetensors with their config", answer)
     export.flag("model RUN", "a run, one checkpoint, or the folder of an export")
     export.flag("--out DIR", "a new folder (default: RUN/export, or RUN/hf)")

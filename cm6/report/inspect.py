@@ -21,8 +21,9 @@ from cm6.report.showings import describe_entries
 from cm6.store.folder import RunFolder
 from cm6.store.identity import with_defaults
 from cm6.store.ledger import Ledger
+from cm6.store.lineage import past_of
 from cm6.store.losses import read_losses
-from cm6.store.record import Record, open_record, past_of
+from cm6.store.record import Record, open_record
 from cm6.tables import Table
 from cm6.types import Array, Report
 
@@ -65,8 +66,8 @@ def _run_summary(path: Path) -> Report:
 
 def _from_checkpoint(folder: RunFolder) -> Report:
     # Only a run needs torch.
+    from cm6.store.checkpoint_folder import NoSoundCheckpoint, newest_sound
     from cm6.store.results import summary
-    from cm6.store.resume import NoSoundCheckpoint, newest_sound
 
     results, checkpoint = folder.read_results() if folder.results.exists() else {}, None
     with suppress(NoSoundCheckpoint) if results else nullcontext():

@@ -16,7 +16,8 @@ from cm6.data.plan import EMPTY
 from cm6.errors import UserError, whole
 from cm6.report.showings import csv_chunks, describe_entries, showings_table
 from cm6.store.folder import RunFolder
-from cm6.store.record import Ancestor, Record, find_curriculum, lineage, open_record, past_of
+from cm6.store.lineage import Ancestor, lineage, past_of
+from cm6.store.record import Record, find_curriculum, open_record
 from cm6.tables import printable
 from cm6.types import Array
 

@@ -1,25 +1,18 @@
-"""The checkpoint file, and what it holds and has beside it for the proof. docs/formats.md lists the keys."""
+"""The checkpoint file: what it holds, and how it is written and read. docs/formats.md describes the keys."""
 
-import hashlib
-import sys
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
-from operator import itemgetter
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import safetensors.torch
 import torch
-import xxhash
 from torch import Tensor
 
-from cm6.data.gather import Chains
 from cm6.errors import RunFailure, UserError, is_out_of_memory
-from cm6.files import Guard, atomic_write, is_whole_archive, read_json, sha256_file, unguarded, write_json
-from cm6.store.tensor_files import bytes_of, write_files
-from cm6.tables import share_text
-from cm6.types import Array
+from cm6.files import Guard, atomic_write, is_whole_archive, sha256_file, unguarded
+from cm6.store.nested import content_hash, leaves, with_leaves
+from cm6.store.tensor_files import write_files
 from cm6.upgrades import upgraded_checkpoint
 
 FORMAT = "cm6-curriculum-checkpoint-v1"
@@ -30,14 +23,9 @@ _KEYS = (
     *("format", "identity", "environment", "inexact", "step", "terminal", "ended", "deadline", "deadline_setting"),
     *("model", "optimizer", "rank_rng", "exposures", "breakdown", "metrics"),
 )
-_CONTAINERS = dict, list, tuple
 _PLAIN = bool, int, float, complex, str, torch.dtype, torch.device
 # What it takes to load NumPy's numbers, which an optimizer's settings may be.
 _NUMPY: list[Any] = [np.float32().__reduce__()[0], np.dtype, *{type(np.dtype(code)) for code in "?bhilqBHILQefdFD"}]
-
-# What the step after a checkpoint gave in the process that saved it: a hash for the losses and for each part of the
-# state, by what a message calls it.
-Note = dict[str, str]
 
 
 class DamagedCheckpoint(UserError):
@@ -46,55 +34,6 @@ class DamagedCheckpoint(UserError):
 
 class DamagedFrozenWeights(DamagedCheckpoint):
     """The damage is, or may be, in the file that all of a run's checkpoints share."""
-
-
-def snapshot(value: Any) -> Any:
-    """A copy in host memory that later steps can't change."""
-    return with_leaves(value, lambda _, leaf: _copied(leaf) if isinstance(leaf, Tensor | np.ndarray) else leaf)
-
-
-def _copied(leaf: Tensor | Array) -> Tensor:
-    return torch.as_tensor(leaf).detach().to("cpu", copy=True)
-
-
-def with_leaves(value: Any, change: Callable[[str, Any], Any], name: str = "") -> Any:
-    """The same containers round what `change` makes of each of their `leaves`."""
-    if not isinstance(value, _CONTAINERS):
-        return change(name, value)
-    prefix = f"{name}." if name else ""
-    if isinstance(value, dict):
-        return {key: with_leaves(item, change, f"{prefix}{key}") for key, item in value.items()}
-    return type(value)([with_leaves(item, change, f"{prefix}{key}") for key, item in enumerate(value)])
-
-
-def leaves(value: Any, name: str = "") -> list[tuple[str, Any]]:
-    """Every tensor and plain value in nested containers, with its dotted name. A lane's random state has 1,250."""
-    if not isinstance(value, _CONTAINERS):
-        return [(name, value)]
-    found, prefix = [], f"{name}." if name else ""
-    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-        found += leaves(item, f"{prefix}{key}")
-    return found
-
-
-def content_hash(value: Any) -> str:
-    """A SHA-256 of names, types, shapes and values. Unlike one of the file, it doesn't depend on pickling."""
-    return _hashed(value, hashlib.sha256())
-
-
-def quick_hash(value: Any) -> str:
-    """The same by XXH3, for where training waits."""
-    return _hashed(value, xxhash.xxh3_128())
-
-
-def _hashed(value: Any, digest: Any) -> str:
-    for name, leaf in sorted(leaves(value), key=itemgetter(0)):
-        if isinstance(leaf, Tensor):
-            digest.update(f"{name} {leaf.dtype} {tuple(leaf.shape)}\n".encode())
-            digest.update(bytes_of(leaf))
-        else:
-            digest.update(f"{name} {leaf!r}\n".encode())
-    return digest.hexdigest()
 
 
 def check_storable(state: Any) -> None:
@@ -204,55 +143,3 @@ def _require_readable(path: Path, error: Exception) -> None:
         raise error
     for file in (path, *filter(Path.exists, (file_beside(path, kind) for kind in ("step", "frozen")))):
         sha256_file(file)
-
-
-@dataclass
-class Proof:
-    content: Chains  # of the bytes fed, by lane
-    losses: Chains
-    circumstances: dict[str, str] | None = None  # These only explain a difference, and never make one.
-    not_measured: tuple[str, ...] = ()  # by the cm6 that began the run
-    seams: tuple[tuple[int, bool], ...] = ()  # each checkpoint that a launch took over from, and whether it had a note
-    gained: dict[str, str] = field(default_factory=dict)  # fingerprints of what the task has come to hold
-    constants: dict[str, str] = field(default_factory=dict)  # and of those that it was built with
-    answer: str | None = None  # what the task gave in the trial
-    item_names: tuple[str, ...] = ()  # of a dataset, as in its manifest
-    items_compared: float = 1  # the share of them, at the launch that compared the fewest
-
-    @classmethod
-    def begun(cls, step: int, lanes: int) -> Self:
-        return cls(Chains.begun(step, lanes), Chains.begun(step, 1))
-
-    @classmethod
-    def of(cls, checkpoint: dict[str, Any]) -> Self:
-        stored = checkpoint["proof"]
-        return cls(**stored | {name: Chains(**stored[name]) for name in ("content", "losses")})
-
-    def gaps_between_launches(self) -> list[str]:
-        """What no launch could measure. It depends on kills and on speed, so the results don't list it."""
-        gaps = [f"the seam after step {step}" for step, noted in self.seams if not noted]
-        if self.items_compared < 1:
-            gaps.append(f"changes to the dataset, beyond the {share_text(self.items_compared)} that was compared")
-        return gaps
-
-
-def note_of(checkpoint: Path) -> Path:
-    return checkpoint.resolve().with_suffix(".next.json")
-
-
-def write_note(checkpoint: Path, note: Note, guard: Guard = unguarded) -> None:
-    write_json(note_of(checkpoint), {"next": note, "checksum": content_hash(note)}, guard)
-
-
-def read_note(checkpoint: Path) -> Note | None:
-    """None if a kill came first, or if it is damaged."""
-    if not (path := note_of(checkpoint)).exists():
-        return None
-    try:
-        stored = read_json(path)
-    except UserError:
-        stored = {}
-    if stored.get("checksum") != content_hash(stored.get("next")):
-        print(f"cm6: WARNING: {path} is damaged, and is passed over.", file=sys.stderr)
-        return None
-    return stored["next"]

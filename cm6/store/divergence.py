@@ -3,10 +3,11 @@
 from typing import Any
 
 from cm6.files import sha256_file
-from cm6.store.checkpoint import Checkpoint, DamagedCheckpoint, content_hash, leaves, read_checkpoint
+from cm6.store.checkpoint import Checkpoint, DamagedCheckpoint, read_checkpoint
+from cm6.store.checkpoint_folder import NoSoundCheckpoint, newest_sound
 from cm6.store.folder import RunFolder
 from cm6.store.identity import describe, differences, with_defaults
-from cm6.store.resume import NoSoundCheckpoint, newest_sound
+from cm6.store.nested import content_hash, leaves
 from cm6.store.tensor_files import Spread
 from cm6.upgrades import comparable_means, recounted_measures, without_measures
 

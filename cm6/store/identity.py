@@ -10,6 +10,7 @@ from cm6.config.settings import Config, ModelSettings, Shape
 from cm6.config.values import first_mistake
 from cm6.data.manifest import Manifest
 from cm6.errors import UserError
+from cm6.store.folder import RunFolder
 from cm6.upgrades import upgraded_model
 
 Identity = dict[str, Any]
@@ -98,3 +99,11 @@ def describe(changes: dict[str, tuple[Any, Any]], first: str, second: str, most:
     """Such as `train.lr is 0.001 in the checkpoint and 0.002 now`, for the first few changes."""
     parts = [f"{name} is {one!s:.64} {first} and {other!s:.64} {second}" for name, (one, other) in changes.items()]
     return "; ".join(parts[:most]) + (f"; also {', '.join(list(changes)[most:])}" if parts[most:] else "")
+
+
+def check_identity(saved: Identity, identity: Identity, folder: RunFolder) -> None:
+    if changes := differences(with_defaults(saved), with_defaults(identity)):
+        raise UserError(
+            f"{folder.path} is another run: the identity differs. {describe(changes, 'in the run', 'now')}. "
+            "Go back to the run's settings and data (one that you leave out is the run's), or choose another --run-dir."
+        )

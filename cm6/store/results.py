@@ -15,9 +15,9 @@ from torch import Tensor
 from cm6.errors import UserError
 from cm6.files import atomic_write, sha256_file, write_json
 from cm6.store.checkpoint import Checkpoint
+from cm6.store.checkpoint_folder import newest_sound
 from cm6.store.folder import RESULTS_FORMAT, RunFolder
 from cm6.store.losses import mean_over_steps
-from cm6.store.resume import newest_sound
 from cm6.upgrades import results_tell_of_proof
 
 _RECENT_STEPS = 100

@@ -1,28 +1,25 @@
-"""A trained model's weights: from a run, a checkpoint or an export, and into an export."""
+"""A trained model's weights, from a run, a checkpoint or an export."""
 
 import json
 import re
-from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import safetensors.torch
 import torch
-from torch import Tensor
 
 from cm6 import builtin
 from cm6.config.loading import load_config
 from cm6.config.settings import Config, Shape
-from cm6.data.manifest import TOKENIZER, RowFormat
+from cm6.data.manifest import RowFormat
 from cm6.errors import UserError
-from cm6.files import atomic_folder, sha256_file, write_bytes, write_json, writing
+from cm6.files import sha256_file
 from cm6.store.checkpoint import Checkpoint, DamagedCheckpoint, read_checkpoint
+from cm6.store.checkpoint_folder import newest_sound
 from cm6.store.folder import (
-    ADAPTER_WEIGHTS,
-    CONVERTED_RECORD,
     EXPORT_CONFIG,
     EXPORT_WEIGHTS,
     RunFolder,
@@ -30,10 +27,7 @@ from cm6.store.folder import (
     home_of,
 )
 from cm6.store.identity import Identity, describe, differences, stored_config, understood
-from cm6.store.record import find_curriculum, lineage, stored
 from cm6.store.results import final_state_sha256, widened
-from cm6.store.resume import newest_sound
-from cm6.store.tensor_files import safetensors_pieces
 
 EXPORT_FORMAT, CONVERTED_FORMAT = "cm6-export-v1", "cm6-hf-export-v1"
 
@@ -163,68 +157,3 @@ def _from_export(path: Path) -> Weights:
     if sha256_file(path / EXPORT_WEIGHTS) != config["safetensors_sha256"]:
         raise UserError(f"{path / EXPORT_WEIGHTS} has changed since it was exported. Export it again.")
     return Weights(safetensors.torch.load_file(path / EXPORT_WEIGHTS), config["identity"], config["step"], path)
-
-
-def beside(model: Path, name: str) -> Path:
-    return model.with_suffix(f".{name}") if model.is_file() else model / name
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """Of an export, loaded as its user would load it, with the trained model."""
-
-    of: str = "logits"
-    largest_difference: float | None = None
-    not_made_because: str | None = None
-
-
-def render_export(report: dict[str, Any]) -> str:
-    wrote = f"Wrote {', '.join(report['files'])} in {report['folder']}, with the weights after step {report['step']:,}."
-    found = Comparison(**report["comparison"])
-    if found.not_made_because:
-        return f"{wrote}\nIts {found.of} were NOT compared with the trained model's. {found.not_made_because}"
-    return f"{wrote}\nLoaded again, it gives the trained model's {found.of}, to within {found.largest_difference:.1g}."
-
-
-def write_export(
-    weights: Weights,
-    out: Path,
-    more_files: Mapping[str, bytes],
-    converted: Mapping[str, Tensor] | None = None,
-    adapter: bool = False,
-    compare: Callable[[Path], Comparison] | None = None,
-) -> dict[str, Any]:
-    """`converted` is the weights in the form of `transformers`, to be written in their place.
-
-    `compare` gets the whole folder before that has its name. If it raises, nothing is left.
-    """
-    own = ADAPTER_WEIGHTS if adapter else EXPORT_WEIGHTS
-    with atomic_folder(out) as folder:
-        with writing(folder / own) as file:
-            file.writelines(safetensors_pieces(converted or weights.tensors, {"format": "pt"} if converted else None))
-        for name, content in more_files.items():
-            write_bytes(folder / name, content)
-        config: dict[str, Any] = {
-            "format": CONVERTED_FORMAT if converted else EXPORT_FORMAT,
-            "identity": weights.identity,
-            "step": weights.step,
-            "final_state_sha256": weights.sha256,
-            "safetensors_sha256": sha256_file(folder / own),
-        } | ({"adapter": True} if adapter else {})
-        if not converted and "reloaded_sha256" in weights.identity.get("loaded", {}):
-            config["base"] = weights.base
-        if more_files:
-            config["files_sha256"] = {name: sha256_file(folder / name) for name in more_files}
-        if ancestors := lineage(weights.path, weights.identity):
-            config["lineage"] = stored(ancestors, out)
-        write_json(folder / (CONVERTED_RECORD if converted else EXPORT_CONFIG), config)
-        compared = {"comparison": asdict(compare(folder))} if compare else {}
-    return {"step": weights.step, "folder": str(out), "files": sorted(file.name for file in out.iterdir())} | compared
-
-
-def tokenizer_home(weights: Weights, data: Path | None) -> Path:
-    """An export has its own copy, and a run that of its curriculum. Without a tokenizer, any folder will do."""
-    home = home_of(weights.path)
-    if weights.rows.tokenizer is None or (home / TOKENIZER).is_file():
-        return home
-    return find_curriculum(weights.path, weights.identity, data).leaves()[0][1].folder

@@ -12,6 +12,9 @@ from torch import Tensor
 
 from cm6.blame.targets import Score, Target
 from cm6.errors import UserError
+from cm6.model.trained import Trained
+from cm6.run.context import RunContext
+from cm6.step.forward import TaskRunner
 from cm6.text.chat import Chat
 from cm6.text.documents import Reader, field_pair
 from cm6.text.finding import Sought
@@ -19,17 +22,14 @@ from cm6.text.language import Language
 from cm6.text.records import Files
 from cm6.text.scoring import Text, read_texts, token_losses, window_batches
 from cm6.text.sequences import UNTRAINED
-from cm6.train.scorer import Scorer
-from cm6.train.setup import Setup
-from cm6.train.tasks import Trained
 from cm6.types import Rows
 
 
-def about_text(setup: Setup, trained: Trained, text: str | None, prompt: str | None) -> Target:
+def about_text(context: RunContext, trained: Trained, text: str | None, prompt: str | None) -> Target:
     if text is None:
         raise UserError("--prompt needs --text: the words after it whose loss is in question.")
     language, about = Language(trained), f"{text!r:.80}" + f" after {prompt!r:.80}" * bool(prompt)
-    if prompt and any("conversations" in leaf.manifest.preparation for _, leaf in setup.curriculum.leaves()):
+    if prompt and any("conversations" in leaf.manifest.preparation for _, leaf in context.curriculum.leaves()):
         messages = [{"role": "user", "content": prompt}, {"role": "assistant", "content": text}]
         _, tokens, scored = Chat.as_trained(language.tokenizer, trained.weights.rows).encode({"messages": messages})
     else:
@@ -45,7 +45,7 @@ def about_text(setup: Setup, trained: Trained, text: str | None, prompt: str | N
 
 
 def about_documents(
-    setup: Setup,
+    context: RunContext,
     trained: Trained,
     documents: Sequence[Path],
     field: str,
@@ -64,8 +64,8 @@ def about_documents(
 
 
 def _target(about: str, texts: Sequence[Text], language: Language) -> Target:
-    def score(rows: Rows, scorer: Scorer) -> tuple[Tensor, Tensor]:
-        return token_losses(scorer.task, rows).sum(1), torch.from_numpy((rows["y"] >= 0).sum(1))
+    def score(rows: Rows, runner: TaskRunner) -> tuple[Tensor, Tensor]:
+        return token_losses(runner.task, rows).sum(1), torch.from_numpy((rows["y"] >= 0).sum(1))
 
     def batches() -> Iterator[Score]:
         return (partial(score, rows) for _, rows in window_batches(texts, language.block, language.codec))

@@ -46,7 +46,7 @@ def add_commands(commands: Commands) -> None:
 
     commands.export.flag("--format", "hf is for transformers", "cm6", choices=("cm6", "hf"))
     commands.export.flag("--adapter", "with --format hf, only the LoRA adapter, for peft")
-    commands.export.way(_is_for_hf, reporting("cm6.text.hf_export:export_hf", "cm6.store.weights:render_export"))
+    commands.export.way(_is_for_hf, reporting("cm6.text.hf_export:export_hf", "cm6.store.export:render_export"))
 
 
 def _is_for_hf(flags: Flags) -> bool:

@@ -18,11 +18,13 @@ from cm6.data.manifest import SCHEDULE, TOKENIZER, TOKENIZER_CONFIG, RowFormat
 from cm6.data.passes import content_of
 from cm6.errors import UserError, needing_extra
 from cm6.files import json_text, read_json
+from cm6.model.trained import Trained
+from cm6.store.export import Comparison, beside, write_export
 from cm6.store.folder import ADAPTER_WEIGHTS, CONVERTED_RECORD
 from cm6.store.identity import describe
-from cm6.store.record import lineage, pretrained_sha256
+from cm6.store.lineage import lineage, pretrained_sha256
 from cm6.store.results import final_state_sha256
-from cm6.store.weights import LEAVES_THE_LOGITS, Comparison, Weights, beside, write_export
+from cm6.store.weights import LEAVES_THE_LOGITS, Weights
 from cm6.text.chat import Chat
 from cm6.text.codec import Characters, Codec, Numbers
 from cm6.text.hf_models import config_changes
@@ -30,7 +32,6 @@ from cm6.text.hf_probe import ADAPTER_CONFIG, Probe
 from cm6.text.language import Language
 from cm6.text.published import is_gone, published_file, published_tokenizer, tokenizer_files
 from cm6.text.sequences import LAYOUT
-from cm6.train.tasks import Trained
 
 with needing_extra("text"):
     from transformers.core_model_loading import revert_weight_conversion

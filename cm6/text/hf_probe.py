@@ -10,7 +10,7 @@ from torch import Tensor
 from cm6.api.exporting import compare_if_it_fits, probing_tokens, require_alike
 from cm6.errors import UserError, is_out_of_memory, needing_extra
 from cm6.files import read_json
-from cm6.store.weights import Comparison
+from cm6.store.export import Comparison
 from cm6.text.causal import CausalTask
 from cm6.text.published import in_a_line
 

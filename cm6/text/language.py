@@ -5,11 +5,11 @@ from functools import cached_property
 from typing import Any
 
 from cm6.errors import UserError
-from cm6.store.weights import tokenizer_home
+from cm6.model.trained import Trained
+from cm6.store.export import tokenizer_home
 from cm6.task import Task
 from cm6.text.codec import Codec
 from cm6.text.windows import codec_in
-from cm6.train.tasks import Trained
 
 _BLOCK = 2048  # for a model that no curriculum of tokens has trained
 

@@ -5,11 +5,11 @@ import torch
 from tqdm import tqdm
 
 from cm6.errors import UserError, whole
+from cm6.model.trained import Trained
 from cm6.nn.drawing import draw
 from cm6.text.codec import Characters, Numbers
 from cm6.text.language import Language
 from cm6.text.windows import MAX_VOCABULARY
-from cm6.train.tasks import Trained
 from cm6.types import Report
 
 _HOTTEST = 1000

@@ -14,6 +14,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from cm6.errors import UserError
+from cm6.model.trained import Trained
 from cm6.report.page import Page, Part, heading, line_plot
 from cm6.report.trace import past_notes
 from cm6.store.folder import RunFolder, home_of
@@ -29,7 +30,6 @@ from cm6.text.language import Language
 from cm6.text.records import Files
 from cm6.text.sequences import LAYOUT, UNTRAINED
 from cm6.text.windows import require_text
-from cm6.train.tasks import Trained
 from cm6.types import Array, Report, Rows
 
 _LONGEST, _MOST_CHARACTERS = 5_000_000, 200_000_000  # in one document, and in all

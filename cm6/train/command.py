@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from cm6.errors import RunFailure, UserError, explain
-from cm6.train.signals import Signals, die_with_launcher
+from cm6.signals import Signals, die_with_launcher
 
 if TYPE_CHECKING:
     from cm6.config.loading import Request
@@ -79,7 +79,7 @@ def _import_the_trainer() -> None:
     """Out of the garbage collector's sight, which would spend seconds on torch's objects, now and at the exit."""
     if "torch" not in sys.modules:
         gc.disable()
-        importlib.import_module("cm6.train.launch")
+        importlib.import_module("cm6.run.launch")
         gc.freeze()
         gc.enable()
 
@@ -89,11 +89,11 @@ def _run(argv: Sequence[str] | None, signals: Signals) -> None:
     request.config()  # A mistake in it is told before torch has loaded.
     _import_the_trainer()
     if arguments.check:
-        from cm6.train.check import check
+        from cm6.train.dry_run import check
 
         signals.release()  # There is nothing to save.
         check(request, arguments.resume, arguments.json)
     else:
-        from cm6.train.launch import launch
+        from cm6.run.launch import launch
 
         launch(request, arguments.resume, signals)

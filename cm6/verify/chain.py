@@ -11,9 +11,9 @@ from cm6 import builtin
 from cm6.data.items import Datasets
 from cm6.errors import RunFailure, UserError, explain
 from cm6.files import sha256_file
-from cm6.store.checkpoint import Proof
 from cm6.store.folder import ADAPTER_WEIGHTS, CONVERTED_RECORD, EXPORT_CONFIG, EXPORT_WEIGHTS, RunFolder, export_record
-from cm6.store.record import lineage
+from cm6.store.lineage import lineage
+from cm6.store.proof import Proof
 from cm6.store.results import final_state_sha256
 from cm6.store.weights import CONVERTED_FORMAT, load_weights
 from cm6.tables import printable, table

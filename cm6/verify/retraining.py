@@ -7,18 +7,21 @@ from itertools import pairwise
 import torch
 
 import cm6
+from cm6.checks.circumstances import known_differences
 from cm6.errors import UserError
-from cm6.store.checkpoint import Checkpoint, Proof, snapshot
+from cm6.hardware.device import capacity
+from cm6.model.building import load_tensors
+from cm6.model.trained import Trained
+from cm6.run.replay import Replay, open_replay
+from cm6.run.trainer import Trainer
+from cm6.store.checkpoint import Checkpoint
 from cm6.store.identity import describe, differences
-from cm6.store.record import lineage
+from cm6.store.lineage import lineage
+from cm6.store.nested import snapshot
+from cm6.store.proof import Proof
 from cm6.store.results import final_state_sha256
 from cm6.store.weights import Weights, load_weights
 from cm6.task import Task, stored_state
-from cm6.train.device import known_differences
-from cm6.train.memory import capacity
-from cm6.train.recomputation import Recomputation, recomputation
-from cm6.train.tasks import Trained, load_tensors
-from cm6.train.training import Training
 from cm6.upgrades import corrections_text
 from cm6.verify.written import Broken, CannotCheck, Evidence, Finding, Level
 
@@ -65,10 +68,10 @@ class Retraining:
         return obstacle
 
     @cached_property
-    def _again(self) -> Recomputation:
+    def _again(self) -> Replay:
         evidence, device = self._evidence, self._ran_on.get("device", "").partition(" ")[0]
         try:
-            again = recomputation(
+            again = open_replay(
                 evidence.folder, evidence.datasets or evidence.data, self._task, self._trust_code, device
             )
             return self._held.enter_context(again)
@@ -76,8 +79,8 @@ class Retraining:
             raise CannotCheck(str(error)) from error
 
     @property
-    def _training(self) -> Training:
-        return self._again.training
+    def _trainer(self) -> Trainer:
+        return self._again.trainer
 
     def step_zero(self) -> Finding:
         evidence = self._evidence
@@ -102,7 +105,7 @@ class Retraining:
             tensors = kept["model"] if kept else load_weights(home).tensors if home else {}
             if final_state_sha256(tensors) != parent:
                 raise CannotCheck("--full can't be done: neither step 0 nor the parent's weights are at hand.")
-            load_tensors(self._training.learner.task, tensors)
+            load_tensors(self._trainer.learner.task, tensors)
         self._at_first_weights = True
 
     def replay(self) -> Finding:
@@ -116,13 +119,15 @@ class Retraining:
         if not (evidence.newest and kept[1:]):
             return "not checked", "it needs two kept checkpoints, or --full"
         seams = [step for step, _ in Proof.of(evidence.newest).seams]
-        wanted = [(a, b) for a, b in pairwise(kept) if b == kept[-1] or any(a <= seam <= b for seam in seams)]
+        wanted = [
+            (a, b) for a, b in pairwise(kept) if b == kept[-1] or any(a <= resume_check <= b for resume_check in seams)
+        ]
         stretches: list[list[int]] = []
         for first, last in wanted:
             if not (stretches and stretches[-1][1] == first):
                 if not (start := evidence.checkpoint(first)):
                     return "not checked", _PRUNED
-                self._training.restore(start)
+                self._trainer.restore(start)
                 stretches.append([first, first])
                 since = start["environment"]["cm6"]
             if not (end := evidence.checkpoint(last)):
@@ -135,7 +140,7 @@ class Retraining:
         return "recomputed", f"steps {listed}" + f", across {len(seams):,} seam(s)" * bool(seams) + remark
 
     def _replay_all(self) -> Finding:
-        evidence, training = self._evidence, self._training
+        evidence, trainer = self._evidence, self._trainer
         if not self._at_first_weights:
             self._begin(None)
         for kept in filter(None, map(evidence.checkpoint, evidence.steps)):
@@ -143,27 +148,27 @@ class Retraining:
         if not evidence.terminal and (results := evidence.results):
             if step := self._again.run_to(min(results["steps"], evidence.plan.steps)):
                 raise Broken(f"step {step:,} gives other losses than those on file")
-            training.validate()
-            training.inexact = results["inexact"]
-            training.proof.not_measured = tuple(results.get("not_measured", ()))
-            early = results["ended"] if training.setup.settings.patience else "deadline"
-            evidence.terminal = training.checkpoint("finished" if training.step == evidence.plan.steps else early)
-        evidence.recomputed_steps = training.step
-        return "recomputed", f"all {training.step:,} steps"
+            trainer.validate()
+            trainer.inexact = results["inexact"]
+            trainer.proof.not_measured = tuple(results.get("not_measured", ()))
+            early = results["ended"] if trainer.context.settings.patience else "deadline"
+            evidence.terminal = trainer.checkpoint("finished" if trainer.step == evidence.plan.steps else early)
+        evidence.recomputed_steps = trainer.step
+        return "recomputed", f"all {trainer.step:,} steps"
 
     def _judged(self, kept: Checkpoint, since: str = cm6.__version__) -> Finding:
         """Other hardware may round differently, which breaks a link only where all of them are asked for.
 
         `since` is the earliest cm6 that may have taken these steps.
         """
-        found, corrections = self._again.divergence_from(kept), self._training.corrections(since)
+        found, corrections = self._again.divergence_from(kept), self._trainer.corrections(since)
         if not found:
             return "recomputed", f"; but {corrections_text(corrections)}" if corrections else ""
         if corrections:
             if self._evidence.full:
                 raise CannotCheck(f"--full can't be done: {corrections_text(corrections)}.")
             return "not checked", corrections_text(corrections)
-        here, now = self._training.setup.hardware.environment(), self._training.circumstances
+        here, now = self._trainer.context.hardware.environment(), self._trainer.circumstances
         changes = differences(kept["environment"] | {"cm6": ""}, here | {"cm6": ""})
         if changes and not self._evidence.full:
             return "not checked", f"this machine gives other bytes: {describe(changes, 'in the run', 'here')}"
@@ -189,6 +194,6 @@ class Retraining:
             return "hashed", start["model"]
         if self._obstacle or not start:
             return "not checked", f"step {step:,} is not kept, and {self._obstacle or 'neither is an earlier one'}"
-        self._training.restore(start)
+        self._trainer.restore(start)
         self._again.run_to(step)
-        return "recomputed", snapshot(stored_state(self._training.learner.task))
+        return "recomputed", snapshot(stored_state(self._trainer.learner.task))

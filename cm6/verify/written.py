@@ -18,22 +18,24 @@ from cm6.data.opening import open_curriculum
 from cm6.data.plan import Plan
 from cm6.data.withheld import ids_sha256
 from cm6.errors import UserError
+from cm6.feed.item_hashes import compare_items
+from cm6.feed.loader import Loader
+from cm6.feed.prefetch import Feeder, Padding
 from cm6.files import json_text, read_json, sha256_file
+from cm6.hardware.randomness import CPU
 from cm6.report.trace import earlier_text, pretrained_text
 from cm6.store import identity as identities
-from cm6.store.checkpoint import Checkpoint, Proof, read_checkpoint
+from cm6.store.checkpoint import Checkpoint, read_checkpoint
 from cm6.store.divergence import first_differing_step
 from cm6.store.folder import EXPORT_WEIGHTS, RunFolder
 from cm6.store.identity import Identity, describe, differences, with_defaults, with_parent
 from cm6.store.ledger import Ledger
+from cm6.store.lineage import Ancestor, lineage, pretrained_sha256
 from cm6.store.losses import RowValues, files_of, mapped_values
-from cm6.store.record import Ancestor, Record, lineage, pretrained_sha256, withheld_by
+from cm6.store.proof import Proof
+from cm6.store.record import Record, withheld_by
 from cm6.store.results import final_state_sha256, results_of
 from cm6.store.weights import load_weights
-from cm6.train.item_hashes import compare_items
-from cm6.train.loader import Loader
-from cm6.train.prefetch import Feeder, Padding
-from cm6.train.randomness import CPU
 from cm6.upgrades import comparable_means
 
 Level = Literal["recomputed", "hashed", "not checked"]

@@ -24,14 +24,14 @@ FORMS = {
 
 @pytest.fixture
 def small_sample(monkeypatch):
-    monkeypatch.setattr("cm6.train.item_hashes._SAMPLED_ITEMS", 1)
+    monkeypatch.setattr("cm6.feed.item_hashes._SAMPLED_ITEMS", 1)
 
 
 @pytest.fixture
 def slow_items(monkeypatch, small_sample):
     """There is time for the least that is always read: 8 blocks, which are 16 items here."""
     for name, value in {"_BLOCK": 2, "_LEAST_SECONDS": 0, "_FIRST_SECONDS": 0}.items():
-        monkeypatch.setattr(f"cm6.train.item_hashes.{name}", value)
+        monkeypatch.setattr(f"cm6.feed.item_hashes.{name}", value)
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -151,11 +151,11 @@ def test_a_list_is_taken_only_for_the_dataset_that_it_was_made_for(tmp_path, cm6
 
 
 def test_a_list_holds_between_a_fast_machine_and_a_slow_one(tmp_path, cm6, monkeypatch):
-    monkeypatch.setattr("cm6.train.item_hashes._BLOCK", 2)
+    monkeypatch.setattr("cm6.feed.item_hashes._BLOCK", 2)
     data, listed = Rows(some_rows(64)), tmp_path / "list.csv"
     listed.write_text(cm6("trace", fit_line(data, tmp_path / "fast").path, "--step=1", "--csv"))
     for name in ("_LEAST_SECONDS", "_FIRST_SECONDS"):
-        monkeypatch.setattr(f"cm6.train.item_hashes.{name}", 0)
+        monkeypatch.setattr(f"cm6.feed.item_hashes.{name}", 0)
     assert len(fit_line(data, tmp_path / "slow", {"train.without": listed}).exposures()["state"]) == 56
 
 

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, StackDataset, Subset, default_collate, get_worker_info
 
 from cm6 import RunFailure, UserError
-from cm6.train.own_generators import own_generators
+from cm6.feed.own_generators import own_generators
 from tests.api.lines import Rows, fit_line, some_rows, weights_of
 
 ROWS = some_rows()

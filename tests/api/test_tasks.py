@@ -11,10 +11,10 @@ import torch
 import cm6
 from benchmarks.job import CHECKOUT
 from cm6.errors import RunFailure, UserError
+from cm6.step.forward import TaskRunner
+from cm6.step.optimizers import Update
 from cm6.store.checkpoint import read_checkpoint
-from cm6.train.optimizer import Update
-from cm6.train.scorer import Scorer
-from cm6.train.tasks import TaskError
+from cm6.users_code import TaskError
 from tests.api import tasks
 from tests.harness import DEVICES, Run
 
@@ -57,12 +57,12 @@ def test_lanes_add_up_whatever_a_weights_layout_and_a_frozen_part_stays_in_eval_
 def test_a_module_that_notes_its_mode_is_told_when_a_validation_ends():
     class Noting(tasks.Plain):
         def train(self, mode=True):
-            self.noted = mode
+            self.hashes_of_step = mode
             return super().train(mode)
 
-    with Scorer(task := Noting(None), torch.device("cpu"), bf16=False).evaluating():
-        assert task.noted is False
-    assert task.noted is True
+    with TaskRunner(task := Noting(None), torch.device("cpu"), bf16=False).evaluating():
+        assert task.hashes_of_step is False
+    assert task.hashes_of_step is True
 
 
 def test_torchs_own_transformer_validates_with_a_mask_in_bf16(run_of):

@@ -108,7 +108,7 @@ def test_rows_that_act_on_each_other_train_on_one_lane_as_in_plain_torch(twin, n
 
 @pytest.mark.parametrize("name", ["Normed", "Counting", "ResNet"])
 def test_the_trial_and_the_count_of_flops_leave_no_mark_on_the_buffers(twin, name, monkeypatch):
-    monkeypatch.setattr("cm6.train.setup.peak_flops", lambda *_: 1.0)
+    monkeypatch.setattr("cm6.run.context.peak_flops", lambda *_: 1.0)
     run = twin(name).train("run.stop_after_step=1")
     first, built = read_checkpoint(run.checkpoint(0)), fresh(run)
     expected = dict(built.named_buffers(remove_duplicate=False)) | built.state_dict()
@@ -226,7 +226,7 @@ def test_a_fine_tune_with_an_ema_resumes(twin):
 def test_a_run_keeps_what_its_first_trial_found(twin, monkeypatch):
     run = twin("Dropping", without=[5, 6, 7]).train("run.stop_after_step=4")
     straight = twin("Dropping", without=[5, 6, 7]).train()
-    monkeypatch.setattr("cm6.train.trial.Trial._rows_interact", lambda self: True)
+    monkeypatch.setattr("cm6.checks.preflight.Trial._rows_interact", lambda self: True)
     assert run.train().result == straight.result
 
 
@@ -257,7 +257,7 @@ def test_by_default_train_lr_is_adamws_rate_for_every_matrix(twin, lr, capsys):
 
 
 def test_by_default_a_task_computes_in_fp32_where_the_device_has_bf16(rows, tmp_path, monkeypatch):
-    monkeypatch.setattr("cm6.train.device._cpu_bf16", lambda: ["amx_bf16"])
+    monkeypatch.setattr("cm6.hardware.device._cpu_bf16", lambda: ["amx_bf16"])
     runs = (("default", {}), ("auto", {"train.precision": "auto"}))
     default, auto = (cm6.fit(twins.Large, rows, tmp_path / name, {"train.lr": 1e-12} | more) for name, more in runs)
     assert default.results["metrics"]["validation"]["all"]["loss"] == 0

@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn import functional
 
 import cm6
-from cm6.train.optimizer import lr_scale
+from cm6.step.lr_schedule import lr_scale
 from tests.harness import DEVICES
 
 STATES, MICRO = 22, 3

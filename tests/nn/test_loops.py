@@ -8,8 +8,8 @@ from torch.nn import functional
 
 from cm6.chess.play.uci import serve
 from cm6.data.opening import open_curriculum
+from cm6.hardware.randomness import seeded_state
 from cm6.nn.trunk import Trunk, even_trajectory, short_trajectory, with_elapsed
-from cm6.train.randomness import seeded_state
 from tests.chess.model.test_models import model
 from tests.harness import logits
 

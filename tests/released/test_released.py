@@ -13,13 +13,13 @@ import pytest
 import cm6 as package
 from cm6.config.loading import load_config
 from cm6.data.manifest import read_manifest
+from cm6.distributed.world import World
 from cm6.errors import RunFailure, UserError
+from cm6.hardware.device import set_up_hardware
+from cm6.run.launch import launch
 from cm6.store.checkpoint import read_checkpoint
 from cm6.store.folder import RunFolder
 from cm6.train.command import request_of
-from cm6.train.device import set_up_hardware
-from cm6.train.launch import launch
-from cm6.train.team import Team
 from cm6.upgrades import without_measures
 from cm6.verify.chain import render_verification, verify
 from tests.harness import contents
@@ -62,7 +62,7 @@ def written_here(stored, tmp_path_factory):
 
     @functools.cache
     def written(commit):
-        here, files = set_up_hardware("cpu", "fp32", 1, Team(0, 1, 0, 1, None, None)), stored(RELEASES[commit])
+        here, files = set_up_hardware("cpu", "fp32", 1, World(0, 1, 0, 1, None, None)), stored(RELEASES[commit])
         there = read_checkpoint(next(files.glob("paused/*/checkpoints/*.pt")))["environment"]
         if here.environment() | {"cm6": ""} == there | {"cm6": ""}:
             return files

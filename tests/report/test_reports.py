@@ -6,8 +6,8 @@ from collections import Counter
 import pytest
 
 from cm6.data.opening import open_curriculum
+from cm6.step.train_step import Learner
 from cm6.tables import table
-from cm6.train.learner import Learner
 from tests.harness import STEPS, contents, flip_bit
 
 

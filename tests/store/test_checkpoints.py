@@ -10,7 +10,8 @@ import torch
 
 import cm6
 from cm6.errors import UserError
-from cm6.store.checkpoint import DamagedCheckpoint, content_hash, read_checkpoint
+from cm6.store.checkpoint import DamagedCheckpoint, read_checkpoint
+from cm6.store.nested import content_hash
 from tests.harness import STEPS, Run, contents, flip_bit
 from tests.released import scripts
 

@@ -7,10 +7,10 @@ from benchmarks.job import CHECKOUT
 from cm6 import builtin
 from cm6.config.loading import load_config, read_request
 from cm6.errors import UserError
+from cm6.run.launch import launch
+from cm6.run.resume import check_resumable
 from cm6.store.checkpoint import read_checkpoint
-from cm6.store.resume import check_resumable
-from cm6.train.check import check
-from cm6.train.launch import launch
+from cm6.train.dry_run import check
 from tests.api.tasks import some_arrays
 from tests.harness import STEPS, Run, contents
 

@@ -7,8 +7,8 @@ import pytest
 
 from cm6.data.opening import open_curriculum
 from cm6.errors import RunFailure
+from cm6.feed import prefetch
 from cm6.store.ledger import Ledger
-from cm6.train import prefetch
 
 
 def feed_instead(monkeypatch, substitutes):

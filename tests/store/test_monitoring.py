@@ -19,10 +19,10 @@ from tensorboard.plugins.custom_scalar import layout_pb2
 
 from benchmarks.job import wait_for
 from cm6.data.opening import open_curriculum
+from cm6.model.trained import Trained
+from cm6.run import context, reporter
+from cm6.run.trainer import Trainer
 from cm6.store.checkpoint import read_checkpoint
-from cm6.train import observer, setup
-from cm6.train.tasks import Trained
-from cm6.train.training import Training
 from tests.harness import ENTRIES, STEPS, Run, logits
 
 
@@ -110,8 +110,8 @@ def test_the_accuracy_of_the_slices_adds_up_to_the_whole(trained):
 
 
 def test_every_chart_of_the_layout_has_a_line_and_the_config_is_there(run, monkeypatch):
-    for module in (observer, setup):
-        monkeypatch.setattr(module, "peak_flops", lambda hardware, team: 1e12)
+    for module in (reporter, context):
+        monkeypatch.setattr(module, "peak_flops", lambda hardware, world: 1e12)
     events = events_of(run.train("run.probe_every=500"))
     layout = layout_pb2.Layout.FromString(events.Tensors("custom_scalars__config__")[0].tensor_proto.string_val[0])
     charts = [chart for category in layout.category for chart in category.chart]
@@ -181,14 +181,14 @@ def test_tensorboards_fast_loader_shows_nothing_past_a_resume(new_run, tmp_path)
 
 
 def test_the_events_can_be_removed_under_a_live_run(run, reference, monkeypatch):
-    advance = Training.advance
+    advance = Trainer.advance
 
-    def tidying(training, *arguments, **options):
-        if training.step == 12:
+    def tidying(trainer, *arguments, **options):
+        if trainer.step == 12:
             shutil.rmtree(run.tensorboard)
-        advance(training, *arguments, **options)
+        advance(trainer, *arguments, **options)
 
-    monkeypatch.setattr(Training, "advance", tidying)
+    monkeypatch.setattr(Trainer, "advance", tidying)
     assert run.train().result == reference.result
     events = events_of(run)
     assert [step for step, _ in curve(events, "train/loss")] == [15, 20, STEPS]
@@ -204,8 +204,8 @@ def test_an_event_that_a_kill_cut_off_hides_no_later_one(run):
 
 
 def test_the_progress_line_forgets_the_time_that_compiling_took(monkeypatch, capsys):
-    monkeypatch.setattr(observer, "time", SimpleNamespace(monotonic=iter([0, 120, 140]).__next__))
-    progress = observer.Progress(step=0, cursor=0, steps=100)
+    monkeypatch.setattr(reporter, "time", SimpleNamespace(monotonic=iter([0, 120, 140]).__next__))
+    progress = reporter.Progress(step=0, cursor=0, steps=100)
     for step in (20, 40):
         progress.show(step, 50 * step, {"loss": 1.0})
     assert capsys.readouterr().out.endswith("  50 rows/s  ETA 01:00\n")

@@ -17,10 +17,11 @@ from cm6 import files
 from cm6.chess.model.board import BoardTask
 from cm6.data.opening import open_curriculum
 from cm6.errors import RunFailure
-from cm6.store.checkpoint import content_hash, read_checkpoint
-from cm6.train import keeper as saver
-from cm6.train.learner import Learner
-from cm6.train.training import Training
+from cm6.run import checkpointer as saver
+from cm6.run.trainer import Trainer
+from cm6.step.train_step import Learner
+from cm6.store.checkpoint import read_checkpoint
+from cm6.store.nested import content_hash
 from tests.api.conftest import TASKS
 from tests.harness import ENTRIES, STEPS, Run
 from tests.mix.parts import part
@@ -115,19 +116,19 @@ def test_a_file_is_synced_before_its_rename_and_its_folder_after(tmp_path, monke
 
 
 def test_a_slow_save_holds_its_own_step_while_training_goes_on(run, reference, monkeypatch):
-    write, advance, moved_on = saver.write_checkpoint, Training.advance, threading.Event()
+    write, advance, moved_on = saver.write_checkpoint, Trainer.advance, threading.Event()
 
     def slow_write(path, checkpoint, *rest):
         assert checkpoint["step"] != 5 or moved_on.wait(60)
         write(path, checkpoint, *rest)
 
-    def watched_advance(training, batch, **options):
-        advance(training, batch, **options)
-        if training.step == 9:
+    def watched_advance(trainer, batch, **options):
+        advance(trainer, batch, **options)
+        if trainer.step == 9:
             moved_on.set()
 
     monkeypatch.setattr(saver, "write_checkpoint", slow_write)
-    monkeypatch.setattr(Training, "advance", watched_advance)
+    monkeypatch.setattr(Trainer, "advance", watched_advance)
     run.train(*reference.settings)
     assert content_hash(read_checkpoint(run.checkpoint(5))) == content_hash(read_checkpoint(reference.checkpoint(5)))
 

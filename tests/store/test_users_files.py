@@ -12,7 +12,7 @@ from torch.utils.tensorboard import SummaryWriter
 from benchmarks.job import CHECKOUT
 from cm6.config.loading import read_request
 from cm6.errors import UserError
-from cm6.train.launch import launch
+from cm6.run.launch import launch
 from tests.harness import STEPS, Run, contents
 from tests.text.corpora import jsonl, saved_tokenizer, some_documents
 

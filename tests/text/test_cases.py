@@ -8,8 +8,8 @@ import pyarrow.parquet
 import pytest
 import transformers
 
+from cm6.run.launch import launch
 from cm6.train.command import request_of
-from cm6.train.launch import launch
 from tests.text.corpora import stored_documents
 
 CASES = Path(__file__).with_name("cases")

@@ -9,9 +9,9 @@ import torch
 import transformers
 
 from cm6.data.manifest import RowFormat
+from cm6.step.losses import BatchLosses
 from cm6.text import packing, sequences
 from cm6.text.hf import HuggingFace
-from cm6.train.scorer import Scored
 from cm6.upgrades import hf_faults, window_corrections
 
 ROWS = RowFormat(layout=sequences.LAYOUT, vocabulary=50, block_size=16, extras=sequences.EXTRAS)
@@ -87,7 +87,7 @@ def test_the_loss_and_the_gradient_are_the_librarys_and_no_sequence_feels_anothe
 
     expected, losses = theirs(**padded, use_cache=False).loss, task(batch)
     expected.backward()
-    scored = Scored(losses, 4)
+    scored = BatchLosses(losses, 4)
     scored.backward(losses.weights.sum().item())
     torch.testing.assert_close((scored.objective * losses.weights).sum() / losses.weights.sum(), expected)
     gradients = ({name: weight.grad for name, weight in one.named_parameters()} for one in (task.model, theirs))

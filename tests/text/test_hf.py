@@ -14,10 +14,10 @@ from cm6 import Run as Opened
 from cm6.data.opening import open_curriculum
 from cm6.errors import UserError
 from cm6.files import sha256_file
+from cm6.model.building import load_tensors
 from cm6.store.checkpoint import read_checkpoint
 from cm6.store.weights import load_weights
 from cm6.text.hf import HuggingFace
-from cm6.train.tasks import load_tensors
 from tests.harness import DEVICES, Run, flip_bit
 from tests.test_project import without
 from tests.text.corpora import PLANTED, jsonl, saved_tokenizer

@@ -16,12 +16,12 @@ from cm6.config.settings import ModelSettings
 from cm6.data.manifest import RowFormat
 from cm6.data.opening import open_curriculum
 from cm6.errors import UserError
+from cm6.model.building import build_task
 from cm6.store.checkpoint import read_checkpoint
 from cm6.text import sequences
 from cm6.text.hf import HuggingFace
 from cm6.text.tokenizing import prepare_chat
 from cm6.torch_private import without_values
-from cm6.train.tasks import build_task
 from tests.harness import DEVICES, Run, flip_bit
 from tests.text.chats import publish_chat_model, said, some_conversations
 from tests.text.corpora import PLANTED, jsonl

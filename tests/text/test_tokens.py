@@ -7,10 +7,10 @@ import pytest
 
 from cm6.data.gather import gather
 from cm6.errors import UserError
+from cm6.model.trained import Trained
 from cm6.text import cutting, windows
 from cm6.text.sample import sample
 from cm6.text.tokens import prepare_tokens
-from cm6.train.tasks import Trained
 from tests.harness import Run, Tamper, contents
 
 VECTORS = json.loads((Path(__file__).parent.parent / "vectors/windows.json").read_text())

@@ -5,8 +5,8 @@ import shutil
 import pytest
 import torch
 
-from cm6.train import lane_sum
-from cm6.train.learner import Learner
+from cm6.distributed import ddp as lane_sum
+from cm6.step.train_step import Learner
 from tests.harness import DEVICES, ENTRIES, FOUR_LANES, STEPS, Run
 
 

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.warm import WARM
-from cm6.train.lane_sum import joined, subtrees_by_rank, tree_sum
+from cm6.distributed.tree_sum import joined, subtrees_by_rank, tree_sum
 
 LENGTHS = (1, 7, 64, 100_003)
 

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 import cm6
-from cm6.train import flags
-from cm6.train.device import known_differences
+from cm6.checks.circumstances import known_differences
+from cm6.hardware import flags
 from tests.harness import DEVICES
 
 ROWS = list(torch.randn(16, 2, 9, generator=torch.Generator().manual_seed(0)))

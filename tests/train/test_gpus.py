@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from cm6.errors import UserError
-from cm6.train import gpus
-from cm6.train.tasks import Trained
+from cm6.hardware import gpus
+from cm6.model.trained import Trained
 
 CUDA_13 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "compute_120"]
 CUDA_12 = ["sm_50", "sm_60", "sm_70", "sm_75", "sm_80", "sm_86", "sm_90"]

@@ -9,10 +9,11 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import cm6
+from cm6.checks import memory
 from cm6.data.opening import open_curriculum
+from cm6.distributed import fsdp_bf16 as narrowing
+from cm6.hardware.device import Hardware
 from cm6.store.checkpoint import read_checkpoint
-from cm6.train import memory, narrowing
-from cm6.train.device import Hardware
 from tests.harness import DEVICES, Run
 
 X = torch.randn(1, 3, 7, generator=torch.Generator().manual_seed(0)).repeat(18, 1, 1)  # The order can't matter.

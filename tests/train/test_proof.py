@@ -11,8 +11,8 @@ import pytest
 from benchmarks.job import CHECKOUT, wait_for
 from cm6.data import gate
 from cm6.errors import RunFailure, UserError
-from cm6.train import prefetch
-from cm6.train.training import Training
+from cm6.feed import prefetch
+from cm6.run.trainer import Trainer
 from tests.api.conftest import TASKS
 from tests.api.tasks import some_arrays
 from tests.harness import Run, contents
@@ -68,13 +68,13 @@ def test_a_resume_under_another_variable_is_right_or_refused(new_run, variable):
 
 def before_step(monkeypatch, actions):
     """Between two steps, and with nothing gathered ahead."""
-    advance = Training.advance
+    advance = Trainer.advance
 
-    def planted(training, *arguments, **options):
-        actions.pop(training.step + 1, lambda: None)()
-        advance(training, *arguments, **options)
+    def planted(trainer, *arguments, **options):
+        actions.pop(trainer.step + 1, lambda: None)()
+        advance(trainer, *arguments, **options)
 
-    monkeypatch.setattr(Training, "advance", planted)
+    monkeypatch.setattr(Trainer, "advance", planted)
     monkeypatch.setattr(prefetch, "_JOBS_AHEAD", 0)
     monkeypatch.setattr(prefetch, "_JOB_STEPS", 1)
 

@@ -13,10 +13,10 @@ from benchmarks.job import CHECKOUT
 from cm6 import Run as Opened
 from cm6 import prepare_arrays
 from cm6.errors import RunFailure, UserError
-from cm6.store.checkpoint import note_of
-from cm6.train.hidden_state import is_users
-from cm6.train.optimizer import Update
-from cm6.train.start import Seam
+from cm6.run.resume_check import ResumeCheck
+from cm6.step.optimizers import Update
+from cm6.store.proof import note_of
+from cm6.users_code import is_users
 from cm6.verify.chain import verify
 from tests.api.tasks import some_arrays
 from tests.harness import DEVICES, STEPS, Run, contents, flip_bit
@@ -214,7 +214,7 @@ def test_verify_replays_across_each_seam_and_finds_one_that_was_let_through(new_
     assert f"13 of {STEPS} steps were recomputed" in report.splitlines()[-1]
     with monkeypatch.context() as patch:
         patch.setattr(Update, "restore", lambda *_: None)
-        patch.setattr(Seam, "_difference", lambda *_: None)
+        patch.setattr(ResumeCheck, "_difference", lambda *_: None)
         assert broken.train().report["exact"]
     assert cm6("verify", broken.path, "--json", status=1)["first_broken"] == "replay"
 

@@ -11,11 +11,14 @@ from torch import nn
 import cm6 as api
 from benchmarks.job import CHECKOUT, wait_for
 from benchmarks.warm import WarmJob
+from cm6.checks import memory
 from cm6.errors import UserError
-from cm6.store.checkpoint import file_beside, read_checkpoint, snapshot, write_checkpoint
+from cm6.run import context
+from cm6.step import train_step as learner
+from cm6.store.checkpoint import file_beside, read_checkpoint, write_checkpoint
+from cm6.store.nested import snapshot
 from cm6.store.tensor_files import safetensors_pieces
-from cm6.train import learner, memory, setup
-from cm6.train.check import check
+from cm6.train.dry_run import check
 from cm6.verify import retraining
 from tests.harness import DEVICES, Run, flip_bit, two_nodes
 
@@ -221,7 +224,7 @@ def test_check_counts_the_memory_before_any_weight_is_made(mixed, shard, monkeyp
     assert [needs[part] / size for part in ("weights", "gradients", "optimizer", "checkpoint_copy")] == [1, 1, 2, 3]
 
     monkeypatch.setattr(memory, "capacity", lambda kind: 1000)
-    monkeypatch.setattr(setup, "build_task", None)
+    monkeypatch.setattr(context, "build_task", None)
     with pytest.raises(UserError, match="Set train.shard=true" if shard == "false" else "more GPUs or nodes"):
         check(run.request(), None, as_json=False)
     with pytest.raises(UserError, match=r"Halve train\.micro_batch"):

@@ -14,9 +14,9 @@ from benchmarks.warm import WarmJob
 from cm6 import prepare_arrays
 from cm6.config.loading import read_request
 from cm6.errors import RunFailure, UserError
-from cm6.train.check import check
-from cm6.train.launch import launch
-from cm6.train.learner import Learner
+from cm6.run.launch import launch
+from cm6.step.train_step import Learner
+from cm6.train.dry_run import check
 from tests.api.tasks import some_arrays
 from tests.harness import DEVICES, STEPS, Run, contents, flip_bit
 

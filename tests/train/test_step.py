@@ -10,19 +10,19 @@ from torch.nn import functional
 
 from cm6.data.gather import gather
 from cm6.data.plan import EMPTY
-from cm6.train.prefetch import Feeder
-from cm6.train.randomness import drawing_from, seeded_state
-from cm6.train.setup import set_up
-from cm6.train.tasks import build_task
-from cm6.train.team import join_team
-from cm6.train.training import Training
+from cm6.distributed.world import join_world
+from cm6.feed.prefetch import Feeder
+from cm6.hardware.randomness import drawing_from, seeded_state
+from cm6.model.building import build_task
+from cm6.run.context import build_context
+from cm6.run.trainer import Trainer
 from tests.harness import DEVICES, ENTRIES, STEPS, logits
 
 
 @contextmanager
-def training_of(config):
-    with join_team(timedelta(minutes=1)) as team:
-        yield Training(set_up(config, team), {})
+def trainer_of(config):
+    with join_world(timedelta(minutes=1)) as world:
+        yield Trainer(build_context(config, world), {})
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -31,15 +31,15 @@ def training_of(config):
 def test_a_short_last_step_with_an_empty_lane_has_the_gradient_of_one_batch(run, device, kind, micro_batch):
     settings = f"model.kind={kind} train.lanes=4 train.micro_batch={micro_batch} run.device={device}".split()
     config = run.load(*settings, "model.dropout=0", "train.clip_norm=", "train.optimizer=muon", "train.precision=fp32")
-    with training_of(config) as training:
-        setup, learner = training.setup, training.learner
-        last = setup.plan.steps
-        with Feeder(setup.curriculum, setup.plan, learner.lanes, "blank", setup.loader).batches(last) as batches:
+    with trainer_of(config) as trainer:
+        context, learner = trainer.context, trainer.learner
+        last = context.plan.steps
+        with Feeder(context.curriculum, context.plan, learner.lanes, "blank", context.loader).batches(last) as batches:
             learner.step(next(batches), lr_scale=0)
 
-    rows = gather(setup.curriculum, np.arange(setup.plan.cursor(last - 1), ENTRIES)).rows
-    assert (setup.plan.entries(last) == EMPTY).all(axis=1).any()
-    plain = build_task(config.model, setup.curriculum.manifest.rows, config.train.seed)
+    rows = gather(context.curriculum, np.arange(context.plan.cursor(last - 1), ENTRIES)).rows
+    assert (context.plan.entries(last) == EMPTY).all(axis=1).any()
+    plain = build_task(config.model, context.curriculum.manifest.rows, config.train.seed)
     x, y = (torch.tensor(slots.astype(int)) for slots in rows.values())
     functional.cross_entropy(logits(plain, x).flatten(0, 1), y.flatten()).backward()
     for ours, expected in zip(learner.task.parameters(), plain.parameters(), strict=True):
@@ -61,8 +61,8 @@ def test_each_lane_has_its_own_streams_and_they_carry_on():
 
 
 def test_validation_equals_scoring_one_state_at_a_time(reference):
-    with training_of(reference.load()) as training:
-        curriculum, model = training.setup.curriculum, training.learner.task.eval()
+    with trainer_of(reference.load()) as trainer:
+        curriculum, model = trainer.context.curriculum, trainer.learner.task.eval()
     model.load_state_dict(reference.newest()["model"])
     losses, hits = [], []
     for x, y in zip(curriculum.val_x.tolist(), curriculum.val_y.tolist(), strict=True):
@@ -84,11 +84,11 @@ def test_every_weight_learns_and_the_loss_falls(run, optimizer):
 
 def test_clipping_bounds_the_gradient_and_the_norm_is_reported_before_it(run):
     with (
-        training_of(run.load("train.clip_norm=0.01", "train.optimizer=muon")) as training,
-        training.batches() as batches,
+        trainer_of(run.load("train.clip_norm=0.01", "train.optimizer=muon")) as trainer,
+        trainer.batches() as batches,
     ):
-        norm = training.learner.step(next(batches), lr_scale=0).gradient_norm
-    clipped = torch.cat([weight.grad.flatten() for weight in training.learner.task.parameters()]).norm()
+        norm = trainer.learner.step(next(batches), lr_scale=0).gradient_norm
+    clipped = torch.cat([weight.grad.flatten() for weight in trainer.learner.task.parameters()]).norm()
     assert norm > 0.1
     assert clipped.item() == pytest.approx(0.01, rel=1e-3)
 
@@ -111,7 +111,7 @@ def test_compiling_gives_one_graph_for_the_model_and_one_for_the_update_which_se
 
 def test_a_workspace_for_cublas_in_the_environment_cannot_change_a_result(run, monkeypatch):
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":16:8")
-    with training_of(run.load()):
+    with trainer_of(run.load()):
         assert "CUBLAS_WORKSPACE_CONFIG" not in os.environ
 
 
@@ -121,13 +121,13 @@ def test_a_step_never_waits_for_the_gpu(run):
 
 
 def assert_never_waits(config):
-    with training_of(config) as training, training.batches() as batches:
+    with trainer_of(config) as trainer, trainer.batches() as batches:
         for _ in range(3):  # At first, cm6 looks for hidden state.
-            training.advance(next(batches))
+            trainer.advance(next(batches))
         torch.cuda.set_sync_debug_mode("error")
         try:
-            training.advance(next(batches))
+            trainer.advance(next(batches))
             with pytest.raises(RuntimeError, match="synchroniz"):
-                training.commit()
+                trainer.commit()
         finally:
             torch.cuda.set_sync_debug_mode("default")

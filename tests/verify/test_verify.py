@@ -11,8 +11,9 @@ import torch
 from cm6 import prepare_arrays
 from cm6.files import json_text, sha256_file
 from cm6.store.checkpoint import read_checkpoint, write_checkpoint
+from cm6.store.export import write_export
 from cm6.store.results import write_results
-from cm6.store.weights import load_weights, write_export
+from cm6.store.weights import load_weights
 from cm6.verify.chain import verify
 from tests.api.conftest import TASKS
 from tests.api.tasks import some_arrays

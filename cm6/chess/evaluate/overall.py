@@ -20,6 +20,7 @@ from cm6.chess.readers.tally import unread_lines
 from cm6.chess.recognition import trained_marks
 from cm6.data.curriculum import Curriculum
 from cm6.errors import UserError
+from cm6.model.trained import Trained
 from cm6.parallel import worker_processes
 from cm6.reading import Inputs, check_encoding
 from cm6.report.intervals import figure_text, score_table
@@ -28,7 +29,6 @@ from cm6.report.trace import ask_ancestors
 from cm6.store.folder import RunFolder, home_of
 from cm6.store.record import Record
 from cm6.tables import Cell, Table, printable
-from cm6.train.tasks import Trained
 from cm6.types import Array, Report
 
 _THEORY_STATES = 10_000  # of each kind

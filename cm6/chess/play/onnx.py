@@ -17,8 +17,8 @@ from cm6.chess.play.player import Situation
 from cm6.chess.play.policy import Mover
 from cm6.chess.readers.lines import target_of
 from cm6.errors import UserError
-from cm6.store.weights import Comparison, beside, write_export
-from cm6.train.tasks import Trained
+from cm6.model.trained import Trained
+from cm6.store.export import Comparison, beside, write_export
 from cm6.types import Report
 
 _OPENINGS = "e2e4", "d2d4", "g1f3"

@@ -13,9 +13,10 @@ from cm6.chess.context import CONTEXT_SLOTS
 from cm6.chess.play.player import Situation
 from cm6.chess.readers.lines import target_of
 from cm6.errors import UserError
+from cm6.model.trained import Trained
 from cm6.nn.model import Continuations, Model
-from cm6.train.tasks import Trained, in_users_code
 from cm6.types import Array
+from cm6.users_code import in_users_code
 
 _FORM = "a score for each position and move, or that and three logits for each position"
 

@@ -153,7 +153,7 @@ class _Engine:
         import torch
 
         from cm6.chess.play.policy import Policy
-        from cm6.train.tasks import Trained
+        from cm6.model.trained import Trained
 
         torch.set_num_threads(1)  # One position gains nothing from more, and the count would change the sums.
         Situation(chess.Board()).row()  # This loads the encoder, before a clock runs.

@@ -10,8 +10,8 @@ from cm6.chess.play.policy import Policy
 from cm6.chess.readers.encoder import decode_position, encode
 from cm6.chess.readers.lines import Line, Lines, move_of, target_of
 from cm6.data.opening import open_curriculum
+from cm6.model.trained import Trained
 from cm6.report.intervals import interval
-from cm6.train.tasks import Trained
 from tests.chess.evaluate import plain
 from tests.chess.readers.play import random_line, read_games, rows_of_pgn
 from tests.harness import DEVICES, SHARED_DATA, Run, needs_real_data

@@ -20,7 +20,7 @@ from cm6.chess.play.uci import serve
 from cm6.chess.prepare.build import prepare_chess
 from cm6.chess.prepare.recipe import Filters, Recipe
 from cm6.errors import UserError
-from cm6.train.tasks import Trained
+from cm6.model.trained import Trained
 from tests.chess.play.test_export import assert_picks_the_same_moves
 from tests.chess.readers.play import random_line, rows_of_pgn
 from tests.harness import Run

@@ -10,7 +10,7 @@ from cm6.config.settings import model_class
 from cm6.data.manifest import RowFormat
 from cm6.data.opening import open_curriculum
 from cm6.errors import UserError
-from cm6.train.tasks import build_task
+from cm6.model.building import build_task
 from tests.chess.readers.play import random_line, rows_of
 from tests.harness import DEVICES, logits
 

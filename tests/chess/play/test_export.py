@@ -9,7 +9,7 @@ from benchmarks.job import CHECKOUT
 from cm6.chess.evaluate.grading import questions
 from cm6.chess.play.policy import Policy
 from cm6.data.opening import open_curriculum
-from cm6.train.tasks import Trained
+from cm6.model.trained import Trained
 from tests.harness import flip_bit, run_example
 
 

@@ -11,7 +11,7 @@ from cm6.chess.evaluate.grading import questions
 from cm6.chess.play.uci import serve
 from cm6.chess.readers.encoder import decode_position
 from cm6.chess.readers.lines import move_of, target_of
-from cm6.train.tasks import Trained
+from cm6.model.trained import Trained
 from tests.chess.readers.play import random_line, rows_of_pgn
 
 MAIA = f"{CHECKOUT}/examples/maia.py:Maia"

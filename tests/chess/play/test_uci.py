@@ -11,7 +11,7 @@ from benchmarks.match import engine_command, play_match
 from cm6.chess.play.policy import Policy
 from cm6.chess.play.uci import serve
 from cm6.errors import UserError
-from cm6.train.tasks import Trained
+from cm6.model.trained import Trained
 from tests.chess.evaluate import plain
 from tests.chess.readers.play import random_line, rows_of, rows_of_pgn
 

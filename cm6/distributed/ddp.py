@@ -1,0 +1,92 @@
+"""Adds up the lanes' gradients on one process, or on several under DDP. Both follow the tree of `tree_sum.py`."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.futures import Future
+
+from cm6.distributed.tree_sum import joined, subtrees_by_rank, tree_sum
+from cm6.torch_private import add_each, copy_each, copy_into, sum_each
+
+
+class LaneSum:
+    """Keeps this process's partial sums. With other processes, it finishes the tree as DDP's communication hook."""
+
+    def __init__(
+        self, parameters: Sequence[nn.Parameter], lanes: int, group: dist.ProcessGroup | None, copy_lanes: bool = False
+    ) -> None:
+        """`copy_lanes` is for CUDA graphs, under which each lane's gradients overwrite those of the one before."""
+        self._parameters, self._lanes, self._group, self._copy_lanes = parameters, lanes, group, copy_lanes
+        self._index: dict[Tensor, int] = {parameter: index for index, parameter in enumerate(parameters)}
+        self._by_rank = subtrees_by_rank(lanes, group.size() if group else 1)
+        self._last = self._by_rank[group.rank() if group else 0][-1][-1]
+        self._sums: list[tuple[range, Sequence[Tensor]]] = []
+
+    def begin(self) -> None:
+        self._take_gradients()
+
+    def end_lane(self, lane: int) -> list[bool]:
+        """Follow its backward pass. Return which parameters that used. After the last, they have the step's sums."""
+        used = [parameter.grad is not None for parameter in self._parameters]
+        if unused := [parameter for parameter in self._parameters if parameter.grad is None]:
+            # As a backward pass, which tells DDP of them.
+            torch.autograd.backward(unused, [torch.zeros_like(parameter) for parameter in unused])
+        gradients, last = self._take_gradients(), lane == self._last
+        if last and self._group:
+            # DDP rearranges its buckets after a launch's first step, and the order of a CUDA reduction depends on the
+            # alignment of its input. Left there, the gradient's norm would depend on when the run resumed.
+            self._sums = [(range(self._lanes), copy_each(gradients))]
+        else:
+            needs_copies = self._copy_lanes or (self._lanes == 1 and _share_memory(gradients))
+            own = copy_each(gradients) if needs_copies else gradients
+            self._sums = joined([*self._sums, (range(lane, lane + 1), own)], self._lanes, sum_each)
+        if last:
+            for parameter, total in zip(self._parameters, self._sums.pop()[1], strict=True):
+                parameter.grad = total
+        return used
+
+    def reduce(self, bucket: dist.GradBucket) -> Future[Tensor]:
+        """The bucket holds the last lane's gradients. It closes the subtrees that it can, and meets the others."""
+        assert self._group
+        weights, flats = bucket.parameters(), [bucket.buffer()]
+        if self._sums:
+            parts = [(lanes, [total[self._index[weight]] for weight in weights]) for lanes, total in self._sums]
+            last = range(self._last, self._last + 1), _gradients_in(bucket.buffer(), weights)
+            for _, total in joined([*parts, last], self._lanes, _add_to_second)[:-1]:
+                flats.insert(-1, torch.empty_like(bucket.buffer()))
+                copy_into(_gradients_in(flats[-2], weights), total)
+        return tree_sum(flats, self._by_rank, self._group)
+
+    def _take_gradients(self) -> Sequence[Tensor]:
+        gradients = [gradient for parameter in self._parameters if (gradient := parameter.grad) is not None]
+        for parameter in self._parameters:
+            parameter.grad = None
+        return gradients
+
+
+def _share_memory(gradients: Sequence[Tensor]) -> bool:
+    """As those of a.view(...) + b.view(...) do. Scaling or clipping would then act on each twice."""
+    return len({gradient.untyped_storage().data_ptr() for gradient in gradients}) < len(gradients)
+
+
+def _add_to_second(first: list[Tensor], second: list[Tensor]) -> list[Tensor]:
+    add_each(second, first)
+    return second
+
+
+def _gradients_in(flat: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
+    """`bucket.gradients()` takes each for real and contiguous, where DDP lays a dense one out like its parameter."""
+    if weights[0].is_complex():
+        flat = torch.view_as_complex(flat.view(-1, 2))
+    parts = zip(flat.split([weight.numel() for weight in weights]), weights, strict=True)
+    return [
+        part.as_strided(weight.shape, weight.stride()) if _is_permuted(weight) else part.view(weight.shape)
+        for part, weight in parts
+    ]
+
+
+def _is_permuted(weight: Tensor) -> bool:
+    """Dense, but in another order, as when transposed or channels_last."""
+    return not weight.is_contiguous() and torch.empty_like(weight, device="meta").stride() == weight.stride()

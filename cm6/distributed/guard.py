@@ -1,0 +1,69 @@
+"""Refuses a collective inside a task, whose result would depend on the number of processes."""
+
+import re
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from cm6.errors import UserError
+
+_TALKING = re.compile(r"_?(all|barrier|broadcast|gather|monitored|recv|reduce|scatter|send)\w*")
+
+
+class _Task(threading.local):
+    is_running = False
+    allowed: dist.ProcessGroup | None = None
+
+
+_task = _Task()
+
+
+@contextmanager
+def refusing_collectives(but: dist.ProcessGroup | None = None) -> Iterator[None]:
+    """One inside a task would make its result depend on the number of processes. `but` is the gradient's group.
+
+    Every function of torch.distributed that talks to other processes ends in a method of ProcessGroup, however it was
+    imported, and the functional ones ask the group for its name. So it is those that are guarded.
+    """
+    _guard_the_methods()
+    before, _task.is_running, _task.allowed = (_task.is_running, _task.allowed), True, but
+    try:
+        yield
+    finally:
+        _task.is_running, _task.allowed = before
+
+
+@cache
+def _guard_the_methods() -> None:
+    for name in filter(_TALKING.fullmatch, dir(dist.ProcessGroup)):
+        setattr(dist.ProcessGroup, name, _guarded(getattr(dist.ProcessGroup, name)))
+    dist.ProcessGroup.group_name = property(_guarded(vars(dist.ProcessGroup)["group_name"].fget))  # type: ignore[method-assign, assignment]
+
+
+def _guarded(method: Callable[..., Any]) -> Callable[..., Any]:
+    def guarded(group: dist.ProcessGroup, *arguments: Any, **keywords: Any) -> Any:
+        if _task.is_running and group is not _task.allowed:
+            raise UserError(
+                f"The task calls torch.distributed's {_called()}, so its result would depend on the number of "
+                "processes. Leave it out: cm6 adds up the gradient, and train.micro_batch sets the rows that meet."
+            )
+        return method(group, *arguments, **keywords)
+
+    return guarded
+
+
+def _called() -> str:
+    """The function by which the task's code entered torch.distributed."""
+    home, names = Path(dist.__file__).parent, ["ProcessGroup"]
+    for frame in reversed(traceback.extract_stack()[:-2]):
+        if not Path(frame.filename).is_relative_to(home.parent):
+            break
+        if Path(frame.filename).is_relative_to(home) and frame.name != "wrapper":
+            names.append(frame.name)
+    return names[-1]

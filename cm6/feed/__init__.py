@@ -1,0 +1,1 @@
+"""From the entries of the schedule to the batches that a task gets."""

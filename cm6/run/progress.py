@@ -1,0 +1,107 @@
+"""What a launch prints: its first lines, and the progress line."""
+
+import math
+import os
+import sys
+import time
+from collections.abc import Mapping
+
+import torch
+from tqdm import tqdm
+
+from cm6.hardware.flags import shortened_fp32
+from cm6.run.stopping import local_time
+from cm6.run.trainer import Trainer
+from cm6.tables import measure_text, rate_text
+from cm6.upgrades import why_inexact
+
+_TYPES = {torch.float64: "fp64", torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
+_SECONDS_BETWEEN_LOG_LINES = 20
+
+
+def introduction(trainer: Trainer, validate_every: int) -> str:
+    context, plan = trainer.context, trainer.context.plan
+    parameters = sum(weight.numel() for weight in trainer.learner.task.parameters())
+    lines = [
+        f"Training {trainer.identity['model']['kind']} with {parameters:,} parameters on {context.hardware.name}, "
+        f"{plan.settings.lanes} lanes of {plan.settings.micro_batch:,} rows on {context.world.size} process(es), "
+        f"{plan.steps:,} steps of {trainer.learner.update}, in {_precision(trainer)}."
+    ]
+    if left_out := plan.schedule_entries - plan.cursor(plan.steps):
+        cause = "train.max_steps" if plan.steps == plan.settings.max_steps else "train.tail: drop"
+        lines.append(f"The last {left_out:,} of {plan.schedule_entries:,} entries are left out ({cause}).")
+    if (wanted := plan.settings.max_steps or 0) > plan.steps:
+        passes = math.ceil((context.curriculum.manifest.passes or 1) * wanted * plan.step_size / plan.schedule_entries)
+        lines.append(
+            f"WARNING: train.max_steps is {wanted:,}, but the schedule ends after step {plan.steps:,}. "
+            f"That many steps take {passes:,} passes, as with passes={passes} or --passes {passes}."
+        )
+    if (patience := context.settings.patience) and (patience + 1) * validate_every >= plan.steps:
+        lines.append(
+            f"WARNING: train.patience can't end this run early. Lower run.validate_every, now {validate_every:,}."
+        )
+    if trainer.committed_step:
+        lines.append(f"Resuming after step {trainer.committed_step:,}, at cursor {trainer.ledger.cursor:,}.")
+    if trainer.deadline is not None:
+        lines.append(f"The deadline is {local_time(trainer.deadline)}.")
+    if trainer.inexact:
+        lines.append(f"WARNING: this run is not exact: {why_inexact(trainer.inexact)}.")
+    return "\n".join(lines)
+
+
+def _precision(trainer: Trainer) -> str:
+    """Without autocast, the weights' own types decide."""
+    if trainer.context.hardware.bf16:
+        return "bf16"
+    types = dict.fromkeys(weight.dtype for weight in trainer.learner.update.parameters)
+    shortened = shortened_fp32(trainer.learner.task, trainer.learner.device) if torch.float32 in types else {}
+    names = " and ".join(_TYPES.get(dtype, str(dtype).removeprefix("torch.")) for dtype in types)
+    return names + "".join(f", with {short} for {' and '.join(kinds)}" for short, kinds in shortened.items())
+
+
+class Progress:
+    """The progress line. In a terminal it rewrites itself, and in a log file it appears now and then."""
+
+    def __init__(self, step: int, cursor: int, steps: int) -> None:
+        self._steps = steps
+        self._start, self._is_first = (time.monotonic(), step, cursor), True
+        self._last_line = -float("inf")
+        self._line_is_open = False
+
+    def show(self, step: int, cursor: int, means: Mapping[str, float]) -> None:
+        now = time.monotonic()
+        started, first_step, first_cursor = self._start
+        left = tqdm.format_interval((now - started) / (step - first_step) * (self._steps - step))
+        line = (
+            f"step {step:,}/{self._steps:,} ({step / self._steps:.0%})  {means_text(means)}  "
+            f"{rate_text((cursor - first_cursor) / (now - started))} rows/s  ETA {left}"
+        )
+        if self._is_first:  # Its steps may have waited minutes for the compiler, so later lines leave them out.
+            self._start, self._is_first = (now, step, cursor), False
+        if sys.stdout.isatty():
+            _write(f"\r{line}\x1b[K")
+            self._line_is_open = True
+        elif now - self._last_line >= _SECONDS_BETWEEN_LOG_LINES or step == self._steps:
+            _write(line + "\n")
+            self._last_line = now
+
+    def say(self, message: str) -> None:
+        self.end_line()
+        _write(message + "\n")
+
+    def end_line(self) -> None:
+        if self._line_is_open:
+            _write("\n")
+            self._line_is_open = False
+
+
+def means_text(means: Mapping[str, float]) -> str:
+    return "  ".join(f"{name} {measure_text(name, mean)}" for name, mean in means.items())
+
+
+def _write(text: str) -> None:
+    """A closed terminal or pipe must not cost the run its last save. Later output, and the final flush, go nowhere."""
+    try:
+        print(text, end="", flush=True)
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

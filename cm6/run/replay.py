@@ -1,0 +1,145 @@
+"""A stored run, built again in this process to take its steps once more, and `cm6 replay`. Nothing is written."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from cm6.config.loading import load_config
+from cm6.data.items import Datasets
+from cm6.distributed.world import join_world
+from cm6.errors import UserError
+from cm6.files import read_json
+from cm6.model.importing import kind_of, permitted_task
+from cm6.run.context import build_context
+from cm6.run.trainer import Trainer
+from cm6.store.checkpoint import Checkpoint, read_checkpoint
+from cm6.store.divergence import first_differing_step, first_differing_value
+from cm6.store.folder import RunFolder
+from cm6.store.identity import check_identity, describe, differences, with_parent
+from cm6.store.losses import Exposures, read_losses
+from cm6.task import Task
+from cm6.upgrades import corrections_text, recounted_measures, without_measures
+
+_STRETCH = 20  # steps that are committed together
+
+
+@dataclass(frozen=True)
+class Divergence:
+    step: int | None  # the first whose losses or gradient differ
+    value: str | None  # the first of the checkpoint that does
+
+    def __str__(self) -> str:
+        found = [f"step {self.step:,} gives another loss or gradient"] if self.step else []
+        return ", and ".join(found + ([f"{self.value} comes out otherwise"] if self.value else []))
+
+
+@dataclass(frozen=True)
+class Replay:
+    folder: RunFolder
+    trainer: Trainer
+
+    def run_to(self, step: int) -> int | None:
+        """Return the first step that gives other losses than those on file, if one does."""
+        trainer, wrong = self.trainer, list[int]()
+        with trainer.batches() as batches:
+            for number in tqdm(range(trainer.step + 1, step + 1), "replay", unit=" steps", disable=None, delay=5):
+                trainer.advance(next(batches))
+                if (number % _STRETCH == 0 or number == step) and (exposures := trainer.commit()):
+                    wrong += self._unlike_the_file(exposures)[:1]
+        return wrong[0] // trainer.context.plan.step_size + 1 if wrong else None
+
+    def _unlike_the_file(self, exposures: Exposures) -> list[int]:
+        entries = exposures.start + np.arange(len(exposures.ids))
+        pairs = zip(read_losses(self.folder, entries).recorded(), exposures.rows.recorded(), strict=False)
+        return entries[np.any([(stored != again) & ~np.isnan(stored) for stored, again in pairs], axis=0)].tolist()
+
+    def divergence_from(self, kept: Checkpoint) -> Divergence | None:
+        """Go on to its step, and compare all that training decides."""
+        trainer, validations = self.trainer, kept["metrics"]["validations"]
+        trainer.take_traits(**kept["traits"])
+        on_file, again = self.run_to(kept["step"]), trainer.checkpoint()
+        again = again or kept | trainer.learner.snapshot()  # All but the leader have only their shards to compare.
+        found = first_differing_step(kept, again) or on_file, first_differing_value(kept, again)
+        step, value = next(filter(any, trainer.context.world.gather(found)), found)
+        if not (step or value) and kept["step"] in validations:
+            both, recounted = (trainer.validate(), validations[kept["step"]]), recounted_measures(kept)
+            now, then = (without_measures(scores, recounted) for scores in both)
+            value = f"the validation of step {kept['step']:,}" if now != then else None
+        return Divergence(step, value) if step or value else None
+
+
+@contextmanager
+def open_replay(
+    folder: RunFolder,
+    data: Path | Datasets | None,
+    task: type[Task] | str | None,
+    trust_code: bool,
+    device: str | None = None,
+    on_all_processes: bool = False,
+) -> Iterator[Replay]:
+    """At step 0, as the seed makes it. `device` takes the place of the run's own `run.device`.
+
+    With `in_a_team`, the processes of a torchrun share a sharded run.
+    """
+    identity, named = read_json(folder.identity), load_config(folder.config).model.kind
+    chosen = permitted_task(named, task, trust_code)
+    path, datasets = (None, data) if isinstance(data, Datasets) else (data, None)
+    given = {"run.data": path, "run.device": device, "model.kind": kind_of(task) if isinstance(task, type) else task}
+    own = {"run.stage_dir": None, "train.without": folder.without if identity["train"].get("without") else None}
+    config = load_config(folder.config, values=own | {key: value for key, value in given.items() if value})
+    alone = not (on_all_processes and config.train.shard)
+    with join_world(timedelta(minutes=config.run.timeout_minutes), alone) as world:
+        context = build_context(config, world, chosen, datasets)
+        check_identity(identity, with_parent(context.identity, identity["train"]["init_from"]), folder)
+        yield Replay(folder, Trainer(context, identity))
+
+
+def replay(
+    run: Path, first: int | None, last: int | None, data: Path | None, task: str | None, trust_code: bool
+) -> dict[str, Any]:
+    """By default, from the last checkpoint but one to the last."""
+    folder = RunFolder(run)
+    folder.read_status()
+    kept = folder.checkpoint_steps()
+    last = max(kept, default=0) if last is None else last
+    first = max((step for step in kept if step < last), default=last) if first is None else first
+    if first not in kept or last not in kept or first >= last:
+        raise UserError(
+            f"A replay needs two kept checkpoints, the earlier one first. {run} has steps {kept}; "
+            "run.keep_last and run.keep_every decide which are kept."
+        )
+    start, end = read_checkpoint(folder.checkpoint(first)), read_checkpoint(folder.checkpoint(last))
+    with open_replay(folder, data, task, trust_code, on_all_processes=True) as again:
+        check_identity(start["identity"], again.trainer.identity, folder)
+        again.trainer.restore(start)
+        found = again.divergence_from(end)
+        return {
+            "status": "FAIL" if found else "PASS",
+            "rank": again.trainer.context.world.rank,
+            "from_step": first,
+            "to_step": last,
+            "step": found and found.step,
+            "tensor": found and found.value,
+            "environment_changes": differences(end["environment"], again.trainer.context.hardware.environment()),
+            "corrections": again.trainer.corrections(start["environment"]["cm6"]),
+        }
+
+
+def render_replay(report: dict[str, Any]) -> str:
+    if report["rank"]:
+        return ""
+    interval = f"steps {report['from_step'] + 1:,} to {report['to_step']:,}"
+    if report["status"] == "PASS":
+        return f"PASS: {interval} give the same weights, optimizer state, random state and ledger again."
+    notes = (
+        corrections_text(report["corrections"]) if report["corrections"] else "",
+        describe(report["environment_changes"], "in the run", "here"),
+    )
+    found = Divergence(report["step"], report["tensor"])
+    return f"FAIL: {interval} give other bytes: {found}." + "".join(f" Note that {note}." for note in notes if note)

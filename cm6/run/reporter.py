@@ -1,0 +1,119 @@
+"""Watches a run without changing it: reports, validations and probes. Every process calls it; the leader's writes."""
+
+import math
+
+from cm6.checks.flops import peak_flops
+from cm6.config.settings import RunSettings, is_due
+from cm6.data.curriculum import focus_windows
+from cm6.data.gather import Chains
+from cm6.errors import RunFailure, UserError
+from cm6.run.progress import Progress, introduction, means_text
+from cm6.run.speed import Speedometer
+from cm6.run.trainer import Trainer
+from cm6.store.dashboard import Dashboard, Scalars, layout, ledger_scalars, score_scalars, slice_scalars
+from cm6.store.folder import RunFolder
+from cm6.store.losses import fit_losses, mean_over_steps, write_losses
+from cm6.task import overrides
+
+
+class Reporter:
+    def __init__(self, trainer: Trainer, folder: RunFolder, settings: RunSettings) -> None:
+        self._trainer, self._folder, self._settings = trainer, folder, settings
+        context = trainer.context
+        self.speedometer = Speedometer(peak_flops(context.hardware, context.world), context.row_flops)
+        self.progress = Progress(trainer.step, trainer.ledger.cursor, context.plan.steps)
+        self._dashboard: Dashboard | None = None  # only the leader has one
+        self._untold: Scalars = {}
+        self._in_focus = context.curriculum.in_focus()
+        windows = focus_windows(context.curriculum).items()
+        self._windows = {showing: steps for showing, at in windows if (steps := context.plan.steps_of(at))}
+        self._probe_steps = {0, *(step for steps in self._windows.values() for step in (steps[0] - 1, steps[-1]))}
+
+    def start(self, config: str) -> None:
+        trainer, context, step = self._trainer, self._trainer.context, self._trainer.committed_step
+        if context.world.leader:
+            if not fit_losses(self._folder, trainer.ledger.cursor, context.traits.weighted):
+                trainer.proof.losses = Chains.begun(step, 1)
+            resumed = self._folder.checkpoint(step).exists()
+            charts = layout(context.curriculum, context.traits.measures, mfu=bool(self.speedometer.peak_rows))
+            texts = {"config": config}
+            windows = (f"showing {n}: steps {steps[0]:,} to {steps[-1]:,}\n" for n, steps in self._windows.items())
+            if focus := context.curriculum.leaves()[0][1].focus:
+                texts[f"{focus}_windows"] = "".join(windows) or f"no {focus}"
+            self._dashboard = Dashboard(self._folder.tensorboard, step + 1 if resumed else 0, charts, texts)
+            self.progress.say(introduction(trainer, self._settings.validate_every or 0))
+        if trainer.step == 0:
+            self._probe()
+            self.tell()
+
+    def after_step(self) -> None:
+        step, settings = self._trainer.step, self._settings
+        if is_due(step, settings.log_every):
+            self.report()
+        if is_due(step, settings.validate_every):
+            self._validate()
+        if is_due(step, settings.probe_every) or step in self._probe_steps:
+            self._probe()
+
+    def after_last_step(self) -> None:
+        self._probe()
+        self._validate()
+
+    def report(self) -> None:
+        """Commit the steps since the last report, and write down what they showed."""
+        trainer, context = self._trainer, self._trainer.context
+        before = trainer.committed_step
+        exposures = trainer.commit()
+        try:
+            trainer.admit_corrections()  # A parameter may be left unused only now.
+        except UserError as error:
+            raise RunFailure(f"The run can't go on: {error}.") from error
+        if exposures is None or self._dashboard is None:
+            return
+        write_losses(self._folder, exposures)
+        means = {name: mean_over_steps(row[before:]) for name, row in trainer.history.items()}
+        means = {name: mean for name, mean in means.items() if not math.isnan(mean)}
+        scalars = {f"train/{name}": mean for name, mean in means.items()}
+        for name, rate in trainer.learner.update.rates.items():
+            prefix = "" if name in ("adamw", "optimizer0") else f"{name}_"
+            scalars[f"train/{prefix}learning_rate"] = float(rate)
+        scalars |= ledger_scalars(trainer.ledger)
+        scalars |= slice_scalars(exposures, context.curriculum, self._in_focus)
+        self.add(scalars | self.speedometer.scalars(len(exposures.ids)))
+        del means["gradient_norm"]
+        self.progress.show(trainer.step, trainer.ledger.cursor, means)
+
+    def add(self, scalars: Scalars) -> None:
+        self._untold |= scalars
+        self.chart(scalars)
+
+    def tell(self) -> None:
+        """Give the task all that this step has added, in one call."""
+        trainer, scalars, self._untold = self._trainer, self._untold, {}
+        if scalars and self._dashboard and overrides(trainer.learner.task, "report"):
+            self.progress.end_line()
+            trainer.validator.tell(trainer.step, scalars)
+
+    def chart(self, scalars: Scalars) -> None:
+        if self._dashboard:
+            self._folder.guard()
+            self._dashboard.add(self._trainer.step, scalars)
+
+    def close(self) -> None:
+        self.progress.end_line()
+
+    def _validate(self) -> None:
+        trainer = self._trainer
+        if trainer.step not in trainer.validations:
+            self.report()
+            scores = trainer.validate()
+            self.add(score_scalars("validation", scores))
+            if scores and self._dashboard:
+                means = {name: mean for name, mean in scores["all"].items() if name != "states"}
+                self.progress.say(f"step {trainer.step:,}  validation {means_text(means)}")
+
+    def _probe(self) -> None:
+        trainer = self._trainer
+        if self._settings.probe_every and trainer.step not in trainer.probes:
+            self.report()
+            self.add(score_scalars("probe", trainer.probe()))

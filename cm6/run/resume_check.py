@@ -1,0 +1,91 @@
+"""Checks that a resumed run takes the same next step as the launch that saved it.
+
+No search for hidden state could be complete, so the step itself is compared. The process that saves a checkpoint notes
+hashes of what the next step gives, and the process that resumes must get the same. That covers the restore, hidden
+state, changed code and changed libraries at once, at the trained weights.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from cm6.checks.circumstances import known_differences
+from cm6.checks.hidden_state import Fingerprints, changed_constants
+from cm6.errors import UserError
+from cm6.run.trainer import Trainer
+from cm6.store.nested import quick_hash
+from cm6.store.proof import Note
+from cm6.types import Array
+
+
+def hashes_of_step(trainer: Trainer) -> Note:
+    """Of the step that has just been taken. Only the leader has it. It is the same on any number of processes."""
+    learner, world, outcome = trainer.learner, trainer.context.world, trainer.last_outcome
+    values = np.split(outcome.values.cpu().numpy(), outcome.fed.given.sum(1).cumsum()[:-1], 1)
+    own = zip(outcome.fed.digests, values, map(quick_hash, learner.random_states), strict=True)
+    digests, losses, random_states = map(list, zip(*world.by_lane(list(own)), strict=True))
+    state = learner.comparable_state()
+    if not world.leader:
+        return {}
+    parts = {
+        "batches": digests,
+        "losses": np.concatenate(losses, 1).tobytes(),
+        "random states": random_states,
+        "weights or buffers": [state["model"], state["buffers"]],
+        "optimizer states": [state["optimizer"], state["schedulers"]],
+    }
+    return {name: quick_hash(part) for name, part in parts.items()}
+
+
+def step_ahead(trainer: Trainer) -> Note:
+    """For a pause. The step is never committed, and the training is of no use afterwards."""
+    with trainer.batches() as batches:
+        trainer.last_outcome = trainer.learner.step(next(batches), trainer.lr_scale(trainer.step + 1))
+    return hashes_of_step(trainer)
+
+
+@dataclass(frozen=True)
+class ResumeCheck:
+    """What the earlier launch has left to compare with."""
+
+    step: int  # of the checkpoint
+    source: str  # what a message calls that
+    note: Note | None
+    recorded_losses: Array  # of the next step. NaN where the record has none
+    missing: Fingerprints  # the values that the run had come to hold, and that the restore hasn't brought back
+    environment: dict[str, str]
+    circumstances: dict[str, str] | None
+
+    def cross(self, trainer: Trainer) -> None:
+        """Follow the launch's first step. Refuse, or mark the run as inexact, or enter the seam in its proof."""
+        world, here = trainer.context.world, trainer.context.hardware.environment()
+        note, losses = hashes_of_step(trainer), trainer.last_losses()
+        cause = world.from_leader(lambda: self._difference(trainer, note, losses))
+
+        def judge() -> None:
+            trainer.admit_corrections()
+            if cause and not (trainer.context.allow_inexact or "cm6" in trainer.inexact):
+                raise UserError(
+                    f"{cause}, so the result would not be exact. "
+                    f"{known_differences(self.environment, self.circumstances, here, trainer.circumstances)}. "
+                    "Go back to how the run was, or set run.allow_inexact=true"
+                )
+
+        try:
+            world.together(judge)
+        except UserError as error:
+            raise type(error)(f"Can't resume from {self.source}: {error}.") from error
+        if cause:
+            trainer.inexact = sorted({*trainer.inexact, "arithmetic"})
+        trainer.proof.seams = (*trainer.proof.seams, (self.step, self.note is not None))
+
+    def _difference(self, trainer: Trainer, note: Note, losses: Array) -> str | None:
+        now, known = trainer.fingerprints(), ~np.isnan(self.recorded_losses)
+        if lost := [name for name, value in self.missing.items() if now.get(name) != value]:
+            return f"the task had come to hold its {lost[0]}, which no checkpoint has"
+        if changed := changed_constants(trainer.proof.constants, trainer.constants):
+            return f"{changed[0]} is not what it was"
+        parts = [name for name in note if self.note and note[name] != self.note.get(name, note[name])]
+        if not self.note and not np.array_equal(losses[known], self.recorded_losses[known]):
+            parts = ["losses"]
+        return f"step {self.step + 1:,} gives other {parts[0]} than it did" if parts else None

@@ -1,0 +1,89 @@
+"""The settings that a launch takes from its run, or from the parent of a fine-tune."""
+
+import sys
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from cm6 import builtin
+from cm6.config.loading import PATHS, Request, load_config
+from cm6.config.settings import Config, RunSettings, Shape, flattened
+from cm6.errors import UserError
+from cm6.files import read_json
+from cm6.store.checkpoint import read_checkpoint
+from cm6.store.checkpoint_folder import was_resumed_from
+from cm6.store.folder import RunFolder
+from cm6.store.identity import describe, differences, identified_model
+from cm6.store.weights import load_parent
+
+_OF_ONE_LAUNCH = *PATHS, "run.allow_inexact", "run.stop_after_step"
+
+
+def settle_settings(request: Request, named: Path | None) -> Config:
+    """The config of a launch. A run that has begun keeps each of its settings that the user doesn't give."""
+    asked = request.config()
+    if folder := RunFolder(asked.run.dir) if asked.run.dir else None:
+        folder.require_own()
+    if named and not (folder and was_resumed_from(folder, named)):
+        identity = read_checkpoint(named)["identity"]
+    elif folder and folder.is_run():
+        identity = read_json(folder.identity)
+    else:
+        if unused := request.unused(asked):
+            print(f"cm6: note: this model.kind doesn't take {', '.join(unused)}.", file=sys.stderr)
+        return request.config(_parents_shape(request, asked)).with_absolute_paths()
+    kind, latest = identity["model"]["kind"], _latest_config(asked.run)
+    identified = flattened({name: identity.get(name, {}) for name in Config.model_fields})
+    stored = (latest.flat() if latest else {}) | identified
+    if "model.kind" in request.given or kind not in builtin.TASKS:  # No folder may name code to run.
+        if (asked_kind := identified_model(asked.model)["kind"]) != kind:
+            raise UserError(
+                f"{named or asked.run.dir} is another run: the identity differs. model.kind is {kind} in the run and "
+                f"{asked_kind} now. Name the run's task, or choose another --run-dir."
+            )
+        del stored["model.kind"]
+    own = (
+        {"train.without": folder.without} if folder and folder.without.exists() and stored.get("train.without") else {}
+    )
+    config = request.config({key: value for key, value in stored.items() if key not in _OF_ONE_LAUNCH} | own)
+    if kept := differences(config.flat(), request.config({"model.kind": config.model.kind} | own).flat()):
+        note = describe(kept, "in the run", "by default")
+        print(f"cm6: note: the run keeps the settings that it has: {note}.", file=sys.stderr)
+    return (_sparing_what_is_kept(config, latest.run, folder) if latest and folder else config).with_absolute_paths()
+
+
+def _parents_shape(request: Request, asked: Config) -> dict[str, Any]:
+    """Of a built-in model that is to be fine-tuned, where it is another and the user gives none."""
+    if not (asked.train.init_from and isinstance(asked.model, Shape)):
+        return {}
+    parent = load_parent(asked.train.init_from).config.model
+    if parent.kind != asked.model.kind or not isinstance(parent, Shape):
+        return {}
+    other = {f"model.{key}": getattr(parent, key) for key in differences(parent.anatomy(), asked.model.anatomy())}
+    if shape := {key: value for key, value in other.items() if key not in request.given}:
+        taken = ", ".join(f"{key}={value}" for key, value in shape.items())
+        print(f"cm6: note: the run takes its parent's {taken}.", file=sys.stderr)
+    return shape
+
+
+def _sparing_what_is_kept(config: Config, before: RunSettings, folder: RunFolder) -> Config:
+    """What an earlier launch has kept for good joins `run.keep_steps`, whatever the new settings would keep."""
+    now = config.run
+    best = folder.best.resolve() if before.keep_best and not now.keep_best else None
+    stored = folder.checkpoint_steps()
+    kept = [step for step in stored if before.is_milestone(step) or folder.checkpoint(step).resolve() == best]
+    steps = sorted({*now.keep_steps, *(step for step in kept if step and not now.is_milestone(step))})
+    return config.model_copy(update={"run": now.model_copy(update={"keep_steps": tuple(steps)})})
+
+
+def patience(request: Request) -> timedelta:
+    """`run.timeout_minutes`, which the processes need before they can ask the leader for the run's settings."""
+    latest = _latest_config(request.config().run)
+    stored = {"run.timeout_minutes": latest.run.timeout_minutes} if latest else {}
+    return timedelta(minutes=request.config(stored).run.timeout_minutes)
+
+
+def _latest_config(asked: RunSettings) -> Config | None:
+    """A config.yaml with no identity beside it is no run's."""
+    folder = RunFolder(asked.dir or Path())
+    return load_config(folder.config) if asked.dir and folder.is_run() and folder.config.exists() else None

@@ -1,0 +1,170 @@
+"""A task's buffers as state of the step. Each lane starts from the step's, and then one result is agreed on.
+
+A normalization layer's statistics become the mean over the lanes that had rows, and any other buffer the first such
+lane's, as under DDP. A task may change a buffer in place or bind its name to another tensor, and other names may share
+the first tensor, so the result is put in place the way that the task did it.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from cm6.errors import UserError
+from cm6.store.nested import content_hash
+from cm6.torch_private import copy_into
+
+_STATISTICS = "running_mean", "running_var"
+
+
+@dataclass(frozen=True)
+class _Place:
+    module: nn.Module
+    key: str
+    name: str  # in the whole task
+    shape: torch.Size
+    dtype: torch.dtype
+
+    def tensor(self) -> Tensor:
+        found = getattr(self.module, self.key)
+        if found is None or found.shape != self.shape or found.dtype != self.dtype:
+            raise UserError(
+                f"The task changes the shape or type of its buffer {self.name} as it runs, which the processes "
+                "could not share. Make it in __init__ as it will be."
+            )
+        return found
+
+
+class _Kind:
+    """Buffers of one type that are treated alike. Their values travel as one flat tensor."""
+
+    def __init__(self, places: Sequence[_Place]) -> None:
+        self.places, self._sizes = places, [place.shape.numel() for place in places]
+
+    def tensors(self) -> list[Tensor]:
+        return [place.tensor() for place in self.places]
+
+    def read(self) -> Tensor:
+        return torch.cat([tensor.detach().flatten() for tensor in self.tensors()])
+
+    @torch.no_grad()
+    def write(self, flat: Tensor, tensors: Sequence[Tensor]) -> None:
+        """Bind the names to these tensors, and give them these values."""
+        for place, tensor in zip(self.places, tensors, strict=True):
+            if getattr(place.module, place.key) is not tensor:
+                setattr(place.module, place.key, tensor)
+        parts = zip(flat.split(self._sizes), self.places, strict=True)
+        copy_into(tensors, [part.view(place.shape) for part, place in parts])
+
+
+class Buffers:
+    """All that can change. A module with `constant_buffers = True` spares its tables the copying."""
+
+    def __init__(self, task: nn.Module) -> None:
+        self._task, by_kind = task, defaultdict(list)
+        for prefix, module in task.named_modules():
+            for key, tensor in module.named_buffers(recurse=False, remove_duplicate=False):
+                if can_be_written(tensor) and not getattr(module, "constant_buffers", False):
+                    place = _Place(module, key, f"{prefix}.{key}".lstrip("."), tensor.shape, tensor.dtype)
+                    averaged = key in _STATISTICS and tensor.is_floating_point()
+                    by_kind[averaged, tensor.dtype, tensor.device].append(place)
+        self.statistics = [_Kind(places) for (averaged, *_), places in by_kind.items() if averaged]
+        self.others = [_Kind(places) for (averaged, *_), places in by_kind.items() if not averaged]
+        self.kinds = self.statistics + self.others
+
+    def named(self) -> dict[str, Tensor]:
+        return {place.name: place.tensor() for kind in self.kinds for place in kind.places}
+
+    def beyond_state_dict(self) -> dict[str, Tensor]:
+        """Those that are not persistent."""
+        persistent = self._task.state_dict().keys()
+        return {name: tensor for name, tensor in self.named().items() if name not in persistent}
+
+    def restore(self, saved: Mapping[str, Tensor]) -> None:
+        """What load_state_dict leaves: those that aren't persistent, and those that shared a tensor only at first."""
+        for place in (place for kind in self.kinds for place in kind.places if place.name in saved):
+            if content_hash(saved[place.name]) != content_hash(now := place.tensor()):
+                setattr(place.module, place.key, saved[place.name].to(now.device, copy=True))
+
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        """Undo what the task does to them outside a step."""
+        before = [(kind.read(), kind.tensors()) for kind in self.kinds]
+        yield
+        for kind, (flat, tensors) in zip(self.kinds, before, strict=True):
+            kind.tensors()  # Refuses a change of shape.
+            kind.write(flat, tensors)
+
+
+def can_be_written(tensor: Tensor) -> bool:
+    """A lazy, a sparse or an expanded one can't."""
+    if is_lazy(tensor) or tensor.layout != torch.strided:
+        return False
+    return all(stride or size == 1 for stride, size in zip(tensor.stride(), tensor.shape, strict=True))
+
+
+class StepBuffers:
+    """What the lanes of one step make of the buffers."""
+
+    def __init__(
+        self, buffers: Buffers, with_rows: Sequence[int], own: range, places: list[int], group: dist.ProcessGroup | None
+    ) -> None:
+        """`places` are those of `Team.places`."""
+        self._with_rows, self._own, self._places, self._group = with_rows, own, places, group
+        self._before = {kind: (kind.read(), kind.tensors()) for kind in buffers.kinds}
+        self._statistics: dict[_Kind, list[Tensor]] = {kind: [] for kind in buffers.statistics}  # by own lane
+        self._firsts = {kind: self._before[kind][0] for kind in buffers.others}
+        self.rebound = [False for kind in buffers.kinds for _ in kind.places]  # by the first lane that had rows
+
+    def end_lane(self, lane: int) -> None:
+        for kind, by_lane in self._statistics.items():
+            by_lane.append(kind.read())
+        if self._with_rows and lane == self._with_rows[0]:
+            self._firsts = {kind: kind.read() for kind in self._firsts}
+            pairs = (zip(kind.tensors(), tensors, strict=True) for kind, (_, tensors) in self._before.items())
+            self.rebound = [now is not before for pair in pairs for now, before in pair]
+        if lane != self._own[-1] or not self._with_rows:
+            for kind, (flat, tensors) in self._before.items():
+                kind.write(flat, tensors)
+
+    def begin_sharing(self) -> Callable[[Sequence[int]], None]:
+        """The function that is returned puts the result in place. It takes `rebound` as all processes know it."""
+        if not self._with_rows:
+            return lambda _: None
+        group, first_rank = self._group, self._places[self._with_rows[0]] // len(self._own)
+        gathered = {kind: _begin_gathering(torch.stack(own), group) for kind, own in self._statistics.items()}
+        as_bytes = (flat.view(torch.uint8) for flat in self._firsts.values() if group)
+        broadcasts = [dist.broadcast(flat, first_rank, group, async_op=True) for flat in as_bytes]
+
+        def finish(rebound: Sequence[int]) -> None:
+            for work in broadcasts:
+                work.wait()
+            results, flags = self._firsts | {kind: self._mean(get()) for kind, get in gathered.items()}, iter(rebound)
+            for kind, (_, tensors) in self._before.items():
+                kind.write(results[kind], [torch.empty_like(one) if next(flags) else one for one in tensors])
+
+        return finish
+
+    def _mean(self, by_lane: Tensor) -> Tensor:
+        """Around the first lane's, so that statistics which no lane has changed keep their bytes."""
+        values = torch.stack([by_lane[self._places[lane]] for lane in self._with_rows]).double()
+        return (values[0] + (values - values[0]).mean(0)).to(by_lane.dtype)
+
+
+def _begin_gathering(own: Tensor, group: dist.ProcessGroup | None) -> Callable[[], Tensor]:
+    """Send off a value for each of this process's lanes. The function that is returned gives those of all lanes."""
+    if not group:
+        return lambda: own
+    whole = own.new_empty(group.size(), *own.shape)
+    work = dist.all_gather(list(whole), own, group=group, async_op=True)
+
+    def result() -> Tensor:
+        work.wait()  # On a GPU, it is the stream that waits.
+        return whole.flatten(0, 1)
+
+    return result

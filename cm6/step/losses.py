@@ -1,0 +1,108 @@
+"""Checks what a task returns for a batch, and reduces it to numbers for each row."""
+
+import re
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cm6.errors import UserError
+from cm6.task import Losses
+
+_RESERVED = ("loss", "states", "gradient_norm", "learning_rate")
+
+
+class BatchLosses:
+    """A task's answer for so many rows, once its shapes are checked. Nothing here reads a value.
+
+    Each tensor has one value for each row, or two dimensions. A small model feels every operation here.
+    """
+
+    def __init__(self, answer: Any, rows: int, weighted: bool = False) -> None:
+        """With `weighted`, an answer that has no weights gets 1 for each target."""
+        losses = answer if isinstance(answer, Losses) else Losses(answer)
+        self._loss = _by_row("loss", losses.loss, rows)
+        self.objective = self._loss if losses.objective is None else _by_row("objective", losses.objective, rows)
+        self._metrics = {name: _by_row(f"metric {name}", value, rows) for name, value in losses.metrics.items()}
+        self._may_have_gaps = {name for name, value in losses.metrics.items() if value.is_floating_point()}
+        self.measures = _measures(*self._metrics)
+        self._weights = torch.ones_like(self._loss) if weighted and losses.weights is None else None
+        if losses.weights is not None:
+            self._weights = _by_row("weights", losses.weights, rows)
+            if losses.weights.shape != losses.loss.shape:
+                raise UserError(
+                    f"The task's weights have the shape {tuple(losses.weights.shape)} and its loss "
+                    f"{tuple(losses.loss.shape)}. Give each loss a weight, such as with expand_as."
+                )
+            if self._weights.requires_grad:
+                raise UserError("The task's weights have a gradient, which cm6 can't follow. Detach them.")
+        self.row_weights = self._weights if self._weights is None or self._weights.ndim == 1 else self._weights.sum(1)
+
+    def values(self) -> Tensor:
+        """Each measure's mean for each row, and last, if there are weights, each row's Σ weight."""
+        means = [self._mean(self._loss.detach()), *map(self._metric_mean, self._metrics)]
+        return torch.stack(means if self.row_weights is None else [*means, self.row_weights])
+
+    def _metric_mean(self, name: str) -> Tensor:
+        """Over the row's targets that have the metric. It is NaN if none has."""
+        value = self._metrics[name].detach()
+        if value.ndim == 1 or name not in self._may_have_gaps:
+            return self._mean(value)
+        gaps = value.isnan()
+        with_zeros = self._mean(value.masked_fill(gaps, 0))
+        return torch.where(gaps.any(1), with_zeros / self._mean((~gaps).float()), with_zeros)
+
+    def _mean(self, value: Tensor) -> Tensor:
+        if value.ndim == 1:
+            return value
+        if self._weights is None or self.row_weights is None or self._weights.shape != value.shape:
+            return value.mean(1)
+        return torch.where(self._weights == 0, 0, value * self._weights).sum(1) / self.row_weights
+
+    def sums(self) -> tuple[Tensor, Tensor]:
+        """Each row's Σ weight·loss, and its Σ weight."""
+        weights = torch.ones_like(self._loss) if self._weights is None else self._weights
+        weighted = torch.where(weights == 0, 0, self._loss * weights)
+        return weighted.view(len(weights), -1).sum(1), weights.view(len(weights), -1).sum(1)
+
+    def backward(self, step_rows: int, marks: Tensor | None = None) -> None:
+        if self.objective.requires_grad:
+            self.objective.backward(self.shares(step_rows, marks))
+
+    def shares(self, step_rows: int, marks: Tensor | None) -> Tensor:
+        """Of the objective's values in the step. `marks` are 0 for padding.
+
+        With weights, they are yet to be divided by a row's mean Σ weight.
+        """
+        objective = self.objective
+        if self._weights is not None and self._weights.shape == objective.shape:
+            shares = self._weights / step_rows
+        else:
+            shares = torch.full_like(objective, 1 / (objective.numel() // len(objective) * step_rows))
+            if self.row_weights is not None:
+                shares = _times_rows(shares, self.row_weights)
+        return shares if marks is None else _times_rows(shares, marks)
+
+
+def _times_rows(values: Tensor, factors: Tensor) -> Tensor:
+    return values * (factors if values.ndim == 1 else factors[:, None])
+
+
+@cache
+def _measures(*metrics: str) -> tuple[str, ...]:
+    for name in metrics:
+        if name in _RESERVED or not re.fullmatch(r"\w+", str(name)):
+            raise UserError(f"A metric can't be named {name!r}. Use one word, other than {', '.join(_RESERVED)}.")
+    return "loss", *metrics
+
+
+def _by_row(what: str, value: Any, rows: int) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise UserError(f"The task's {what} is of the type {type(value).__name__}. Return a tensor, or cm6.Losses.")
+    if value.shape[:1] != (rows,) or value.numel() == 0:
+        raise UserError(
+            f"The task's {what} has the shape {tuple(value.shape)} for a batch of {rows} rows. "
+            'It needs the rows first, as from reduction="none", and a collate function may drop none.'
+        )
+    return (value if value.ndim == 1 else value.reshape(rows, -1).squeeze(1)).float()

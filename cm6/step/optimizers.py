@@ -1,0 +1,200 @@
+"""From a gradient to new weights: clipping, the optimizers, and their rates."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from cm6.config.settings import PlannedSettings, TrainSettings
+from cm6.errors import UserError
+from cm6.step.muon import BatchedMuon, Compiler, ShardedMuon
+from cm6.step.optimizer_state import copy_of, load_exactly
+from cm6.store.checkpoint import check_storable
+from cm6.store.nested import leaves, quick_hash, snapshot
+from cm6.task import Task
+from cm6.users_code import in_users_code
+
+Part = TypeVar("Part")
+
+
+class Update:
+    """Clips the gradient and steps the optimizers: the task's own, or those of `train.optimizer`."""
+
+    def __init__(self, task: Task, settings: PlannedSettings, bf16: bool, compiler: Compiler | None = None) -> None:
+        self.parameters = [weight for weight in task.parameters() if weight.requires_grad]
+        with in_users_code():
+            own = task.optimizers(settings)
+        self.own, self._clip_norm = own is not None, settings.clip_norm
+        self.optimizers, self._schedulers = (
+            _checked(own) if self.own else (_standard(task, self.parameters, settings, bf16, compiler), {})
+        )
+        _require_registered(self.optimizers, task)
+        self._sharded = settings.shard
+        fused = any(optimizer.defaults.get("fused") for optimizer in self.optimizers.values() if self._sharded)
+        if fused and self.parameters[0].is_cpu:
+            raise UserError("On a CPU, a fused optimizer rounds the end of a shard otherwise. Leave out fused=True.")
+        self._peaks = {name: [_peak(group) for group in one.param_groups] for name, one in self.optimizers.items()}
+        self.rates: dict[str, float] = {}  # of each optimizer's first group, in the last step
+        muon = self.optimizers.get("muon")
+        self._batched = muon if isinstance(muon, BatchedMuon) else None
+        groups = self._batched.param_groups if self._batched else ()
+        in_muon = {weight for group in groups for weight in group["params"]}
+        self._others = [weight for weight in self.parameters if weight not in in_muon]
+
+    def __call__(self, lr_scale: float, unused: Sequence[nn.Parameter] = (), norm: Tensor | None = None) -> Tensor:
+        """Return the gradient's norm before clipping. Given that, it takes the gradient for clipped.
+
+        `unused` come with a gradient of zeros, and don't move.
+        """
+        self.set_rates(lr_scale)
+        if self._batched:
+            norm = self._batched.step([weight.grad for weight in self._others if weight.grad is not None], unused)
+        elif norm is None:
+            norm = torch.nn.utils.clip_grad_norm_(self.parameters, self._clip_norm or math.inf)
+        for weight in unused:
+            weight.grad = None
+        for optimizer in self.optimizers.values():
+            if optimizer is not self._batched:
+                optimizer.step()
+        for scheduler in self._schedulers.values():
+            scheduler.step()
+        return norm
+
+    def set_rates(self, lr_scale: float) -> None:
+        for group, peak in self._unscheduled_groups():
+            group["lr"] = lr_scale * peak
+        self.rates = {name: optimizer.param_groups[0]["lr"] for name, optimizer in self.optimizers.items()}
+
+    def _unscheduled_groups(self) -> Iterator[tuple[dict[str, Any], float]]:
+        """Each with its peak, if it is cm6 that sets the rates."""
+        for name, optimizer in self.optimizers.items() if not self._schedulers else ():
+            yield from zip(optimizer.param_groups, self._peaks[name], strict=True)
+
+    def require_rates(self, lr_scale: float) -> None:
+        """After the task's own code has run."""
+        if any(group["lr"] != lr_scale * peak for group, peak in self._unscheduled_groups()):
+            raise UserError(
+                "The task changes an optimizer's lr, which the next step's would replace. "
+                "Let optimizers() return (optimizer, scheduler)."
+            )
+
+    def __str__(self) -> str:
+        """Such as `Muon at 0.02 and AdamW at 0.003, clipped at 1`."""
+        rates = ("/".join(f"{peak:g}" for peak in dict.fromkeys(peaks)) for peaks in self._peaks.values())
+        names = (type(one).__name__.removeprefix("Batched").removeprefix("Sharded") for one in self.optimizers.values())
+        text = " and ".join(f"{name} at {rate}" for name, rate in zip(names, rates, strict=True))
+        if self._schedulers:
+            text += " under " + " and ".join(type(one).__name__ for one in self._schedulers.values())
+        return text + (f", clipped at {self._clip_norm:g}" if self._clip_norm else ", not clipped")
+
+    def state(self) -> dict[str, dict[str, Any]]:
+        """Under a checkpoint's keys."""
+        parts: dict[str, Mapping[str, Any]] = {"optimizer": self.optimizers, "schedulers": self._schedulers}
+        return {key: {name: one.state_dict() for name, one in named.items()} for key, named in parts.items()}
+
+    def restore(self, optimizers: Mapping[str, Any], schedulers: Mapping[str, Any]) -> None:
+        if list(schedulers) != list(self._schedulers):
+            raise UserError("its schedulers aren't the task's, whose code must have changed")
+        for name, optimizer in self.optimizers.items():
+            try:
+                load_exactly(optimizer, optimizers[name], may_change=self.own and not self._sharded)
+            except (KeyError, ValueError) as error:
+                raise UserError(f"its optimizers don't fit the task's {name}, whose code must have changed") from error
+        for name, scheduler in self._schedulers.items():
+            scheduler.load_state_dict(snapshot(schedulers[name]))
+
+    def rehearse(self) -> None:
+        """Refuse now what could never be resumed. It restores into copies, and so leaves no mark."""
+        check_storable(state := self.state())
+        for name, optimizer in self.optimizers.items() if self.own and not self._sharded else ():
+            try:
+                load_exactly(twin := copy_of(optimizer), state["optimizer"][name])
+            except Exception as error:
+                raise UserError(f"{type(optimizer).__name__} can't load its own state_dict: {error!r}.") from error
+            loaded = dict(leaves(twin.state_dict()))
+            if any(quick_hash(loaded.get(key)) != quick_hash(leaf) for key, leaf in leaves(state["optimizer"][name])):
+                raise UserError(f"{type(optimizer).__name__} gives another state_dict than it has loaded. Mend that.")
+
+
+def _require_registered(optimizers: Mapping[str, Optimizer], task: Task) -> None:
+    """The trial has left a gradient on any tensor that the loss reaches and that the task doesn't list."""
+    registered = set(task.parameters())
+    held = (weight for one in optimizers.values() for group in one.param_groups for weight in group["params"])
+    if strays := [weight for weight in held if weight not in registered and weight.grad is not None]:
+        raise UserError(
+            f"The task optimizes a tensor of the shape {tuple(strays[0].shape)} that is none of its parameters(), so "
+            "it would be neither exchanged nor saved. Put it in an attribute, a ParameterList or a ModuleList."
+        )
+
+
+def _peak(group: dict[str, Any]) -> float:
+    """A scheduler has already put the first step's rate in its place."""
+    if (peak := group.get("max_lr", group.get("initial_lr", group.get("lr")))) is None:
+        raise UserError("The task's optimizer has no lr. Give it one, or return it with a scheduler.")
+    return float(peak)
+
+
+def _checked(own: Any) -> tuple[dict[str, Optimizer], dict[str, LRScheduler]]:
+    """What `Task.optimizers` has returned."""
+    paired = isinstance(own, Sequence) and len(own) == 2 and not isinstance(own[1], Optimizer)
+    first, second = own if paired else (own, ())
+    optimizers, schedulers = _named(first, "optimizer", Optimizer), _named(second or (), "scheduler", LRScheduler)
+    if not optimizers:
+        raise UserError("The task's optimizers() gave no optimizer. Return None for those of train.optimizer.")
+    if any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in optimizers.values()):
+        raise UserError("LBFGS computes the loss several times in a step, which cm6 can't do. Choose another.")
+    if any(isinstance(scheduler, ReduceLROnPlateau) for scheduler in schedulers.values()):
+        raise UserError(
+            "ReduceLROnPlateau would make the weights depend on when the run validates. Choose a scheduler that goes "
+            "by the step."
+        )
+    scheduled = [scheduler.optimizer for scheduler in schedulers.values()]
+    if any(optimizer not in optimizers.values() for optimizer in scheduled):
+        raise UserError("The task's optimizers() gave a scheduler without its optimizer. Return both.")
+    if any("initial_lr" in one.param_groups[0] and one not in scheduled for one in optimizers.values()):
+        raise UserError("The task has a scheduler that cm6 wasn't given. Return (optimizer, scheduler).")
+    return optimizers, schedulers
+
+
+def _named(given: Any, what: str, kind: type[Part]) -> dict[str, Part]:
+    listed = given if isinstance(given, Sequence) else [given]
+    named = dict(given) if isinstance(given, Mapping) else {f"{what}{number}": one for number, one in enumerate(listed)}
+    if wrong := [type(one).__name__ for one in named.values() if not isinstance(one, kind)]:
+        raise UserError(
+            f"The task's optimizers() gave a {wrong[0]}, which is no torch {what}. Return optimizers, or "
+            "(optimizers, schedulers), each as one, a list or a dict."
+        )
+    return named
+
+
+def _standard(
+    task: Task, trained: list[nn.Parameter], settings: TrainSettings, bf16: bool, compiler: Compiler | None
+) -> dict[str, Optimizer]:
+    """AdamW for everything, or Muon for the task's matrices and AdamW for the rest."""
+    chosen, decayed = set(task.matrices() if settings.optimizer != "adamw" else ()), set(task.decayed())
+    matrices, rest = ([weight for weight in trained if (weight in chosen) == muon] for muon in (True, False))
+    if any(matrix.ndim != 2 for matrix in matrices):
+        raise UserError("The task's matrices() must all have two dimensions. Leave the others to AdamW.")
+    optimizers: dict[str, Optimizer] = {}
+    if matrices and settings.shard:
+        optimizers["muon"] = ShardedMuon(matrices, settings, bf16 or settings.optimizer == "muon")
+    elif matrices and settings.optimizer == "batched_muon":
+        optimizers["muon"] = BatchedMuon(matrices, settings, bf16, compiler)
+    elif matrices:
+        optimizers["muon"] = torch.optim.Muon(
+            matrices, settings.muon_lr, weight_decay=settings.weight_decay, momentum=settings.muon_momentum
+        )
+    groups = [
+        {"params": weights, "weight_decay": settings.weight_decay * decays}
+        for decays in (False, True)
+        if (weights := [weight for weight in rest if (weight in decayed) == decays])
+    ]
+    if groups:
+        fused = all(weight.is_floating_point() and not (settings.shard and weight.is_cpu) for weight in rest)
+        betas = settings.beta1, settings.beta2
+        optimizers["adamw"] = torch.optim.AdamW(groups, settings.lr, betas, settings.adam_epsilon, fused=fused)
+    return optimizers

@@ -1,0 +1,45 @@
+"""Tells a user's own code from a library's, and an error inside it from one of cm6's."""
+
+import sys
+import sysconfig
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from types import CodeType, FunctionType
+
+
+class TaskError(Exception):
+    """An error of the system inside a task. In cm6's own code, one would be told in a line, with no traceback."""
+
+
+@contextmanager
+def in_users_code() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise TaskError(f"the task raised {error!r}") from error
+
+
+def is_users(code: type | FunctionType) -> bool:
+    module = code.__module__ or ""
+    if module.startswith(("cm6.", "torch.")):
+        return False
+    file = getattr(sys.modules.get(module), "__file__", None)
+    return not _is_installed(Path(file)) if file else module == "__main__"
+
+
+@cache
+def _is_installed(file: Path) -> bool:
+    """By Python or a package manager, wherever that is: a cluster's modules put libraries on PYTHONPATH."""
+    if file.is_relative_to(sysconfig.get_path("stdlib")) or {"site-packages", "dist-packages"} & set(file.parts):
+        return True
+    roots = (root for root in map(Path, sys.path) if file.is_relative_to(root))
+    records = ((root, record) for root in roots for record in root.glob("*.dist-info/RECORD"))
+    return any(f"\n{file.relative_to(root)},".encode() in b"\n" + record.read_bytes() for root, record in records)
+
+
+def nested_code(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for inner in code.co_consts:
+        yield from nested_code(inner) if isinstance(inner, CodeType) else ()

@@ -22,7 +22,7 @@ from benchmarks.inputs import TENTH_SIZE, curriculum_of, kept_arrays
 from benchmarks.plain import Rows, plain_step
 from benchmarks.tasks import Photos, digits, random_images, random_tokens
 from cm6.checks.flops import peak_flops
-from cm6.config.loading import config_text, load_config
+from cm6.config.loading import load_config
 from cm6.config.settings import Config
 from cm6.data.items import Datasets
 from cm6.distributed.world import join_world
@@ -165,9 +165,7 @@ def main() -> None:
             turns = _Turns(trainer, folder, config, arguments.steps)
             with (
                 closing(Reporter(trainer, folder, config.run)) as seen,
-                closing(
-                    Checkpointer(trainer, folder, seen, start, resume_check, config.run, config_text(config))
-                ) as checkpointer,
+                closing(Checkpointer(trainer, folder, seen, start, resume_check, config)) as checkpointer,
             ):
                 train(trainer, seen, checkpointer, turns)
         if world.leader:

@@ -11,11 +11,11 @@ from cm6.chess.decisions import Wide
 from cm6.config.settings import Config
 from cm6.data.arrays import Arrays
 from cm6.data.curriculum import Curriculum
+from cm6.distributed.buffers import Buffers
 from cm6.model.building import build_task
 from cm6.run.context import RunContext
-from cm6.step.buffers import Buffers
 from cm6.step.forward import TaskRunner
-from cm6.step.optimizers import Update
+from cm6.step.update import Update
 from cm6.torch_private import compile_untimed
 
 
@@ -46,9 +46,7 @@ def plain_step(
     """With cm6's model and update, so that only what surrounds them differs. The compiler may time its kernels."""
     rows, device = context.curriculum.manifest.rows, context.hardware.device
     runner = TaskRunner(build_task(config.model, rows, config.train.seed), device, context.hardware.bf16).to(device)
-    update = Update(
-        runner.task, context.settings, context.hardware.bf16, compile_untimed if config.train.compile else None
-    )
+    update = Update(runner, context.settings, context.hardware.bf16, compile_untimed if config.train.compile else None)
     if config.train.compile:
         runner.compile(fullgraph=True, dynamic=False)
     trained: torch.nn.Module = runner
@@ -68,6 +66,6 @@ def plain_step(
         for _ in range(parts - 1):
             backward(runner)
         backward(trained)
-        update(lr_scale=1)
+        update(context.settings.warmup_steps or 1)  # at the peak rate
 
     return step

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from packaging.version import Version
@@ -59,7 +59,7 @@ def _recounted(identity: dict[str, Any], version: str) -> set[str]:
     return {"value_loss"} if identity["model"].get("value_weight") and _is_before(version, "0.4") else set()
 
 
-def recounted_measures(*checkpoints: dict[str, Any]) -> set[str]:
+def recounted_measures(*checkpoints: Mapping[str, Any]) -> set[str]:
     """Those that these checkpoints may have recorded otherwise than this cm6 would."""
     return {name for one in checkpoints for name in _recounted(one["identity"], one["begun_by"])}
 
@@ -70,7 +70,7 @@ def without_measures(scores: Any, names: set[str]) -> Any:
     return {key: without_measures(value, names) for key, value in scores.items() if key not in names}
 
 
-def comparable_note(note: dict[str, str] | None, checkpoint: dict[str, Any]) -> dict[str, str] | None:
+def comparable_note(note: dict[str, str] | None, checkpoint: Mapping[str, Any]) -> dict[str, str] | None:
     """Its hash of the losses covers the metrics too."""
     if note and _recounted(checkpoint["identity"], checkpoint["environment"]["cm6"]):
         return {part: digest for part, digest in note.items() if part != "losses"}
@@ -94,11 +94,11 @@ def upgraded_checkpoint(stored: dict[str, Any]) -> dict[str, Any]:
     return unrecorded | stored | {"proof": {key: value for key, value in proof.items() if key != "first_steps"}}
 
 
-def results_tell_of_proof(checkpoint: dict[str, Any]) -> bool:
+def results_tell_of_proof(checkpoint: Mapping[str, Any]) -> bool:
     return not _is_before(checkpoint["environment"]["cm6"], "0.2")
 
 
-def had_other_kernels(checkpoint: dict[str, Any]) -> bool:
+def had_other_kernels(checkpoint: Mapping[str, Any]) -> bool:
     """Under cm6 0.1, Inductor chose a GPU's kernels by timing and cuBLAS had another workspace."""
     environment = checkpoint["environment"]
     return environment["device"].startswith("cuda") and _is_before(environment["cm6"], "0.2")

@@ -86,9 +86,9 @@ def hold(step, gate):
 def spy(folder):
     """Write down each row that reaches the model in training, and the loss that it gets, by rank."""
 
-    from cm6.step.train_step import Learner
+    from cm6.step.train_step import TrainStep
 
-    start = Learner.__init__
+    start = TrainStep.__init__
 
     def write_down(task, inputs, answer):
         if task.training:
@@ -98,11 +98,11 @@ def spy(folder):
                     file=file,
                 )
 
-    def planted(learner, *arguments):
-        start(learner, *arguments)
-        learner.task.register_forward_hook(write_down)
+    def planted(train_step, *arguments):
+        start(train_step, *arguments)
+        train_step.state.task.register_forward_hook(write_down)
 
-    Learner.__init__ = planted
+    TrainStep.__init__ = planted
 
 
 def late_clock(step, rank):
@@ -123,17 +123,17 @@ def full_disk(step, size=50_000):
     """From the save of this step on, the kernel refuses the process any file as large as a checkpoint."""
     import resource
 
-    from cm6.run import checkpointer
+    from cm6.run import checkpoint_writer
 
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    write = checkpointer.write_checkpoint
+    write = checkpoint_writer.write_checkpoint
 
     def limited(path, checkpoint, *rest):  # on the thread that saves, which may be steps behind
         if checkpoint["step"] >= step:
             resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
         write(path, checkpoint, *rest)
 
-    checkpointer.write_checkpoint = limited
+    checkpoint_writer.write_checkpoint = limited
 
 
 if __name__ == "__main__":

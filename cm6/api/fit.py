@@ -12,7 +12,6 @@ from cm6.data.items import Collate, Datasets
 from cm6.model.importing import kind_of, require_task
 from cm6.run.launch import launch
 from cm6.signals import Signals, die_with_launcher
-from cm6.store.folder import RunFolder
 from cm6.task import Task
 
 Location = str | os.PathLike[str]
@@ -47,17 +46,14 @@ def fit(
         "run.dir": run_dir,
     }
     values = {**(settings or {}), **{key: os.fspath(value) for key, value in given.items() if value is not None}}
-    config = None if config is None else os.fspath(config)
-    loaded = read_request(config, values=values).config()
-    if datasets and loaded.run.dir:
-        values["run.data"] = RunFolder(loaded.run.dir).schedule
-    request, signals = read_request(config, values=values), Signals()
+    request = read_request(None if config is None else os.fspath(config), values=values)
+    asked, signals = request.config().with_absolute_paths(), Signals()
     die_with_launcher()
-    with signals.borrowed(), in_a_callers_process(loaded.run.device):
+    with signals.borrowed(), in_a_callers_process(asked.run.device):
         stop = launch(request, Path(resume).expanduser() if resume else None, signals, task=chosen, datasets=datasets)
     if stop and stop.from_outside:
         signals.end_the_script()
     signals.pass_on()
-    assert loaded.run.dir is not None
-    task = chosen or loaded.with_absolute_paths().model.kind
-    return Run(loaded.run.dir, data if datasets else None, task, validation=validation, collate=collate)
+    assert asked.run.dir is not None
+    task = chosen or asked.model.kind
+    return Run(asked.run.dir, data if datasets else None, task, validation=validation, collate=collate)

@@ -91,8 +91,8 @@ def answer(
     with open_replay(folder, datasets or trained.data, trained.task, trained.trust_code, device) as again:
         target, trainer = question(again.trainer.context), again.trainer
         found = forecast(again, end, target, from_step, check, disk)
-        drops = any(isinstance(module, nn.Dropout) and module.p for module in trainer.learner.task.modules())
-        shares_lanes = trainer.rows_interact and trainer.context.settings.micro_batch > 1
+        drops = any(isinstance(module, nn.Dropout) and module.p for module in trainer.task.modules())
+        shares_lanes = trainer.state.rows_interact and trainer.context.settings.micro_batch > 1
         return Answer(found, target.about, trainer.context, drops and shares_lanes)
 
 

@@ -65,7 +65,7 @@ def forecast(again: Replay, end: Checkpoint, target: Target, first: int, reruns:
     twin.rehearse()
     if (since := trainer.context.settings.without_from) > first:
         raise UserError(f"The run withholds from step {since:,}. Give that as --from-step.")
-    needed = 4 * target.count * sum(weight.nbytes for weight in trainer.learner.update.parameters)
+    needed = 4 * target.count * sum(weight.nbytes for weight in trainer.optimizers.parameters)
     if target.count > 1 and needed > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2:
         raise UserError(f"{target.count:,} targets would take {needed / 1e9:,.0f} GB of memory. Ask for fewer at once.")
     losses, adjoints = twin.measure(target, with_adjoints=True)

@@ -2,36 +2,46 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.utils.serialization import config as serialization
 
 from cm6.checks.circumstances import known_differences
 from cm6.errors import UserError
-from cm6.feed.prefetch import Batch
+from cm6.feed.prefetch import Batch, Feeder
+from cm6.hardware.randomness import RandomState
 from cm6.run.replay import Replay
-from cm6.store.checkpoint import Checkpoint, read_checkpoint
+from cm6.step.backward import BackwardResult
+from cm6.step.train_step import Midway
+from cm6.store.checkpoint import Checkpoint, ModelParts, read_checkpoint
 from cm6.store.nested import leaves, snapshot
 from cm6.store.proof import Proof
 from cm6.types import Array
 
-# The state before a step, under a checkpoint's keys, with the step's `gradients` before clipping and `total_weight`.
-Moment = dict[str, Any]
+
+class Moment(ModelParts):
+    """The state before a step, with what the step's backward pass gave."""
+
+    rank_rng: list[RandomState]
+    gradients: dict[int, Tensor]  # before clipping, by the parameter's number
+    total_weight: float | None
 
 
 class Timeline:
     def __init__(self, again: Replay, end: Checkpoint, scratch: Path, budget: float) -> None:
         """`scratch` is a folder that only this process writes, and `budget` the bytes that it may hold."""
-        self._folder, self._trainer, self._learner = again.folder, again.trainer, again.trainer.learner
+        self._again, self._folder, self._trainer = again, again.folder, again.trainer
+        self._model = again.trainer.state.model
         self._norms, self._scratch = end["metrics"]["steps"]["gradient_norm"].tolist(), scratch
         self._ran_under = end["environment"], Proof.of(end).circumstances
-        state = [end["model"], end["optimizer"], self._learner.update.parameters]
+        state = [end["model"], end["optimizer"], self._model.optimizers.parameters]
         self._size = sum(leaf.nbytes for _, leaf in leaves(state) if isinstance(leaf, torch.Tensor)) + 2**16
         self._slots = budget // self._size
         self.tick: Callable[[], object] = lambda: None  # after each step that is replayed
@@ -53,59 +63,71 @@ class Timeline:
     def go_before(self, step: int) -> None:
         if not (kept := [one for one in self._folder.checkpoint_steps() if one < step]):
             raise UserError(f"{self._folder.path} keeps no checkpoint before step {step:,}. Raise --from-step.")
-        self._learner.restore(read_checkpoint(self._folder.checkpoint(kept[-1])))
+        checkpoint = read_checkpoint(self._folder.checkpoint(kept[-1]))
+        self._model.restore(checkpoint, checkpoint["rank_rng"])
         self._replay(range(kept[-1] + 1, step))
 
     def backward(self, first: int, last: int) -> Iterator[tuple[Moment, Batch]]:
-        for steps, depth in reversed(self.stretches(first, last)):
-            self.go_before(steps[0])
-            yield from self._reversed(steps, depth)
+        with self._trainer.context.loader.with_waiting_worker() as loader:
+            for steps, depth in reversed(self.stretches(first, last)):
+                self.go_before(steps[0])
+                yield from self._reversed(steps, depth, replace(self._trainer.feeder, loader=loader))
 
-    def _reversed(self, steps: range, depth: int) -> Iterator[tuple[Moment, Batch]]:
-        stride, feeder = math.ceil(len(steps) ** (1 - 1 / depth)), self._trainer.feeder
+    def _reversed(self, steps: range, depth: int, feeder: Feeder) -> Iterator[tuple[Moment, Batch]]:
+        stride = math.ceil(len(steps) ** (1 - 1 / depth))
         files = {step: self._scratch / f"{depth}-{step}.pt" for step in steps[::stride]}
         self._replay(range(steps[0], max(files) + 1), files)
         for step, file in reversed(files.items()):
             moment = torch.load(file, "cpu", weights_only=False, mmap=True)
             if stride == 1:
-                with replace(feeder, loader=replace(feeder.loader, workers=0)).batches(step, step) as (batch,):
+                with feeder.batches(step, step) as (batch,):
                     yield moment, batch
             else:
-                self._learner.restore(moment)
-                yield from self._reversed(range(step, min(step + stride, steps.stop)), depth - 1)
+                self._model.restore(moment, moment["rank_rng"])
+                yield from self._reversed(range(step, min(step + stride, steps.stop)), depth - 1, feeder)
             file.unlink()
 
-    def _replay(self, steps: range, files: dict[int, Path] = {}) -> None:  # noqa: B006
-        trainer = self._trainer
-        with trainer.feeder.batches(steps.start, steps.stop - 1) as batches:
-            for batch in batches:
-                scale, started, self.save_seconds = trainer.lr_scale(batch.step), time.perf_counter(), 0
-                saving = [self._saving(files[batch.step], scale)] if batch.step in files else []
-                if self._learner.step(batch, scale, *saving).gradient_norm.item() != self._norms[batch.step - 1]:
-                    self._refuse(batch.step)
-                self.step_seconds = time.perf_counter() - started - self.save_seconds
-                self.tick()
+    def _replay(self, steps: range, files: Mapping[int, Path] = {}) -> None:
+        """The steps in `files` leave their Moment there."""
+        started = 0.0
+
+        def before(step: int) -> Midway | None:
+            nonlocal started
+            started, self.save_seconds = time.perf_counter(), 0
+            return self._saving(files[step], step) if step in files else None
+
+        for step, outcome in self._again.take(steps, before=before):
+            if outcome.gradient_norm.item() != self._norms[step - 1]:
+                self._refuse(step)
+            self.step_seconds = time.perf_counter() - started - self.save_seconds
+            self.tick()
 
     def _refuse(self, step: int) -> NoReturn:
         here = self._trainer.context.hardware.environment(), self._trainer.circumstances
         known = known_differences(*self._ran_under, *here)
         raise UserError(f"blame needs an exact replay, and step {step:,} gives another gradient. {known}.")
 
-    def _saving(self, file: Path, lr_scale: float) -> Callable[[], None]:
-        """For the middle of the step that follows, when only the buffers and the random states have moved on."""
-        learner = self._learner
-        buffers, random_states = snapshot(learner.buffers.named()), [dict(one) for one in learner.random_states]
+    def _saving(self, file: Path, step: int) -> Midway:
+        """For the middle of that step, when only the buffers and the random states have moved on."""
+        model = self._model
+        buffers, random_states = snapshot(model.buffers.named()), [dict(one) for one in model.randomness.states]
 
-        def save() -> None:
+        def save(result: BackwardResult) -> None:
             started = time.perf_counter()
-            learner.update.set_rates(lr_scale)
-            state, unused, total = learner.state(), set(learner.unused), learner.total_weight
-            state["model"] = {name: buffers.get(name, tensor) for name, tensor in state["model"].items()}
-            gradients = {at: one.grad for at, one in enumerate(learner.update.parameters) if one not in unused}
-            state |= {"buffers": buffers, "rank_rng": random_states, "gradients": gradients}
+            self._trainer.train_step.update.set_rates(step)
+            parts, unused = model.live(), set(result.unused)
+            used = ((number, one) for number, one in enumerate(model.optimizers.parameters) if one not in unused)
+            moment: Moment = {
+                **parts,
+                "model": {name: buffers.get(name, tensor) for name, tensor in parts["model"].items()},
+                "buffers": buffers,
+                "rank_rng": random_states,
+                "gradients": {number: one.grad for number, one in used if one.grad is not None},
+                "total_weight": None if result.total_weight is None else result.total_weight.item(),
+            }
             try:
                 with serialization.patch({"save.compute_crc32": False}):  # type: ignore[attr-defined]
-                    torch.save(state | {"total_weight": None if total is None else total.item()}, file)
+                    torch.save(moment, file)
             except RuntimeError as error:
                 raise UserError(
                     f"Can't write {file}. Make room, or lower --disk, and the command carries on."
@@ -115,17 +137,14 @@ class Timeline:
         return save
 
     def reruns(self, first: int, sets: list[Array]) -> Iterator[None]:
-        """For each set, the learner has taken the run's steps without its states, from `first` on."""
-        trainer, learner = self._trainer, self._learner
-        curriculum = trainer.context.curriculum
+        """For each set, the model has taken the run's steps without its states, from `first` on."""
+        curriculum = self._trainer.context.curriculum
         self.go_before(first)
-        start = snapshot(learner.state() | {"rank_rng": learner.random_states})
+        start = snapshot((self._model.live(), self._model.randomness.states))
         for states in sets:
-            learner.restore(start)
+            self._model.restore(*start)
             ids = states if curriculum.withheld is None else np.union1d(states, curriculum.withheld)
             without = replace(curriculum, withheld=ids, withheld_from=0)
-            with replace(trainer.feeder, curriculum=without).batches(first, len(self._norms)) as batches:
-                for batch in batches:
-                    learner.step(batch, trainer.lr_scale(batch.step))
-                    self.tick()
+            for _ in self._again.take(range(first, len(self._norms) + 1), without):
+                self.tick()
             yield

@@ -24,8 +24,7 @@ from cm6.hardware.flags import kept_flags
 from cm6.hardware.randomness import Purpose, drawing_from, seeded_state
 from cm6.model.building import load_tensors
 from cm6.run.trainer import Trainer
-from cm6.step.forward import TaskRunner
-from cm6.step.losses import BatchLosses
+from cm6.step.forward import TaskRunner, TrainingForward
 from cm6.task import overrides
 from cm6.torch_private import compile_untimed
 from cm6.types import Array
@@ -65,17 +64,18 @@ class Twin:
     """Its adjoints are by parameter, and then by statistic of a normalization layer."""
 
     def __init__(self, trainer: Trainer) -> None:
-        self._trainer, self._learner, context = trainer, trainer.learner, trainer.context
-        if overrides(self._learner.task, "after_step"):
+        self._trainer, self._model, context = trainer, trainer.state.model, trainer.context
+        self._device = context.hardware.device
+        if overrides(self._model.task, "after_step"):
             raise UserError("blame can't differentiate the task's after_step. Train one that has none.")
-        self._updates = Updates(self._learner.update, context.settings)
+        self._updates = Updates(self._model.optimizers, context.settings)
         self._draw = compile_untimed(lambda ones, p: functional.dropout(ones, p)) if context.settings.compile else None
 
     @contextmanager
     def _in_fp32(self) -> Iterator[TaskRunner]:
-        task = self._learner.task
+        task = self._model.task
         frozen = [(weight, weight.data) for weight in task.parameters() if not weight.requires_grad]
-        yield TaskRunner(task, self._learner.device, bf16=False)
+        yield TaskRunner(task, self._device, bf16=False)
         for weight, data in frozen:
             weight.data = data
         task.set_precision(self._trainer.context.hardware.bf16)
@@ -83,23 +83,26 @@ class Twin:
     @contextmanager
     def _pass(self, random_state: dict[str, Any]) -> Iterator[_Pass]:
         """It leaves no mark."""
-        learner = self._learner
-        buffers = [tensor for kind in learner.buffers.statistics for tensor in kind.tensors()]
+        model = self._model
+        buffers = [tensor for kind in model.buffers.statistics for tensor in kind.tensors()]
         stand_ins = _StandIns({one: one.detach().clone().requires_grad_() for one in buffers}, self._draw)
-        with learner.buffers.kept(), drawing_from(dict(random_state), learner.device), ExitStack() as stack:
+        with model.buffers.kept(), drawing_from(dict(random_state), self._device), ExitStack() as stack:
             if buffers or self._draw:
                 stack.enter_context(stand_ins)
-            yield _Pass([*learner.update.parameters, *stand_ins.statistics.values()], stand_ins)
+            yield _Pass([*model.optimizers.parameters, *stand_ins.statistics.values()], stand_ins)
 
     def rehearse(self) -> None:
         """Refuse what has no second derivative, before any long work."""
         context = self._trainer.context
         entries = first_fed(context.curriculum, min(2, context.settings.micro_batch))
-        with self._in_fp32() as runner, _plain_kernels(), self._pass(self._learner.random_states[0]) as one:
-            batch = runner.task.augment(context.loader.batch(gather(context.curriculum, entries).rows))
+        with self._in_fp32() as runner, _plain_kernels(), self._pass(self._model.randomness.states[0]) as one:
+            batch = context.loader.batch(gather(context.curriculum, entries).rows)
             try:
                 first = _gradients(
-                    [BatchLosses(runner(batch), len(entries)).objective.sum()], one.leaves, [None], create_graph=True
+                    [TrainingForward(runner)(batch, len(entries)).objective.sum()],
+                    one.leaves,
+                    [None],
+                    create_graph=True,
                 )
                 _gradients(first, one.leaves, first)
             except (RuntimeError, NotImplementedError) as error:
@@ -107,7 +110,7 @@ class Twin:
 
     def measure(self, target: Target, with_adjoints: bool = False) -> tuple[Array, list[Adjoints]]:
         """The targets' losses at the present weights. Rows that have no weight give NaN."""
-        seed, device = self._trainer.context.settings.seed, self._learner.device
+        seed, device = self._trainer.context.settings.seed, self._device
         sums, weights, found, done = [], [], list[Tensor](), 0
         with self._in_fp32() as runner, runner.evaluating(), torch.set_grad_enabled(with_adjoints), _plain_kernels():
             for score in target.batches():
@@ -127,17 +130,18 @@ class Twin:
 
     def undo(self, moment: Moment, batch: Batch, adjoints: list[Adjoints]) -> Array:
         """Take the adjoints to before the step. Return the derivatives by p, for each target, lane and place."""
-        learner, total, count = self._learner, moment["total_weight"], len(adjoints[0]["weight"])
-        load_tensors(learner.task, moment["model"])
-        learner.buffers.restore(moment["model"] | moment["buffers"])
-        gradients = {number: one.to(learner.device) for number, one in moment["gradients"].items()}
+        model, total, count = self._model, moment["total_weight"], len(adjoints[0]["weight"])
+        load_tensors(model.task, moment["model"])
+        model.buffers.restore(moment["model"] | (moment["buffers"] or {}))
+        gradients = {number: one.to(self._device) for number, one in moment["gradients"].items()}
         directions = self._updates.undo(moment["optimizer"], gradients, adjoints)
         by_p, along = np.zeros((count, *batch.fed.ids.shape)), inner(directions, gradients)
         if not batch.lanes_with_rows:
             return by_p
-        for direction in directions.values() if total else ():  # as the step divides by a row's mean Σ weight
-            direction *= batch.fed_rows / total
-        statistics = adjoints[len(learner.update.parameters) :]
+        if total:  # as the step divides by a row's mean Σ weight
+            for direction in directions.values():
+                direction *= batch.fed_rows / total
+        statistics = adjoints[len(model.optimizers.parameters) :]
         of_lanes = [one["weight"] / len(batch.lanes_with_rows) for one in statistics]
         for one in statistics:
             one["weight"].zero_()
@@ -161,8 +165,8 @@ class Twin:
         adjoints: list[Adjoints],
     ) -> tuple[Tensor, Any]:
         """Add what its gradient and statistics owe to the state. Return what they owe to p, and the Σ weights."""
-        device, rows, weighted = runner.device, batch.rows[lane], self._trainer.context.traits.weighted
-        scored = BatchLosses(runner(runner.task.augment(moved(batch.inputs[lane], device))), rows, weighted)
+        device, rows = runner.device, batch.rows[lane]
+        scored = TrainingForward(runner, self._trainer.context.traits)(moved(batch.inputs[lane], device), rows)
         p = (torch.ones(rows) if batch.marks is None else batch.marks[lane].clone()).to(device).requires_grad_()
         shares, trained = scored.shares(batch.step_rows, p), [one.leaves[number] for number in directions]
         gradients = _gradients([scored.objective], trained, [shares], create_graph=True)

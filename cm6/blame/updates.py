@@ -14,7 +14,8 @@ from torch import Tensor
 from cm6.config.settings import UpdateSettings
 from cm6.errors import UserError
 from cm6.step import muon
-from cm6.step.optimizers import Update
+from cm6.step.clipping import clip_factor
+from cm6.step.optimizers import OptimizerSet
 
 Adjoints = dict[str, Tensor]  # of one parameter: its own under "weight", and those of its optimizer's state
 Rule = Callable[..., Tensor]
@@ -85,13 +86,13 @@ _RULES |= {torch.optim.Muon: _muon, muon.BatchedMuon: _muon}
 
 
 class Updates:
-    def __init__(self, update: Update, settings: UpdateSettings) -> None:
-        self._update, self._settings = update, settings
-        self._numbers: dict[Tensor, int] = {weight: number for number, weight in enumerate(update.parameters)}
-        held = [one for each in update.optimizers.values() for group in each.param_groups for one in group["params"]]
+    def __init__(self, optimizers: OptimizerSet, settings: UpdateSettings) -> None:
+        self._optimizers, self._settings = optimizers, settings
+        self._numbers: dict[Tensor, int] = {weight: number for number, weight in enumerate(optimizers.parameters)}
+        held = [one for each in optimizers.by_name.values() for group in each.param_groups for one in group["params"]]
         if len(set(held)) < len(held) or any(weight.is_complex() for weight in held):
             raise UserError("blame can't differentiate a weight that is complex, or that two optimizers hold.")
-        for optimizer in update.optimizers.values():
+        for optimizer in optimizers.by_name.values():
             options = [name for name in ("amsgrad", "maximize") if any(one.get(name) for one in optimizer.param_groups)]
             if type(optimizer) not in _RULES or options:
                 name = " with ".join([type(optimizer).__name__, *options])
@@ -99,7 +100,7 @@ class Updates:
 
     def _parts(self, saved: dict[str, Any]) -> Iterator[tuple[Rule, Tensor, dict[str, Any], dict[str, Any]]]:
         """Each weight with its rule, and with its state and group as they were saved."""
-        for name, optimizer in self._update.optimizers.items():
+        for name, optimizer in self._optimizers.by_name.items():
             for live, group in zip(optimizer.param_groups, saved[name]["param_groups"], strict=True):
                 states = [saved[name]["state"].get(number, {}) for number in group["params"]]
                 if isinstance(optimizer, muon.BatchedMuon):
@@ -121,7 +122,7 @@ class Updates:
     def undo(self, saved: dict[str, Any], gradients: dict[int, Tensor], adjoints: list[Adjoints]) -> dict[int, Tensor]:
         """From the optimizers' state before a step and its gradients, by parameter, to those gradients' adjoints."""
         norm = float(torch.nn.utils.get_total_norm(gradients.values()))
-        clip, found = min(1, (self._settings.clip_norm or math.inf) / (norm + 1e-6)), {}
+        clip, found = float(clip_factor(torch.tensor(norm, dtype=torch.float64), self._settings.clip_norm)), {}
         for rule, weight, state, group in self._parts(saved):
             if (number := self._numbers.get(weight)) in gradients:
                 clipped = gradients[number] * clip if clip < 1 else gradients[number]

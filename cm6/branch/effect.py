@@ -50,7 +50,7 @@ def effect(
         held_out = curriculum.held_out()[0]
 
         def scored(path: Path, ids: Array | None) -> RowValues:
-            load_tensors(trainer.learner.task, load_weights(path).tensors)
+            load_tensors(trainer.task, load_weights(path).tensors)
             rows = held_out if ids is None else curriculum.rows(ids, np.zeros(len(ids), np.uint16))
             return trainer.validator.score_rows(rows)
 

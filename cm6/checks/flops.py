@@ -27,7 +27,7 @@ def flops_per_row(preflight: Preflight) -> float:
         formulas |= {forward: _attention, backward: lambda _, *shapes, **__: 2 * _attention(*shapes)}
     with FlopCounterMode(display=False, custom_mapping=formulas) as counter:
         for number in range(_BATCHES):
-            preflight.learn_nothing(number, rows)
+            preflight.rehearse(number, rows)
     return counter.get_total_flops() / (_BATCHES * rows)
 
 

@@ -10,10 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from cm6.checks.rehearsal import rehearse_backward
 from cm6.config.settings import Config, TrainSettings
 from cm6.data.curriculum import Curriculum
 from cm6.data.gather import first_fed, gather
 from cm6.data.manifest import RowFormat
+from cm6.distributed.buffers import Buffers
 from cm6.distributed.fsdp import units_of
 from cm6.distributed.fsdp_bf16 import Watching
 from cm6.distributed.world import World
@@ -21,11 +23,11 @@ from cm6.errors import explain
 from cm6.feed.loader import Loader
 from cm6.hardware.device import Hardware, capacity
 from cm6.hardware.flags import PINNED, set_flags
+from cm6.hardware.randomness import Purpose, seeded_state
 from cm6.model.building import build_task
 from cm6.model.importing import find_task
 from cm6.parallel import fresh_process
-from cm6.step.forward import TaskRunner
-from cm6.step.losses import BatchLosses
+from cm6.step.forward import TaskRunner, TrainingForward
 from cm6.task import Task
 from cm6.torch_private import PeakMemory, without_values
 from cm6.types import Rows
@@ -95,7 +97,7 @@ def _needs(config: Config, hardware: Hardware, processes: int, form: RowFormat, 
         return Needs(weights, copies * _size(trained), optimizer, activations, 0, stored + optimizer)
     shares = [size // processes for size in (weights, _size(trained), optimizer)]
     if hardware.bf16:
-        _narrow(runner, batch)
+        _narrow(runner, settings.micro_batch, batch)
     activations = _activations(runner, settings.micro_batch, batch)
     *blocks, root = ([unit.get_parameter(name) for name in names] for unit, names in units_of(runner, task).items())
     # Each is there whole with its gradient, while the next block or the pieces of a gradient are on their way.
@@ -106,12 +108,12 @@ def _needs(config: Config, hardware: Hardware, processes: int, form: RowFormat, 
     return Needs(*shares, activations, whole + arriving, (stored + optimizer) // processes)  # type: ignore[call-arg]
 
 
-def _narrow(runner: TaskRunner, batch: Any) -> None:
+def _narrow(runner: TaskRunner, size: int, batch: Any) -> None:
     """Give the weights the types in which they would be gathered."""
     task = runner.task
     in_blocks = {weight for block in task.sharded_blocks() for weight in block.parameters()}
     with Watching({name: weight for name, weight in task.named_parameters() if weight in in_blocks}) as watching:
-        runner(task.augment(batch))
+        TrainingForward(runner)(batch, size)
     _replace(task, {weight: weight.detach().bfloat16() for weight in watching.narrowed()})
 
 
@@ -139,11 +141,9 @@ def _with_gradients(weights: Iterable[Tensor]) -> int:
 
 
 def _activations(runner: TaskRunner, size: int, batch: Any) -> int:
-    for weight in runner.parameters():
-        if weight.requires_grad:
-            weight.register_post_accumulate_grad_hook(lambda weight: setattr(weight, "grad", None))
+    state, buffers = seeded_state(0, (Purpose.TRIAL, 0), runner.device), Buffers(runner.task)
     with PeakMemory() as peak:
-        BatchLosses(runner(runner.task.augment(batch)), size).backward(size)
+        rehearse_backward(runner, batch, size, state, buffers)
     return peak.bytes
 
 

@@ -1,12 +1,12 @@
 """Tries a task on a few rows before anything is written: to learn its traits, and to refuse one that can't be exact.
 
-The trial leaves no mark on the task, but that its lazy layers have learned their sizes.
+These checks leave no mark on the task, but that its lazy layers have learned their sizes.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,16 +15,17 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from cm6.checks.hidden_state import Watch, fingerprints, settles_at_first_use
+from cm6.checks.rehearsal import Rehearsed, rehearse_backward
 from cm6.data.curriculum import Curriculum
 from cm6.data.gather import first_fed, gather, short_steps
 from cm6.data.plan import Plan
+from cm6.distributed.buffers import Buffers
 from cm6.distributed.dtensors import own_rows
 from cm6.errors import UserError
 from cm6.feed.batches import leaves_of
 from cm6.feed.loader import Loader
-from cm6.hardware.randomness import Purpose, drawing_from, seeded_state
-from cm6.step.buffers import Buffers
-from cm6.step.forward import TaskRunner
+from cm6.hardware.randomness import Purpose, RandomState, drawing_from, seeded_state
+from cm6.step.forward import TaskRunner, TrainingForward, Traits
 from cm6.step.losses import BatchLosses
 from cm6.store.nested import content_hash
 from cm6.task import Task, overrides
@@ -33,19 +34,6 @@ from cm6.types import Array
 _ROWS = 8
 _BATCHES = 16  # that may have no gradient before a task is refused
 _DRAWS, _AUGMENT_DRAWS = 6, 64  # A task may mix its rows only now and then. `augment` alone costs little.
-
-
-@dataclass(frozen=True)
-class Traits:
-    measures: tuple[str, ...]  # the loss and the task's metrics
-    weighted: bool
-    rows_interact: bool
-    answer: str  # a hash of what one batch gave, which is the same on processes that compute alike
-
-    @property
-    def columns(self) -> int:
-        """Of `Scored.values`."""
-        return len(self.measures) + self.weighted
 
 
 @dataclass(frozen=True)
@@ -83,11 +71,13 @@ class Preflight:
     def _rows_at(self, places: Array) -> Any:
         return self.loader.batch(gather(self.curriculum, self._entries.take(places, mode="wrap")).rows)
 
+    def _random_state(self, number: int) -> RandomState:
+        return seeded_state(self.seed, (Purpose.TRIAL, number), self.loader.device)
+
     @contextmanager
     def _occasion(self, number: int, buffers: Buffers | None = None) -> Iterator[None]:
-        state = seeded_state(self.seed, (Purpose.TRIAL, number), self.loader.device)
         kept = (buffers or Buffers(self.runner.task)).kept()
-        with kept, drawing_from(state, self.loader.device), self.runner.outside_a_step():
+        with kept, drawing_from(self._random_state(number), self.loader.device), self.runner.outside_a_step():
             try:
                 yield
             except RuntimeError as error:
@@ -99,30 +89,15 @@ class Preflight:
                     "be exact. Compute that part otherwise, or on the CPU."
                 ) from error
 
-    def learn_nothing(self, number: int, size: int, buffers: Buffers | None = None) -> tuple[BatchLosses, bool]:
-        """A forward and a backward pass on the batch of that number. Did a parameter get a gradient?"""
-        batch, reached = self._rows_at(number * size + np.arange(size)), set[str]()
-
-        def reach(name: str, _: Tensor) -> None:
-            if name in reached:
-                raise UserError(
-                    f"The task's {name} gets its gradient in several backward passes, which DDP can't exchange. "
-                    "Give torch's checkpoint use_reentrant=False."
-                )
-            reached.add(name)
-
-        with self._occasion(number, buffers), ExitStack() as hooks:
-            scored = BatchLosses(self.runner(self.runner.task.augment(batch)), size)
-            for name, weight in self.runner.task.named_parameters():
-                if weight.requires_grad and not is_lazy(weight):
-                    hooks.enter_context(weight.register_post_accumulate_grad_hook(partial(reach, name)))
-            scored.backward(size)
-        self.runner.zero_grad()
-        return scored, bool(reached or (self.runner.sharding and self.runner.sharding.reached))
+    def rehearse(self, number: int, size: int, buffers: Buffers | None = None) -> Rehearsed:
+        """A forward and a backward pass on the batch of that number, which change nothing."""
+        batch, buffers = self._rows_at(number * size + np.arange(size)), buffers or Buffers(self.runner.task)
+        with self._occasion(number, buffers):
+            return rehearse_backward(self.runner, batch, size, self._random_state(number), buffers)
 
     def keep_in_step(self) -> None:
         """For a sharded lane that has no rows."""
-        self.learn_nothing(0, min(2, self._size))
+        self.rehearse(0, min(2, self._size))
 
     def _try_training(self) -> tuple[tuple[str, ...], bool, str]:
         """Two batches show what the task changes, and the second once more what it draws from elsewhere."""
@@ -131,9 +106,10 @@ class Preflight:
         lazy = [module for module in task.modules() if is_lazy(getattr(module, "running_mean", torch.empty(0)))]
         buffers = Buffers(task)  # One that the task makes as it runs is no part of these, and so must not change.
         for number in (0, 1, 1):
-            scored, reached = self.learn_nothing(number, self._size, buffers)
-            passes.append((scored.measures, scored.row_weights is not None, content_hash(scored.values()), reached))
-            del scored  # What is left of its graph would lie beside the next one.
+            found = self.rehearse(number, self._size, buffers)
+            passes.append(
+                (found.lane.measures, found.lane.weighted, content_hash(found.lane.values), found.has_gradient)
+            )
             for module in lazy:
                 module.reset_running_stats()  # type: ignore[operator]
             now = fingerprints(task)
@@ -147,7 +123,8 @@ class Preflight:
                 "The task gave other losses for the same batch and random state, so the run could not be exact. "
                 "It may have a generator of its own: draw from torch's, NumPy's or Python's global one."
             )
-        if not (any(gradients) or any(self.learn_nothing(number, self._size)[1] for number in range(2, _BATCHES))):
+        later = (self.rehearse(number, self._size).has_gradient for number in range(2, _BATCHES))
+        if not (any(gradients) or any(later)):
             raise UserError(
                 f"The task's loss gave no parameter a gradient in {_BATCHES} batches, so it would learn nothing. "
                 "Look for detach, no_grad, item or argmax between the parameters and the loss."
@@ -165,14 +142,14 @@ class Preflight:
 
     def _rows_interact(self) -> bool:
         """Does replacing every second row change the others' results, or the buffers?"""
-        task, size = self.runner.task, self._size
+        task, size, forward = self.runner.task, self._size, TrainingForward(self.runner)
 
         def augmented(batch: Any) -> Any:
             outputs = leaves_of(task.augment(batch))
             return [value[::2] for value in outputs if isinstance(value, Tensor) and value.shape[:1] == (size,)]
 
         def scored(batch: Any) -> Any:
-            answer = BatchLosses(self.runner(task.augment(batch)), size)
+            answer = forward(batch, size)
             return [value[::2] for value in (answer.objective, answer.values().T)], Buffers(task).named()
 
         if size == 1:
@@ -210,7 +187,7 @@ class Preflight:
         """BatchNorm may refuse it, and the run would find that out at its very end."""
         if step := next((step for step, rows in short_steps(self.curriculum, self.plan) if 1 in rows), None):
             try:
-                self.learn_nothing(0, 1)
+                self.rehearse(0, 1)
             except Exception as error:  # Whatever it is, the task has just run on more rows.
                 raise UserError(
                     f"Step {step:,} leaves a lane with one row, on which the task fails: {str(error).rstrip('.')}. "

@@ -49,6 +49,9 @@ class Request:
         inherited = {key: _Setting(key, value, "the run's settings") for key, value in stored.items() if _is_known(key)}
         return _validate({**self.shipped, **inherited, **self.given})
 
+    def with_values(self, values: Mapping[str, Any]) -> "Request":
+        return Request(self.shipped, {**self.given, **{setting.key: setting for setting in _read_values(values)}})
+
     def unused(self, config: Config) -> list[str]:
         """Those that are not at their defaults, and are for another kind of model."""
         asked = {**self.shipped, **self.given}

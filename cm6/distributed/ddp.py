@@ -1,14 +1,22 @@
 """Adds up the lanes' gradients on one process, or on several under DDP. Both follow the tree of `tree_sum.py`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.futures import Future
+from torch.nn.parallel import DistributedDataParallel
 
+from cm6.config.settings import TrainSettings
+from cm6.distributed.buffers import can_be_written
 from cm6.distributed.tree_sum import joined, subtrees_by_rank, tree_sum
-from cm6.torch_private import add_each, copy_each, copy_into, sum_each
+from cm6.distributed.world import World
+from cm6.torch_private import add_each, copy_each, copy_into, hide_from_ddp, stop_timing, sum_each
+
+# From torch 2.13, DDP fills a bucket with one launch instead of one for each gradient.
+_BATCHED_COPY: dict[str, Any] = {"batched_grad_copy": True} if torch.__version__ >= "2.13" else {}
 
 
 class LaneSum:
@@ -90,3 +98,45 @@ def _gradients_in(flat: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
 def _is_permuted(weight: Tensor) -> bool:
     """Dense, but in another order, as when transposed or channels_last."""
     return not weight.is_contiguous() and torch.empty_like(weight, device="meta").stride() == weight.stride()
+
+
+class DataParallel:
+    """Every process has the whole model. With several, DDP exchanges the gradients during the last lane's backward."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        parameters: Sequence[nn.Parameter],
+        total_weight: nn.Parameter,
+        settings: TrainSettings,
+        world: World,
+        backend: str,
+    ) -> None:
+        """`module` is the training forward pass. `total_weight` is summed like a gradient, if it requires one."""
+        self.group = dist.new_group(backend=backend, timeout=world.timeout) if world.size > 1 else None
+        self.parameters, self._module, self._lanes = parameters, module, world.own_lanes(settings.lanes)
+        summed = [*parameters, total_weight] if total_weight.requires_grad else parameters
+        self._sum = LaneSum(summed, settings.lanes, self.group, copy_lanes=settings.cuda_graphs)
+        self._for_last_lane = self._wrapped_in_ddp(settings.compile) if self.group else module.forward
+
+    def _wrapped_in_ddp(self, compiled: bool) -> Callable[..., Any]:
+        options = dict(_BATCHED_COPY)
+        if compiled:
+            options["bucket_cap_mb"] = 1024  # All gradients come at once, so smaller buckets would overlap nothing.
+        hide_from_ddp(self._module, [name for name, one in self._module.named_buffers() if not can_be_written(one)])
+        ddp = DistributedDataParallel(self._module, process_group=self.group, gradient_as_bucket_view=True, **options)
+        ddp.broadcast_buffers = False
+        stop_timing(ddp)
+        ddp.register_comm_hook(self._sum, LaneSum.reduce)
+        return ddp
+
+    def begin_lane(self, lane: int, has_rows: bool) -> None:
+        if lane == self._lanes[0]:
+            self._sum.begin()
+
+    def forward(self, lane: int, batch: Any, rows: int) -> Any:
+        run = self._for_last_lane if lane == self._lanes[-1] else self._module.forward
+        return run(batch, rows)
+
+    def end_lane(self, lane: int) -> list[bool]:
+        return self._sum.end_lane(lane)[: len(self.parameters)]

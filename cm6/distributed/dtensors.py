@@ -11,8 +11,6 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from cm6.store.nested import leaves, with_leaves
-
 _WORDS = {1: torch.uint8, 2: torch.int16}  # by their bytes
 _CHUNK = {"cpu": 1 << 17, "cuda": 1 << 25}  # values that are worked on at once
 
@@ -38,13 +36,6 @@ def checksums(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
         for part in words.split(_CHUNK["cuda"] if words.is_cuda else 1 << 22):  # The sum would widen all of them.
             total += part.sum()
     return sums
-
-
-def with_checksums(state: Any, group: dist.ProcessGroup, device: torch.device) -> Any:
-    """In place of its sharded tensors. They are the same on every process, and on any number."""
-    sharded = {name: leaf for name, leaf in leaves(state) if isinstance(leaf, DTensor)}
-    dist.all_reduce(sums := checksums(list(sharded.values()), device), group=group)
-    return with_leaves(state, dict(zip(sharded, sums.tolist(), strict=True)).get)
 
 
 def exact_norm(tensors: Sequence[Tensor], group: dist.ProcessGroup) -> Tensor:

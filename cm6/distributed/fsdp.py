@@ -18,12 +18,12 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.parameter import is_lazy
 
-from cm6.distributed.dtensors import HostGather, own_rows
+from cm6.distributed.dtensors import HostGather, checksums, own_rows
 from cm6.distributed.fsdp_bf16 import Uses, Watched, may_be_narrowed
 from cm6.distributed.world import World
 from cm6.errors import UserError
 from cm6.hardware.device import Hardware
-from cm6.store.nested import leaves, snapshot
+from cm6.store.nested import leaves, snapshot, with_leaves
 from cm6.store.tensor_files import Spread
 from cm6.task import Task
 from cm6.torch_private import gather_in_bf16, is_view
@@ -204,3 +204,9 @@ class ShardedModel:
     def snapshot(self, tensor: DTensor) -> Tensor | Spread:
         own = snapshot(own_rows(tensor))
         return Spread(own, tensor.shape, self._saving) if self.group.size() > 1 else own
+
+    def with_checksums(self, state: Any) -> Any:
+        """In place of its sharded tensors. They are the same on every process, and on any number."""
+        sharded = {name: leaf for name, leaf in leaves(state) if isinstance(leaf, DTensor)}
+        dist.all_reduce(sums := checksums(list(sharded.values()), self._device), group=self.group)
+        return with_leaves(state, dict(zip(sharded, sums.tolist(), strict=True)).get)

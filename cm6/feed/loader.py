@@ -58,8 +58,6 @@ class Loader:
 
     def batch(self, rows: Rows) -> Any:
         """One batch on the device. To load several in this way, use `with_waiting_worker`."""
-        if self._ask_worker:
-            return moved(self._ask_worker(rows[TICKET])[0], self.device)
         with self.on_one_worker().batches([rows]) as batches:
             return next(batches)
 
@@ -75,6 +73,9 @@ class Loader:
     @contextmanager
     def fetching(self, jobs: Iterable[Array], at_once: int = 1) -> Iterator[Iterator[Fetched]]:
         """A batch for each array of tickets, in order. So many are needed `at_once`."""
+        if self._ask_worker:
+            yield map(self._ask_worker, jobs)
+            return
         with self.reading(Fetcher.batch, jobs, at_once) as fetched:
             yield fetched
 
@@ -95,7 +96,7 @@ class Loader:
 
     @contextmanager
     def with_waiting_worker(self) -> Iterator[Self]:
-        """A loader whose `batch` always asks the same worker, so that the dataset is set up only once."""
+        """A loader that fetches through one waiting worker, so that many small requests set the dataset up once."""
         if not (self.datasets and self.workers):
             yield self
             return

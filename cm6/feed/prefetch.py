@@ -40,16 +40,26 @@ class Fed:
 
 
 @dataclass(frozen=True)
-class Batch:
-    """One step's rows for one process."""
+class StepInputs:
+    """One step's rows for one process, as the backward pass takes them."""
 
     step: int
     step_rows: int  # over all lanes, with the withheld ones
     fed_rows: int  # and without them
     lanes_with_rows: list[int]  # of all processes
     rows: list[int]  # that the task gets, by this process's lane
-    inputs: list[Any]  # and what it gets, on the host
+    inputs: list[Any]  # and what it gets
     marks: Tensor | None  # 1, or 0 for padding, if there is any
+
+    @staticmethod
+    def of_one_lane(batch: Any, rows: int) -> "StepInputs":
+        return StepInputs(0, rows, rows, [0], [rows], [batch], None)
+
+
+@dataclass(frozen=True)
+class Batch(StepInputs):
+    """Those of a step of the schedule, on the host."""
+
     fed: Fed
 
 

@@ -79,9 +79,11 @@ def _from_checkpoint(folder: RunFolder) -> Report:
     metrics = checkpoint["metrics"]
     losses = metrics["steps"]["loss"].numpy()
     stretches = np.array_split(np.flatnonzero(~np.isnan(losses)), _CURVE_POINTS)
-    curves = {"train": [{"step": int(at[-1]) + 1, "loss": float(losses[at].mean())} for at in stretches if len(at)]}
-    for name in ("validations", "probes"):
-        curves[name] = [{"step": step} | scores for step, scores in sorted(metrics[name].items()) if scores]
+    curves: dict[str, list[dict[str, Any]]] = {
+        "train": [{"step": int(at[-1]) + 1, "loss": float(losses[at].mean())} for at in stretches if len(at)]
+    }
+    for name, by_step in (("validations", metrics["validations"]), ("probes", metrics["probes"])):
+        curves[name] = [{"step": step, **scores} for step, scores in sorted(by_step.items()) if scores]
     return summary(checkpoint) | results | {"curves": curves}
 
 

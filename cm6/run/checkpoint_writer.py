@@ -8,7 +8,7 @@ from cm6.config.settings import RunSettings
 from cm6.errors import RunFailure
 from cm6.files import sync
 from cm6.run.stopping import best_step
-from cm6.store.checkpoint import Checkpoint, write_apart, write_checkpoint
+from cm6.store.checkpoint import Checkpoint, ModelParts, write_apart, write_checkpoint
 from cm6.store.folder import RunFolder
 from cm6.store.losses import files_of
 from cm6.store.proof import Note, note_of, write_note
@@ -26,7 +26,7 @@ class CheckpointWriter:
     def save(self, checkpoint: Checkpoint) -> None:
         self._writing = self._thread.submit(self._write, checkpoint)
 
-    def send(self, step: int, shards: Checkpoint) -> None:
+    def send(self, step: int, shards: ModelParts) -> None:
         """To the leader, which is saving."""
         self._writing = self._thread.submit(write_apart, self._folder.checkpoint(step), shards, leader=False)
 

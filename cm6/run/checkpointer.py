@@ -3,7 +3,8 @@
 from contextlib import suppress
 from functools import partial
 
-from cm6.config.settings import RunSettings
+from cm6.config.loading import config_text
+from cm6.config.settings import Config
 from cm6.data.gather import read_again
 from cm6.data.withheld import ids_text
 from cm6.files import atomic_write, write_json
@@ -29,21 +30,19 @@ class Checkpointer:
         reporter: Reporter,
         start: StartingPoint,
         resume_check: ResumeCheck | None,
-        settings: RunSettings,
-        config: str,
+        config: Config,
     ) -> None:
-        """`config` is the text of config.yaml."""
         self._trainer, self._folder, self._reporter, self._lineage = trainer, folder, reporter, start.lineage
-        self._config = config
-        self._trained = {name for name, weight in trainer.learner.task.named_parameters() if weight.requires_grad}
-        self._writer = CheckpointWriter(folder, settings, self._approve)
-        self._approved = trainer.step, trainer.proof.content
+        self._config = config_text(config)
+        self._trained = {name for name, weight in trainer.task.named_parameters() if weight.requires_grad}
+        self._writer = CheckpointWriter(folder, config.run, self._approve)
+        self._approved = trainer.step, trainer.state.proof.content
         self._resume_check, self._is_open = resume_check, False
         self._named = (start.named, start.checkpoint) if start.named and start.checkpoint else None
         self._wants_note = False  # for a checkpoint of the step before
 
     def start(self) -> None:
-        """A run that has trained changes no file until its seam is crossed."""
+        """A run that has trained changes no file until its first step has passed the resume check."""
         if not self._trainer.step:
             self._open()
         if not self._resume_check:
@@ -53,7 +52,7 @@ class Checkpointer:
     def after_step(self) -> None:
         trainer = self._trainer
         if resume_check := self._resume_check:
-            resume_check.cross(trainer)
+            resume_check.compare(trainer)
             self._resume_check = None
             self._open()
             self._status("running", "training")
@@ -66,7 +65,7 @@ class Checkpointer:
             return
         trainer, context, folder, self._is_open = self._trainer, self._trainer.context, self._folder, True
         if context.world.leader:
-            write_json(folder.identity, trainer.identity, folder.guard)  # first: it marks a run's folder
+            write_json(folder.identity, trainer.state.identity, folder.guard)  # first: it marks a run's folder
             if self._named:
                 adopt(folder, *self._named)
                 self._named = None
@@ -129,7 +128,7 @@ class Checkpointer:
         if checkpoint := trainer.checkpoint(ended):
             self._writer.save(checkpoint)
         elif trainer.context.settings.shard:
-            self._writer.send(trainer.step, trainer.learner.snapshot())
+            self._writer.send(trainer.step, trainer.state.model.snapshot())
 
     def _approve(self, checkpoint: Checkpoint) -> None:
         context, (since, before) = self._trainer.context, self._approved
@@ -143,5 +142,5 @@ class Checkpointer:
     def _status(self, state: State, reason: str) -> None:
         trainer = self._trainer
         if trainer.context.world.leader:
-            unmeasured = trainer.proof.gaps_between_launches()
-            self._folder.write_status(state, trainer.committed_step, trainer.ledger.cursor, reason, unmeasured)
+            unmeasured = trainer.state.proof.gaps_between_launches()
+            self._folder.write_status(state, trainer.state.step, trainer.state.ledger.cursor, reason, unmeasured)

@@ -8,7 +8,7 @@ from typing import Any
 
 from cm6 import builtin
 from cm6.checks.flops import flops_per_row, peak_flops
-from cm6.checks.preflight import Preflight, Traits
+from cm6.checks.preflight import Preflight
 from cm6.config.settings import Config, PlannedSettings
 from cm6.data.curriculum import Curriculum
 from cm6.data.gate import Verified, open_staged
@@ -22,7 +22,7 @@ from cm6.feed.item_hashes import ItemComparison, compare_items
 from cm6.feed.loader import Loader
 from cm6.hardware.device import Hardware, set_up_hardware
 from cm6.model.building import build_task, reloaded_sha256
-from cm6.step.forward import TaskRunner
+from cm6.step.forward import TaskRunner, Traits
 from cm6.store.folder import RunFolder
 from cm6.store.identity import Identity, describe, differences, run_identity
 from cm6.store.record import read_list
@@ -102,7 +102,7 @@ def build_context(
     world.together(partial(before_building, hardware, curriculum))
     building: Building = "sharded" if train.shard else "whole"
     built = world.together(lambda: build_task(config.model, curriculum.manifest.rows, seed, task, building))
-    loaded = world.from_leader(partial(_loaded_by, built))  # Other weights on another rank would show in the trial.
+    loaded = world.from_leader(partial(_loaded_by, built))  # Other weights on another rank show in the preflight.
     identity = run_identity(config, curriculum.manifest, ids_sha256(curriculum.withheld), loaded)
     runner = TaskRunner(built, device, hardware.bf16, keeps_casts=not train.shard)
     if train.shard:

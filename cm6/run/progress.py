@@ -21,11 +21,12 @@ _SECONDS_BETWEEN_LOG_LINES = 20
 
 def introduction(trainer: Trainer, validate_every: int) -> str:
     context, plan = trainer.context, trainer.context.plan
-    parameters = sum(weight.numel() for weight in trainer.learner.task.parameters())
+    parameters = sum(weight.numel() for weight in trainer.task.parameters())
+    kind = trainer.state.identity["model"]["kind"]
     lines = [
-        f"Training {trainer.identity['model']['kind']} with {parameters:,} parameters on {context.hardware.name}, "
+        f"Training {kind} with {parameters:,} parameters on {context.hardware.name}, "
         f"{plan.settings.lanes} lanes of {plan.settings.micro_batch:,} rows on {context.world.size} process(es), "
-        f"{plan.steps:,} steps of {trainer.learner.update}, in {_precision(trainer)}."
+        f"{plan.steps:,} steps of {trainer.optimizers}, in {_precision(trainer)}."
     ]
     if left_out := plan.schedule_entries - plan.cursor(plan.steps):
         cause = "train.max_steps" if plan.steps == plan.settings.max_steps else "train.tail: drop"
@@ -40,12 +41,12 @@ def introduction(trainer: Trainer, validate_every: int) -> str:
         lines.append(
             f"WARNING: train.patience can't end this run early. Lower run.validate_every, now {validate_every:,}."
         )
-    if trainer.committed_step:
-        lines.append(f"Resuming after step {trainer.committed_step:,}, at cursor {trainer.ledger.cursor:,}.")
-    if trainer.deadline is not None:
-        lines.append(f"The deadline is {local_time(trainer.deadline)}.")
-    if trainer.inexact:
-        lines.append(f"WARNING: this run is not exact: {why_inexact(trainer.inexact)}.")
+    if trainer.state.step:
+        lines.append(f"Resuming after step {trainer.state.step:,}, at cursor {trainer.state.ledger.cursor:,}.")
+    if trainer.state.deadline is not None:
+        lines.append(f"The deadline is {local_time(trainer.state.deadline)}.")
+    if trainer.state.inexact:
+        lines.append(f"WARNING: this run is not exact: {why_inexact(trainer.state.inexact)}.")
     return "\n".join(lines)
 
 
@@ -53,8 +54,8 @@ def _precision(trainer: Trainer) -> str:
     """Without autocast, the weights' own types decide."""
     if trainer.context.hardware.bf16:
         return "bf16"
-    types = dict.fromkeys(weight.dtype for weight in trainer.learner.update.parameters)
-    shortened = shortened_fp32(trainer.learner.task, trainer.learner.device) if torch.float32 in types else {}
+    types = dict.fromkeys(weight.dtype for weight in trainer.optimizers.parameters)
+    shortened = shortened_fp32(trainer.task, trainer.context.hardware.device) if torch.float32 in types else {}
     names = " and ".join(_TYPES.get(dtype, str(dtype).removeprefix("torch.")) for dtype in types)
     return names + "".join(f", with {short} for {' and '.join(kinds)}" for short, kinds in shortened.items())
 

@@ -1,8 +1,8 @@
-"""A stored run, built again in this process to take its steps once more, and `cm6 replay`. Nothing is written."""
+"""Builds a stored run again to take its steps once more, for `replay`, `verify` and `blame`. Nothing is written."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ import numpy as np
 from tqdm import tqdm
 
 from cm6.config.loading import load_config
+from cm6.data.curriculum import Curriculum
 from cm6.data.items import Datasets
 from cm6.distributed.world import join_world
 from cm6.errors import UserError
@@ -18,6 +19,7 @@ from cm6.files import read_json
 from cm6.model.importing import kind_of, permitted_task
 from cm6.run.context import build_context
 from cm6.run.trainer import Trainer
+from cm6.step.train_step import Midway, Outcome
 from cm6.store.checkpoint import Checkpoint, read_checkpoint
 from cm6.store.divergence import first_differing_step, first_differing_value
 from cm6.store.folder import RunFolder
@@ -26,7 +28,7 @@ from cm6.store.losses import Exposures, read_losses
 from cm6.task import Task
 from cm6.upgrades import corrections_text, recounted_measures, without_measures
 
-_STRETCH = 20  # steps that are committed together
+_STRETCH = 20  # steps that are recorded together
 
 
 @dataclass(frozen=True)
@@ -44,14 +46,30 @@ class Replay:
     folder: RunFolder
     trainer: Trainer
 
-    def run_to(self, step: int) -> int | None:
-        """Return the first step that gives other losses than those on file, if one does."""
+    def take(
+        self,
+        steps: range,
+        curriculum: Curriculum | None = None,
+        before: Callable[[int], Midway | None] = lambda _: None,
+    ) -> Iterator[tuple[int, Outcome]]:
+        """Take these steps from the model's present state, and record none of them.
+
+        `curriculum` may withhold other states than the run's. `before` is called with each step's number, and may
+        return a function to be called in the middle of that step.
+        """
+        feeder = replace(self.trainer.feeder, curriculum=curriculum or self.trainer.context.curriculum)
+        with feeder.batches(steps.start, steps.stop - 1) as batches:
+            for batch in batches:
+                yield batch.step, self.trainer.train_step(batch, before(batch.step))
+
+    def run_to(self, last: int) -> int | None:
+        """Go on with the run. Return the first step that gives other losses than those on file, if one does."""
         trainer, wrong = self.trainer, list[int]()
-        with trainer.batches() as batches:
-            for number in tqdm(range(trainer.step + 1, step + 1), "replay", unit=" steps", disable=None, delay=5):
-                trainer.advance(next(batches))
-                if (number % _STRETCH == 0 or number == step) and (exposures := trainer.commit()):
-                    wrong += self._unlike_the_file(exposures)[:1]
+        steps = range(trainer.step + 1, last + 1)
+        for step, outcome in tqdm(self.take(steps), "replay", len(steps), unit=" steps", disable=None, delay=5):
+            trainer.count_as_taken(outcome)
+            if (step % _STRETCH == 0 or step == last) and (exposures := trainer.record()):
+                wrong += self._unlike_the_file(exposures)[:1]
         return wrong[0] // trainer.context.plan.step_size + 1 if wrong else None
 
     def _unlike_the_file(self, exposures: Exposures) -> list[int]:
@@ -62,9 +80,12 @@ class Replay:
     def divergence_from(self, kept: Checkpoint) -> Divergence | None:
         """Go on to its step, and compare all that training decides."""
         trainer, validations = self.trainer, kept["metrics"]["validations"]
-        trainer.take_traits(**kept["traits"])
+        trainer.state.take_traits(kept["traits"])
         on_file, again = self.run_to(kept["step"]), trainer.checkpoint()
-        again = again or kept | trainer.learner.snapshot()  # All but the leader have only their shards to compare.
+        again = again or {
+            **kept,
+            **trainer.state.model.snapshot(),
+        }  # All but the leader have only their shards to compare.
         found = first_differing_step(kept, again) or on_file, first_differing_value(kept, again)
         step, value = next(filter(any, trainer.context.world.gather(found)), found)
         if not (step or value) and kept["step"] in validations:
@@ -116,7 +137,7 @@ def replay(
         )
     start, end = read_checkpoint(folder.checkpoint(first)), read_checkpoint(folder.checkpoint(last))
     with open_replay(folder, data, task, trust_code, on_all_processes=True) as again:
-        check_identity(start["identity"], again.trainer.identity, folder)
+        check_identity(start["identity"], again.trainer.state.identity, folder)
         again.trainer.restore(start)
         found = again.divergence_from(end)
         return {

@@ -21,7 +21,7 @@ class Reporter:
         self._trainer, self._folder, self._settings = trainer, folder, settings
         context = trainer.context
         self.speedometer = Speedometer(peak_flops(context.hardware, context.world), context.row_flops)
-        self.progress = Progress(trainer.step, trainer.ledger.cursor, context.plan.steps)
+        self.progress = Progress(trainer.step, trainer.state.ledger.cursor, context.plan.steps)
         self._dashboard: Dashboard | None = None  # only the leader has one
         self._untold: Scalars = {}
         self._in_focus = context.curriculum.in_focus()
@@ -30,10 +30,10 @@ class Reporter:
         self._probe_steps = {0, *(step for steps in self._windows.values() for step in (steps[0] - 1, steps[-1]))}
 
     def start(self, config: str) -> None:
-        trainer, context, step = self._trainer, self._trainer.context, self._trainer.committed_step
+        trainer, context, step = self._trainer, self._trainer.context, self._trainer.state.step
         if context.world.leader:
-            if not fit_losses(self._folder, trainer.ledger.cursor, context.traits.weighted):
-                trainer.proof.losses = Chains.begun(step, 1)
+            if not fit_losses(self._folder, trainer.state.ledger.cursor, context.traits.weighted):
+                trainer.state.proof.losses = Chains.begun(step, 1)
             resumed = self._folder.checkpoint(step).exists()
             charts = layout(context.curriculum, context.traits.measures, mfu=bool(self.speedometer.peak_rows))
             texts = {"config": config}
@@ -60,10 +60,10 @@ class Reporter:
         self._validate()
 
     def report(self) -> None:
-        """Commit the steps since the last report, and write down what they showed."""
+        """Record the steps since the last report, and write down what they showed."""
         trainer, context = self._trainer, self._trainer.context
-        before = trainer.committed_step
-        exposures = trainer.commit()
+        before = trainer.state.step
+        exposures = trainer.record()
         try:
             trainer.admit_corrections()  # A parameter may be left unused only now.
         except UserError as error:
@@ -71,17 +71,17 @@ class Reporter:
         if exposures is None or self._dashboard is None:
             return
         write_losses(self._folder, exposures)
-        means = {name: mean_over_steps(row[before:]) for name, row in trainer.history.items()}
+        means = {name: mean_over_steps(row[before:]) for name, row in trainer.state.history.items()}
         means = {name: mean for name, mean in means.items() if not math.isnan(mean)}
         scalars = {f"train/{name}": mean for name, mean in means.items()}
-        for name, rate in trainer.learner.update.rates.items():
+        for name, rate in trainer.optimizers.rates.items():
             prefix = "" if name in ("adamw", "optimizer0") else f"{name}_"
             scalars[f"train/{prefix}learning_rate"] = float(rate)
-        scalars |= ledger_scalars(trainer.ledger)
+        scalars |= ledger_scalars(trainer.state.ledger)
         scalars |= slice_scalars(exposures, context.curriculum, self._in_focus)
         self.add(scalars | self.speedometer.scalars(len(exposures.ids)))
         del means["gradient_norm"]
-        self.progress.show(trainer.step, trainer.ledger.cursor, means)
+        self.progress.show(trainer.step, trainer.state.ledger.cursor, means)
 
     def add(self, scalars: Scalars) -> None:
         self._untold |= scalars
@@ -90,7 +90,7 @@ class Reporter:
     def tell(self) -> None:
         """Give the task all that this step has added, in one call."""
         trainer, scalars, self._untold = self._trainer, self._untold, {}
-        if scalars and self._dashboard and overrides(trainer.learner.task, "report"):
+        if scalars and self._dashboard and overrides(trainer.task, "report"):
             self.progress.end_line()
             trainer.validator.tell(trainer.step, scalars)
 
@@ -104,7 +104,7 @@ class Reporter:
 
     def _validate(self) -> None:
         trainer = self._trainer
-        if trainer.step not in trainer.validations:
+        if trainer.step not in trainer.state.validations:
             self.report()
             scores = trainer.validate()
             self.add(score_scalars("validation", scores))
@@ -114,6 +114,6 @@ class Reporter:
 
     def _probe(self) -> None:
         trainer = self._trainer
-        if self._settings.probe_every and trainer.step not in trainer.probes:
+        if self._settings.probe_every and trainer.step not in trainer.state.probes:
             self.report()
             self.add(score_scalars("probe", trainer.probe()))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from packaging.version import Version
@@ -48,22 +48,34 @@ def find_start(context: RunContext, folder: RunFolder, resume: Path | None, set_
 
     The leader decides and verifies. No tensor is sent: the others map the same files.
     """
-    world, parent = context.world, context.settings.init_from
+    world = context.world
     found = world.together(lambda: _found(context, folder, resume, set_aside) if world.leader else None)
+    outline = world.from_leader(lambda: _Outline.of(found, folder) if found else None)
+    assert outline
+    return world.together(lambda: found or outline.with_tensors(context.settings.init_from))
 
-    def without_tensors() -> StartingPoint:
-        assert found
-        checkpoint = found.checkpoint and {key: found.checkpoint[key] for key in ("step", "checksum")}
-        return replace(found, checkpoint=checkpoint, first_weights=found.first_weights and {})
 
-    def with_tensors() -> StartingPoint:
-        if told.checkpoint and not told.ended:
-            path = told.named or folder.checkpoint(told.checkpoint["step"])
-            return replace(told, checkpoint=read_checkpoint(path, verified=told.checkpoint["checksum"]))
-        return replace(told, first_weights=load_parent(parent).tensors) if parent and told.first_weights == {} else told
+@dataclass(frozen=True)
+class _Outline:
+    """The leader's starting point without its tensors, and where the other processes find those."""
 
-    told = world.from_leader(without_tensors)
-    return world.together(lambda: found or with_tensors())
+    start: StartingPoint
+    checkpoint: tuple[Path, dict[str, str]] | None  # with the checksums that the leader has verified
+    has_first_weights: bool
+
+    @classmethod
+    def of(cls, found: StartingPoint, folder: RunFolder) -> Self:
+        checkpoint = None
+        if found.checkpoint and not found.ended:
+            checkpoint = found.named or folder.checkpoint(found.checkpoint["step"]), found.checkpoint["checksum"]
+        return cls(replace(found, checkpoint=None, first_weights=None), checkpoint, found.first_weights is not None)
+
+    def with_tensors(self, parent: Path | None) -> StartingPoint:
+        if self.checkpoint:
+            return replace(self.start, checkpoint=read_checkpoint(*self.checkpoint))
+        if parent and self.has_first_weights:
+            return replace(self.start, first_weights=load_parent(parent).tensors)
+        return self.start
 
 
 def _found(context: RunContext, folder: RunFolder, resume: Path | None, set_aside: bool) -> StartingPoint:
@@ -109,11 +121,11 @@ def _found(context: RunContext, folder: RunFolder, resume: Path | None, set_asid
 
 
 def _require_same_task(context: RunContext, folder: RunFolder) -> None:
-    """An ended run has no seam to measure, and would pass for the result of code that was edited since."""
+    """An ended run has no next step to compare, and would pass for the result of code that was edited since."""
     with suppress(NoSoundCheckpoint):
         if context.built_in or context.allow_inexact or not (last := newest_sound(folder)):
             return
-        comparable = last["environment"] == context.hardware.environment()
+        comparable = last["environment"] | {"cm6": ""} == context.hardware.environment() | {"cm6": ""}
         if comparable and Proof.of(last).answer not in (None, context.traits.answer):
             raise UserError(
                 f"The run in {folder.path} has ended, and its task gave other losses than this one does. "
@@ -148,16 +160,16 @@ def begin(
     context: RunContext, start: StartingPoint, deadline: str | None, now: float
 ) -> tuple[Trainer, ResumeCheck | None]:
     trainer, checkpoint = Trainer(context, start.identity, start.first_weights), start.checkpoint
-    trainer.deadline_setting = deadline
+    trainer.state.deadline_setting = deadline
     if not checkpoint:
-        trainer.deadline = context.world.from_leader(lambda: deadline_time(deadline, now) if deadline else None)
+        trainer.state.deadline = context.world.from_leader(lambda: deadline_time(deadline, now) if deadline else None)
         return trainer, None
     source = str(start.named or f"the checkpoint of step {checkpoint['step']:,}")
     try:
         context.world.together(lambda: _resume(trainer, checkpoint, is_named=bool(start.named)))
     except UserError as error:
         raise type(error)(f"Can't resume from {source}: {error}.") from error
-    proof, held = trainer.proof, trainer.fingerprints()
+    proof, held = trainer.state.proof, trainer.fingerprints()
     missing = {name: value for name, value in proof.gained.items() if held.get(name) != value}
     environment = checkpoint["environment"]
     resume_check = ResumeCheck(
@@ -169,19 +181,19 @@ def begin(
 def _resume(trainer: Trainer, checkpoint: Checkpoint, is_named: bool) -> None:
     context = trainer.context
     changed = check_resumable(
-        checkpoint, context.hardware.environment(), trainer.deadline_setting, context.allow_inexact
+        checkpoint, context.hardware.environment(), trainer.state.deadline_setting, context.allow_inexact
     )
     trainer.restore(checkpoint)
-    trainer.inexact = sorted({*trainer.inexact, *changed})
+    trainer.state.mark_inexact(*changed)
     _compare_items(trainer, is_named)
     if not checkpoint["step"]:
-        trainer.begun_by = cm6.__version__
+        trainer.state.begun_by = cm6.__version__
     trainer.admit_corrections()
 
 
 def _compare_items(trainer: Trainer, is_named: bool) -> None:
     """A checkpoint that was named may be from another folder, so this folder's schedule says nothing of its dataset."""
-    context, proof = trainer.context, trainer.proof
+    context, proof = trainer.context, trainer.state.proof
     proof.items_compared = min(proof.items_compared, context.items.share)
     if not is_named:
         return
@@ -189,7 +201,7 @@ def _compare_items(trainer: Trainer, is_named: bool) -> None:
     if not all(map(names_agree, proof.item_names, names)):
         if not context.allow_inexact:
             raise UserError("the dataset gives other items than it did. Go back to it, or set run.allow_inexact=true")
-        trainer.inexact = sorted({*trainer.inexact, "dataset"})
+        trainer.state.mark_inexact("dataset")
     elif not (proof.item_names and all(map(is_of_every_item, (*proof.item_names, *names)))):
         proof.items_compared = min(proof.items_compared, context.items.sampled_share)
 

@@ -20,11 +20,11 @@ from cm6.types import Array
 
 def hashes_of_step(trainer: Trainer) -> Note:
     """Of the step that has just been taken. Only the leader has it. It is the same on any number of processes."""
-    learner, world, outcome = trainer.learner, trainer.context.world, trainer.last_outcome
+    model, world, outcome = trainer.state.model, trainer.context.world, trainer.last_outcome
     values = np.split(outcome.values.cpu().numpy(), outcome.fed.given.sum(1).cumsum()[:-1], 1)
-    own = zip(outcome.fed.digests, values, map(quick_hash, learner.random_states), strict=True)
+    own = zip(outcome.fed.digests, values, map(quick_hash, model.randomness.states), strict=True)
     digests, losses, random_states = map(list, zip(*world.by_lane(list(own)), strict=True))
-    state = learner.comparable_state()
+    state = model.comparable()
     if not world.leader:
         return {}
     parts = {
@@ -38,9 +38,9 @@ def hashes_of_step(trainer: Trainer) -> Note:
 
 
 def step_ahead(trainer: Trainer) -> Note:
-    """For a pause. The step is never committed, and the training is of no use afterwards."""
+    """For a pause. The step is never recorded, and the trainer is of no use afterwards."""
     with trainer.batches() as batches:
-        trainer.last_outcome = trainer.learner.step(next(batches), trainer.lr_scale(trainer.step + 1))
+        trainer.last_outcome = trainer.train_step(next(batches))
     return hashes_of_step(trainer)
 
 
@@ -56,15 +56,15 @@ class ResumeCheck:
     environment: dict[str, str]
     circumstances: dict[str, str] | None
 
-    def cross(self, trainer: Trainer) -> None:
-        """Follow the launch's first step. Refuse, or mark the run as inexact, or enter the seam in its proof."""
+    def compare(self, trainer: Trainer) -> None:
+        """Follow the launch's first step. Refuse, or mark the run as inexact, or record the resume in its proof."""
         world, here = trainer.context.world, trainer.context.hardware.environment()
         note, losses = hashes_of_step(trainer), trainer.last_losses()
         cause = world.from_leader(lambda: self._difference(trainer, note, losses))
 
         def judge() -> None:
             trainer.admit_corrections()
-            if cause and not (trainer.context.allow_inexact or "cm6" in trainer.inexact):
+            if cause and not (trainer.context.allow_inexact or "cm6" in trainer.state.inexact):
                 raise UserError(
                     f"{cause}, so the result would not be exact. "
                     f"{known_differences(self.environment, self.circumstances, here, trainer.circumstances)}. "
@@ -76,14 +76,14 @@ class ResumeCheck:
         except UserError as error:
             raise type(error)(f"Can't resume from {self.source}: {error}.") from error
         if cause:
-            trainer.inexact = sorted({*trainer.inexact, "arithmetic"})
-        trainer.proof.seams = (*trainer.proof.seams, (self.step, self.note is not None))
+            trainer.state.mark_inexact("arithmetic")
+        trainer.state.proof.seams = (*trainer.state.proof.seams, (self.step, self.note is not None))
 
     def _difference(self, trainer: Trainer, note: Note, losses: Array) -> str | None:
         now, known = trainer.fingerprints(), ~np.isnan(self.recorded_losses)
         if lost := [name for name, value in self.missing.items() if now.get(name) != value]:
             return f"the task had come to hold its {lost[0]}, which no checkpoint has"
-        if changed := changed_constants(trainer.proof.constants, trainer.constants):
+        if changed := changed_constants(trainer.state.proof.constants, trainer.constants):
             return f"{changed[0]} is not what it was"
         parts = [name for name in note if self.note and note[name] != self.note.get(name, note[name])]
         if not self.note and not np.array_equal(losses[known], self.recorded_losses[known]):

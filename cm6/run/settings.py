@@ -1,6 +1,12 @@
-"""The settings that a launch takes from its run, or from the parent of a fine-tune."""
+"""Settles the settings of a launch, once. Everything after this takes them as they are.
+
+From the weakest to the strongest, they come from the defaults, a shipped config, the run as it began (or the parent of
+a fine-tune, for the model's shape), and what the user gives now.
+"""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -8,8 +14,10 @@ from typing import Any
 from cm6 import builtin
 from cm6.config.loading import PATHS, Request, load_config
 from cm6.config.settings import Config, RunSettings, Shape, flattened
+from cm6.distributed.world import World, join_world
 from cm6.errors import UserError
 from cm6.files import read_json
+from cm6.run.failures import reporting_failure
 from cm6.store.checkpoint import read_checkpoint
 from cm6.store.checkpoint_folder import was_resumed_from
 from cm6.store.folder import RunFolder
@@ -19,8 +27,22 @@ from cm6.store.weights import load_parent
 _OF_ONE_LAUNCH = *PATHS, "run.allow_inexact", "run.stop_after_step"
 
 
-def settle_settings(request: Request, named: Path | None) -> Config:
-    """The config of a launch. A run that has begun keeps each of its settings that the user doesn't give."""
+@contextmanager
+def world_and_settings(
+    request: Request, resume: Path | None, on_dataset: bool = False
+) -> Iterator[tuple[World, Config]]:
+    """Join the other processes, and give them all the settings that the leader works out."""
+    run_dir = request.config().run.dir
+    if on_dataset and run_dir:
+        request = request.with_values({"run.data": RunFolder(run_dir).schedule})
+    with join_world(_timeout(request)) as world:
+        with reporting_failure(world, None):
+            config = world.from_leader(lambda: _settled(request, resume))
+        yield world, config
+
+
+def _settled(request: Request, named: Path | None) -> Config:
+    """A run that has begun keeps each of its settings that the user doesn't give."""
     asked = request.config()
     if folder := RunFolder(asked.run.dir) if asked.run.dir else None:
         folder.require_own()
@@ -76,7 +98,7 @@ def _sparing_what_is_kept(config: Config, before: RunSettings, folder: RunFolder
     return config.model_copy(update={"run": now.model_copy(update={"keep_steps": tuple(steps)})})
 
 
-def patience(request: Request) -> timedelta:
+def _timeout(request: Request) -> timedelta:
     """`run.timeout_minutes`, which the processes need before they can ask the leader for the run's settings."""
     latest = _latest_config(request.config().run)
     stored = {"run.timeout_minutes": latest.run.timeout_minutes} if latest else {}

@@ -51,7 +51,7 @@ class StopVotes:
         ballot = [
             self._signals.received,
             world.leader and os.access(self._stop_file, os.F_OK),
-            trainer.deadline is not None and now >= trainer.deadline,
+            trainer.state.deadline is not None and now >= trainer.state.deadline,
             minutes is not None and now - self._last_save >= 60 * minutes,
         ]
         self._cast = now, world.begin_maximum(ballot)  # when, and how to count them
@@ -62,16 +62,20 @@ class StopVotes:
         trainer = self._trainer
         settings, step = self._settings, trainer.step
         save = bool(time_to_save) or is_due(step, settings.checkpoint_every) or settings.is_milestone(step)
-        save |= settings.keep_best and step in trainer.validations and best_step(trainer.validations) == step
+        save |= (
+            settings.keep_best and step in trainer.state.validations and best_step(trainer.state.validations) == step
+        )
         if save:
             self._last_save = now
         if step == trainer.context.plan.steps:
             return Decision(save, Stop("finished", "every planned step is done"))
-        if step in trainer.validations and is_out_of_patience(trainer.validations, trainer.context.settings.patience):
-            best = f"the best validation was at step {best_step(trainer.validations):,}, which best.pt holds"
+        if step in trainer.state.validations and is_out_of_patience(
+            trainer.state.validations, trainer.context.settings.patience
+        ):
+            best = f"the best validation was at step {best_step(trainer.state.validations):,}, which best.pt holds"
             return Decision(save, Stop("finished", f"train.patience has run out: {best}"))
-        if too_late and trainer.deadline is not None:
-            return Decision(save, Stop("deadline", f"the deadline, {local_time(trainer.deadline)}, has passed"))
+        if too_late and trainer.state.deadline is not None:
+            return Decision(save, Stop("deadline", f"the deadline, {local_time(trainer.state.deadline)}, has passed"))
         if signal_number:
             return Decision(save, Stop("paused", f"received {signal.Signals(signal_number).name}", from_outside=True))
         if stop_file:

@@ -11,12 +11,12 @@ import torch
 
 from cm6.config.settings import TrainSettings
 from cm6.data.curriculum import Curriculum
+from cm6.distributed.buffers import Buffers
 from cm6.distributed.guard import refusing_collectives
 from cm6.distributed.world import World
 from cm6.errors import RunFailure
 from cm6.feed.loader import Loader
 from cm6.hardware.randomness import Purpose, drawing_from, seeded_state
-from cm6.step.buffers import Buffers
 from cm6.step.forward import TaskRunner
 from cm6.step.losses import BatchLosses
 from cm6.store.dashboard import Scores

@@ -1,7 +1,8 @@
-"""Runs a task in the run's precision, and reduces what it returns to numbers for each row."""
+"""The forward pass: the task in the run's precision, and what training puts round it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from cm6.distributed.dtensors import checksums
 from cm6.distributed.fsdp import ShardedModel
 from cm6.distributed.fsdp_rules import shard_rules
 from cm6.distributed.guard import refusing_collectives
+from cm6.errors import RunFailure
+from cm6.step.losses import BatchLosses
 from cm6.task import Task
 from cm6.users_code import in_users_code
 
@@ -59,3 +62,47 @@ class TaskRunner(nn.Module):
         """Of each parameter's bits, as far as this process holds them."""
         named = dict(self.task.named_parameters())
         return dict(zip(named, checksums(list(named.values()), self.device).tolist(), strict=True))
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What the checks before step 1 have found out about a task."""
+
+    measures: tuple[str, ...]  # the loss and the task's metrics
+    weighted: bool
+    rows_interact: bool
+    answer: str  # a hash of what one batch gave, which is the same on processes that compute alike
+
+    @property
+    def columns(self) -> int:
+        """Of `BatchLosses.values`."""
+        return len(self.measures) + self.weighted
+
+
+class TrainingForward(nn.Module):
+    """The one forward pass of training: augment a lane's batch, run the task, and check its losses. DDP wraps this."""
+
+    def __init__(
+        self, runner: TaskRunner, traits: Traits | None = None, compiled: Mapping[int, Callable[[Any], Any]] = {}
+    ) -> None:
+        """Without `traits`, the task may give any measures. `compiled` stands in for the runner, by number of rows."""
+        super().__init__()
+        self._traits, self._weighted, self._compiled = traits, bool(traits and traits.weighted), compiled
+        # A lane gives it its Σ weight for a gradient, which is then added like any other, with no message of its own.
+        self.total_weight = nn.Parameter(torch.zeros((), dtype=torch.float32, device=runner.device), self._weighted)
+        self.runner = runner
+
+    def forward(self, batch: Any, rows: int) -> BatchLosses | None:
+        """DDP must also hear of a lane that has no rows."""
+        if not rows:
+            return None
+        run = self._compiled.get(rows, self.runner)
+        with in_users_code():
+            answer = run(self.runner.task.augment(batch))
+        losses = BatchLosses(answer, rows, self._weighted)
+        if self._traits and losses.measures != self._traits.measures:
+            before = self._traits.measures
+            raise RunFailure(f"The task gave {losses.measures} after {before}. Give the same at every step.")
+        if self._traits and losses.row_weights is not None and not self._weighted:
+            raise RunFailure("The task gave weights, after none for its first rows. Give them always, if only ones.")
+        return losses

@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 
 from cm6.config.settings import UpdateSettings
 from cm6.distributed.dtensors import own_rows, sharded_like
+from cm6.step.clipping import clip_factor
 from cm6.torch_private import add_each, copy_into, mark_static, scale_each
 
 Compiler = Callable[[Any], Any]
@@ -58,7 +59,7 @@ class BatchedMuon(Optimizer):
             [mark_static(self.state[group[0]]["momentum"]) for group in groups],
             other_gradients,
             self._lr.fill_(self.param_groups[0]["lr"]),
-            (settings.clip_norm or math.inf, settings.muon_momentum, settings.weight_decay),
+            (settings.clip_norm, settings.muon_momentum, settings.weight_decay),
             self._dtype,
         )
         if other_gradients:
@@ -111,7 +112,7 @@ def _update(
     momenta: list[Tensor],
     others: Sequence[Tensor],
     lr: Tensor,
-    constants: tuple[float, float, float],
+    constants: tuple[float | None, float, float],
     dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
     clip_norm, momentum, weight_decay = constants
@@ -119,7 +120,7 @@ def _update(
     wholes = [*stacks, torch.cat([other.flatten() for other in others])] if others else stacks
     magnitudes = [whole.abs() if whole.is_complex() else whole for whole in wholes]
     norm = torch.stack([whole.float().square().sum() for whole in magnitudes]).sum().sqrt()
-    clip = (clip_norm / (norm + 1e-6)).clamp(max=1)
+    clip = clip_factor(norm, clip_norm)
     leads = []
     for gradient_NRC, momentum_NRC in zip(stacks, momenta, strict=True):
         clipped_NRC = gradient_NRC * clip

@@ -1,11 +1,10 @@
-"""From a gradient to new weights: clipping, the optimizers, and their rates."""
+"""A run's optimizers and schedulers: how they are made, their rates, and their state."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
@@ -21,57 +20,40 @@ from cm6.users_code import in_users_code
 Part = TypeVar("Part")
 
 
-class Update:
-    """Clips the gradient and steps the optimizers: the task's own, or those of `train.optimizer`."""
+class OptimizerSet:
+    """The task's own optimizers and schedulers, or those of `train.optimizer`."""
 
     def __init__(self, task: Task, settings: PlannedSettings, bf16: bool, compiler: Compiler | None = None) -> None:
         self.parameters = [weight for weight in task.parameters() if weight.requires_grad]
         with in_users_code():
             own = task.optimizers(settings)
         self.own, self._clip_norm = own is not None, settings.clip_norm
-        self.optimizers, self._schedulers = (
+        self.by_name, self._schedulers = (
             _checked(own) if self.own else (_standard(task, self.parameters, settings, bf16, compiler), {})
         )
-        _require_registered(self.optimizers, task)
+        _require_registered(self.by_name, task)
         self._sharded = settings.shard
-        fused = any(optimizer.defaults.get("fused") for optimizer in self.optimizers.values() if self._sharded)
+        fused = any(optimizer.defaults.get("fused") for optimizer in self.by_name.values() if self._sharded)
         if fused and self.parameters[0].is_cpu:
             raise UserError("On a CPU, a fused optimizer rounds the end of a shard otherwise. Leave out fused=True.")
-        self._peaks = {name: [_peak(group) for group in one.param_groups] for name, one in self.optimizers.items()}
+        self._peaks = {name: [_peak(group) for group in one.param_groups] for name, one in self.by_name.items()}
         self.rates: dict[str, float] = {}  # of each optimizer's first group, in the last step
-        muon = self.optimizers.get("muon")
-        self._batched = muon if isinstance(muon, BatchedMuon) else None
-        groups = self._batched.param_groups if self._batched else ()
-        in_muon = {weight for group in groups for weight in group["params"]}
-        self._others = [weight for weight in self.parameters if weight not in in_muon]
 
-    def __call__(self, lr_scale: float, unused: Sequence[nn.Parameter] = (), norm: Tensor | None = None) -> Tensor:
-        """Return the gradient's norm before clipping. Given that, it takes the gradient for clipped.
-
-        `unused` come with a gradient of zeros, and don't move.
-        """
-        self.set_rates(lr_scale)
-        if self._batched:
-            norm = self._batched.step([weight.grad for weight in self._others if weight.grad is not None], unused)
-        elif norm is None:
-            norm = torch.nn.utils.clip_grad_norm_(self.parameters, self._clip_norm or math.inf)
-        for weight in unused:
-            weight.grad = None
-        for optimizer in self.optimizers.values():
-            if optimizer is not self._batched:
+    def step(self, but: Optimizer | None = None) -> None:
+        for optimizer in self.by_name.values():
+            if optimizer is not but:
                 optimizer.step()
         for scheduler in self._schedulers.values():
             scheduler.step()
-        return norm
 
     def set_rates(self, lr_scale: float) -> None:
         for group, peak in self._unscheduled_groups():
             group["lr"] = lr_scale * peak
-        self.rates = {name: optimizer.param_groups[0]["lr"] for name, optimizer in self.optimizers.items()}
+        self.rates = {name: optimizer.param_groups[0]["lr"] for name, optimizer in self.by_name.items()}
 
     def _unscheduled_groups(self) -> Iterator[tuple[dict[str, Any], float]]:
         """Each with its peak, if it is cm6 that sets the rates."""
-        for name, optimizer in self.optimizers.items() if not self._schedulers else ():
+        for name, optimizer in self.by_name.items() if not self._schedulers else ():
             yield from zip(optimizer.param_groups, self._peaks[name], strict=True)
 
     def require_rates(self, lr_scale: float) -> None:
@@ -85,21 +67,25 @@ class Update:
     def __str__(self) -> str:
         """Such as `Muon at 0.02 and AdamW at 0.003, clipped at 1`."""
         rates = ("/".join(f"{peak:g}" for peak in dict.fromkeys(peaks)) for peaks in self._peaks.values())
-        names = (type(one).__name__.removeprefix("Batched").removeprefix("Sharded") for one in self.optimizers.values())
+        names = (type(one).__name__.removeprefix("Batched").removeprefix("Sharded") for one in self.by_name.values())
         text = " and ".join(f"{name} at {rate}" for name, rate in zip(names, rates, strict=True))
         if self._schedulers:
             text += " under " + " and ".join(type(one).__name__ for one in self._schedulers.values())
         return text + (f", clipped at {self._clip_norm:g}" if self._clip_norm else ", not clipped")
 
-    def state(self) -> dict[str, dict[str, Any]]:
-        """Under a checkpoint's keys."""
-        parts: dict[str, Mapping[str, Any]] = {"optimizer": self.optimizers, "schedulers": self._schedulers}
-        return {key: {name: one.state_dict() for name, one in named.items()} for key, named in parts.items()}
+    def state(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The state_dict of each optimizer, and of each scheduler, by name."""
+        optimizers = {name: optimizer.state_dict() for name, optimizer in self.by_name.items()}
+        return optimizers, {name: scheduler.state_dict() for name, scheduler in self._schedulers.items()}
+
+    def require_storable(self) -> None:
+        optimizers, schedulers = self.state()
+        check_storable({"optimizer": optimizers, "schedulers": schedulers})
 
     def restore(self, optimizers: Mapping[str, Any], schedulers: Mapping[str, Any]) -> None:
         if list(schedulers) != list(self._schedulers):
             raise UserError("its schedulers aren't the task's, whose code must have changed")
-        for name, optimizer in self.optimizers.items():
+        for name, optimizer in self.by_name.items():
             try:
                 load_exactly(optimizer, optimizers[name], may_change=self.own and not self._sharded)
             except (KeyError, ValueError) as error:
@@ -109,14 +95,15 @@ class Update:
 
     def rehearse(self) -> None:
         """Refuse now what could never be resumed. It restores into copies, and so leaves no mark."""
-        check_storable(state := self.state())
-        for name, optimizer in self.optimizers.items() if self.own and not self._sharded else ():
+        self.require_storable()
+        saved, _ = self.state()
+        for name, optimizer in self.by_name.items() if self.own and not self._sharded else ():
             try:
-                load_exactly(twin := copy_of(optimizer), state["optimizer"][name])
+                load_exactly(twin := copy_of(optimizer), saved[name])
             except Exception as error:
                 raise UserError(f"{type(optimizer).__name__} can't load its own state_dict: {error!r}.") from error
             loaded = dict(leaves(twin.state_dict()))
-            if any(quick_hash(loaded.get(key)) != quick_hash(leaf) for key, leaf in leaves(state["optimizer"][name])):
+            if any(quick_hash(loaded.get(key)) != quick_hash(leaf) for key, leaf in leaves(saved[name])):
                 raise UserError(f"{type(optimizer).__name__} gives another state_dict than it has loaded. Mend that.")
 
 

@@ -1,8 +1,8 @@
 """The checkpoint file: what it holds, and how it is written and read. docs/formats.md describes the keys."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NotRequired, TypedDict, cast
 
 import numpy as np
 import safetensors.torch
@@ -11,13 +11,60 @@ from torch import Tensor
 
 from cm6.errors import RunFailure, UserError, is_out_of_memory
 from cm6.files import Guard, atomic_write, is_whole_archive, sha256_file, unguarded
+from cm6.store.dashboard import Scores
+from cm6.store.identity import Identity
 from cm6.store.nested import content_hash, leaves, with_leaves
 from cm6.store.tensor_files import write_files
 from cm6.upgrades import upgraded_checkpoint
 
 FORMAT = "cm6-curriculum-checkpoint-v1"
 
-Checkpoint = dict[str, Any]
+
+class ModelParts(TypedDict):
+    """What a step changes, other than the random states."""
+
+    model: dict[str, Tensor]
+    buffers: dict[str, Tensor] | None  # those that aren't in the state_dict
+    optimizer: dict[str, Any]  # each one's state_dict, by name
+    schedulers: dict[str, Any]
+    apart: NotRequired[
+        dict[str, tuple[str, str]]
+    ]  # for a tensor in a file beside it, that file's kind and its name there
+
+
+class StoredTraits(TypedDict):
+    """None is what an earlier release didn't record."""
+
+    weighted: bool | None
+    rows_interact: bool | None
+    reseeds: NotRequired[bool]
+
+
+class Metrics(TypedDict):
+    steps: dict[str, Tensor]  # each measure's mean in each step
+    validations: dict[int, Scores]
+    probes: dict[int, Scores]
+
+
+class Checkpoint(ModelParts):
+    format: str
+    identity: Identity
+    environment: dict[str, str]  # the device and the versions of the launch that wrote it
+    begun_by: str  # the version of cm6 that began the run
+    inexact: list[str]  # what has ever changed under the run
+    step: int
+    terminal: bool  # Is it the run's last?
+    ended: str | None  # and why
+    deadline: float | None
+    deadline_setting: str | None
+    traits: StoredTraits
+    rank_rng: list[dict[str, Any]]  # by lane
+    exposures: dict[str, Any]  # of the ledger
+    breakdown: dict[str, Any]
+    metrics: Metrics
+    proof: dict[str, Any]  # `Proof.of` gives it its type
+    checksum: dict[str, str]  # of each other key. It is empty until the checkpoint is written
+
 
 _KEYS = (
     *("format", "identity", "environment", "inexact", "step", "terminal", "ended", "deadline", "deadline_setting"),
@@ -60,7 +107,7 @@ def file_beside(checkpoint: Path, kind: str) -> Path:
     return checkpoint.with_name(f"{checkpoint.name.partition('.pt')[0] if kind == 'step' else kind}.safetensors")
 
 
-def write_apart(path: Path, checkpoint: Checkpoint, guard: Guard = unguarded, leader: bool = True) -> None:
+def write_apart(path: Path, checkpoint: ModelParts, guard: Guard = unguarded, leader: bool = True) -> None:
     """The tensors that its `apart` lists, each with a kind of file and its name there."""
     found, files = dict(leaves(checkpoint)), dict[Path, dict[str, Any]]()
     for name, (kind, stored) in checkpoint.get("apart", {}).items():
@@ -68,7 +115,7 @@ def write_apart(path: Path, checkpoint: Checkpoint, guard: Guard = unguarded, le
     write_files(files, guard, leader)
 
 
-def _with_those_apart(path: Path, checkpoint: Checkpoint) -> Checkpoint:
+def _with_those_apart(path: Path, checkpoint: Mapping[str, Any]) -> Any:
     """They are mapped, and so take no memory of the process's own."""
     if not (apart := checkpoint.get("apart")):
         return checkpoint
@@ -120,7 +167,7 @@ def read_checkpoint(path: Path, verified: dict[str, str] | None = None) -> Check
             if key == "model":
                 _refuse_frozen_weights(path, checkpoint)
             raise DamagedCheckpoint(f"{path} is damaged: {key} is missing or does not match its checksum.")
-    return upgraded_checkpoint(found)
+    return cast(Checkpoint, upgraded_checkpoint(found))
 
 
 def _refuse_frozen_weights(path: Path, checkpoint: Any) -> None:

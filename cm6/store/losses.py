@@ -93,7 +93,7 @@ class Exposures:
     rows: RowValues
 
 
-def files_of(folder: RunFolder, weighted: bool) -> list[Path]:
+def files_of(folder: RunFolder, weighted: bool | None) -> list[Path]:
     return [folder.losses, folder.weights] if weighted else [folder.losses]
 
 

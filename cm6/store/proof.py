@@ -8,6 +8,7 @@ from typing import Any, Self
 from cm6.data.gather import Chains
 from cm6.errors import UserError
 from cm6.files import Guard, read_json, unguarded, write_json
+from cm6.store.checkpoint import Checkpoint
 from cm6.store.nested import content_hash
 from cm6.tables import share_text
 
@@ -34,9 +35,10 @@ class Proof:
         return cls(Chains.begun(step, lanes), Chains.begun(step, 1))
 
     @classmethod
-    def of(cls, checkpoint: dict[str, Any]) -> Self:
+    def of(cls, checkpoint: Checkpoint) -> Self:
         stored = checkpoint["proof"]
-        return cls(**stored | {name: Chains(**stored[name]) for name in ("content", "losses")})
+        chains: dict[str, Any] = {name: Chains(**stored[name]) for name in ("content", "losses")}
+        return cls(**stored | chains)
 
     def gaps_between_launches(self) -> list[str]:
         """What no launch could measure. It depends on kills and on speed, so the results don't list it."""

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from cm6.data.manifest import RowFormat
+from cm6.distributed.buffers import Buffers
 from cm6.errors import UserError
 from cm6.nn.model import cross_entropy
-from cm6.step.buffers import Buffers
 from cm6.task import BUILDING, Losses, Task
 from cm6.text import sequences
 from cm6.text.hf_models import Options, build_model, longest_of, published_config

@@ -19,16 +19,16 @@ from cm6.checks.memory import estimate, shortage
 from cm6.config.loading import Request
 from cm6.config.settings import Config
 from cm6.data.curriculum import Curriculum
-from cm6.distributed.world import World, join_world
+from cm6.distributed.world import World
 from cm6.errors import UserError
 from cm6.feed.prefetch import Batch
 from cm6.files import json_text
 from cm6.hardware.device import Hardware
 from cm6.run.context import build_context
-from cm6.run.launch import reporting_failure
+from cm6.run.failures import reporting_failure
 from cm6.run.resume import StartingPoint, begin, find_start
 from cm6.run.resume_check import ResumeCheck
-from cm6.run.settings import patience, settle_settings
+from cm6.run.settings import world_and_settings
 from cm6.run.trainer import Trainer
 from cm6.store.folder import RunFolder
 from cm6.store.nested import leaves
@@ -41,8 +41,11 @@ _TIMED_STEPS = 20
 
 def check(request: Request, resume: Path | None, as_json: bool) -> None:
     """Refuse now what the launch would refuse after its wait in the queue. A run that has ended is tried afresh."""
-    with join_world(patience(request)) as world, reporting_failure(world, None), tempfile.TemporaryDirectory() as empty:
-        config = world.from_leader(lambda: settle_settings(request, resume))
+    with (
+        world_and_settings(request, resume) as (world, config),
+        reporting_failure(world, None),
+        tempfile.TemporaryDirectory() as empty,
+    ):
         needs: dict[str, int] = {}
         foresee = partial(_foresee, config, world, needs, sys.stderr if as_json else sys.stdout)
         context = build_context(config, world, count_flops=True, before_building=foresee)
@@ -97,10 +100,10 @@ def _time_steps(trainer: Trainer, batches: Iterator[Batch], steps: int) -> Timin
     for _ in range(steps):
         trainer.advance(next(batches))
         times.append(time.perf_counter())
-    if trainer.learner.device.type == "cuda":
+    if trainer.context.hardware.device.type == "cuda":
         torch.cuda.synchronize()
     done = time.perf_counter()
-    trainer.commit()
+    trainer.record()
     host_seconds = min((after - before for before, after in pairwise(times)), default=0)
     return Timing((done - times[0]) / max(steps, 1), host_seconds, done - times[-1])
 
@@ -113,7 +116,7 @@ def _trial(trainer: Trainer, resume_check: ResumeCheck | None, validate_every: i
     with trainer.batches() as batches:
         if resume_check and warm_up:
             trainer.advance(next(batches))
-            resume_check.cross(trainer)
+            resume_check.compare(trainer)
         _time_steps(trainer, batches, first_step + warm_up - trainer.step)
         timing = _time_steps(trainer, batches, min(_TIMED_STEPS, left - warm_up))
     step_seconds = timing.step_seconds
@@ -129,7 +132,7 @@ def _trial(trainer: Trainer, resume_check: ResumeCheck | None, validate_every: i
     return {
         "device": context.hardware.name,
         "processes": world.size,
-        "parameters": sum(weight.numel() for weight in trainer.learner.task.parameters()),
+        "parameters": sum(weight.numel() for weight in trainer.task.parameters()),
         "steps": left,
         "steps_tried": trainer.step - first_step,
         "rows_per_second": plan.step_size / step_seconds,
@@ -137,7 +140,7 @@ def _trial(trainer: Trainer, resume_check: ResumeCheck | None, validate_every: i
         "mfu": peak and flops / peak,
         "step_seconds": step_seconds,
         "host_seconds": timing.host_seconds if cuda else None,
-        "bound_by": timing.bound_by(len(trainer.learner.lanes)) if cuda else None,
+        "bound_by": timing.bound_by(len(trainer.state.model.randomness.lanes)) if cuda else None,
         "expected_seconds": run_seconds,
         "host_memory_bytes": max(world.gather(1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)),
         "gpu_memory_bytes": max(world.gather(torch.cuda.max_memory_reserved())) if cuda else None,

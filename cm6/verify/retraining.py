@@ -105,7 +105,7 @@ class Retraining:
             tensors = kept["model"] if kept else load_weights(home).tensors if home else {}
             if final_state_sha256(tensors) != parent:
                 raise CannotCheck("--full can't be done: neither step 0 nor the parent's weights are at hand.")
-            load_tensors(self._trainer.learner.task, tensors)
+            load_tensors(self._trainer.task, tensors)
         self._at_first_weights = True
 
     def replay(self) -> Finding:
@@ -149,8 +149,8 @@ class Retraining:
             if step := self._again.run_to(min(results["steps"], evidence.plan.steps)):
                 raise Broken(f"step {step:,} gives other losses than those on file")
             trainer.validate()
-            trainer.inexact = results["inexact"]
-            trainer.proof.not_measured = tuple(results.get("not_measured", ()))
+            trainer.state.inexact = results["inexact"]
+            trainer.state.proof.not_measured = tuple(results.get("not_measured", ()))
             early = results["ended"] if trainer.context.settings.patience else "deadline"
             evidence.terminal = trainer.checkpoint("finished" if trainer.step == evidence.plan.steps else early)
         evidence.recomputed_steps = trainer.step
@@ -196,4 +196,4 @@ class Retraining:
             return "not checked", f"step {step:,} is not kept, and {self._obstacle or 'neither is an earlier one'}"
         self._trainer.restore(start)
         self._again.run_to(step)
-        return "recomputed", snapshot(stored_state(self._trainer.learner.task))
+        return "recomputed", snapshot(stored_state(self._trainer.task))

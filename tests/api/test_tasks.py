@@ -12,7 +12,7 @@ import cm6
 from benchmarks.job import CHECKOUT
 from cm6.errors import RunFailure, UserError
 from cm6.step.forward import TaskRunner
-from cm6.step.optimizers import Update
+from cm6.step.optimizers import OptimizerSet
 from cm6.store.checkpoint import read_checkpoint
 from cm6.users_code import TaskError
 from tests.api import tasks
@@ -96,9 +96,9 @@ def test_muon_takes_the_hidden_linear_layers_that_are_trained():
     task = tasks.Awkward(None)
     task.lazy = torch.nn.Linear(8, 1)
     names = {weight: name for name, weight in task.named_parameters()}
-    update = Update(task, cm6.config.settings.TrainSettings(optimizer="muon"), bf16=False)
+    optimizers = OptimizerSet(task, cm6.config.settings.TrainSettings(optimizer="muon"), bf16=False)
     muon, adamw = (
-        [[names[w] for w in group["params"]] for group in one.param_groups] for one in update.optimizers.values()
+        [[names[w] for w in group["params"]] for group in one.param_groups] for one in optimizers.by_name.values()
     )
     assert muon == [["hidden.weight", "rare.weight", "never.weight"]]
     assert adamw[1] == ["convolution.weight", "lazy.weight"]

@@ -226,7 +226,7 @@ def test_a_fine_tune_with_an_ema_resumes(twin):
 def test_a_run_keeps_what_its_first_trial_found(twin, monkeypatch):
     run = twin("Dropping", without=[5, 6, 7]).train("run.stop_after_step=4")
     straight = twin("Dropping", without=[5, 6, 7]).train()
-    monkeypatch.setattr("cm6.checks.preflight.Trial._rows_interact", lambda self: True)
+    monkeypatch.setattr("cm6.checks.preflight.Preflight._rows_interact", lambda self: True)
     assert run.train().result == straight.result
 
 

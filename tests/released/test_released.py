@@ -9,11 +9,11 @@ import tarfile
 from pathlib import Path
 
 import pytest
+import torch
 
 import cm6 as package
 from cm6.config.loading import load_config
 from cm6.data.manifest import read_manifest
-from cm6.distributed.world import World
 from cm6.errors import RunFailure, UserError
 from cm6.hardware.device import set_up_hardware
 from cm6.run.launch import launch
@@ -62,7 +62,7 @@ def written_here(stored, tmp_path_factory):
 
     @functools.cache
     def written(commit):
-        here, files = set_up_hardware("cpu", "fp32", 1, World(0, 1, 0, 1, None, None)), stored(RELEASES[commit])
+        here, files = set_up_hardware("cpu", "fp32", 1), stored(RELEASES[commit])
         there = read_checkpoint(next(files.glob("paused/*/checkpoints/*.pt")))["environment"]
         if here.environment() | {"cm6": ""} == there | {"cm6": ""}:
             return files
@@ -219,6 +219,13 @@ def test_the_script_that_started_a_run_on_a_dataset_carries_it_on_to_the_same_by
     assert [run.verify(full=True)["status"] for run in (resumed, ended)] == ["PASS", "PASS"]
     partly = ["changes to the dataset, beyond the 82% that was compared"]  # That release kept only a sample.
     assert resumed.status.get("not_measured") == (partly if name == "items" else None)
+
+
+def test_a_stored_run_that_has_ended_does_not_pass_for_that_of_an_edited_task(written_here, enter, monkeypatch):
+    enter(written_here(THIRD))
+    monkeypatch.setattr(torch.nn, "Dropout", lambda _: torch.nn.Tanh())
+    with pytest.raises(UserError, match="its task gave other losses"):
+        scripts.fit("items", "fits/finished/items")
 
 
 def test_a_stored_run_goes_on_fetching_its_items_one_by_one_in_a_new_folder(written_here, enter):

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from cm6.data.opening import open_curriculum
-from cm6.step.train_step import Learner
+from cm6.step.train_step import TrainStep
 from cm6.tables import table
 from tests.harness import STEPS, contents, flip_bit
 
@@ -14,16 +14,16 @@ from tests.harness import STEPS, contents, flip_bit
 @pytest.fixture
 def nudged(run, monkeypatch):
     """A run whose hardware, as it were, got one weight wrong after step 12."""
-    step, calls = Learner.step, itertools.count(1)
+    step, calls = TrainStep.__call__, itertools.count(1)
 
-    def faulty(learner, *arguments):
-        outcome = step(learner, *arguments)
+    def faulty(train_step, *arguments):
+        outcome = step(train_step, *arguments)
         if next(calls) == 12:
-            learner.task.squares.data[0, 0] += 0.01
+            train_step.state.task.squares.data[0, 0] += 0.01
         return outcome
 
     with monkeypatch.context() as patch:
-        patch.setattr(Learner, "step", faulty)
+        patch.setattr(TrainStep, "__call__", faulty)
         return run.train()
 
 

@@ -17,9 +17,9 @@ from cm6 import files
 from cm6.chess.model.board import BoardTask
 from cm6.data.opening import open_curriculum
 from cm6.errors import RunFailure
-from cm6.run import checkpointer as saver
+from cm6.run import checkpoint_writer
 from cm6.run.trainer import Trainer
-from cm6.step.train_step import Learner
+from cm6.step.train_step import TrainStep
 from cm6.store.checkpoint import read_checkpoint
 from cm6.store.nested import content_hash
 from tests.api.conftest import TASKS
@@ -116,7 +116,7 @@ def test_a_file_is_synced_before_its_rename_and_its_folder_after(tmp_path, monke
 
 
 def test_a_slow_save_holds_its_own_step_while_training_goes_on(run, reference, monkeypatch):
-    write, advance, moved_on = saver.write_checkpoint, Trainer.advance, threading.Event()
+    write, advance, moved_on = checkpoint_writer.write_checkpoint, Trainer.advance, threading.Event()
 
     def slow_write(path, checkpoint, *rest):
         assert checkpoint["step"] != 5 or moved_on.wait(60)
@@ -127,7 +127,7 @@ def test_a_slow_save_holds_its_own_step_while_training_goes_on(run, reference, m
         if trainer.step == 9:
             moved_on.set()
 
-    monkeypatch.setattr(saver, "write_checkpoint", slow_write)
+    monkeypatch.setattr(checkpoint_writer, "write_checkpoint", slow_write)
     monkeypatch.setattr(Trainer, "advance", watched_advance)
     run.train(*reference.settings)
     assert content_hash(read_checkpoint(run.checkpoint(5))) == content_hash(read_checkpoint(reference.checkpoint(5)))
@@ -203,15 +203,16 @@ def test_a_non_finite_loss_names_its_step_and_state_and_reaches_no_checkpoint(ru
 
 
 def test_a_non_finite_gradient_in_the_last_step_gives_no_result(run, monkeypatch):
-    agree, calls = Learner._agree, itertools.count(1)
+    def poisoned(train_step, batch, midway=None):
+        def spoil(result):
+            if batch.step == STEPS:
+                train_step.state.task.squares.grad[0, 0] = float("inf")
+            midway(result)
 
-    def poisoned(learner, *arguments):
-        outcome = agree(learner, *arguments)
-        if next(calls) == STEPS:
-            learner.task.squares.grad[0, 0] = float("inf")
-        return outcome
+        return take(train_step, batch, spoil)
 
-    monkeypatch.setattr(Learner, "_agree", poisoned)
+    take = TrainStep.__call__
+    monkeypatch.setattr(TrainStep, "__call__", poisoned)
     with pytest.raises(RunFailure, match=f"gradient is not finite at step {STEPS}"):
         run.train()
     assert (run.checkpoint_steps()[-1], run.final_state.exists()) == (20, False)

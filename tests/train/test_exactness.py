@@ -5,8 +5,8 @@ import shutil
 import pytest
 import torch
 
-from cm6.distributed import ddp as lane_sum
-from cm6.step.train_step import Learner
+from cm6.distributed import tree_sum
+from cm6.step.model_state import ModelState
 from tests.harness import DEVICES, ENTRIES, FOUR_LANES, STEPS, Run
 
 
@@ -56,12 +56,12 @@ def test_three_pauses_change_nothing(new_run, device, settings):
 @pytest.mark.parametrize("device", DEVICES)
 def test_without_the_random_state_a_resume_differs(new_run, device, monkeypatch):
     """The negative control of the test above. On a GPU, the CUDA state alone is left out."""
-    restore, dropped = Learner.restore, {"cpu": "torch", "cuda": "cuda"}[device]
+    restore, dropped = ModelState.restore, {"cpu": "torch", "cuda": "cuda"}[device]
 
-    def forgetful(learner, checkpoint):
-        restore(learner, checkpoint | {"rank_rng": [state | {dropped: None} for state in checkpoint["rank_rng"]]})
+    def forgetful(model, parts, random_states):
+        restore(model, parts, [state | {dropped: None} for state in random_states])
 
-    monkeypatch.setattr(Learner, "restore", forgetful)
+    monkeypatch.setattr(ModelState, "restore", forgetful)
     straight, paused = (new_run(f"run.device={device}", "run.allow_inexact=true") for _ in range(2))
     assert paused_three_times(paused).result[0] != straight.train().result[0]
     assert (paused.report["exact"], straight.report["exact"]) == (False, True)
@@ -100,7 +100,7 @@ def test_four_processes_on_gpus_give_the_bytes_of_one(new_run):
 
 def test_adding_lanes_from_left_to_right_gives_other_bytes(run, on_four_lanes, monkeypatch):
     """The negative control of the test above: this is what plain gradient accumulation does."""
-    monkeypatch.setattr(lane_sum, "_are_halves", lambda *_: True)
+    monkeypatch.setattr(tree_sum, "_are_halves", lambda *_: True)
     assert run.train(*FOUR_LANES).result[0] != on_four_lanes.result[0]
 
 

@@ -14,7 +14,7 @@ from cm6 import Run as Opened
 from cm6 import prepare_arrays
 from cm6.errors import RunFailure, UserError
 from cm6.run.resume_check import ResumeCheck
-from cm6.step.optimizers import Update
+from cm6.step.optimizers import OptimizerSet
 from cm6.store.proof import note_of
 from cm6.users_code import is_users
 from cm6.verify.chain import verify
@@ -200,7 +200,7 @@ def test_an_edit_to_a_helper_that_only_trained_weights_feel_is_refused(arrays, t
 def test_a_restore_that_is_broken_on_purpose_is_noticed_after_a_pause_and_after_a_kill(run, monkeypatch, fault):
     with run.start("run.stop_after_step=" + "5" * (not fault), fault=fault) as job:
         job.wait()
-    monkeypatch.setattr(Update, "restore", lambda *_: None)
+    monkeypatch.setattr(OptimizerSet, "restore", lambda *_: None)
     with pytest.raises(UserError, match="step 6 gives other weights or buffers than it did"):
         run.train()
     assert run.train("run.allow_inexact=true").report["inexact"] == ["arithmetic"]
@@ -213,7 +213,7 @@ def test_verify_replays_across_each_seam_and_finds_one_that_was_let_through(new_
     assert "steps 6 to 15, 21 to 23, across 2 seam(s)" in report
     assert f"13 of {STEPS} steps were recomputed" in report.splitlines()[-1]
     with monkeypatch.context() as patch:
-        patch.setattr(Update, "restore", lambda *_: None)
+        patch.setattr(OptimizerSet, "restore", lambda *_: None)
         patch.setattr(ResumeCheck, "_difference", lambda *_: None)
         assert broken.train().report["exact"]
     assert cm6("verify", broken.path, "--json", status=1)["first_broken"] == "replay"

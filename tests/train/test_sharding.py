@@ -14,7 +14,7 @@ from benchmarks.warm import WarmJob
 from cm6.checks import memory
 from cm6.errors import UserError
 from cm6.run import context
-from cm6.step import train_step as learner
+from cm6.step import model_state
 from cm6.store.checkpoint import file_beside, read_checkpoint, write_checkpoint
 from cm6.store.nested import snapshot
 from cm6.store.tensor_files import safetensors_pieces
@@ -169,7 +169,7 @@ def test_blocks_that_only_some_batches_use_are_refused_unless_left_out(mixed, mo
 def test_frozen_weights_are_stored_once_and_tied_ones_too(mixed, monkeypatch, shard):
     settings = f"train.shard={shard}", "model.options.frozen=true"
     straight = mixed("straight", *settings).train()
-    monkeypatch.setattr(learner, "_LEAST_APART", 10)
+    monkeypatch.setattr(model_state, "_LEAST_APART", 10)
     run = mixed("run", *settings).train("run.stop_after_step=3")
     assert run.train().result == straight.result
     frozen = safetensors.torch.load_file(run.path / "checkpoints/frozen.safetensors")

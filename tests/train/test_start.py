@@ -15,7 +15,7 @@ from cm6 import prepare_arrays
 from cm6.config.loading import read_request
 from cm6.errors import RunFailure, UserError
 from cm6.run.launch import launch
-from cm6.step.train_step import Learner
+from cm6.step.train_step import TrainStep
 from cm6.train.dry_run import check
 from tests.api.tasks import some_arrays
 from tests.harness import DEVICES, STEPS, Run, contents, flip_bit
@@ -88,7 +88,7 @@ def test_running_out_of_memory_at_the_start_is_explained_in_the_status(run, monk
         raise torch.OutOfMemoryError("CUDA out of memory")
 
     run.train("run.stop_after_step=4")
-    monkeypatch.setattr(Learner, "__init__", too_large)
+    monkeypatch.setattr(TrainStep, "__init__", too_large)
     with pytest.raises(RunFailure, match="ran out of GPU memory"):
         run.train()
     assert run.state == ("failed", 4)
@@ -131,8 +131,11 @@ def test_check_reports_time_and_memory_and_makes_no_run_folder(run):
 @pytest.mark.cuda
 @pytest.mark.parametrize("slow", ["host", "GPU"])
 def test_check_says_whether_the_host_or_the_gpu_bounds_the_step(run, monkeypatch, capsys, slow):
-    step, delay = Learner.step, {"host": lambda: time.sleep(0.1), "GPU": lambda: torch.cuda._sleep(4 * 10**8)}[slow]
-    monkeypatch.setattr(Learner, "step", lambda *arguments: (step(*arguments), delay())[0])
+    step, delay = (
+        TrainStep.__call__,
+        {"host": lambda: time.sleep(0.1), "GPU": lambda: torch.cuda._sleep(4 * 10**8)}[slow],
+    )
+    monkeypatch.setattr(TrainStep, "__call__", lambda *arguments: (step(*arguments), delay())[0])
     check(run.request("run.device=cuda"), None, as_json=False)
     said = " ".join(capsys.readouterr().out.split())
     assert f"the step is bound by the {slow}" in said

@@ -32,17 +32,17 @@ def test_a_short_last_step_with_an_empty_lane_has_the_gradient_of_one_batch(run,
     settings = f"model.kind={kind} train.lanes=4 train.micro_batch={micro_batch} run.device={device}".split()
     config = run.load(*settings, "model.dropout=0", "train.clip_norm=", "train.optimizer=muon", "train.precision=fp32")
     with trainer_of(config) as trainer:
-        context, learner = trainer.context, trainer.learner
+        context = trainer.context
         last = context.plan.steps
-        with Feeder(context.curriculum, context.plan, learner.lanes, "blank", context.loader).batches(last) as batches:
-            learner.step(next(batches), lr_scale=0)
+        with Feeder(context.curriculum, context.plan, range(4), "blank", context.loader).batches(last) as batches:
+            trainer.train_step.backward(next(batches))
 
     rows = gather(context.curriculum, np.arange(context.plan.cursor(last - 1), ENTRIES)).rows
     assert (context.plan.entries(last) == EMPTY).all(axis=1).any()
     plain = build_task(config.model, context.curriculum.manifest.rows, config.train.seed)
     x, y = (torch.tensor(slots.astype(int)) for slots in rows.values())
     functional.cross_entropy(logits(plain, x).flatten(0, 1), y.flatten()).backward()
-    for ours, expected in zip(learner.task.parameters(), plain.parameters(), strict=True):
+    for ours, expected in zip(trainer.task.parameters(), plain.parameters(), strict=True):
         torch.testing.assert_close(ours.grad.cpu(), expected.grad)
 
 
@@ -62,7 +62,7 @@ def test_each_lane_has_its_own_streams_and_they_carry_on():
 
 def test_validation_equals_scoring_one_state_at_a_time(reference):
     with trainer_of(reference.load()) as trainer:
-        curriculum, model = trainer.context.curriculum, trainer.learner.task.eval()
+        curriculum, model = trainer.context.curriculum, trainer.task.eval()
     model.load_state_dict(reference.newest()["model"])
     losses, hits = [], []
     for x, y in zip(curriculum.val_x.tolist(), curriculum.val_y.tolist(), strict=True):
@@ -87,8 +87,8 @@ def test_clipping_bounds_the_gradient_and_the_norm_is_reported_before_it(run):
         trainer_of(run.load("train.clip_norm=0.01", "train.optimizer=muon")) as trainer,
         trainer.batches() as batches,
     ):
-        norm = trainer.learner.step(next(batches), lr_scale=0).gradient_norm
-    clipped = torch.cat([weight.grad.flatten() for weight in trainer.learner.task.parameters()]).norm()
+        norm = trainer.train_step(next(batches)).gradient_norm
+    clipped = torch.cat([weight.grad.flatten() for weight in trainer.task.parameters()]).norm()
     assert norm > 0.1
     assert clipped.item() == pytest.approx(0.01, rel=1e-3)
 
@@ -128,6 +128,6 @@ def assert_never_waits(config):
         try:
             trainer.advance(next(batches))
             with pytest.raises(RuntimeError, match="synchroniz"):
-                trainer.commit()
+                trainer.record()
         finally:
             torch.cuda.set_sync_debug_mode("default")

@@ -42,7 +42,7 @@ LAYOUTS = {
     "sequences": Layout("cm6.text.sequences:Sequences", "cm6.text.audit:sequence_checks"),
     "rows": _DECISIONS,
     "cm6-chess-v1": _DECISIONS,
-    "cm6-chess-v2": _DECISIONS._replace(curriculum="cm6.chess.packed:Packed"),
+    "cm6-chess-v2": _DECISIONS._replace(curriculum="cm6.chess.decisions:Packed"),
 }
 ALIKE = {"cm6-chess-v1", "cm6-chess-v2"}, {"text", "sequences"}  # A model of either can train on from the other.
 

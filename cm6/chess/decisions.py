@@ -9,7 +9,21 @@ from typing import Any, ClassVar
 import numpy as np
 
 from cm6.chess import context
-from cm6.chess.context import BOOK, EXACT, KINDS, NO_PROMOTION, ORDINARY, PHASES, SHOWINGS, SOURCES, set_targets
+from cm6.chess.context import (
+    BOOK,
+    EXACT,
+    KINDS,
+    NO_EVAL,
+    NO_PROMOTION,
+    NO_RESULT,
+    ORDINARY,
+    OUTCOME,
+    PHASES,
+    SHOWINGS,
+    SOURCES,
+    set_targets,
+)
+from cm6.chess.packed import unpack
 from cm6.data.curriculum import Charts, Curriculum, OutOfRange, Probe, take
 from cm6.data.manifest import Manifest
 from cm6.errors import UserError
@@ -187,6 +201,34 @@ class Wide(Decisions):
 
     def validation(self) -> Rows:
         return {"x": self.val_x, "y": self.val_y}
+
+
+@dataclass(frozen=True)
+class Packed(Decisions):
+    """Each context in 57 bytes, with its outcome: cm6-chess-v2."""
+
+    context: Array
+    outcome: Array
+    val_context: Array
+    val_outcome: Array
+
+    def inputs(self, ids: Array) -> Array:
+        return unpack(take(self.context, ids))
+
+    def rows(self, ids: Array, ties: Array) -> Rows:
+        return super().rows(ids, ties) | _by_name(self.outcome.take(ids))
+
+    def blank(self, state: int = 0) -> Rows:
+        return super().blank() | _by_name(np.array((NO_RESULT, NO_EVAL), OUTCOME))
+
+    def validation(self) -> Rows:
+        x = unpack(self.val_context)
+        set_targets(x, self.val_y)
+        return {"x": x, "y": self.val_y.astype(np.uint16)} | _by_name(self.val_outcome)
+
+
+def _by_name(outcomes: Array) -> Rows:
+    return {name: outcomes[name] for name in ("result", "eval")}
 
 
 def chess_leaves(curriculum: Curriculum, flag: str) -> list[tuple[int, Decisions]]:

@@ -1,15 +1,11 @@
 """The layout cm6-chess-v2: the same context in 57 bytes, with the game's result and an engine's evaluation."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from cm6.chess import context
-from cm6.chess.context import INPUT_SLOTS, NO_EVAL, NO_RESULT, OUTCOME, set_targets
-from cm6.chess.decisions import Decisions
-from cm6.data.curriculum import take
+from cm6.chess.context import INPUT_SLOTS, OUTCOME
 from cm6.data.manifest import ArrayFormat, RowFormat
-from cm6.types import Array, Rows
+from cm6.types import Array
 
 ROWS = RowFormat(
     layout=context.PACKED_LAYOUT,
@@ -39,29 +35,3 @@ def unpack(packed: Array) -> Array:
     moves = _MOVES.take(packed[:, _HISTORY].view("<u2"), axis=0)
     x[:, context.HISTORY_SLOTS] = moves.reshape(-1, 3 * context.HISTORY_MOVES)
     return x
-
-
-@dataclass(frozen=True)
-class Packed(Decisions):
-    context: Array
-    outcome: Array
-    val_context: Array
-    val_outcome: Array
-
-    def inputs(self, ids: Array) -> Array:
-        return unpack(take(self.context, ids))
-
-    def rows(self, ids: Array, ties: Array) -> Rows:
-        return super().rows(ids, ties) | _by_name(self.outcome.take(ids))
-
-    def blank(self, state: int = 0) -> Rows:
-        return super().blank() | _by_name(np.array((NO_RESULT, NO_EVAL), OUTCOME))
-
-    def validation(self) -> Rows:
-        x = unpack(self.val_context)
-        set_targets(x, self.val_y)
-        return {"x": x, "y": self.val_y.astype(np.uint16)} | _by_name(self.val_outcome)
-
-
-def _by_name(outcomes: Array) -> Rows:
-    return {name: outcomes[name] for name in ("result", "eval")}

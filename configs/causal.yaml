@@ -1,4 +1,5 @@
-# A small GPT over the raw slots, for a CPU. It assumes nothing about the context, and so learns chess far more slowly.
+# A small GPT over the raw tokens of a chess sample, for a CPU. It assumes nothing about what the tokens mean,
+# so it learns chess far more slowly than the board model. docs/models.md describes both models.
 model:
   kind: causal
   width: 64

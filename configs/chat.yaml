@@ -1,4 +1,5 @@
-# Fine-tunes an instruct model with LoRA on a curriculum from `cm6 prepare chat`. docs/text.md has its options.
+# Fine-tunes an instruct model with LoRA, on data from `cm6 prepare chat`.
+# docs/chat.md describes the data, and docs/transformers.md the model's options.
 model:
   kind: hf
   options:

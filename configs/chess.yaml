@@ -1,4 +1,5 @@
-# The tuned recipe for two CPU cores, on a curriculum of --layout v2. docs/measurements.md has its data, time and scores.
+# The tuned settings for chess on two CPU cores, on data from `cm6 prepare chess --layout v2`.
+# docs/measurements.md has the data that they were tuned on, the training time and the scores.
 model:
   kind: board
   width: 64

@@ -1,4 +1,5 @@
-# A million states on two CPU cores. docs/measurements.md has its time and accuracy on real games.
+# A small chess model, for about a million positions on two CPU cores. It needs no C++ compiler.
+# chess.yaml has the tuned settings.
 model:
   kind: board
   width: 64

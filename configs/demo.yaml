@@ -1,4 +1,4 @@
-# For `make demo`: one pass over the generated games, in a minute or two on two CPU cores.
+# For `make demo`: one epoch over the generated chess games, which takes a minute or two on two CPU cores.
 model:
   kind: board
   width: 48

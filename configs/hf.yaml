@@ -1,5 +1,5 @@
-# Fine-tunes a pretrained model of transformers on a curriculum from `cm6 prepare text` or `chat`.
-# docs/text.md has its options.
+# Fine-tunes a pretrained Hugging Face model, on data from `cm6 prepare text` or `cm6 prepare chat`.
+# docs/transformers.md describes the model's options.
 model:
   kind: hf
   options:

@@ -1,5 +1,5 @@
-# Fully fine-tunes 8 billion weights on two 80 GB GPUs, on a curriculum from `cm6 prepare chat --block-size 2048`.
-# docs/sharding.md has the memory and the disk that it takes.
+# Fine-tunes all 8 billion weights of a model on two 80 GB GPUs, on data from `cm6 prepare chat --block-size 2048`.
+# docs/sharding.md says how much memory and disk space that takes.
 model:
   kind: hf
   options:
@@ -21,4 +21,4 @@ run:
   checkpoint_every:
   checkpoint_minutes: 60
   keep_last: 2
-  timeout_minutes: 60 # The leader hashes and writes about 100 GB at a save.
+  timeout_minutes: 60 # Rank 0 hashes and writes about 100 GB for each checkpoint.

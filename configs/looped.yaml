@@ -1,4 +1,5 @@
-# One block, run four times. It also learns to make do with fewer: try `cm6 eval RUN --loops 2`.
+# A chess model with one transformer block, which it runs four times.
+# It also learns to work with fewer loops: try `cm6 eval RUN --loops 2`. docs/models.md explains how.
 model:
   kind: board
   width: 64

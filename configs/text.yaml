@@ -1,4 +1,5 @@
-# A GPT for token windows, of the size that nanoGPT suggests for a CPU. docs/measurements.md has its loss on Shakespeare.
+# A GPT that trains from scratch on data from `cm6 prepare tokens` or `cm6 prepare text`.
+# It has the size that nanoGPT suggests for a CPU.
 model:
   kind: causal
   width: 128

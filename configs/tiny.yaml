@@ -1,4 +1,5 @@
-# Seconds on a CPU, on any curriculum: for trying out a launch, a pause and a resume.
+# A tiny chess model that trains in seconds on a CPU, for trying out a launch, a pause and a resume.
+# For tokens or text, add `--set model.kind=causal`.
 model:
   kind: board
   width: 32

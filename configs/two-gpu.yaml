@@ -1,4 +1,5 @@
-# 16 million states or more on a two-GPU node. These values are a starting point: they have not been tried on a GPU.
+# A chess model for 16 million positions or more, on a node with two GPUs.
+# These values are only a starting point: they have not been tried on a GPU.
 model:
   kind: board
   width: 512

@@ -1,7 +1,9 @@
 """The manual's examples run, and its links lead somewhere."""
 
 import re
+import runpy
 import shlex
+import signal
 import subprocess
 import sys
 from unittest.mock import Mock
@@ -18,6 +20,34 @@ from tests.harness import run_example
 from tests.text.corpora import saved_tokenizer
 
 PAGES = [CHECKOUT / "README.md", CHECKOUT / "CHANGELOG.md", *sorted(CHECKOUT.glob("docs/*.md"))]
+
+
+def test_the_tutorial_runs_as_written_and_prints_what_it_says(cm6, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    page = (CHECKOUT / "docs/tutorial.md").read_text()
+    for name, code in re.findall(r"Save this as `(.*?)`:\n\n```python\n(.*?)```", page, re.DOTALL):
+        (tmp_path / name).write_text(code)
+    printed = []
+    for line in re.findall(r"^    ((?:python|cm6) .*)", page, re.MULTILINE):
+        program, *words = shlex.split(line)
+        if program == "cm6":
+            printed.append(cm6(*words))
+        elif "--crash" in words:
+            assert subprocess.run([sys.executable, *words], check=False).returncode == -signal.SIGKILL
+        else:
+            monkeypatch.setattr(sys, "argv", words)
+            runpy.run_path(words[0], run_name="__main__")
+            printed.append(capsys.readouterr().out)
+    straight, resumed, compared, *_, blamed = printed
+    assert "step 225  validation" in straight
+    assert re.search("Resuming after step (150|100),", resumed)
+    assert "PASS" in compared
+    assert (tmp_path / "report.html").exists()
+    wrong, right = (cm6("trace", "runs/killed", "--state", sample, "--json")["showings"] for sample in ("20", "21"))
+    assert len(wrong) == len(right) == 12
+    assert right[-1]["loss"] < 0.5 < 2 < wrong[-1]["loss"]
+    assert int(re.search(r"(\d+) of them have a wrong label", blamed)[1]) >= 17
 
 
 def test_the_task_example_learns_its_line(tmp_path, monkeypatch):

@@ -7,7 +7,11 @@ from numbers import Real
 
 
 class UserError(Exception):
-    """A mistake that the user can mend. The message names its cause and its remedy; the exit status is 2."""
+    """A mistake that the user can fix. The message names its cause and its remedy; the exit status is 2."""
+
+
+class MissingExtra(UserError):
+    """A library from one of cm6's extras isn't installed. That says nothing about the run or the data in hand."""
 
 
 class RunFailure(Exception):
@@ -43,8 +47,9 @@ def needing_extra(extra: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        raise UserError(
-            f"This needs {error.name}, from the extra cm6[{extra}]. In cm6's checkout, run: pip install '.[{extra}]'"
+        library = str(error.name).partition(".")[0]
+        raise MissingExtra(
+            f"This needs {library}, from the extra cm6[{extra}]. In cm6's checkout, run: pip install '.[{extra}]'"
         ) from error
 
 

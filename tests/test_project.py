@@ -1,6 +1,7 @@
 """The shape of the package, and that it works once installed."""
 
 import ast
+import json
 import os
 import re
 import shutil
@@ -8,7 +9,10 @@ import subprocess
 import sys
 import sysconfig
 import venv
+from importlib.metadata import Distribution
 from pathlib import Path
+
+from packaging.requirements import Requirement
 
 from benchmarks.job import CHECKOUT, wait_for
 from benchmarks.warm import WarmJob
@@ -16,6 +20,7 @@ from cm6.report.compare import compare
 from cm6.store.folder import RunFolder
 
 SOURCES = "cm6", "configs", "pyproject.toml", "README.md"
+CHESS_LIBRARIES = "chess", "llvmlite", "numba"
 
 
 def imports(path):
@@ -61,8 +66,47 @@ def test_preparing_and_inspecting_need_no_torch(games, reference, tmp_path):
 
 
 def test_training_needs_no_chess_library(run):
-    done = without(["chess", "numba"], "cm6.train", *run.arguments())
+    done = without(CHESS_LIBRARIES, "cm6.train", *run.arguments())
     assert done.returncode == 0, done.stderr
+
+
+# Runs each command that it is given as JSON, and prints its exit status and standard error.
+EACH_COMMAND = """
+import contextlib, io, json, sys
+sys.modules |= dict.fromkeys(json.loads(sys.argv[1]))
+from cm6.cli import main
+for arguments in json.loads(sys.argv[2]):
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()) as errors:
+        status = main(arguments)
+    print(json.dumps([status, errors.getvalue()]))
+"""
+
+
+def test_without_the_chess_extra_a_command_works_or_says_in_one_line_what_to_install(games, data, reference, tmp_path):
+    run, pgn, manifest = reference.path, games / "games.pgn", (data / "manifest.json").read_bytes()
+    working = [["inspect", data], ["inspect", run], ["compare", run, run], ["export", run, "--out", "exported"]]
+    refused = [
+        ["generate", "--out", "new"],
+        ["prepare", "chess", "--source0", pgn, "--out", "new"],
+        ["prepare", "chess", "--source0", pgn, "--dry-run"],
+        ["audit", data],
+        ["inspect", run, "--html"],
+        ["trace", run, "--step", "3"],
+        ["trace", run, "--games", pgn],
+        ["eval", run],
+        ["blame", run, "--games", pgn],
+        ["export", run, "--onnx", "--out", "new"],
+        ["uci", run],
+    ]
+    given = json.dumps(CHESS_LIBRARIES), json.dumps(working + refused, default=str)
+    code = f"import sys; sys.path.insert(0, {str(CHECKOUT)!r})" + EACH_COMMAND
+    answers = [json.loads(line) for line in call(sys.executable, "-c", code, *given, cwd=tmp_path).splitlines()]
+    advice = r"cm6: error: This needs \w+, from the extra cm6\[chess\]\. .* pip install '\.\[chess\]'\n"
+    for command, (status, errors) in zip(working + refused, answers, strict=True):
+        assert status == (0 if command in working else 2), (command, errors)
+        assert command in working or re.fullmatch(advice, errors), (command, errors)
+    assert (data / "manifest.json").read_bytes() == manifest
+    assert [path.name for path in tmp_path.iterdir()] == ["exported"]
 
 
 def call(*command, cwd):
@@ -71,8 +115,28 @@ def call(*command, cwd):
     return done.stdout
 
 
+def borrow_libraries(folder):
+    """Link to each library of this environment but those of the chess extra."""
+    folder.mkdir()
+    for path in Path(sysconfig.get_path("purelib")).iterdir():
+        if path.name.partition("-")[0] not in CHESS_LIBRARIES:
+            (folder / path.name).symlink_to(path)
+    return folder
+
+
+def required_without_extras(distribution):
+    """The names of all that pip would install with it, directly or through another library."""
+    names, waiting = set(), [distribution]
+    while waiting:
+        for required in map(Requirement, waiting.pop().requires or ()):
+            if required.name not in names and (not required.marker or required.marker.evaluate({"extra": ""})):
+                names.add(required.name)
+                waiting += Distribution.discover(name=required.name)
+    return names
+
+
 def install(form, folder):
-    """Return the bin folder of a new environment. It borrows this one's libraries, but not the editable cm6."""
+    """Return the bin folder of a new environment. It has this one's libraries, without chess's or the editable cm6."""
     source, prefix = folder / "source", folder / "venv"
     shutil.copytree(
         CHECKOUT,
@@ -81,7 +145,7 @@ def install(form, folder):
         ignore=lambda at, names: [name for name in names if Path(at) == CHECKOUT and name not in SOURCES],
     )
     venv.create(prefix)
-    (next(prefix.glob("lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    (next(prefix.glob("lib/*/site-packages")) / "borrowed.pth").write_text(str(borrow_libraries(folder / "libraries")))
     python, offline = prefix / "bin/python", ("--no-deps", "--no-build-isolation", "--no-index")
     if form == "wheel":
         call(python, "-m", "pip", "wheel", *offline, source, cwd=folder)
@@ -99,11 +163,17 @@ def install(form, folder):
 def test_installed_from_git_it_trains_a_shipped_config_outside_the_checkout(data, tmp_path):
     programs = install("git", tmp_path)
     call(programs / "python", "-m", "cm6.train", "--config=tiny", "--data", data, cwd=tmp_path)
-    assert "finished" in call(programs / "cm6", "inspect", "runs/tiny", "--html", cwd=tmp_path)
+    assert "finished" in call(programs / "cm6", "inspect", "runs/tiny", cwd=tmp_path)
 
 
 def test_from_a_wheel_the_digits_example_learns_and_is_exact_through_a_pause_on_other_processes(tmp_path, monkeypatch):
     python, script = install("wheel", tmp_path) / "python", shutil.copy(CHECKOUT / "examples/digits.py", tmp_path)
+    required = required_without_extras(Distribution.at(next(tmp_path.glob("venv/lib/*/site-packages/cm6-*"))))
+    assert {"torch", "sympy"} <= required
+    assert required.isdisjoint(CHESS_LIBRARIES)
+    found = f"from importlib.util import find_spec; print([name for name in {CHESS_LIBRARIES} if find_spec(name)])"
+    assert call(python, "-c", found, cwd=tmp_path) == "[]\n"
+    assert "prepare" in call(python.with_name("cm6"), "--help", cwd=tmp_path)
     call(python, script, cwd=tmp_path)
     run = RunFolder(tmp_path / "runs/digits")
     straight = RunFolder(run.path.rename(tmp_path / "straight"))

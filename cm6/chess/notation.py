@@ -2,15 +2,18 @@
 
 from functools import lru_cache
 
-import chess
-import chess.pgn
-import chess.svg
 import numpy as np
 
 from cm6.chess import context
 from cm6.chess.readers.encoder import decode_position
 from cm6.chess.readers.lines import move_of
+from cm6.errors import needing_extra
 from cm6.types import Array
+
+with needing_extra("chess"):
+    import chess
+    import chess.pgn
+    import chess.svg
 
 
 def fen_text(x: Array, ply: int) -> str:

@@ -3,13 +3,16 @@
 from collections.abc import Iterator
 from functools import partial
 
-import chess
 import numpy as np
 
 from cm6.audit.checking import Fault, chunks, forbid
 from cm6.data.manifest import Manifest
+from cm6.errors import needing_extra
 from cm6.parallel import worker_processes
 from cm6.types import Array, Rows
+
+with needing_extra("chess"):
+    import chess
 
 _SAMPLE = 4000
 _BATCH = 1000

@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import chess
 import numpy as np
 from tqdm import tqdm
 
@@ -19,10 +18,13 @@ from cm6.chess.readers.games import Unusable, read_fen
 from cm6.chess.readers.lines import Line, Lines, Target
 from cm6.chess.readers.moves import mating_moves
 from cm6.chess.readers.streams import read_lines
-from cm6.errors import UserError
+from cm6.errors import UserError, needing_extra
 from cm6.parallel import Workers
 from cm6.report.intervals import paired
 from cm6.types import Array
+
+with needing_extra("chess"):
+    import chess
 
 _COLUMNS = ("fen", "moves", "rating")
 _WITHOUT_HEADER = [1, 2, 3]  # as in the older dumps

@@ -6,7 +6,6 @@ import warnings
 from functools import partial
 from pathlib import Path
 
-import chess
 import numpy as np
 import torch
 from torch import Tensor
@@ -16,10 +15,13 @@ from cm6.chess.context import CONTEXT_SLOTS
 from cm6.chess.play.player import Situation
 from cm6.chess.play.policy import Mover
 from cm6.chess.readers.lines import target_of
-from cm6.errors import UserError
+from cm6.errors import UserError, needing_extra
 from cm6.model.trained import Trained
 from cm6.store.export import Comparison, beside, write_export
 from cm6.types import Report
+
+with needing_extra("chess"):
+    import chess
 
 _OPENINGS = "e2e4", "d2d4", "g1f3"
 
@@ -31,8 +33,8 @@ class _Exported(Mover):
 
 
 def export_with_onnx(trained: Trained, out: Path | None) -> Report:
-    if not importlib.util.find_spec("onnxscript"):
-        raise UserError("--onnx needs cm6's onnx extra. In cm6's checkout, run: pip install '.[onnx]'")
+    with needing_extra("onnx"):
+        importlib.import_module("onnxscript")  # torch's exporter needs it.
     if trained.weights.config.model.built_in and ((rows := trained.weights.rows).block_size or rows.arrays):
         other = "arrays" if rows.arrays else "token windows"
         raise UserError(f"--onnx exports a scorer of moves, and this model is for {other}. Leave the flag out.")

@@ -3,15 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import chess
 import numpy as np
 
 from cm6.chess.context import DEFAULT_RATING
 from cm6.chess.readers.encoder import encode_next
 from cm6.chess.readers.lines import NOT_KNOWN, Line
-from cm6.errors import UserError
+from cm6.errors import UserError, needing_extra
 from cm6.nn.drawing import draw
 from cm6.types import Array
+
+with needing_extra("chess"):
+    import chess
 
 MAX_RATING = 4000  # the last that the context tells apart
 

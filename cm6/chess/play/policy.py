@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-import chess
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -12,11 +11,14 @@ from cm6.chess import context
 from cm6.chess.context import CONTEXT_SLOTS
 from cm6.chess.play.player import Situation
 from cm6.chess.readers.lines import target_of
-from cm6.errors import UserError
+from cm6.errors import UserError, needing_extra
 from cm6.model.trained import Trained
 from cm6.nn.model import Continuations, Model
 from cm6.types import Array
 from cm6.users_code import in_users_code
+
+with needing_extra("chess"):
+    import chess
 
 _FORM = "a score for each position and move, or that and three logits for each position"
 

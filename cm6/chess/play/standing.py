@@ -3,11 +3,14 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-import chess
 import numpy as np
 
 from cm6.chess.play.player import Situation
+from cm6.errors import needing_extra
 from cm6.types import Array
+
+with needing_extra("chess"):
+    import chess
 
 if TYPE_CHECKING:
     from cm6.chess.play.policy import Policy

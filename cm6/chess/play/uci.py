@@ -10,7 +10,6 @@ from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import chess
 import numpy as np
 
 from cm6 import __version__
@@ -19,7 +18,10 @@ from cm6.chess.play.player import MAX_RATING, Situation, rank
 from cm6.chess.play.standing import chances_after, mate_after, material_after
 from cm6.chess.readers.games import Unusable, read_fen
 from cm6.chess.readers.lines import NOT_KNOWN
-from cm6.errors import UserError
+from cm6.errors import UserError, needing_extra
+
+with needing_extra("chess"):
+    import chess
 
 if TYPE_CHECKING:
     from cm6.chess.play.policy import Policy

@@ -5,15 +5,18 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-import chess
 import numpy as np
 
 from cm6.chess.prepare.recipe import within_limit
 from cm6.chess.readers.bitboards import words_of
 from cm6.chess.readers.lines import move_of
 from cm6.chess.readers.moves import mating_moves
+from cm6.errors import needing_extra
 from cm6.files import atomic_folder
 from cm6.parallel import worker_processes
+
+with needing_extra("chess"):
+    import chess
 
 _MAX_PLIES = 120
 _BATCH = 125

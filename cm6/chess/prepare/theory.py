@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 
-import chess
 import numpy as np
 from tqdm import tqdm
 
@@ -25,9 +24,13 @@ from cm6.chess.readers.encoder import decode_boards
 from cm6.chess.readers.lines import Line, target_of, with_next
 from cm6.chess.readers.moves import legal_moves, mating_moves
 from cm6.chess.readers.tablebases import Tablebases, random_position
+from cm6.errors import needing_extra
 from cm6.hashing import mix
 from cm6.parallel import Workers
 from cm6.types import Array
+
+with needing_extra("chess"):
+    import chess
 
 POOLS = ("mates", "game_endgames", "random_endgames", "book")  # A position in several belongs to the first.
 

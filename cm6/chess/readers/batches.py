@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import chess
 import numpy as np
 from tqdm import tqdm
 
@@ -17,9 +16,12 @@ from cm6.chess.readers.spelling import standard
 from cm6.chess.readers.splitter import split_games
 from cm6.chess.readers.streams import ADVICE, UNDECODED, Advance, read_pgn
 from cm6.chess.readers.tally import Tally
-from cm6.errors import UserError
+from cm6.errors import UserError, needing_extra
 from cm6.reading import Inputs, check_encoding
 from cm6.types import Array
+
+with needing_extra("chess"):
+    import chess
 
 _BATCH_GAMES = 2000
 _BATCH_CHARACTERS = 8 << 20

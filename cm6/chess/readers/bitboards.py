@@ -5,10 +5,13 @@
 
 from collections.abc import Sequence
 
-import chess
 import numpy as np
 
+from cm6.errors import needing_extra
 from cm6.types import Array
+
+with needing_extra("chess"):
+    import chess
 
 # A piece's row is python-chess's piece type less one. CASTLING has the rooks' squares, EN_PASSANT the square passed.
 PAWNS, KNIGHTS, BISHOPS, ROOKS, QUEENS, KINGS, BLACK, TURN, CASTLING, EN_PASSANT = range(10)

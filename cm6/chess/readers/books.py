@@ -6,16 +6,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import chess
-import chess.polyglot
-
 from cm6.chess.readers.games import Unusable, checked_tokens, read_move, start_position
 from cm6.chess.readers.pgn import GameText
 from cm6.chess.readers.splitter import split_games
 from cm6.chess.readers.streams import ADVICE, UNDECODED, read_lines
 from cm6.chess.readers.tally import Tally
-from cm6.errors import UserError
+from cm6.errors import UserError, needing_extra
 from cm6.reading import content_suffix
+
+with needing_extra("chess"):
+    import chess
+    import chess.polyglot
 
 SUFFIXES = (".bin", ".tsv", ".pgn")
 

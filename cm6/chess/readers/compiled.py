@@ -5,9 +5,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-import llvmlite.binding
-import numba
 import numpy as np
+
+from cm6.errors import needing_extra
+
+with needing_extra("chess"):
+    import llvmlite.binding
+    import numba
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import chess
 import numpy as np
 
 from cm6.chess import context, packed
@@ -13,7 +12,11 @@ from cm6.chess.readers import bitboards as bb
 from cm6.chess.readers.compiled import compiled
 from cm6.chess.readers.lines import NOT_KNOWN, Line, Lines, with_next
 from cm6.chess.readers.rules import lowest
+from cm6.errors import needing_extra
 from cm6.types import Array
+
+with needing_extra("chess"):
+    import chess
 
 _OPENING_PLIES = 20
 _CLOCK_BYTES = np.searchsorted(context.CLOCK_SECONDS, np.arange(-1, context.CLOCK_SECONDS[-1] + 1), "right")

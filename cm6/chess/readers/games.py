@@ -5,14 +5,16 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-import chess
-
 from cm6.chess.context import NO_EVAL, NO_RESULT
 from cm6.chess.readers.bitboards import words_of
 from cm6.chess.readers.clocks import names_a_clock, seconds_left
 from cm6.chess.readers.lines import NOT_KNOWN, Line, counters_of
 from cm6.chess.readers.pgn import GameText, tokens
 from cm6.chess.readers.spelling import DOUBLE_FORFEIT, centipawns, has_unreadable_eval, result_at_end, standard
+from cm6.errors import needing_extra
+
+with needing_extra("chess"):
+    import chess
 
 _STANDARD = ("", "standard", "chess", "classical", "normal", "from position")
 _USUAL_START = words_of(chess.Board()), counters_of(chess.Board())

@@ -5,13 +5,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 
-import chess
 import numpy as np
 
 from cm6.chess import context
 from cm6.chess.context import NO_EVAL, NO_PROMOTION, TARGETS
 from cm6.chess.readers.bitboards import WORDS, words_of
+from cm6.errors import needing_extra
 from cm6.types import Array
+
+with needing_extra("chess"):
+    import chess
 
 Target = tuple[int, int, int]
 

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import chess
 import numpy as np
 
 from cm6.chess.context import NO_PROMOTION
@@ -10,7 +9,11 @@ from cm6.chess.readers import rules
 from cm6.chess.readers.bitboards import BIT, CASTLING, EN_PASSANT, EVERY, KINGS, ONE, PAWNS, QUEENS
 from cm6.chess.readers.compiled import compiled
 from cm6.chess.readers.rules import BETWEEN, CAPTURES, LAST_RANKS, NONE, REACH, Bitboard, Position, lowest
+from cm6.errors import needing_extra
 from cm6.types import Array
+
+with needing_extra("chess"):
+    import chess
 
 _MOST_MOVES = 64 * 64  # of one position, whatever stands on it
 _CASTLED = np.uint64(chess.BB_C1 | chess.BB_G1 | chess.BB_C8 | chess.BB_G8)

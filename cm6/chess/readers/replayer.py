@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-import chess
 import numpy as np
 
 from cm6.chess import context
@@ -24,7 +23,11 @@ from cm6.chess.readers.pgn import tokens
 from cm6.chess.readers.rules import LAST_RANKS, NONE, REACH, Position, lowest
 from cm6.chess.readers.signs import any_of, past
 from cm6.chess.readers.spelling import DOUBLE_FORFEIT, centipawns, has_unreadable_eval, standard
+from cm6.errors import needing_extra
 from cm6.types import Array
+
+with needing_extra("chess"):
+    import chess
 
 NOTHING, MOVE, OPEN, CLOSE, RESULT, CLOCK, EVAL, ODD = range(8)
 

@@ -6,13 +6,16 @@ Every bitboard must stay a uint64: numba makes a float of its sum with a signed 
 
 from typing import Any
 
-import chess
 import numpy as np
 
 from cm6.chess.readers import bitboards as bb
 from cm6.chess.readers.bitboards import BISHOPS, BIT, BLACK, KINGS, KNIGHTS, ONE, PAWNS, QUEENS, ROOKS, TURN
 from cm6.chess.readers.compiled import compiled, inlined, integer
+from cm6.errors import needing_extra
 from cm6.types import Array
+
+with needing_extra("chess"):
+    import chess
 
 Bitboard = Any  # NumPy's uint64 to Python, and the machine's to numba
 Position = tuple[Bitboard, ...]

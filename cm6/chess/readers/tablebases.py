@@ -8,16 +8,18 @@ import random
 from collections.abc import Callable
 from pathlib import Path
 
-import chess
-import chess.syzygy
 import numpy as np
 
 from cm6.chess.readers import bitboards as bb
 from cm6.chess.readers.moves import Moves, legal_moves, mating_moves
 from cm6.chess.readers.syzygy import Table
-from cm6.errors import UserError
+from cm6.errors import UserError, needing_extra
 from cm6.files import allow_open_files
 from cm6.types import Array
+
+with needing_extra("chess"):
+    import chess
+    import chess.syzygy
 
 _SPOILED = 100  # plies, which a table adds to a spoiled win or loss
 

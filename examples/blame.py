@@ -1,4 +1,4 @@
-"""Flips 5% of the labels of scikit-learn's digits, finds them with blame, and trains again without the worst rows."""
+"""Flips 5% of the labels of scikit-learn's digits, finds them with blame, and trains again without the worst."""
 
 import numpy as np
 from sklearn.datasets import load_digits
@@ -29,7 +29,7 @@ if __name__ == "__main__":
     run = cm6.fit(Digits, "data/flipped", "runs/flipped", settings)
     blame = run.blame()
     worst = blame["state"][blame["forecast"].argsort()[:60]]
-    print(f"LDS {blame.check['lds']:.2f}. Of the 60 most harmful rows, {np.isin(worst, flipped).sum()} are flipped.")
+    print(f"LDS {blame.check['lds']:.2f}. Of the 60 most harmful samples, {np.isin(worst, flipped).sum()} are flipped.")
 
     np.savetxt("runs/worst.txt", worst, "%d")
     mended = cm6.fit(Digits, "data/flipped", "runs/mended", settings | {"train.without": "runs/worst.txt"})

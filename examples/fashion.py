@@ -1,7 +1,7 @@
 """A convolutional network with BatchNorm and an EMA, on Fashion-MNIST (Xiao, Rasul and Vollgraf, 2017; MIT licence).
 
 sudo apt install dataset-fashion-mnist
-torchrun --nproc_per_node=2 examples/fashion.py [RUN [FOLDER]]    # Kill it, and carry on with 1, 3 or 6 processes.
+torchrun --nproc_per_node=2 examples/fashion.py [RUN [FOLDER]]    # Kill it, and resume with 1, 3 or 6 processes.
 """
 
 import gzip

@@ -115,11 +115,11 @@ def call(*command, cwd):
     return done.stdout
 
 
-def borrow_libraries(folder):
-    """Link to each library of this environment but those of the chess extra."""
+def borrow_libraries(folder, left_out):
+    """Link to each library of this environment but those that are left out."""
     folder.mkdir()
     for path in Path(sysconfig.get_path("purelib")).iterdir():
-        if path.name.partition("-")[0] not in CHESS_LIBRARIES:
+        if path.name.partition("-")[0] not in left_out:
             (folder / path.name).symlink_to(path)
     return folder
 
@@ -135,8 +135,8 @@ def required_without_extras(distribution):
     return names
 
 
-def install(form, folder):
-    """Return the bin folder of a new environment. It has this one's libraries, without chess's or the editable cm6."""
+def install(form, folder, left_out=()):
+    """Return the bin folder of a new environment. It borrows this one's libraries, but not the editable cm6."""
     source, prefix = folder / "source", folder / "venv"
     shutil.copytree(
         CHECKOUT,
@@ -145,7 +145,9 @@ def install(form, folder):
         ignore=lambda at, names: [name for name in names if Path(at) == CHECKOUT and name not in SOURCES],
     )
     venv.create(prefix)
-    (next(prefix.glob("lib/*/site-packages")) / "borrowed.pth").write_text(str(borrow_libraries(folder / "libraries")))
+    (next(prefix.glob("lib/*/site-packages")) / "borrowed.pth").write_text(
+        str(borrow_libraries(folder / "libraries", left_out))
+    )
     python, offline = prefix / "bin/python", ("--no-deps", "--no-build-isolation", "--no-index")
     if form == "wheel":
         call(python, "-m", "pip", "wheel", *offline, source, cwd=folder)
@@ -163,11 +165,12 @@ def install(form, folder):
 def test_installed_from_git_it_trains_a_shipped_config_outside_the_checkout(data, tmp_path):
     programs = install("git", tmp_path)
     call(programs / "python", "-m", "cm6.train", "--config=tiny", "--data", data, cwd=tmp_path)
-    assert "finished" in call(programs / "cm6", "inspect", "runs/tiny", cwd=tmp_path)
+    assert "finished" in call(programs / "cm6", "inspect", "runs/tiny", "--html", cwd=tmp_path)
 
 
 def test_from_a_wheel_the_digits_example_learns_and_is_exact_through_a_pause_on_other_processes(tmp_path, monkeypatch):
-    python, script = install("wheel", tmp_path) / "python", shutil.copy(CHECKOUT / "examples/digits.py", tmp_path)
+    python = install("wheel", tmp_path, left_out=CHESS_LIBRARIES) / "python"
+    script = shutil.copy(CHECKOUT / "examples/digits.py", tmp_path)
     required = required_without_extras(Distribution.at(next(tmp_path.glob("venv/lib/*/site-packages/cm6-*"))))
     assert {"torch", "sympy"} <= required
     assert required.isdisjoint(CHESS_LIBRARIES)

@@ -235,4 +235,6 @@ def chess_leaves(curriculum: Curriculum, flag: str) -> list[tuple[int, Decisions
     """The curriculum itself, or a mix's parts, each with the id of its first state."""
     if leaves := [(first, one) for first, one in curriculum.leaves() if isinstance(one, Decisions) and one.is_chess]:
         return leaves
-    raise UserError(f"{flag} needs a curriculum from `cm6 prepare chess`. See --help for what this one takes.")
+    raise UserError(
+        f"{flag} needs a curriculum from `cm6 prepare chess`. See --help for the flags that suit this run's curriculum."
+    )

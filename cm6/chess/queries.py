@@ -30,7 +30,7 @@ from cm6.store.record import Record
 from cm6.tables import table
 from cm6.types import Array
 
-_MATCHES = {"position": "the position", "move": "with this move", "context": "in this very context"}
+_MATCHES = {"position": "the position", "move": "with this move", "context": "in exactly this context"}
 _MOVE = np.dtype([*((name, "u8") for name in _MATCHES), ("phase", "u1")])
 _CHUNK = 1 << 18
 
@@ -48,7 +48,7 @@ def trace_position(record: Record, fen: str) -> Found:
     for first, leaf in leaves:
         ids = np.flatnonzero(leaf.may_have(position_hashes(x)))
         found.append(first + ids[(leaf.inputs(ids)[:, POSITION_SLOTS] == x[:, POSITION_SLOTS]).all(axis=1)])
-    return Found(np.concatenate(found), nothing="The curriculum has no state with this position.")
+    return Found(np.concatenate(found), nothing="The curriculum doesn't have this position.")
 
 
 def trace_games(record: Record, games: Sequence[Path], encoding: str = "utf-8") -> Found:

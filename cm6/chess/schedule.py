@@ -48,7 +48,10 @@ class Labels:
         """By source."""
         ids = [np.flatnonzero((self.kind == ORDINARY) & (self.source == source)) for source in self.sources]
         if len(ids[0]) != len(ids[-1]):
-            raise UserError(f"The sources have {len(ids[0]):,} and {len(ids[1]):,} ordinary states. Make them equal.")
+            raise UserError(
+                f"The sources have {len(ids[0]):,} and {len(ids[1]):,} ordinary (not theory) positions. "
+                f"Give both sources the same number."
+            )
         return ids
 
     def tie_counts(self, ids: Array) -> Array:

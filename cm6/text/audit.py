@@ -78,7 +78,7 @@ def _check_sequences(folder: Path, manifest: Manifest, side: str, document_ends:
     states = manifest.validation_states if side else manifest.unique_states
     table, what = (
         load_array(folder, manifest, f"{side}sequences", _SEQUENCE, states),
-        f"state {{}} of {side}sequences.npy",
+        f"sample {{}} of {side}sequences.npy",
     )
     edges, counted, total = np.append(0, table["end"].astype(np.int64)), np.zeros(states + 1, np.int64), 0
     forbid(np.diff(edges) < 1, f"{what} is empty")
@@ -93,7 +93,7 @@ def _check_sequences(folder: Path, manifest: Manifest, side: str, document_ends:
         sums = total + np.append(0, chunk.cumsum())
         counted[first:stop], total = sums[edges[first:stop] - start], sums[-1]
     counted[-1] = total
-    forbid(np.diff(counted) != table["targets"], f"{what} has another number of trained tokens than it says")
+    forbid(np.diff(counted) != table["targets"], f"{what} has a different number of trained tokens than its table says")
 
 
 def _check_tokens(folder: Path, manifest: Manifest) -> str:

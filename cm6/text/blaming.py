@@ -27,7 +27,7 @@ from cm6.types import Rows
 
 def about_text(context: RunContext, trained: Trained, text: str | None, prompt: str | None) -> Target:
     if text is None:
-        raise UserError("--prompt needs --text: the words after it whose loss is in question.")
+        raise UserError("--prompt needs --text: the words that follow the prompt, whose loss is to be explained.")
     language, about = Language(trained), f"{text!r:.80}" + f" after {prompt!r:.80}" * bool(prompt)
     if prompt and any("conversations" in leaf.manifest.preparation for _, leaf in context.curriculum.leaves()):
         messages = [{"role": "user", "content": prompt}, {"role": "assistant", "content": text}]

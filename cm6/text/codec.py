@@ -54,7 +54,9 @@ class Numbers(Codec):
 
     def encode(self, text: str, what: str) -> list[int]:
         if not all(word.isdecimal() and len(word) < 20 and int(word) < self.size for word in text.split()):
-            raise UserError(f"This model's tokens have no text, so {what} takes numbers below {self.size:,}.")
+            raise UserError(
+                f"This model was trained on tokens with no tokenizer, so {what} takes token ids below {self.size:,}."
+            )
         return list(map(int, text.split()))
 
     def decode(self, tokens: Sequence[int]) -> str:

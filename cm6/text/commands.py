@@ -20,14 +20,14 @@ def add_commands(commands: Commands) -> None:
 
     trace = commands.trace
     trace.section("in text")
-    trace.flag("--document ID", "list the showings of every state with some of it")
-    trace.flag("--text TEXT", "the same, wherever the documents have this string")
+    trace.flag("--document ID", "list each time that a sample with part of this document was trained on")
+    trace.flag("--text TEXT", "list each time that a sample with this string was trained on")
     trace.way(lambda flags: flags.has("document"), tracing("cm6.text.finding:trace_document"))
     trace.way(lambda flags: flags.has("text"), tracing("cm6.text.finding:trace_text"))
 
     score = commands.eval
     score.section("on documents or conversations, for a model of text")
-    score.flag("--documents,--text FILE...", _DOCUMENTS)
+    score.flag("--documents,--text FILE...", f"the documents to score: {_DOCUMENTS}")
     _add_fields(score)
     _add_pair(score)
     score.flag("--by-token", "also give each token's loss")
@@ -36,16 +36,24 @@ def add_commands(commands: Commands) -> None:
 
     blame = commands.blame
     blame.section("in text")
-    blame.flag("--text TEXT", "the loss on this")
-    blame.flag("--prompt TEXT", "that it follows, or after training on chat, answers")
-    blame.flag("--documents FILE...", _DOCUMENTS)
+    blame.flag("--text TEXT", "explain the model's loss on this text")
+    blame.flag(
+        "--prompt TEXT",
+        "the text that comes before --text; for a model trained on chat, the user's message that --text answers",
+    )
+    blame.flag("--documents FILE...", f"explain the loss on these documents: {_DOCUMENTS}")
     _add_fields(blame)
     _add_pair(blame)
     blame.way(lambda flags: flags.has("text", "prompt"), blaming("cm6.text.blaming:about_text"))
     blame.way(lambda flags: flags.has("documents"), blaming("cm6.text.blaming:about_documents"))
 
-    commands.export.flag("--format", "hf is for transformers", "cm6", choices=("cm6", "hf"))
-    commands.export.flag("--adapter", "with --format hf, only the LoRA adapter, for peft")
+    commands.export.flag(
+        "--format",
+        "the format to write; hf is a folder that Hugging Face transformers loads",
+        "cm6",
+        choices=("cm6", "hf"),
+    )
+    commands.export.flag("--adapter", "with --format hf, write only the LoRA adapter, which peft loads")
     commands.export.way(_is_for_hf, reporting("cm6.text.hf_export:export_hf", "cm6.store.export:render_export"))
 
 
@@ -56,64 +64,97 @@ def _is_for_hf(flags: Flags) -> bool:
 def _add_preparing(commands: Commands) -> None:
     text = _add_tokenizing(commands, "text", "documents")
     _add_fields(text)
-    text.flag("--stride N", "between windows (default: the block size)")
-    text.flag("--separate", "keep the documents apart, in place of windows over them all")
-    text.flag("--end-token TEXT", "that closes each document (default: the tokenizer's own)")
+    text.flag("--stride N", "how many tokens apart the samples start (default: the block size)")
+    text.flag(
+        "--separate",
+        "give each document its own samples; "
+        "by default, the documents are joined and then cut into windows of --block-size tokens",
+    )
+    text.flag("--end-token TEXT", "the token that ends each document (default: the tokenizer's own)")
 
     chat = _add_tokenizing(commands, "chat", "conversations")
     _add_pair(chat)
-    chat.flag("--date DAY", "such as 2025-01-31, for a chat template that writes the date (default: today)")
-    chat.flag("--id-field NAME", "default: id, or without that, FILE:LINE")
+    chat.flag("--date DAY", "the date to give a chat template that asks for one, such as 2025-01-31 (default: today)")
+    chat.flag(
+        "--id-field NAME",
+        "the field that holds each record's id (default: id; a record without one is named FILE:LINE)",
+    )
 
     answer = preparing("cm6.text.tokens:prepare_tokens", _render_preparation)
-    tokens = commands.prepare("tokens", "make a curriculum of tokens or of characters", answer)
-    tokens.flag("source FOLDER_OR_TEXT", "shards for train and val, or UTF-8 text")
+    tokens = commands.prepare(
+        "tokens", "make a curriculum from files of token ids, or from a text's characters", answer
+    )
+    tokens.flag("source FOLDER_OR_TEXT", "a folder with train and val token files (.bin or .npy), or a UTF-8 text file")
     _add_states(tokens)
-    tokens.flag("--stride N", "between windows (default: the block size)")
-    tokens.flag("--dtype", "of shards with no header (default: uint16)", choices=DTYPES)
-    tokens.flag("--vocabulary N", "default: the number of characters, or the largest token plus one")
+    tokens.flag("--stride N", "how many tokens apart the samples start (default: the block size)")
+    tokens.flag("--dtype", "the integer type of token files that have no header (default: uint16)", choices=DTYPES)
+    tokens.flag(
+        "--vocabulary N",
+        "the vocabulary's size (default: the number of different characters, or the largest token id plus one)",
+    )
 
 
 def _add_tokenizing(commands: Commands, name: str, what: str) -> Command:
     answer = preparing(f"cm6.text.tokenizing:prepare_{name}", _render_preparation)
     command = commands.prepare(name, f"make a curriculum of {what}, with a tokenizer", answer)
-    command.flag("sources FILE...", _DOCUMENTS)
-    command.flag("--tokenizer NAME", "on the Hugging Face hub, or a folder or a tokenizer.json", required=True)
+    command.flag("sources FILE...", f"the {what}: {_DOCUMENTS}")
+    command.flag(
+        "--tokenizer NAME",
+        "a model's name on the Hugging Face hub, a tokenizer's folder, or a tokenizer.json",
+        required=True,
+    )
     _add_states(command)
-    command.flag("--validation-share SHARE", f"default: {DEFAULT_VALIDATION_SHARE}, or a folder's validation files")
-    command.flag("--workers N", "default: one for each core")
+    command.flag(
+        "--validation-share SHARE",
+        f"the share of the {what} to hold out for validation (default: "
+        f"{DEFAULT_VALIDATION_SHARE}, or a folder's own validation files)",
+    )
+    command.flag("--workers N", "the number of worker processes (default: one for each core)")
     return command
 
 
 def _add_pair(command: Command) -> None:
-    command.flag("--prompt-field NAME", "that holds the user's turn, in a record with no `messages` or the like")
-    command.flag("--completion-field NAME", "that holds the answer")
+    command.flag(
+        "--prompt-field NAME",
+        "the field that holds the user's message, if the records have no list of turns such as `messages`",
+    )
+    command.flag("--completion-field NAME", "the field that holds the answer to --prompt-field")
 
 
 def _add_fields(command: Command) -> None:
-    command.flag("--field NAME", "that holds the text", "text")
-    command.flag("--id-field NAME", "default: id, or without that, FILE:LINE")
+    command.flag("--field NAME", "the field or column that holds the text", "text")
+    command.flag(
+        "--id-field NAME",
+        "the field that holds each record's id (default: id; a record without one is named FILE:LINE)",
+    )
 
 
 def _add_states(command: Command) -> None:
     command.out_flags()
-    command.flag("--block-size N", "tokens in a state, at most", required=True)
-    command.flag("--order", default="permuted", choices=windows.ORDERS)
-    command.flag("--seed N", default=windows.DEFAULT_SEED)
+    command.flag("--block-size N", "the most tokens in one sample (the context length)", required=True)
+    command.flag(
+        "--order",
+        "train on the samples shuffled (permuted) or in the input's order (sequential)",
+        default="permuted",
+        choices=windows.ORDERS,
+    )
+    command.flag("--seed N", "the random seed, which sets the training order", default=windows.DEFAULT_SEED)
 
 
 def _add_sample(commands: Commands) -> None:
     answer = reporting("cm6.text.sample:sample", lambda report: printable(report["text"], keep=_LAYOUT))
-    sample = commands.new("sample", "generate text from a model of tokens", answer)
+    sample = commands.new("sample", "generate text from a language model", answer)
     sample.model_flags()
-    sample.flag("--prompt TEXT", "or token ids, if the tokens came with no text")
-    sample.flag("--chat", "answer the prompt, by the chat template")
+    sample.flag(
+        "--prompt TEXT", "the text to continue; token ids, if the model was trained on tokens with no tokenizer"
+    )
+    sample.flag("--chat", "treat --prompt as a user's message, and answer it using the chat template")
     sample.flag("--system TEXT", "with --chat, a system message")
-    sample.flag("--tokens N", default=500)
-    sample.flag("--temperature NUMBER", default=0.8)
-    sample.flag("--top-k N", "draw from only the likeliest tokens")
-    sample.flag("--seed N", default=0)
-    sample.flag("--device", default="auto", choices=("auto", "cuda", "cpu"))
+    sample.flag("--tokens N", "the most tokens to generate", default=500)
+    sample.flag("--temperature NUMBER", "higher is more random, and 0 always takes the likeliest token", default=0.8)
+    sample.flag("--top-k N", "draw from only the N likeliest tokens")
+    sample.flag("--seed N", "the random seed", default=0)
+    sample.flag("--device", "where to run the model", default="auto", choices=("auto", "cuda", "cpu"))
     sample.loops_flag()
 
 
@@ -126,9 +167,11 @@ def _render_preparation(report: Report, validation_share: float | None = 0) -> s
     notes.append(_listing("Fields that weren't read", list(report.get("unread_fields", ()))))
     notes += [note["text"] for note in report.get("notes", ())]
     if report.get("too_long_conversations"):
-        notes.append("The conversations that are too long were left out. A larger --block-size takes them.")
+        notes.append("The conversations that are too long were left out. Raise --block-size to include them.")
     if validation_share != 0 and not report["validation_states"]:
-        notes.append("What was held out fills no state, so there is no validation set. See --validation-share.")
+        notes.append(
+            "Too little was held out to fill one sample, so there is no validation set. Raise --validation-share."
+        )
     if example := report.get("example"):
         notes.append(
             f"\nThe first conversation, with what is trained in ⟦ ⟧:\n\n{printable(example[:4000], keep=_LAYOUT)}"

@@ -36,13 +36,13 @@ class Cutting:
         if tokens <= self.block_size:
             raise UserError(
                 f"{name} has {tokens:,} tokens, and one window needs {self.block_size + 1:,}. "
-                "Give more, or lower --block-size."
+                "Give more text, or lower --block-size."
             )
 
     def ordered(self, tokens: int) -> Array:
         count = windows.window_count(tokens, self.block_size, self.stride)
         if count > _MOST_WINDOWS:
-            raise UserError(f"That makes {count:,} windows, and the most is {_MOST_WINDOWS:,}. Raise --stride.")
+            raise UserError(f"The input makes {count:,} windows, and the most is {_MOST_WINDOWS:,}. Raise --stride.")
         return windows.window_order(count, self.order, self.seed)
 
     def finish(

@@ -127,9 +127,11 @@ class _Finder:
 
 def trace_document(record: Record, document: str) -> Found:
     if (curriculum := record.curriculum).manifest.rows.tokenizer is None:
-        raise UserError("--document needs a curriculum from `cm6 prepare text` or `chat`. Here, use --step or --state.")
+        raise UserError(
+            "--document needs a curriculum from `cm6 prepare text` or `chat`. For this run, use --step or --state."
+        )
     found, like = _gathered(curriculum, _named(curriculum, document)), curriculum.describe(0, 0)["origin"]["document"]
-    mistake = f"No document has the id {document!r:.80}. The first one's is {like!r:.80}."
+    mistake = f"No document has the id {document!r:.80}. The first document's id is {like!r:.80}."
     return found if found.report["places"] else replace(found, mistake=mistake)
 
 
@@ -165,7 +167,7 @@ def _gathered(curriculum: Curriculum, found: Iterable[Matches]) -> Found:
                 np.add.at(edges, ids, np.int32(change))
     states, report = np.flatnonzero(edges.cumsum(dtype=np.int32)), {"occurrences": counts, "places": places}
     why = ": it lies after the last whole window, or between two" if counts["training"] and not len(states) else ""
-    return Found(states, report, _render_places(counts, places), f"No step shows it{why}.")
+    return Found(states, report, _render_places(counts, places), f"No step trains on it{why}.")
 
 
 def _render_places(counts: dict[str, int], places: list[dict[str, Any]]) -> str:
@@ -255,4 +257,6 @@ def _first_steps(record: Record) -> Array:
 
 def _in_ancestor(ancestor: Record, texts: Sequence[Sought]) -> tuple[Report, str]:
     met = _in_run(ancestor, texts)
-    return {"documents": met}, f"Those steps fed {sum(bool(one['first_step']) for one in met):,} of the documents."
+    return {
+        "documents": met
+    }, f"Those steps trained on {sum(bool(one['first_step']) for one in met):,} of the documents."

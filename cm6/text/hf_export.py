@@ -75,7 +75,7 @@ def _check_tokenizer(files: dict[str, bytes], codec: Codec) -> None:
             Path(folder, name).write_bytes(files[name])
         if published_tokenizer(folder).encode(probe, add_special_tokens=False) != codec.encode(probe, ""):
             raise UserError(
-                "For this type of model, AutoTokenizer would encode a text otherwise than training did. Train with "
+                "For this type of model, AutoTokenizer would encode text differently than training did. Train with "
                 "that type's own tokenizer, or export without --format hf."
             )
 
@@ -85,7 +85,9 @@ def _generation(language: Language, config: dict[str, Any]) -> dict[str, Any]:
     base, rows = language.base, language.trained.weights.rows
     settings = {name: config[name] for name in _SPECIAL_IDS if config.get(name) is not None}
     if base and is_gone(base["name"]):
-        print(f"cm6: note: {base['name']} has gone, so the export lacks its {_GENERATION}.", file=sys.stderr)
+        print(
+            f"cm6: note: {base['name']} can no longer be found, so the export lacks its {_GENERATION}.", file=sys.stderr
+        )
     elif base and (path := published_file(file=_GENERATION, **base)):
         settings = read_json(path)
     given, learned = (
@@ -115,9 +117,12 @@ def _convertible(trained: Trained, adapter: bool) -> Any:
     is_a_gpt2 = settings.kind == "causal" and trained.weights.rows.block_size and not getattr(settings, "loops", None)
     task: Any = trained.built() if is_a_gpt2 or not isinstance(settings, Shape) else None
     if not (is_a_gpt2 or hasattr(task, "inner")):
-        raise UserError("--format hf is for hf, the tasks that derive from it, and causal on text with no model.loops.")
+        raise UserError(
+            "--format hf can export only model.kind=hf, a task that derives from it, or model.kind=causal trained on "
+            "text with no model.loops. Export without --format hf."
+        )
     if adapter and not task.reloaded:
-        raise UserError("--adapter is for a run with model.options.lora on a pretrained model. Leave it out.")
+        raise UserError("--adapter is for a run with model.options.lora on a pretrained model. Leave --adapter out.")
     return task
 
 
@@ -163,7 +168,7 @@ def _as_adapter(task: Any, revision: str | None) -> Converted:
     if changes := {field: pair for field, pair in changes.items() if not LEAVES_THE_LOGITS.search(field)}:
         listed = describe(changes, "in the run", f"in {name}")
         raise UserError(
-            f"peft would put the adapter on another model than was trained: {listed}. "
+            f"peft would put the adapter on a different model from the one that was trained: {listed}. "
             "An adapter can't carry such a change, so export the merged model, without --adapter."
         )
     with tempfile.TemporaryDirectory() as folder:

@@ -55,7 +55,10 @@ def published_config(options: Options) -> dict[str, Any]:
     path = published_file(options.name, "config.json", options.revision) if options.name else None
     if path and (edited := differences(options.published, _plain(read_json(path)))):
         changes = describe(edited, "in the run", "there")
-        print(f"cm6: note: {path} has changed since training, and the run's is used: {changes}.", file=sys.stderr)
+        print(
+            f"cm6: note: {path} has changed since training, so the version that the run stored is used: {changes}.",
+            file=sys.stderr,
+        )
     return options.published
 
 
@@ -64,7 +67,7 @@ def current_config(name: str, revision: str | None) -> dict[str, Any]:
     if (path := published_file(name, "config.json", revision)) is None:
         raise UserError(f"model.options.name: {name} has no config.json, or the hub can't be reached.")
     if (fields := read_json(path)).get("quantization_config"):
-        raise UserError(f"model.options.name: {name} is quantized. Name a model with plain weights.")
+        raise UserError(f"model.options.name: {name} is quantized. Name a model with unquantized weights.")
     return _plain(fields)
 
 
@@ -103,7 +106,7 @@ def build_model(published: dict[str, Any], options: Options, data: RowFormat | N
         knows_the_tokens = not options.loads_weights or _check_tokenizer(options, config.get_text_config(), data)
         vocabulary = _check_sizes(config.get_text_config(), data, may_grow=is_pretrained and knows_the_tokens)
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise UserError(f"model.kind: hf takes a causal language model, and {config.model_type} is none.")
+        raise UserError(f"model.kind: hf takes a causal language model, and {config.model_type} is not one.")
     is_sketch = BUILDING.get() == "sketch"
     transformers.logging.disable_progress_bar()  # Each process would draw one, into a log.
     try:
@@ -137,7 +140,9 @@ def _config(published: dict[str, Any], options: Options, data: RowFormat | None)
     kernel = changes.pop("attn_implementation", None)
     if kernel not in (None, *_KERNELS) or changes != _plain(changes):
         kernels = " or ".join(_KERNELS)
-        raise UserError(f"model.options.config may name no code or type. Its attn_implementation is {kernels}.")
+        raise UserError(
+            f"model.options.config may not name code or a dtype, and its attn_implementation must be {kernels}."
+        )
     kind = changes.pop("model_type", None) or published.get("model_type")
     if kind is None and not published:
         raise UserError("model.kind: hf needs model.options.name, or a model_type in model.options.config.")
@@ -187,7 +192,8 @@ def _check_sizes(config: Any, data: RowFormat, may_grow: bool) -> int | None:
     if lacks_tokens and not (may_grow and data.tokenizer):
         raise UserError(
             f"The text needs a vocabulary of {needed:,}, and the model's is {config.vocab_size:,}. "
-            "Prepare the text with the model's tokenizer, or from the seed, raise vocab_size in model.options.config."
+            "Prepare the text with the model's tokenizer, or, if you train from scratch, raise vocab_size in "
+            "model.options.config."
         )
     if (places := longest_of(config)) and places < data.inputs:
         raise UserError(
@@ -216,7 +222,7 @@ def _check_tokenizer(options: Options, config: Any, data: RowFormat) -> bool:
     if not fits:
         raise UserError(
             f"The curriculum's tokenizer is not the one that {options.name} was trained with. "
-            "Run `cm6 prepare` with the model's, or set model.options.pretrained=false."
+            "Run `cm6 prepare` with the model's tokenizer, or set model.options.pretrained=false."
         )
     return own is not None
 
@@ -289,4 +295,4 @@ def _check_causal(model: Any) -> None:
     first, second = (model.eval()(torch.tensor([[0, last]]), use_cache=False).logits[0, 0] for last in (0, 1))
     rounding = 1e-5 if model.dtype == torch.float32 else 0.02 * first.abs().max().item()
     if not torch.allclose(first, second, rtol=1e-4, atol=rounding):
-        raise UserError(f"{type(model).__name__} sees later tokens, so it is no causal model. Name one that is.")
+        raise UserError(f"{type(model).__name__} sees later tokens, so it is not a causal model. Name one that is.")

@@ -36,7 +36,8 @@ class Language:
             return codec_in(tokenizer_home(weights, self.trained.data), weights.rows)
         if weights.config.model.built_in or not hasattr(self.task, "token_losses") or self.base_tokenizer is None:
             raise UserError(
-                "Text is for a model of tokens, or one that derives from hf. See --help for what others take."
+                "Text can be given only to a model of tokens, or to a task that derives from model.kind=hf. "
+                "See --help for the flags that other models take."
             )
         from cm6.text.published import codec_of
 

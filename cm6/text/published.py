@@ -35,7 +35,8 @@ def published_file(name: str, file: str, revision: str | None = None) -> Path | 
         return None
     except (errors.HfHubHTTPError, errors.HFValidationError) as error:
         raise UserError(
-            f"{name} is no file or folder here, and the hub doesn't give its {file} ({type(error).__name__}). "
+            f"{name} is not a local file or folder, and the Hugging Face hub doesn't give its {file} "
+            f"({type(error).__name__}). "
             "Check the name, and log in if the model is gated."
         ) from error
 
@@ -54,7 +55,10 @@ def published_tokenizer(name: str, revision: str | None = None) -> Any:
     except Exception as error:  # It raises many types.
         raise UserError(f"transformers can't open the tokenizer of {name}: {in_a_line(error)}") from error
     if not hasattr(tokenizer, "backend_tokenizer"):
-        raise UserError(f"The tokenizer of {name} is none of the library `tokenizers`. Use another.")
+        raise UserError(
+            f"The tokenizer of {name} is not a fast tokenizer (one from the library `tokenizers`). "
+            f"Use another tokenizer."
+        )
     return tokenizer
 
 

@@ -46,7 +46,8 @@ class Files:
         found = (inputs := Inputs()).find(sources, _KINDS, but=_ABOUT_THE_FOLDER)
         if wrong := [path for path in found if not (kind_of(path) and path.is_file())]:
             raise UserError(
-                f"{wrong[0]} is no file that ends in {', '.join(_KINDS)}, with or without {', '.join(DECOMPRESSORS)} "
+                f"{wrong[0]} is not a file that ends in {', '.join(_KINDS)}, with or without "
+                f"{', '.join(DECOMPRESSORS)} "
                 "after that. Rename or convert it."
             )
         in_folders = {one: [path for path in found if one in path.parents] for one in sources}
@@ -194,7 +195,7 @@ def _json(path: Path, lines: Iterator[str]) -> Iterator[Record]:
             items, first = [(number, _parsed(line.rstrip(), path, number))], False
         for place, fields in items:
             if not isinstance(fields, dict):
-                raise UserError(f'{path}, line {place} is no JSON object. Give such as {{"text": "..."}}.')
+                raise UserError(f'{path}, line {place} is not a JSON object. Give objects such as {{"text": "..."}}.')
             yield place, fields
 
 
@@ -203,7 +204,9 @@ def _joined(path: Path, first: str, others: Iterator[str]) -> str:
     for line in others:
         lines.append(line)
         if (size := size + len(line)) > MAX_JSON:
-            raise UserError(f"{path} has over {MAX_JSON:,} characters in one value. Save it with an object a line.")
+            raise UserError(
+                f"{path} has over {MAX_JSON:,} characters in one value. Save it with one JSON object on each line."
+            )
     return "".join(lines)
 
 
@@ -233,13 +236,16 @@ def _table(path: Path, lines: Iterator[str]) -> Iterator[Record]:
     try:
         names = [name.strip() for name in next(rows, ())]
         if len(names) > MAX_COLUMNS:
-            raise UserError(f"{path} has {len(names):,} columns, and the most is {MAX_COLUMNS:,}. Give a record a row.")
+            raise UserError(
+                f"{path} has {len(names):,} columns, and the most is {MAX_COLUMNS:,}. "
+                f"Put each record in a row of its own."
+            )
         _require_distinct(path, names)
         for number, row in enumerate(rows, 1):
             if len(row) < len(names) or any(row[len(names) :]):
                 raise UserError(
                     f"{path}, row {number} has {len(row)} cells under {len(names)} names, {names!r:.200}. "
-                    f"Put the names first, and quotes round a text that has {delimiter!r}."
+                    f"Put the column names in the first row, and put quotes around any text that has {delimiter!r}."
                 )
             yield number, {name: None if cell in _GAPS else cell for name, cell in zip(names, row, strict=False)}
     except csv.Error as error:

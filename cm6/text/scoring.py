@@ -91,8 +91,8 @@ def read_texts(reader: Reader, language: Language) -> list[Text]:
             text, left = text + part, left - len(part)
             if len(text) > _LONGEST or left < 0:
                 raise UserError(
-                    f"{what} is past what `cm6 eval` takes: {_LONGEST:,} characters in one, "
-                    f"and {_MOST_CHARACTERS:,} in all. Give it less."
+                    f"{what} is over the limits of `cm6 eval`: {_LONGEST:,} characters in one document, "
+                    f"and {_MOST_CHARACTERS:,} in all. Give less text."
                 )
         if document.is_chat:
             found = chat().encoded(json.loads(text))
@@ -152,7 +152,7 @@ def token_losses(task: Task, rows: Rows) -> Tensor:
         return own(batch)
     answer = task(batch | {"y": batch["y"].clamp(min=0)})
     if (loss_BT := getattr(answer, "loss", answer)).shape != batch["y"].shape:
-        raise UserError("--documents needs a task that gives a loss for each token. Use --rows for this one.")
+        raise UserError("--documents needs a task that gives a loss for each token. Use --rows for this task.")
     return loss_BT * (batch["y"] >= 0)
 
 
@@ -209,7 +209,7 @@ def render_scores(report: Report) -> Page:
     documents, shown = report["documents"], report["documents"][:_MOST_LINES]
     lines = [(one["id"], [(score["step"], score["loss"]) for score in one["scores"]]) for one in shown]
     firsts = [(one["first_step"] - 1, one["first_step"]) for one in shown if one["first_step"]]
-    about = f"The first {len(shown)} document(s). A shaded step is the first that fed one of them."
+    about = f"The first {len(shown)} document(s). A shaded step is the first that trained on one of them."
     parts: list[Part] = [heading("Loss", about), line_plot("Loss", lines, report["step"], firsts), _scores(report)]
     parts += [_by_token(document) for document in documents if "token_texts" in document]
     if report["empty_documents"]:
@@ -217,14 +217,18 @@ def render_scores(report: Report) -> Page:
     parts += [note["text"] for note in report["notes"]]
     if any(document["date_unknown"] and document["seen"] is None for document in documents):
         parts.append(
-            "The chat template writes the date or the time, and a curriculum doesn't say which it wrote. So a "
-            "conversation that wasn't found may still have been trained."
+            "The chat template writes the date or the time, and a curriculum doesn't record what the template wrote. "
+            "So a "
+            "conversation that wasn't found may still have been trained on."
         )
     if lossy := [document["id"] for document in documents if document["unknown_tokens"]]:
         parts.append(
             f"WARNING: {len(lossy):,} document(s), such as {lossy[0]!r:.80}, have text that the tokenizer has no token "
-            "for. That flatters their scores."
+            "for. That makes their scores look better than they are."
         )
     if documents[0]["occurrences"] is None:
-        parts.append("Only the folder of a run on a curriculum can say what it trained on.")
+        parts.append(
+            "To see whether the model was trained on these documents, name the folder of a run that trained on a "
+            "curriculum."
+        )
     return Page(f"cm6 eval: {Path(report['path']).resolve().name}", [*parts, *past_notes(report)])

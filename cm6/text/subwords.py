@@ -48,7 +48,9 @@ class Subwords(Codec):
                 if not self._special.isdisjoint(tokens):
                     found[index] = self._splitting_specials.encode(texts[index], add_special_tokens=False).ids
         except Exception as error:  # The library raises no other type.
-            raise UserError(f"The tokenizer can't encode the text: {printable(str(error))}. Use another.") from error
+            raise UserError(
+                f"The tokenizer can't encode the text: {printable(str(error))}. Use another tokenizer."
+            ) from error
         return found
 
     @cached_property
@@ -64,7 +66,7 @@ class Subwords(Codec):
 
     def encode(self, text: str, what: str) -> list[int]:
         if re.search("[\ud800-\udfff]", text):
-            raise UserError(f"{what} is not UTF-8 text. Give it as that.")
+            raise UserError(f"{what} is not UTF-8 text. Give it in UTF-8.")
         return self.encode_each([text])[0]
 
     def decode(self, tokens: Sequence[int]) -> str:
@@ -126,7 +128,10 @@ def read_tokenizer(path: Path) -> Tokenizer:
     try:
         return Tokenizer.from_str(content.decode("utf-8-sig"))
     except Exception as error:
-        raise UserError(f"{path} is no {TOKENIZER}: {printable(str(error)):.200}. Give one of `tokenizers`.") from error
+        raise UserError(
+            f"{path} is not a {TOKENIZER}: {printable(str(error)):.200}. "
+            f"Give a file that the library `tokenizers` saved."
+        ) from error
 
 
 def pieces_sha256(tokenizer: Tokenizer) -> str:

@@ -98,7 +98,7 @@ def _llmc(path: Path, file: BinaryIO) -> Shard:
         known = " and ".join(f"{magic} version {version}" for magic, version in _LLMC_DTYPES)
         raise UserError(
             f"{path} has a header like llm.c's, with the magic number {magic} and version {version}. "
-            f"Those of tokens are {known}. Give shards of tokens."
+            f"Token files have {known}. Give shards of tokens."
         )
     return Shard(path, np.dtype(_LLMC_DTYPES[magic, version]), _LLMC_BYTES, length)
 
@@ -114,7 +114,7 @@ def _npy(path: Path, file: BinaryIO) -> Shard:
         raise UserError(f"The .npy header of {path} says {dtype}. Save the tokens as integers.")
     if not shape or sum(size != 1 for size in shape) > 1:
         raise UserError(
-            f"{path} has the shape {shape}, and a stream is flat. "
+            f"{path} has the shape {shape}, but a token file must have one dimension. "
             "Save it with ravel(), or keep its rows apart with `cm6 prepare arrays`."
         )
     return Shard(path, dtype, file.tell(), int(np.prod(shape)))
@@ -125,14 +125,19 @@ def _flat(path: Path, dtype: str | None) -> Shard:
     if dtype is None:
         for signature, what in _OTHER_FORMATS.items():
             if start.startswith(signature):
-                raise UserError(f"{path} is {what}. Give the tokens themselves, or --dtype if that is what these are.")
+                raise UserError(
+                    f"{path} is {what}. Give the tokens themselves, or, if this file really holds raw tokens, give "
+                    f"their type with --dtype."
+                )
         if path.suffix == ".npy":
             raise UserError(f"{path} has no .npy header. If it is flat tokens, give their type with --dtype.")
         if size % 2:
             raise UserError(f"{path} has an odd number of bytes, so it is cut off, or needs --dtype uint8.")
     form = np.dtype(dtype or "uint16").newbyteorder("<")
     if size % form.itemsize:
-        raise UserError(f"{path} has {size:,} bytes, so it is cut off or not {dtype}. Write it again, or mend --dtype.")
+        raise UserError(
+            f"{path} has {size:,} bytes, so it is cut off or not {dtype}. Write it again, or correct --dtype."
+        )
     return Shard(path, form, 0, size // form.itemsize, assumed=dtype is None)
 
 

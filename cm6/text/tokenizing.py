@@ -47,7 +47,7 @@ def prepare_text(
 ) -> Report:
     """`tokenizer` is a name on the hub, a folder or a tokenizer.json."""
     if separate and (stride is not None or block_size in (1, 2)):
-        raise UserError("--separate takes no --stride, and a --block-size of 3 or more.")
+        raise UserError("--separate takes no --stride, and needs a --block-size of 3 or more.")
     work = _Work.of(sources, Cutting.checked(block_size, stride, order, seed, passes), validation_share, workers)
     with atomic_folder(Path(out)) as folder:
         codec = codec_of(_store_tokenizer(str(tokenizer), folder), end_token)
@@ -97,7 +97,7 @@ def _store_tokenizer(name: str, folder: Path) -> Any:
     if (tokenizer := published_tokenizer(name)) is None:
         raise UserError(
             f"--tokenizer: {name} has no {TOKENIZER}, or the hub can't be reached. "
-            "Give a folder from AutoTokenizer's save_pretrained, or that file."
+            "Give a folder from AutoTokenizer's save_pretrained, or the tokenizer.json itself."
         )
     for file, content in tokenizer_files(tokenizer).items():
         write_bytes(folder / file, content)

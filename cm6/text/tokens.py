@@ -140,8 +140,8 @@ def _series(folder: Path, paths: Sequence[Path], part: str) -> list[Path]:
     for first, second in pairwise(found):
         if _pattern(first) != _pattern(second) or _numbers(first) == _numbers(second):
             raise UserError(
-                f"{folder} has both {first.name} and {second.name}, and the names of a stream's shards must differ in "
-                "their numbers alone. Give a folder with one stream's shards, or with links to them."
+                f"{folder} has both {first.name} and {second.name}, but the names of one split's shards must differ in "
+                "their numbers alone. Give a folder with one dataset's shards, or with links to them."
             )
     return found
 
@@ -191,7 +191,10 @@ def _largest_token(shard: Shard, bound: int, whose: str) -> int:
             remedy = _NAME_THE_TYPE if shard.assumed else "" if shard.offset else "Check --dtype."
             if chunk[place] < 0:
                 raise UserError(f"{found}. Tokens start at 0, so leave out padding and masks. {remedy}".strip())
-            raise UserError(f"{found}, and {whose} is {bound:,}. {remedy or 'Check that they belong together.'}")
+            raise UserError(
+                f"{found}, and {whose} is {bound:,}. "
+                f"{remedy or 'Check that the tokens and the vocabulary belong together.'}"
+            )
         start += len(chunk)
     return largest
 

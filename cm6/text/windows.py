@@ -134,7 +134,10 @@ class Windows(Curriculum):
 
 def require_text(rows: RowFormat, flag: str) -> None:
     if not (rows.tokenizer or rows.alphabet):
-        raise UserError(f"{flag} needs a curriculum that knows its text: one from `cm6 prepare text`, or characters.")
+        raise UserError(
+            f"{flag} needs a curriculum that can turn its tokens into text: "
+            f"one from `cm6 prepare text`, or from `cm6 prepare tokens` on a text file."
+        )
 
 
 def codec_in(folder: Path, rows: RowFormat) -> Codec:

@@ -74,9 +74,11 @@ def test_eval_leaves_out_and_counts_the_games_that_training_had(cm6, parent, tex
     assert (report["positions"], report["top1"]) == (unseen["positions"], unseen["top1"])
     kept = scored(cm6, texts[:2] + texts[29:], tmp_path, parent.path, "--keep-trained")
     assert (kept["games_trained"], kept["games_scored"]) == (2, 3)
-    assert "2 that training had are left out" in cm6("eval", parent.path, "--games", tmp_path / "test.pgn")
+    assert "2 that the model was trained on are left out" in cm6("eval", parent.path, "--games", tmp_path / "test.pgn")
     assert scored(cm6, texts[:2], tmp_path, parent.checkpoint(0))["games_trained"] == 0
-    assert "Training had 2 of these 2 games" in cm6("eval", parent.path, "--games", tmp_path / "test.pgn", status=2)
+    assert "The model was trained on 2 of these 2 games" in cm6(
+        "eval", parent.path, "--games", tmp_path / "test.pgn", status=2
+    )
 
 
 def test_so_are_those_of_an_ancestor_and_of_the_other_model(cm6, parent, texts, tmp_path):
@@ -98,7 +100,7 @@ def test_copies_of_a_game_count_once(cm6, parent, texts, tmp_path, monkeypatch):
         assert (thrice["games_read"], thrice["skipped"], thrice["games_trained"]) == (39, {"duplicate": 26}, 2)
         assert {name for name in once if once[name] != thrice[name]} == {"games_read", "skipped", "first_skipped"}
     assert "10 of 39 games" in (text := cm6("eval", parent.path, "--games", tmp_path / "test.pgn"))
-    assert "26 skipped (duplicate); 2 that training had are left out; 1 with no move to score." in text
+    assert "26 skipped (duplicate); 2 that the model was trained on are left out; 1 with no move to score." in text
 
 
 def test_a_short_game_is_known_by_its_end(cm6, tmp_path):

@@ -89,5 +89,5 @@ def test_a_schedule_never_overwrites_a_file(tmp_path):
 
 
 def test_unequal_sources_are_refused(tmp_path):
-    with pytest.raises(UserError, match="2 and 1 ordinary states"):
+    with pytest.raises(UserError, match=r"2 and 1 ordinary \(not theory\) positions"):
         build(tmp_path, [0, 0, 1], [0, 0, 0], [1, 1, 1], 0)

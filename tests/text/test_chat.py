@@ -216,7 +216,7 @@ def test_a_long_document_is_cut_so_that_each_token_is_trained_once_after_the_sta
 
 DAMAGE = {
     "opens with a wrong mark": lambda files: files.trained.put(0, True),
-    "another number of trained tokens": lambda files: files.trained.put(1, True),
+    "a different number of trained tokens": lambda files: files.trained.put(1, True),
     "doesn't cover each document": lambda files: files.sequences["end"].put(0, files.sequences["end"][0] - 1),
     "is empty": lambda files: files.sequences["end"].put(0, 0),
     "longer than the block": lambda files: files.manifest["rows"].update(block_size=9),

@@ -149,9 +149,9 @@ def test_files_of_one_name_are_told_apart(prepare):
 BAD = {
     "a.json, line 8 is not JSON": ("a.json", "\n".join(json.dumps(DOCUMENTS, indent=2).split("\n")[:8])),
     "or for conversations use `cm6 prepare chat`": ("a.jsonl", '{"messages": []}'),
-    "is no file that ends": ("a.parquet.gz", ""),
+    "is not a file that ends": ("a.parquet.gz", ""),
     "a.jsonl, line 61 is not JSON": ("a.jsonl", LINES + b'{"text": "cut o'),
-    "a.json, line 1 is no JSON object": ("a.json", '["ka"]'),
+    "a.json, line 1 is not a JSON object": ("a.json", '["ka"]'),
     "line 2 has no field 'text'. Its fields are: body, url.": ("a.jsonl", '\n{"body": "ka", "url": 1}'),
     "a.parquet, row 1 has no field 'text'. Its fields are: body.": ("a.parquet", parquet({"body": ["ka"]})),
     "a.parquet, row 1 has a list in text": ("a.parquet", parquet({"text": [["ka"]]})),
@@ -169,7 +169,7 @@ BAD = {
     "as UTF-16 does": ("a.txt", "kato".encode("utf-16")),
     "a.jsonl.gz is cut off or damaged": ("a.jsonl.gz", gzip.compress(LINES)[:-30]),
     "a.jsonl.zst is cut off or damaged": ("a.jsonl.zst", zstandard.compress(LINES)[:-30]),
-    "a.xls is no file that ends in .jsonl": ("a.xls", "text\nka"),
+    "a.xls is not a file that ends in .jsonl": ("a.xls", "text\nka"),
     "row 2 has 3 cells under 2 names": ("a.csv", "id,text\n1,ka\n2,to, mi"),
     "row 1 has a quote out of place": ("a.csv", 'id,text\n1,"ka'),
     "checksum": (
@@ -196,9 +196,9 @@ def test_bad_flags_and_an_endless_line_are_refused(prepare, monkeypatch, tmp_pat
         "--end-token=nothing": "has no token 'nothing'",
         "--validation-share=1": "less than 1",
         "--workers=0": "--workers must be",
-        f"--tokenizer={tmp_path / 'a.jsonl'}": "is no tokenizer.json",
+        f"--tokenizer={tmp_path / 'a.jsonl'}": "is not a tokenizer.json",
         f"--tokenizer={tmp_path}": "has no tokenizer.json",
-        "--tokenizer=no/such/file.json": "is no file or folder here",
+        "--tokenizer=no/such/file.json": "is not a local file or folder",
     }.items():
         assert message in prepare({"a.jsonl": LINES}, flag, status=2)
     monkeypatch.setattr(records, "MAX_LINE", 20)

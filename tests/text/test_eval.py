@@ -99,7 +99,7 @@ def test_eval_refuses_what_it_cant_score(cm6, scored, text_run, reference, monke
     assert "needs a run's folder" in scored(text_run.checkpoint(0), {"a": "ka"}, "--every-checkpoint", status=2)
     assert "--by-token does not go with" in cm6("eval", text_run.path, "--by-token", status=2)
     monkeypatch.setattr(scoring, "_LONGEST", 3)
-    assert "'a' is past what" in scored(text_run.path, {"a": "kato"}, status=2)
+    assert "'a' is over the limits of" in scored(text_run.path, {"a": "kato"}, status=2)
 
 
 def test_an_export_has_the_tokenizer_and_samples_and_scores_as_its_run(cm6, scored, text_run, tmp_path):
@@ -132,7 +132,7 @@ def test_the_causal_model_is_a_gpt2_to_transformers(cm6, text_run, text_data, tm
 
 
 def test_only_a_model_of_token_windows_goes_to_transformers(cm6, reference, text_run, tmp_path):
-    assert "--format hf is for hf" in cm6("export", reference.path, "--format=hf", status=2)
+    assert "--format hf can export only model.kind=hf" in cm6("export", reference.path, "--format=hf", status=2)
     moved = shutil.copy(text_run.checkpoint(0), tmp_path / "alone.pt")
     assert "--data DIR" in cm6("export", moved, "--format=hf", status=2)
     cm6("export", moved, "--format=hf", "--data", text_run.data)

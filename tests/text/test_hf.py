@@ -147,7 +147,7 @@ def test_a_parent_must_be_the_same_model_but_for_its_dropout(corpus, tmp_path):
 def test_an_export_that_transformers_would_tokenize_otherwise_is_refused(cm6, corpus, tmp_path):
     config = LLAMA.replace("llama", "qwen2, num_key_value_heads: 1, pad_token_id: null")
     run = Run(tmp_path / "run", corpus, (*HF, "train.max_steps=1", f"model.options.config={config}")).train()
-    assert "would encode a text otherwise" in cm6("export", run.path, "--format=hf", status=2)
+    assert "would encode text differently" in cm6("export", run.path, "--format=hf", status=2)
     assert not (run.path / "hf").exists()
 
 
@@ -225,13 +225,13 @@ REFUSED = {
     "can't build or run /": ({}, lose("model.safetensors"), ()),
     "has no config.json": ({}, lose("config.json"), ()),
     "gpt2 has no 'layers'": ({}, None, ("config={layers: 1}",)),
-    "may name no code": ({}, None, ("config={attn_implementation: acme/kernel}",)),
+    "may not name code": ({}, None, ("config={attn_implementation: acme/kernel}",)),
     "model.options.nmae: unknown key": ({}, None, ("nmae=a",)),
     "needs model.options.name": ({}, None, ("name=",)),
     "sees later tokens": ({}, None, ("name=", f"config={BERT}")),
     "can't build or run qwen2": ({}, None, ("name=", f"config={LLAMA.replace('llama', 'qwen2')}")),
     "model.options.published: Invalid JSON": ({}, None, ("published=x",)),
-    "t5 is none": ({}, None, ("name=", "config={model_type: t5}")),
+    "t5 is not one": ({}, None, ("name=", "config={model_type: t5}")),
 }
 
 

@@ -206,7 +206,7 @@ def test_a_vocabulary_past_65536_trains_traces_and_samples(prepare, cm6, tmp_pat
         assert (showing["origin"], showing["target"].split()[0]) == (origin, str(70_001 + 8 * state))
     tokens = cm6("sample", run.path, "--prompt", "70064", "--tokens", 60, "--temperature", 100, "--json")["tokens"]
     assert tokens[0] == 70_064 >= max(tokens[1:]) > 65_535
-    assert "numbers below 70,065" in cm6("sample", run.path, "--prompt", "9" * 5000, status=2)
+    assert "token ids below 70,065" in cm6("sample", run.path, "--prompt", "9" * 5000, status=2)
 
 
 def test_a_padded_vocabulary_samples_only_tokens_that_have_a_character(prepare, cm6, tmp_path):

@@ -24,7 +24,7 @@ def check_contexts(arrays: Rows, manifest: Manifest) -> str:
     x, val_x = arrays[name], arrays[f"val_{name}"]
     for prefix in ("", "val_"):
         wrong = arrays[prefix + name][:, source_at] != first_source + arrays[f"{prefix}source"].astype(np.uint16)
-        forbid(wrong, f"the context of state {{}} disagrees with its {prefix}source label")
+        forbid(wrong, f"the context of sample {{}} disagrees with its {prefix}source label")
     prints = np.concatenate([*_fingerprints(x), *_fingerprints(val_x)])
     ordered = np.sort(prints)
     first_with: dict[bytes, int] = {}
@@ -32,9 +32,9 @@ def check_contexts(arrays: Rows, manifest: Manifest) -> str:
         row = x[index] if index < len(x) else val_x[index - len(x)]
         first = first_with.setdefault(row[:120].tobytes(), index)
         if first < index < len(x):
-            raise Fault(f"states {first} and {index} have the same context")
+            raise Fault(f"samples {first} and {index} have the same context")
         if first < len(x) <= index:
-            raise Fault(f"validation state {index - len(x)} has the context of training state {first}")
+            raise Fault(f"validation sample {index - len(x)} has the context of training sample {first}")
     return f"all distinct, and none of the {len(val_x):,} in validation is in training"
 
 
@@ -57,15 +57,15 @@ def check_legality(arrays: Rows, manifest: Manifest, full: bool, worker_count: i
     def jobs() -> Iterator[partial[None]]:
         for ids in _batches(np.concatenate(groups[:2])):
             targets = [ties[offsets[state] : offsets[state + 1]].tolist() for state in ids]
-            yield partial(_check_moves, "state", ids, slots("", ids), targets)
+            yield partial(_check_moves, "sample", ids, slots("", ids), targets)
         for ids in _batches(groups[2]):
             targets = arrays["val_y"][ids, None].tolist()
-            yield partial(_check_moves, "validation state", ids, slots("val_", ids), targets)
+            yield partial(_check_moves, "validation sample", ids, slots("val_", ids), targets)
 
     with worker_processes(worker_count) as workers:
         for _ in workers.run(jobs()):
             pass
-    return f"every target of {sum(map(len, groups)):,} states ({'all' if full else 'a seeded sample'})"
+    return f"every target of {sum(map(len, groups)):,} samples ({'all' if full else 'a seeded random choice'})"
 
 
 def _batches(ids: Array) -> Iterator[Array]:

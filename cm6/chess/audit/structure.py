@@ -54,7 +54,7 @@ def checks(folder: Path, manifest: Manifest, full: bool, workers: int | None) ->
 def load_arrays(folder: Path, manifest: Manifest) -> Rows:
     states, held_out = manifest.unique_states, manifest.validation_states
     if states < 1:
-        raise Fault("there are no states")
+        raise Fault("there are no samples")
     arrays: Rows = {"schedule": first_pass(folder, manifest)}
 
     def load(name: str, dtype: np.typing.DTypeLike, *shape: int) -> None:
@@ -83,13 +83,13 @@ def load_arrays(folder: Path, manifest: Manifest) -> Rows:
 
 def check_labels(arrays: Rows, manifest: Manifest) -> str:
     for name, values in (("source", 2), ("phase", 3), ("kind", 3), ("val_source", 2), ("val_phase", 3)):
-        forbid(arrays[name] >= values, f"state {{}} has an unknown {name}")
-    forbid(arrays["origin"]["file"] >= len(manifest.origin_files), "state {} comes from an unlisted file")
+        forbid(arrays[name] >= values, f"sample {{}} has an unknown {name}")
+    forbid(arrays["origin"]["file"] >= len(manifest.origin_files), "sample {} comes from an unlisted file")
     return f"{len(arrays['kind']):,} states"
 
 
 def check_rows(arrays: Rows, manifest: Manifest) -> str:
-    for prefix, noun in (("", "state"), ("val_", "validation state")):
+    for prefix, noun in (("", "sample"), ("val_", "validation sample")):
         for part in chunks(len(arrays[f"{prefix}y"])):
             x, y = arrays[f"{prefix}x"][part], arrays[f"{prefix}y"][part]
             unknown = x.max(axis=1) >= (manifest.rows.vocabulary or 0)
@@ -104,18 +104,18 @@ def check_ties(arrays: Rows, manifest: Manifest) -> str:
     if offsets[0] != 0:
         raise Fault("offsets does not start at 0")
     counts: Array = np.diff(offsets.astype(np.int64))
-    forbid((counts < 1) | (counts > 65535), "state {} does not have 1 to 65,535 ties")
-    forbid((arrays["kind"] == 0) & (counts > 1), "ordinary state {} has several targets")
+    forbid((counts < 1) | (counts > 65535), "sample {} does not have 1 to 65,535 ties (equally good moves)")
+    forbid((arrays["kind"] == 0) & (counts > 1), "ordinary sample {} has several targets")
     for part in chunks(len(counts)):
         these = ties[offsets[part.start] : offsets[part.stop]]
         owners = np.repeat(np.arange(part.start, part.stop), counts[part])
         if (bad := bad_targets(these)).any():
-            raise Fault(f"state {owners[bad.argmax()]} has a tie out of range")
+            raise Fault(f"sample {owners[bad.argmax()]} has a tie out of range")
         if "y" in arrays:
             listed = np.zeros(part.stop - part.start, bool)
             listed[owners[(these == arrays["y"][owners]).all(axis=1)] - part.start] = True
-            forbid(~listed, "the y of state {} is not among its ties", part.start)
-    return f"{len(ties):,} ties, at most {counts.max()} for a state"
+            forbid(~listed, "the y of sample {} is not among its ties", part.start)
+    return f"{len(ties):,} ties, at most {counts.max()} for a sample"
 
 
 def bad_targets(y: Array) -> Array:
@@ -125,10 +125,10 @@ def bad_targets(y: Array) -> Array:
 def check_balance(arrays: Rows, manifest: Manifest) -> str:
     first, second = np.bincount(arrays["source"][arrays["kind"] == 0], minlength=2)
     if manifest.rows.layout == PACKED and not (first and second):
-        return f"{first + second:,} ordinary states from one source"
+        return f"{first + second:,} ordinary samples from one source"
     if first != second:
-        raise Fault(f"the sources have {first:,} and {second:,} ordinary states")
-    return f"{first:,} ordinary states from each source"
+        raise Fault(f"the sources have {first:,} and {second:,} ordinary samples")
+    return f"{first:,} ordinary samples from each source"
 
 
 def check_summary(arrays: Rows, manifest: Manifest) -> str:
@@ -139,8 +139,8 @@ def check_summary(arrays: Rows, manifest: Manifest) -> str:
 
 
 def _check_packed_rows(arrays: Rows, manifest: Manifest) -> str:
-    forbid(bad_targets(arrays["val_y"]), "validation state {} has a target out of range")
-    for prefix, noun in (("", "state"), ("val_", "validation state")):
+    forbid(bad_targets(arrays["val_y"]), "validation sample {} has a target out of range")
+    for prefix, noun in (("", "sample"), ("val_", "validation sample")):
         forbid(arrays[f"{prefix}outcome"]["result"] > 3, f"{noun} {{}} has an unknown result")
         for part in chunks(len(arrays[f"{prefix}context"])):
             rows = np.asarray(arrays[f"{prefix}context"][part])
@@ -158,30 +158,35 @@ def check_showings(arrays: Rows, manifest: Manifest) -> str:
     alternating, ordinary_so_far = not own_order and has_two_sources(arrays), 0
     for part in chunks(len(schedule)):
         ids, showing, tie = (np.array(schedule[name][part]) for name in ("id", "showing", "tie"))
-        forbid(ids >= len(kind), "entry {} names a state that doesn't exist", part.start)
+        forbid(ids >= len(kind), "place {} in the schedule names a sample that doesn't exist", part.start)
         theory = kind[ids] > 0
-        forbid(showing > 2 * theory, "entry {} is past its state's cap: exposure 0, or 0 to 2 for theory", part.start)
+        forbid(
+            showing > 2 * theory,
+            "place {} in the schedule repeats its sample too often: "
+            "the exposure number must be 0, or 0 to 2 for theory",
+            part.start,
+        )
         own, expected = ids[theory], np.zeros(len(ids), np.uint64)  # An ordinary state is known to have one tie.
         counts, turn = offsets[own + 1] - offsets[own], showing[theory]
         expected[theory] = (turn if own_order else own + turn + np.uint64(manifest.seed) % counts) % counts
-        forbid(tie != expected, "entry {} has the wrong tie", part.start)
+        forbid(tie != expected, "place {} in the schedule has the wrong tie", part.start)
         if alternating:
             turn = ordinary_so_far + np.cumsum(~theory) - 1
             astray = ~theory & (arrays["source"][ids] != turn % 2)
-            forbid(astray, "entry {} breaks the sources' alternation", part.start)
+            forbid(astray, "place {} in the schedule breaks the sources' alternation", part.start)
         ordinary_so_far += int((~theory).sum())
         np.add.at(times, ids, np.int32(1))
         np.bitwise_or.at(showings, ids[theory], np.uint8(1) << showing[theory])
     caps = np.where(kind > 0, np.uint8(3), np.uint8(1))
     if not own_order and (manifest.passes or 1) >= 1:
-        forbid((times < caps) | ((kind > 0) & (showings != 7)), "state {} lacks a showing")
-    forbid(times > caps, "state {} is shown more often than its cap: once, or three times for theory")
+        forbid((times < caps) | ((kind > 0) & (showings != 7)), "sample {} is scheduled too few times")
+    forbid(times > caps, "sample {} is scheduled more often than its limit: once, or three times for theory")
     if not own_order:
-        return "ordinary states once, theory states three times"
+        return "ordinary samples once, theory samples three times"
     ordinary, theory = np.bincount(times[kind == 0], minlength=2), np.bincount(times[kind > 0], minlength=4)
     return (
-        f"covers {ordinary[1]:,} of {ordinary.sum():,} ordinary states; "
-        f"theory states shown 0, 1, 2 and 3 times: {', '.join(f'{count:,}' for count in theory)}"
+        f"covers {ordinary[1]:,} of {ordinary.sum():,} ordinary samples; "
+        f"theory samples scheduled 0, 1, 2 and 3 times: {', '.join(f'{count:,}' for count in theory)}"
     )
 
 
@@ -193,13 +198,13 @@ def check_spacing(arrays: Rows, manifest: Manifest) -> str:
     order = np.argsort(ids, kind="stable")
     again = np.diff(ids[order]) == 0
     if not again.any():
-        return "no state is shown twice"
+        return "no sample is scheduled twice"
     gaps, states = np.diff(places[order])[again], ids[order][1:][again]
     # Stages differ in length by a pair, and spreading rounds each place.
     slack = {"windows": 1, "spread": 4}.get(getattr(manifest, "theory_layout", ""), len(schedule))
     if gaps.min() < len(schedule) // 3 - slack:
-        raise Fault(f"showings of state {states[gaps.argmin()]} are less than a third of the schedule apart")
-    return f"showings at least {gaps.min():,} entries apart, and {np.median(gaps):,.0f} at the median"
+        raise Fault(f"repeats of sample {states[gaps.argmin()]} are less than a third of the schedule apart")
+    return f"repeats at least {gaps.min():,} places apart, and {np.median(gaps):,.0f} at the median"
 
 
 def has_two_sources(arrays: Rows) -> bool:

@@ -144,13 +144,14 @@ def _ask(games: GameBatch, protocol: Protocol) -> _Asked:
 def _nothing_to_score(tally: Tally, protocol: Protocol) -> str:
     if tally.games["trained"] and not protocol.keep_trained:
         return (
-            f"Training had {tally.games['trained']:,} of these {tally.games['chosen']:,} games, and no other has a "
+            f"The model was trained on {tally.games['trained']:,} of these {tally.games['chosen']:,} games, and no "
+            f"other has a "
             "move to score. Name other games, or pass --keep-trained."
         )
     if tally.games["chosen"]:
         return (
             f"Every move is in the first {_OPENING_PLIES} plies or was made with under {_LEAST_SECONDS} seconds. "
-            "Pass --all-moves to keep those, or loosen the filters."
+            "Pass --all-moves to score such moves too, or loosen the filters."
         )
     if tally.used:
         return f"None of the {tally.used:,} games is one that the curriculum holds out. Drop --held-out or --test."

@@ -54,7 +54,9 @@ def evaluate(
 ) -> Report:
     """With no games, puzzles or theory, on the validation set and the theory."""
     if (all_moves or held_out or test or keep_trained or filters.in_use()) and not games:
-        raise UserError("--all-moves, --held-out, --test, --keep-trained and the filters need --games. Name those too.")
+        raise UserError(
+            "--all-moves, --held-out, --test, --keep-trained and the filters need --games. Give --games too."
+        )
     if held_out and test:
         raise UserError("--held-out and --test have no game in common. Choose one.")
     check_encoding(encoding)
@@ -73,7 +75,10 @@ def evaluate(
             scores = evaluate_games(policies, files, protocol, trained_on, workers, inputs.passed_over)
             report["games"] = scores | {"not_checked": unchecked}
             for cause in unchecked:
-                print(f"cm6: WARNING: games that training had may be scored. {printable(cause)}", file=sys.stderr)
+                print(
+                    f"cm6: WARNING: the scores may include games that the model was trained on. {printable(cause)}",
+                    file=sys.stderr,
+                )
             for line in unread_lines(report["games"]):
                 print(f"cm6: note: {line}", file=sys.stderr)
     return report
@@ -112,7 +117,7 @@ def _split(curriculum: Curriculum, test: bool) -> tuple[int, float]:
     chess_leaves(curriculum, flag)
     split, *others = _splits(curriculum, test)
     if others:
-        raise UserError(f"{flag} needs a mix whose parts have one --seed and one {share}.")
+        raise UserError(f"{flag} needs a mix whose parts were all prepared with the same --seed and the same {share}.")
     if test and not split[1]:
         raise UserError("--test needs a curriculum that was prepared with --test-share. Name other games instead.")
     return split
@@ -157,10 +162,16 @@ def _on_theory(policies: Sequence[Policy], curriculum: Decisions) -> Iterator[tu
 def render_evaluation(report: Report) -> Page:
     parts: list[Part] = []
     if games := report.get("games"):
-        moves = "every move" if games["all_moves"] else "without the first 10 plies and moves under 30 seconds"
+        moves = (
+            "every move"
+            if games["all_moves"]
+            else "without the first 10 plies and moves made with under 30 seconds left"
+        )
         skipped = "".join(f"; {count:,} skipped ({reason})" for reason, count in sorted(games["skipped"].items()))
         if count := games["games_trained"]:
-            skipped += f"; {count:,} that training had are {'among them' if games['keep_trained'] else 'left out'}"
+            skipped += (
+                f"; {count:,} that the model was trained on are {'among them' if games['keep_trained'] else 'left out'}"
+            )
         if count := games["games_with_no_move_to_score"]:
             skipped += f"; {count:,} with no move to score"
         if games["not_checked"]:
@@ -183,8 +194,8 @@ def _by_rating(scores: Report) -> Report:
 def _value_table(values: Report) -> Table:
     rows: list[tuple[Cell, ...]] = []
     for name, value in values.items():
-        for label, own in ((name, value), ("  material and ratings", value["baseline"])):
+        for label, own in ((name, value), ("  baseline: material and ratings", value["baseline"])):
             rows.append((label, value["positions"], figure_text(own, "log_loss"), f"{own['calibration_error']:.1%}"))
-        for label, key in (("  the model's less that", "less_baseline"), ("  difference", "difference")):
+        for label, key in (("  model minus baseline", "less_baseline"), ("  difference", "difference")):
             rows += [(label, "", figure_text(value[key], "log_loss", "+"), "")] if key in value else []
     return Table(("Win, draw or loss", "positions", "log loss", "calibration error"), rows)

@@ -57,7 +57,7 @@ def read_puzzles(path: Path) -> Iterator[Puzzle]:
                 yield _puzzle(*(row[column].strip() for column in columns))
                 found = True
     except (csv.Error, ValueError, Unusable) as error:
-        raise UserError(f"{path}, line {rows.line_num}: {error}. Mend that row, or remove it.") from error
+        raise UserError(f"{path}, line {rows.line_num}: {error}. Fix that row, or remove it.") from error
     if not found:
         raise UserError(f"{path} has no puzzles. It needs rows under the columns FEN, Moves and Rating.")
 

@@ -30,9 +30,12 @@ class BoardTask(Model):
         settings = BoardShape.of(options)
         if data.layout not in context.LAYOUTS:
             remedy = "Name a task of your own in model.kind" if data.arrays else "Set model.kind=causal"
-            raise UserError(f"model.kind: board reads only cm6's chess rows, not {data.layout}. {remedy}.")
+            raise UserError(
+                f"model.kind: board reads only cm6's chess positions, and this curriculum's layout is {data.layout}. "
+                f"{remedy}."
+            )
         if settings.value_weight and not data.extras:
-            raise UserError("model.value_weight needs the games' results. Prepare them with --layout v2.")
+            raise UserError("model.value_weight needs the games' results. Prepare the games with --layout v2.")
         width = settings.width
         self.sight = Sight()
         self.sight_in = nn.Linear(SIGHT_FEATURES, width, bias=False)

@@ -37,7 +37,9 @@ def export_with_onnx(trained: Trained, out: Path | None) -> Report:
         importlib.import_module("onnxscript")  # torch's exporter needs it.
     if trained.weights.config.model.built_in and ((rows := trained.weights.rows).block_size or rows.arrays):
         other = "arrays" if rows.arrays else "token windows"
-        raise UserError(f"--onnx exports a scorer of moves, and this model is for {other}. Leave the flag out.")
+        raise UserError(
+            f"--onnx exports a model that scores chess moves, and this model is for {other}. Leave the flag out."
+        )
     mover = _Exported(trained).eval()
     files = {"model.onnx": _onnx_bytes(mover)}
     return write_export(

@@ -20,7 +20,9 @@ from cm6.users_code import in_users_code
 with needing_extra("chess"):
     import chess
 
-_FORM = "a score for each position and move, or that and three logits for each position"
+_FORM = (
+    "a score for each position and move, or a pair of those scores and three logits (win, draw, loss) for each position"
+)
 
 
 class Mover(nn.Module):
@@ -71,7 +73,10 @@ class Reading:
 class Policy:
     def __init__(self, trained: Trained) -> None:
         if (layout := trained.weights.rows.layout) not in context.LAYOUTS and trained.weights.config.model.built_in:
-            raise UserError(f"This model is for {layout}. Only one from `cm6 prepare chess` reads positions.")
+            raise UserError(
+                f"This model is for {layout}. Only a model trained on a curriculum from `cm6 prepare chess` reads "
+                f"chess positions."
+            )
         self._mover, self._device = Mover(trained), trained.place
         self.is_own = self._mover.is_own
 

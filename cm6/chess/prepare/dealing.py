@@ -61,7 +61,10 @@ def own_games(number: int, count: int, dealer: Deal, shared: Path | None, privat
             if not shared.exists():
                 with atomic_folder(shared, same=lambda *_: True) as folder:
                     dealer(folder, range(1, count + 1))
-                _note(f"each shard's games wait in {shared} until it is made beside them. If it won't be, remove that.")
+                _note(
+                    f"the games of the other shards are kept in {shared} until those shards are prepared in the same "
+                    f"parent folder. If you won't prepare them there, remove that folder."
+                )
     if not (shared and (shared / f"{number}.games").exists()):
         dealer(private, [number])
         shared = private
@@ -75,7 +78,7 @@ def _one_at_a_time(shared: Path) -> Iterator[None]:
     with path.open("ab") as file:
         with suppress(NoLocks):
             if not lock(file):
-                _note("waiting for another shard, which reads the games for all.")
+                _note("waiting for another shard, which is reading the games for all the shards.")
                 lock(file, fcntl.LOCK_EX)
         try:
             yield

@@ -50,8 +50,8 @@ def estimate(recipe: Recipe, workers: int | None = None) -> dict[str, Any]:
     try:
         large = _trial(games_alone, share, workers)  # The first may have to compile.
     except UserError as error:
-        cause = f"A dry run reads the first {100 * share:.2g}% of the input, and `--dry-run exact` all of it"
-        raise UserError(f"{cause}. In that part: {error}") from error
+        cause = f"A dry run reads the first {100 * share:.2g}% of the input, while `--dry-run exact` reads all of it"
+        raise UserError(f"{cause}. In the part that was read: {error}") from error
     seconds = _fastest(games_alone, share, workers, large.seconds)
     small = _fastest(games_alone, share / _SMALL, workers, seconds)
     fixed = min(max(0.0, (_SMALL * small - seconds) / (_SMALL - 1)), seconds / 2)

@@ -180,7 +180,7 @@ class Recipe:
         check_encoding(self.encoding)
         check_passes(self.passes)
         if self.shard and self.passes != 1:
-            raise UserError("A shard is one pass. Give --passes to `cm6 join`.")
+            raise UserError("A shard always holds one epoch. Give --passes to `cm6 join` instead.")
         for name in ("theory_share", "validation_share", "test_share"):
             if not 0 <= getattr(self, name) < 1:
                 raise UserError(f"--{name.replace('_', '-')} must be at least 0 and less than 1.")
@@ -194,11 +194,11 @@ class Recipe:
             raise UserError(f"--shard takes I/N, with I from 1 to N and N at most {MOST_PARTS}.")
         Order(self.seed, self.theory_layout, self.shuffle).check()
         if self.state_limit < SOURCES:
-            raise UserError("--max-states and --max-slots must leave room for one state from each source.")
+            raise UserError("--max-states and --max-slots must leave room for one position from each source.")
         if self.state_limit * SERIALIZED_SLOTS > self.max_slots:
             raise UserError(
-                f"--max-states {self.state_limit:,} is past the ceiling of {self.max_slots // SERIALIZED_SLOTS:,} "
-                f"states ({self.max_slots:,} slots). Lower it, raise --max-slots, or use more shards."
+                f"--max-states {self.state_limit:,} is over the limit of {self.max_slots // SERIALIZED_SLOTS:,} "
+                f"positions ({self.max_slots:,} slots). Lower --max-states, raise --max-slots, or use more shards."
             )
 
     @property

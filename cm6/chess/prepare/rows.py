@@ -60,12 +60,14 @@ def prepare_rows(
     packed = None if composite_schedule is None else open_composite(Path(composite_schedule))
     if packed is not None:
         if order != Order(seed):
-            raise UserError("A composite schedule is the whole order. Leave out --theory-layout and --shuffle.")
+            raise UserError(
+                "--composite-schedule sets the whole training order. Leave out --theory-layout and --shuffle."
+            )
         order = replace(order, theory_layout=COMPOSITE, shuffle=COMPOSITE)
     name = Path(arrays).resolve().name if isinstance(arrays, str | Path) else "(arrays)"
     given = _checked_shapes(open_arrays(Path(arrays), _NAMES) if isinstance(arrays, str | Path) else arrays)
-    _check_ceiling(np.arange(len(given["x"])), "states", max_slots, "--max-slots")
-    _check_ceiling(theory := np.flatnonzero(given["kind"]), "theory states", max_theory_slots, "--max-theory-slots")
+    _check_ceiling(np.arange(len(given["x"])), "samples", max_slots, "--max-slots")
+    _check_ceiling(theory := np.flatnonzero(given["kind"]), "theory samples", max_theory_slots, "--max-theory-slots")
     _check_values(given)
     labels = Labels(given["source"], given["kind"], given["offsets"].astype(np.uint64))
     labels.ordinary_ids()
@@ -91,7 +93,7 @@ def prepare_rows(
 
 def _check_ceiling(ids: Array, what: str, slots: int, flag: str) -> None:
     if len(ids) > (most := slots // context.SERIALIZED_SLOTS):
-        raise UserError(f"State {ids[most]} passes the ceiling of {most:,} {what}. Give fewer, or raise {flag}.")
+        raise UserError(f"Sample {ids[most]} is past the limit of {most:,} {what}. Give fewer, or raise {flag}.")
 
 
 def _context_hashes(x: Array) -> Array:
@@ -123,14 +125,14 @@ def _checked_shapes(given: Mapping[str, ArrayLike]) -> Rows:
     arrays |= {name: np.atleast_1d(np.asarray(given[name])) for name in names}
     states, held_out = len(arrays["x"]), len(arrays["val_x"])
     if states == 0:
-        raise UserError("There are no states: x has no rows.")
+        raise UserError("There are no samples: x has no rows.")
     shapes = {"x": (states, INPUT_SLOTS), "y": (states, TARGETS), "offsets": (states + 1,)}
     shapes |= {"ties": (len(arrays["ties"]), TARGETS), "val_x": (held_out, INPUT_SLOTS), "val_y": (held_out, TARGETS)}
     for name, array in arrays.items():
         if array.dtype.kind not in "iub":
             raise UserError(f"{name} holds {array.dtype}. Save it as integers.")
         if array.shape != (shape := shapes.get(name, (states,))):
-            raise UserError(f"{name} has the shape {array.shape}. For {states:,} states it must be {shape}.")
+            raise UserError(f"{name} has the shape {array.shape}. For {states:,} samples it must be {shape}.")
     return arrays
 
 
@@ -138,18 +140,21 @@ def _check_values(arrays: Rows) -> None:
     """Labels and offsets, and that every other value fits the 16 bits in which it will be stored."""
     for name, values in (("source", SOURCES), ("phase", len(PHASES)), ("kind", len(KINDS))):
         if (state := _first_outside(arrays[name], 0, values - 1)) is not None:
-            raise UserError(f"State {state} has the unknown {name} {arrays[name][state]}. Use 0 to {values - 1}.")
+            raise UserError(f"Sample {state} has the unknown {name} {arrays[name][state]}. Use 0 to {values - 1}.")
     offsets = arrays["offsets"].astype(np.int64)
     if offsets[0] != 0:
-        raise UserError(f"offsets starts at {offsets[0]}. It must start at 0, where the ties of state 0 begin.")
+        raise UserError(f"offsets starts at {offsets[0]}. It must start at 0, where the ties of sample 0 begin.")
     if (state := _first_outside(counts := np.diff(offsets), 1, _MOST_TIES)) is not None:
-        raise UserError(f"State {state} has {counts[state]:,} ties, going by offsets, and not 1 to {_MOST_TIES:,}.")
+        raise UserError(
+            f"Sample {state} has {counts[state]:,} ties (equally good moves) according to offsets. "
+            f"It must have 1 to {_MOST_TIES:,}."
+        )
     if offsets[-1] != len(arrays["ties"]):
         raise UserError(f"offsets ends at {offsets[-1]:,}. It must end at {len(arrays['ties']):,}, the length of ties.")
     for name in ("x", "y", "ties", *_VALIDATION):
         if (row := _first_outside(arrays[name], 0, 2**16 - 1)) is not None:
             state = int(np.searchsorted(offsets, row, side="right")) - 1 if name == "ties" else row
-            raise UserError(f"State {state} has a value out of range in {name}. Tokens must be 0 to 65,535.")
+            raise UserError(f"Sample {state} has a value out of range in {name}. Tokens must be 0 to 65,535.")
 
 
 def _first_outside(array: Array, low: int, high: int) -> int | None:
@@ -162,7 +167,9 @@ def _first_outside(array: Array, low: int, high: int) -> int | None:
 def open_composite(path: Path) -> Array:
     size = path.stat().st_size
     if size == 0 or size % _PACKED.itemsize:
-        raise UserError(f"{path} has {size:,} bytes, not one or more entries of 7. Leave out any header or padding.")
+        raise UserError(
+            f"{path} has {size:,} bytes, which is not one or more entries of 7 bytes. Leave out any header or padding."
+        )
     return np.memmap(path, _PACKED, mode="r")
 
 
@@ -180,7 +187,7 @@ def composite_entries(packed: Array, labels: Labels) -> Iterator[Array]:
             limit = f"there are {sizes[group[index]]:,} such rows" if known[index] else "kind and source are 0 or 1"
             raise UserError(
                 f"Entry {start + index} of the composite schedule names kind {kind}, source {source}, row {row}, "
-                f"but {limit}. Write it again for these rows."
+                f"but {limit}. Write the schedule again for these arrays."
             )
         ids, entries = all_ids[(np.cumsum(sizes) - sizes)[group] + chunk["row"]], np.zeros(len(chunk), ENTRY)
         entries["record"], entries["ordinal"] = ids, chunk["exposure"]

@@ -46,13 +46,17 @@ def join_shards(folders: Sequence[Path], out: Path, passes: float = 1) -> dict[s
     made_from = None
     for folder in folders:
         if not (shard := read_manifest(folder).preparation.get("shard")):
-            raise UserError(f"{folder} is no shard. Name folders from `cm6 prepare chess --shard`, or use `cm6 mix`.")
+            raise UserError(
+                f"{folder} is not a shard. Name folders from `cm6 prepare chess --shard`, or use `cm6 mix`."
+            )
         made_from = made_from or shard["made_from"]
         if changes := differences(made_from, shard["made_from"]):
             cause = describe(changes, f"in {folders[0]}", f"in {folder}", most=2)
             raise UserError(f"The shards need the same input and flags, but {cause}. Prepare one of them again.")
         if by_number.setdefault(shard["number"], folder.resolve()) != folder.resolve():
-            raise UserError(f"{by_number[shard['number']]} and {folder} are both shard {shard['number']}. Name one.")
+            raise UserError(
+                f"{by_number[shard['number']]} and {folder} are both shard {shard['number']}. Name only one of them."
+            )
     if made_from is None:
         raise UserError("There are no shards to join. Name their folders.")
     if missing := [str(number) for number in range(1, made_from["shards"] + 1) if number not in by_number]:

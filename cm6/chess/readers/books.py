@@ -50,7 +50,9 @@ def read_books(paths: Sequence[Path], encoding: str = "utf-8", tally: Tally | No
             book.setdefault(key, position).moves.update(position.moves)
             empty = False
         if empty:
-            raise UserError(f"{path} has no book move that play from the start position can reach. Leave it out.")
+            raise UserError(
+                f"{path} has no book move that can be reached from the start position. Leave this book out."
+            )
     return book
 
 
@@ -65,7 +67,7 @@ def _text_positions(path: Path, encoding: str, tally: Tally) -> Iterator[tuple[i
             for board, move in _variations(text, start):
                 yield chess.polyglot.zobrist_hash(board), BookPosition(path, game, fen, tuple(board.move_stack), {move})
         except Unusable as error:
-            remedy = f"Here {ADVICE}" if UNDECODED in str(error) else "Mend that line of the book, or remove it"
+            remedy = f"Here {ADVICE}" if UNDECODED in str(error) else "Fix that line of the book, or remove it"
             raise UserError(f"{path}, line {text.line}: {error}. {remedy}.") from error
 
 
@@ -82,7 +84,7 @@ def _tsv_lines(path: Path, lines: Iterator[str]) -> Iterator[GameText]:
                     raise csv.Error("the row ends before the pgn column")
                 yield GameText(str(path), rows.line_num, "", row[column])
     except csv.Error as error:
-        raise UserError(f"{path}, line {rows.line_num}: {error}. Mend that row, or remove it.") from error
+        raise UserError(f"{path}, line {rows.line_num}: {error}. Fix that row, or remove it.") from error
     if column is None:
         raise UserError(f"{path} has no column named pgn. Save it with a header row and with tabs between the columns.")
 

@@ -71,7 +71,8 @@ def _blocks(text: io.TextIOWrapper, name: str, position: Callable[[], int], adva
                 line = 1 + lines + block.count("\n", 0, block.index("\0"))
                 raise UserError(
                     f"{name}, line {line}: this is not {text.encoding} text. If it is UTF-16, save it as UTF-8, or for "
-                    "games and books give --encoding utf-16. Unpack it if it is an archive, unless its name can "
+                    "games and books give --encoding utf-16. "
+                    "If it is compressed or an archive, unpack it, or make its name "
                     f"end in {', '.join(DECOMPRESSORS)} or .zip."
                 )
             ends_line = block.endswith("\n")

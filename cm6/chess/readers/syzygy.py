@@ -155,7 +155,7 @@ class Table:
     def __init__(self, path: Path) -> None:
         cursor = _Cursor(np.asarray(np.memmap(path, np.uint8, "r")))
         if len(cursor.data) % 64 != 16 or cursor.take(4).tobytes() != _MAGIC[path.suffix]:
-            raise ValueError(f"{path.name} is cut off, or no table")
+            raise ValueError(f"{path.name} is cut off, or is not a Syzygy table")
         one, other = path.stem.split("v")
         self._symmetric, self._is_dtz = one == other, path.suffix == ".rtbz"
         self._sides = 2 if cursor.number() & 1 and not self._is_dtz else 1

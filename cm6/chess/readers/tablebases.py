@@ -33,7 +33,7 @@ class Tablebases:
         names = (path.stem for path in folder.glob("*.rtbw") if path.with_suffix(".rtbz").exists())
         self.endings = sorted(filter(chess.syzygy.is_tablename, names))  # such as KRvKP
         if not self.endings:
-            raise UserError(f"{folder} has no ending with both its .rtbw and its .rtbz file. Download both kinds.")
+            raise UserError(f"{folder} has no endgame with both its .rtbw and its .rtbz file. Download both kinds.")
         self.max_pieces = max(len(ending) - 1 for ending in self.endings)
 
     def best(self, boards: Array) -> Moves:
@@ -81,7 +81,7 @@ class Tablebases:
         if not (stored < 0).any():
             return least + stored
         if not search:
-            raise UserError(f"A table in {self._folder} has neither side to move. Download it again.")
+            raise UserError(f"A table in {self._folder} has data for neither side to move. Download it again.")
 
         # The table has only the other side to move, so look one move ahead.
         at_least = np.where(np.isin(np.arange(count), moves.position[zeroing]), least, 1)  # of a loss

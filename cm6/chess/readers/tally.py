@@ -66,5 +66,8 @@ def unread_lines(report: dict[str, Any]) -> list[str]:
     firsts = report["first_unread"]
     lines = [f"Unread ({why}): {count:,}, first {firsts[why]}" for why, count in report["unread"].items()]
     if files := report["files_passed_over"]:
-        lines.append(f"Passed over in folders and archives: {name_files(files)}. Unpack or name those that you want.")
+        lines.append(
+            f"Passed over in folders and archives: {name_files(files)}. "
+            f"To use one of these files, unpack it or name it directly."
+        )
     return list(map(printable, lines))

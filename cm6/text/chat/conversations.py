@@ -99,7 +99,7 @@ class _Record:
 
     def _earlier(self, texts: Any) -> list[Message]:
         if not (isinstance(texts, list) and len(texts) == 2):
-            raise UserError("has a history that is no list of pairs, each a prompt and its answer.")
+            raise UserError("has a history that is not a list of pairs, each a prompt and its answer.")
         return self._messages(texts[0], "user") + self._messages(texts[1], "assistant")
 
     def _answer(self, given: Any, asked: list[Message], may_be_text: bool) -> list[Message]:
@@ -137,7 +137,9 @@ class _Record:
     def options(self) -> dict[str, Any]:
         """The keywords for the template."""
         if not isinstance(given := decoded(self.take(_OPTIONS)) or {}, dict):
-            raise UserError(f"has {given!r:.60} for its {_OPTIONS}. Give an object, or one in JSON.")
+            raise UserError(
+                f"has {given!r:.60} for its {_OPTIONS}. Give an object, or a string that holds a JSON object."
+            )
         options = {name: value for name, value in given.items() if value is not None}
         return options | ({"documents": documents} if (documents := self.take_objects("documents")) else {})
 

@@ -55,7 +55,9 @@ def is_message(given: Any) -> bool:
 def message_of(given: Any, notes: set[Note]) -> Message:
     """An answer that is not to be trained gets the `weight` 0."""
     if not is_message(given):
-        raise UserError(f'has {given!r:.60} for a message. Give such as {{"role": "user", "content": "..."}}.')
+        raise UserError(
+            f'has {given!r:.60} for a message. Give an object such as {{"role": "user", "content": "..."}}.'
+        )
     fields = {name: value for name, value in given.items() if without_nan(value) not in (None, [])}
     speaker, content = (fields.pop(a, fields.pop(b, "")) for a, b in (("role", "from"), ("content", "value")))
     if (role := _ROLES.get(str(speaker).strip().lower())) is None:

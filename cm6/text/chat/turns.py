@@ -46,7 +46,7 @@ class Chat:
     def __init__(self, tokenizer: Any, date: str | None = None) -> None:
         """It takes one of transformers. `date`, such as 2025-01-31, is what the template gets for today's."""
         if tokenizer is None or not tokenizer.chat_template:
-            raise UserError("The tokenizer has no chat template. Take that of an instruct model.")
+            raise UserError("The tokenizer has no chat template. Use the tokenizer of an instruct model.")
         try:
             day = datetime.date.fromisoformat(str(date)) if date else datetime.date.today()
         except ValueError as error:
@@ -138,7 +138,9 @@ class Chat:
         if not draft.is_clear or start < 0 or not stops:
             raise UserError(f"The chat template doesn't show where message {number + 1} begins and ends.")
         if not has_calls(text[start : stops[0]], message):
-            raise UserError(f"The chat template drops a tool call of message {number + 1}. Use one that has tools.")
+            raise UserError(
+                f"The chat template drops a tool call of message {number + 1}. Use a template that supports tools."
+            )
         return start, stops[0]
 
     def _start(self, draft: Draft, before: list[Message]) -> int:

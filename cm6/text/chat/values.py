@@ -43,5 +43,5 @@ def listed(value: Any, name: str) -> list[Any]:
         with suppress(ValueError):
             return [dict(zip(found, row, strict=True)) for row in zip(*found.values(), strict=True)]
     if not isinstance(found, list):
-        raise UserError(f"has {value!r:.60} for its {name}. Give a list, or one in JSON.")
+        raise UserError(f"has {value!r:.60} for its {name}. Give a list, or a string that holds a JSON list.")
     return found

@@ -164,7 +164,7 @@ def test_skipped_games_are_counted_by_reason_and_a_dry_run_reports_the_same(prep
         ("<!DOCTYPE html>\n<html>Not found</html>", [], "games.pgn is not PGN"),
         ("", [], "games.pgn is not PGN"),
         ('[Variant "Atomic"]\n\n1. e4 *', [], "variant: 1, first games.pgn, line 1"),
-        ("1. e4 *", ["--max-states", "2e7"], "past the ceiling of 16,260,162 states"),
+        ("1. e4 *", ["--max-states", "2e7"], "over the limit of 16,260,162 positions"),
         ("1. e4 *", ["--book", "missing.tsv"], "missing.tsv does not exist"),
     ],
 )

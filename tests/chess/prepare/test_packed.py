@@ -80,12 +80,12 @@ def test_one_source_keeps_all_its_states_under_its_own_label(cm6, games, tmp_pat
 @pytest.mark.parametrize(
     ("array", "place", "value", "fault"),
     [
-        ("context", (3, 5), 13, "state 3 has a token out of range"),
-        ("context", (3, 32), 0, "state 3 has a token out of range"),
-        ("val_context", (3, 42), 0xD0, "validation state 3 has a token out of range"),
-        ("context", (3, slice(32)), 0, "state 3 is not a legal position"),
-        ("outcome", 3, (4, 0), "state 3 has an unknown result"),
-        ("ties", (0, slice(2)), 0, "state 0 has the illegal target"),
+        ("context", (3, 5), 13, "sample 3 has a token out of range"),
+        ("context", (3, 32), 0, "sample 3 has a token out of range"),
+        ("val_context", (3, 42), 0xD0, "validation sample 3 has a token out of range"),
+        ("context", (3, slice(32)), 0, "sample 3 is not a legal position"),
+        ("outcome", 3, (4, 0), "sample 3 has an unknown result"),
+        ("ties", (0, slice(2)), 0, "sample 0 has the illegal target"),
     ],
 )
 def test_the_audit_finds_a_planted_fault(cm6, both, tmp_path, array, place, value, fault):

@@ -75,27 +75,27 @@ def too_many_ties(arrays):
 
 
 REFUSALS = {
-    "There are no states": lambda arrays: arrays.update({name: array[:0] for name, array in arrays.items()}),
+    "There are no samples": lambda arrays: arrays.update({name: array[:0] for name, array in arrays.items()}),
     "The array phase is missing": lambda arrays: arrays.pop("phase"),
     "The array val_y is missing": replaced("val_x", lambda _: np.zeros((1, 122), int)),
     r"kind in \S+ is pickled": replaced("kind", lambda kind: kind.astype(object)),
     "x holds float64": replaced("x", lambda x: x * 1.0),
     r"x has the shape \(100, 120\)": replaced("x", lambda x: x[:, :120]),
-    r"offsets has the shape \(100,\). For 100 states it must be \(101,\)": replaced("offsets", lambda at: at[:-1]),
+    r"offsets has the shape \(100,\). For 100 samples it must be \(101,\)": replaced("offsets", lambda at: at[:-1]),
     "offsets starts at 1": replaced("offsets", lambda at: at + 1),
     "offsets ends at": replaced("ties", lambda ties: ties[:-1]),
-    "have 39 and 41 ordinary states": changed("source", 4, 1),
-    "State 6 has the unknown kind 3": changed("kind", [6, 7], 3),
-    "State 6 has the unknown phase -1": changed("phase", 6, -1),
-    "State 6 has the unknown source 256": changed("source", 6, 256),
-    "State 3 has 0 ties": changed("offsets", 4, 3),
-    "State 2 has 65,536 ties": too_many_ties,
-    "ordinary state 8 has several targets": changed("kind", [8, 9], 0),
-    "state 5 has a target out of range": changed("y", (5, 2), 63),
-    "state 8 has a tie out of range": changed("ties", (10, 0), 64),
-    "State 8 has a value out of range in ties": changed("ties", (10, 0), 65536),
-    "State 5 has a value out of range in x": changed("x", (5, 2), -1),
-    r"state 5: x\[120:122\] is not y\[0:2\]": changed("x", (5, 120), 64),
+    r"have 39 and 41 ordinary \(not theory\) positions": changed("source", 4, 1),
+    "Sample 6 has the unknown kind 3": changed("kind", [6, 7], 3),
+    "Sample 6 has the unknown phase -1": changed("phase", 6, -1),
+    "Sample 6 has the unknown source 256": changed("source", 6, 256),
+    "Sample 3 has 0 ties": changed("offsets", 4, 3),
+    "Sample 2 has 65,536 ties": too_many_ties,
+    "ordinary sample 8 has several targets": changed("kind", [8, 9], 0),
+    "sample 5 has a target out of range": changed("y", (5, 2), 63),
+    "sample 8 has a tie out of range": changed("ties", (10, 0), 64),
+    "Sample 8 has a value out of range in ties": changed("ties", (10, 0), 65536),
+    "Sample 5 has a value out of range in x": changed("x", (5, 2), -1),
+    r"sample 5: x\[120:122\] is not y\[0:2\]": changed("x", (5, 120), 64),
 }
 
 
@@ -107,8 +107,8 @@ def test_bad_arrays_are_refused_by_their_first_bad_state_and_leave_no_folder(pre
 
 
 def test_a_ceiling_names_the_first_state_past_it(prepare):
-    assert "State 99 passes the ceiling of 99 states" in prepare(some_rows(), "--max-slots", 12299, status=2)
-    assert "State 18 passes the ceiling of 2 theory" in prepare(some_rows(), "--max-theory-slots", 246, status=2)
+    assert "Sample 99 is past the limit of 99 samples" in prepare(some_rows(), "--max-slots", 12299, status=2)
+    assert "Sample 18 is past the limit of 2 theory" in prepare(some_rows(), "--max-theory-slots", 246, status=2)
     assert prepare(some_rows(), "--max-slots", 12300)["states"] == 100
 
 
@@ -152,8 +152,8 @@ def test_a_composite_schedule_feeds_each_rank_the_rows_and_ties_worked_out_by_ha
     assert (run.report["exposures"]["unique_states_seen"], run.report["exposures"]["entries_not_trained"]) == (5, 1)
 
     audit = cm6("audit", tmp_path / "out")
-    assert "covers 3 of 4 ordinary states; theory states shown 0, 1, 2 and 3 times: 0, 1, 1, 1" in audit
-    assert "showings at least 2 entries apart" in audit
+    assert "covers 3 of 4 ordinary samples; theory samples scheduled 0, 1, 2 and 3 times: 0, 1, 1, 1" in audit
+    assert "repeats at least 2 places apart" in audit
     assert ["all", "6", "9", "27"] in [line.split() for line in cm6("inspect", tmp_path / "out").splitlines()]
 
 
@@ -166,10 +166,10 @@ def test_a_composite_schedule_feeds_each_rank_the_rows_and_ties_worked_out_by_ha
         ),
         ([(2, 0, 0, 0)], "kind and source are 0 or 1"),
         ([(128, 0, 0, 0)], "kind and source are 0 or 1"),
-        ([(0, 0, 0, 1)], "entry 0 is past its state's cap"),
-        ([(1, 0, 0, 3)], "entry 0 is past its state's cap"),
-        ([(0, 0, 0, 0)] * 2, "state 1 is shown more often than its cap"),
-        ([(1, 0, 0, 0)] * 260, "state 3 is shown more often than its cap"),
+        ([(0, 0, 0, 1)], "place 0 in the schedule repeats its sample too often"),
+        ([(1, 0, 0, 3)], "place 0 in the schedule repeats its sample too often"),
+        ([(0, 0, 0, 0)] * 2, "sample 1 is scheduled more often than its limit"),
+        ([(1, 0, 0, 0)] * 260, "sample 3 is scheduled more often than its limit"),
         ([], "has 0 bytes"),
     ],
 )

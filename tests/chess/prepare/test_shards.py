@@ -144,7 +144,7 @@ def test_shards_that_start_together_wait_for_one_reader_and_outlive_its_death(pg
             assert all("waiting for another shard" in other.stderr.readline() for other in others)
         finally:
             stuck.kill()
-    assert sum("games wait in" in other.communicate()[1] for other in others) == 1
+    assert sum("games of the other shards are kept in" in other.communicate()[1] for other in others) == 1
     prepare_chess(recipe(pgn, games, shard=(1, 3)), tmp_path / "1", 1)
     assert [contents(tmp_path / name) for name in "123"] == list(map(contents, shards))
     assert sorted(path.name for path in tmp_path.iterdir()) == list("123")
@@ -161,7 +161,7 @@ def test_only_all_the_shards_of_one_input_join(cm6, pgn, games, shards, data, tm
     assert "games_hash is" in refusal(*shards[:2], tmp_path / "other games")
     assert "seed is 20261029" in refusal(*shards[:2], tmp_path / "other seed")
     assert "shard 2" in refusal(*shards, shutil.copytree(shards[1], tmp_path / "copy"))
-    assert "is no shard" in refusal(*shards, data)
+    assert "is not a shard" in refusal(*shards, data)
     assert not (tmp_path / "all").exists()
 
 

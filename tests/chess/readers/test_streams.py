@@ -85,7 +85,7 @@ def encrypted(archive):
     ("name", "content", "message"),
     [
         ("games.pgn", TWO.encode("utf-16"), "give --encoding utf-16"),
-        ("games.pgn", gzip.compress(TWO.encode()), "Unpack it if it is an archive"),
+        ("games.pgn", gzip.compress(TWO.encode()), "If it is compressed or an archive, unpack it"),
         ("games.pgn", b"\n\n" + b"a" * (MAX_LINE + 1) + b"\n", "line 3: a line may have at most 1,048,576"),
         ("games.zip", zipped({"games.cbh": "?"}), "games.zip has no .pgn file in it"),
         ("games.zip", zipped({"a.pgn": TWO, "b.pgn": "<html>"}), "games.zip/b.pgn is not PGN"),

@@ -84,12 +84,13 @@ for arguments in json.loads(sys.argv[2]):
 
 def test_without_the_chess_extra_a_command_works_or_says_in_one_line_what_to_install(games, data, reference, tmp_path):
     run, pgn, manifest = reference.path, games / "games.pgn", (data / "manifest.json").read_bytes()
-    working = [["inspect", data], ["inspect", run], ["compare", run, run], ["export", run, "--out", "exported"]]
+    working = [["inspect", data], ["compare", run, run], ["export", run, "--out", "exported"]]
     refused = [
         ["generate", "--out", "new"],
         ["prepare", "chess", "--source0", pgn, "--out", "new"],
         ["prepare", "chess", "--source0", pgn, "--dry-run"],
         ["audit", data],
+        ["inspect", run],
         ["inspect", run, "--html"],
         ["trace", run, "--step", "3"],
         ["trace", run, "--games", pgn],

@@ -65,7 +65,7 @@ def check_legality(arrays: Rows, manifest: Manifest, full: bool, worker_count: i
     with worker_processes(worker_count) as workers:
         for _ in workers.run(jobs()):
             pass
-    return f"every target of {sum(map(len, groups)):,} samples ({'all' if full else 'a seeded random choice'})"
+    return f"every target of {sum(map(len, groups)):,} states ({'all' if full else 'a seeded sample'})"
 
 
 def _batches(ids: Array) -> Iterator[Array]:

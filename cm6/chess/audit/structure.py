@@ -115,7 +115,7 @@ def check_ties(arrays: Rows, manifest: Manifest) -> str:
             listed = np.zeros(part.stop - part.start, bool)
             listed[owners[(these == arrays["y"][owners]).all(axis=1)] - part.start] = True
             forbid(~listed, "the y of sample {} is not among its ties", part.start)
-    return f"{len(ties):,} ties, at most {counts.max()} for a sample"
+    return f"{len(ties):,} ties, at most {counts.max()} for a state"
 
 
 def bad_targets(y: Array) -> Array:
@@ -125,10 +125,10 @@ def bad_targets(y: Array) -> Array:
 def check_balance(arrays: Rows, manifest: Manifest) -> str:
     first, second = np.bincount(arrays["source"][arrays["kind"] == 0], minlength=2)
     if manifest.rows.layout == PACKED and not (first and second):
-        return f"{first + second:,} ordinary samples from one source"
+        return f"{first + second:,} ordinary states from one source"
     if first != second:
         raise Fault(f"the sources have {first:,} and {second:,} ordinary samples")
-    return f"{first:,} ordinary samples from each source"
+    return f"{first:,} ordinary states from each source"
 
 
 def check_summary(arrays: Rows, manifest: Manifest) -> str:
@@ -182,11 +182,11 @@ def check_showings(arrays: Rows, manifest: Manifest) -> str:
         forbid((times < caps) | ((kind > 0) & (showings != 7)), "sample {} is scheduled too few times")
     forbid(times > caps, "sample {} is scheduled more often than its limit: once, or three times for theory")
     if not own_order:
-        return "ordinary samples once, theory samples three times"
+        return "ordinary states once, theory states three times"
     ordinary, theory = np.bincount(times[kind == 0], minlength=2), np.bincount(times[kind > 0], minlength=4)
     return (
-        f"covers {ordinary[1]:,} of {ordinary.sum():,} ordinary samples; "
-        f"theory samples scheduled 0, 1, 2 and 3 times: {', '.join(f'{count:,}' for count in theory)}"
+        f"covers {ordinary[1]:,} of {ordinary.sum():,} ordinary states; "
+        f"theory states shown 0, 1, 2 and 3 times: {', '.join(f'{count:,}' for count in theory)}"
     )
 
 
@@ -198,13 +198,13 @@ def check_spacing(arrays: Rows, manifest: Manifest) -> str:
     order = np.argsort(ids, kind="stable")
     again = np.diff(ids[order]) == 0
     if not again.any():
-        return "no sample is scheduled twice"
+        return "no state is shown twice"
     gaps, states = np.diff(places[order])[again], ids[order][1:][again]
     # Stages differ in length by a pair, and spreading rounds each place.
     slack = {"windows": 1, "spread": 4}.get(getattr(manifest, "theory_layout", ""), len(schedule))
     if gaps.min() < len(schedule) // 3 - slack:
         raise Fault(f"repeats of sample {states[gaps.argmin()]} are less than a third of the schedule apart")
-    return f"repeats at least {gaps.min():,} places apart, and {np.median(gaps):,.0f} at the median"
+    return f"showings at least {gaps.min():,} entries apart, and {np.median(gaps):,.0f} at the median"
 
 
 def has_two_sources(arrays: Rows) -> bool:

@@ -152,8 +152,8 @@ def test_a_composite_schedule_feeds_each_rank_the_rows_and_ties_worked_out_by_ha
     assert (run.report["exposures"]["unique_states_seen"], run.report["exposures"]["entries_not_trained"]) == (5, 1)
 
     audit = cm6("audit", tmp_path / "out")
-    assert "covers 3 of 4 ordinary samples; theory samples scheduled 0, 1, 2 and 3 times: 0, 1, 1, 1" in audit
-    assert "repeats at least 2 places apart" in audit
+    assert "covers 3 of 4 ordinary states; theory states shown 0, 1, 2 and 3 times: 0, 1, 1, 1" in audit
+    assert "showings at least 2 entries apart" in audit
     assert ["all", "6", "9", "27"] in [line.split() for line in cm6("inspect", tmp_path / "out").splitlines()]
 
 

@@ -12,6 +12,7 @@ import transformers
 from cm6 import Run as Opened
 from cm6.api import exporting
 from cm6.errors import UserError
+from cm6.store import export as stored_export
 from cm6.store import weights
 from cm6.text import hf_export, lora
 from cm6.text.hf import HuggingFace
@@ -190,9 +191,11 @@ def merge_as_peft_does(monkeypatch):
 
 
 def write_other_tensors(monkeypatch):
-    write = weights.safetensors_pieces
+    write = stored_export.safetensors_pieces
     monkeypatch.setattr(
-        weights, "safetensors_pieces", lambda tensors, more: write({key: -one for key, one in tensors.items()}, more)
+        stored_export,
+        "safetensors_pieces",
+        lambda tensors, more: write({key: -one for key, one in tensors.items()}, more),
     )
 
 

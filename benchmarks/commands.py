@@ -71,7 +71,7 @@ CHAINS = {
             f"train.py --config tiny --data data --run-dir run {_SHORT}",
             "cm6 replay run",
             "cm6 branch run --without ../ids.txt --out branch",
-            "train.py --config branch/config.yaml",
+            "cm6 train --config branch/config.yaml",
             "cm6 effect run branch",
             "cm6 compare run run",
             "cm6 inspect run branch",

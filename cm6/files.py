@@ -38,8 +38,9 @@ def lock(file: BinaryIO, kind: int = fcntl.LOCK_EX | fcntl.LOCK_NB) -> bool:
         if error.errno not in _NO_FLOCK:
             raise
         raise NoLocks(
-            f"{Path(file.name).parent} is on a file system without flock, which keeps two launches apart. Choose a "
-            "folder on another, or have this one mounted with locks (on Lustre, -o flock; on NFS, with lockd running)."
+            f"{Path(file.name).parent} is on a file system without flock, which cm6 needs to keep two launches out of "
+            "one folder. Choose a folder on another file system, or have this one mounted with locks (on Lustre, -o "
+            "flock; on NFS, with lockd running)."
         ) from error
     return True
 

@@ -54,11 +54,14 @@ class Stage(Section):
     def _adds_up(self) -> Self:
         unit = "passes" if self.entries is None else "share"
         if any(portion.model_fields_set != {unit} for portion in self.parts.values()):
-            raise ValueError("a stage with entries takes a share for each part, and one without takes passes")
+            raise ValueError(
+                "a stage with `entries` (its length) takes a share for each part, and a stage without takes `passes` "
+                "(epochs)"
+            )
         if len(self.amounts) < len(self.parts):
             raise ValueError("a folder is in this stage twice")
         if unit == "share" and abs((total := float(sum(self.amounts.values()))) - 1) > 1e-6:
-            raise ValueError(f"the shares add up to {total:g}, not 1. A third may be 1/3")
+            raise ValueError(f"the shares add up to {total:g}, not 1. Write a third as 1/3")
         return self
 
 
@@ -120,9 +123,9 @@ def mix(recipe: Recipe, out: Path | None) -> dict[str, Any]:
 
 def _streams(parts: Mapping[str, Curriculum], stages: list[list[int]], seed: int) -> list[Stream]:
     if empty := [number for number, counts in enumerate(stages, 1) if not any(counts)]:
-        raise UserError(f"Stage {empty[0]} has no entries. Give it more, or leave it out.")
+        raise UserError(f"Stage {empty[0]} has no samples. Raise its `entries` or `passes`, or leave it out.")
     if sum(totals := list(map(sum, zip(*stages, strict=True)))) > MOST_ENTRIES:
-        raise UserError(f"The mix would have {sum(totals):,} entries, and the limit is {MOST_ENTRIES:,}.")
+        raise UserError(f"The mix's schedule would have {sum(totals):,} places, and the limit is {MOST_ENTRIES:,}.")
     first_ids = np.cumsum([0, *(part.states for part in parts.values())]).tolist()
     each = zip(parts.items(), totals, first_ids, strict=False)
     return [Stream(name, part, total, seed, first_id) for (name, part), total, first_id in each]
@@ -138,9 +141,11 @@ def _check_alike(paths: Sequence[Path]) -> None:
     first, *others = (read_manifest(path).rows.essentials() for path in paths)
     for path, rows in zip(paths[1:], others, strict=True):
         if changes := differences(first, rows):
-            hint = " If their tokenizer is one, prepare both with one --vocabulary." * (list(changes) == ["vocabulary"])
+            hint = " If both use the same tokenizer, prepare both with the same --vocabulary." * (
+                list(changes) == ["vocabulary"]
+            )
             raise UserError(
-                f"A mix's parts need one kind of rows, one shape and one tokenizer, but "
+                "A mix's parts need the same kind of samples, the same shape and the same tokenizer, but "
                 f"{describe(changes, f'in {paths[0]}', f'in {path}', most=1)}.{hint}"
             )
 
@@ -201,14 +206,14 @@ def _write(
 
 def render_mix(report: dict[str, Any]) -> str:
     shared = [
-        f"{count:,} validation rows of {name} are states of another part."
+        f"{count:,} validation samples of {name} are training samples of another part."
         for name, count in report["validation_in_other_parts"].items()
         if count
     ]
     if dates := report.get("template_dates"):
         shared.append(
-            f"The parts' chat templates wrote the dates {', '.join(dates)}, so a conversation that two parts share may "
-            "not be noticed. To compare them, prepare them with one --date."
+            f"The parts' chat templates wrote the dates {', '.join(dates)}, so a conversation that two parts share "
+            "may not be noticed. To compare them, prepare them with the same --date."
         )
-    totals = f"{report['schedule_entries']:,} entries over {report['states']:,} states."
+    totals = f"The schedule has {report['schedule_entries']:,} places, for {report['states']:,} distinct samples."
     return "\n".join([str(stage_table(report)), "", totals, *shared])

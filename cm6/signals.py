@@ -81,6 +81,6 @@ def die_with_launcher() -> None:
         try:
             socket.create_connection((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])), timeout=5).close()
         except ConnectionRefusedError:
-            raise SystemExit("cm6: the launcher has gone") from None
+            raise SystemExit("cm6: the launcher has gone, so this process stops too") from None
         except OSError:
             pass  # A slow or unknown host is for torch's rendezvous to retry and report.

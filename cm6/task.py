@@ -40,7 +40,7 @@ class Losses:
 class Task(nn.Module):
     """A module that turns a batch into losses. It is built as `TheTask(data, **model.options)`."""
 
-    rows_interact: bool | None = None  # Does a row act on the others of its batch? None leaves it to a trial.
+    rows_interact: bool | None = None  # Do the samples of a batch affect each other? If None, cm6 finds out.
     has_a_past: bool = False  # Has it loaded pretrained weights? Then their hash is part of the run's identity.
     looked_up: Mapping[str, str] = {}  # further options, with which the trained task is built without loading anything
     reloaded: frozenset[str] = frozenset()  # frozen weights that it loads at each launch. Only their hash is stored.
@@ -51,7 +51,9 @@ class Task(nn.Module):
 
     def forward(self, batch: Any) -> Tensor | Losses:
         """A loss for each row, or for each row and target. The batch's tensors are on the device."""
-        raise UserError(f"{type(self).__name__} has no forward(self, batch). Give it one that returns each row's loss.")
+        raise UserError(
+            f"{type(self).__name__} has no forward(self, batch). Give it one that returns each sample's loss."
+        )
 
     def set_precision(self, bf16: bool) -> None:
         """Learn, before the first batch, whether `forward` will run under autocast."""
@@ -160,8 +162,8 @@ def _class_dim(logits: Tensor, labels: Tensor) -> int:
         fitting = [dim for dim in places if labels.shape == logits.shape[:dim] + logits.shape[dim + 1 :]]
     if not fitting:
         raise UserError(
-            f"cm6.cross_entropy can't match {shapes} ({labels.dtype}). "
-            "Give a whole number for each row and target, or probabilities that are shaped like the logits."
+            f"cm6.cross_entropy can't match {shapes} ({labels.dtype}). Give a whole number for each sample and "
+            "target, or probabilities that are shaped like the logits."
         )
     kind = logits.ndim, logits.shape[fitting[0]]
     if len(fitting) == 1 and not torch.compiler.is_compiling():
@@ -175,6 +177,6 @@ def _class_dim(logits: Tensor, labels: Tensor) -> int:
 def _require_no_zero(weight: Tensor) -> None:
     if not weight.all():
         raise UserError(
-            "With label_smoothing, torch gives a class of weight 0 a loss, which is no weighted mean. "
+            "With label_smoothing, torch gives a class of weight 0 a loss, so the result is not a weighted mean. "
             "Leave that class out with ignore_index, or give it a small weight."
         )

@@ -12,14 +12,14 @@ FIRST_CURRICULA = "cm6-curriculum-v1"
 
 # Faults of the step, by the name that a run's `inexact` gives them.
 _CORRECTED_IN_0_3 = {
-    "weights": "Losses.weights now count over the whole step, and not within each row",
-    "filler rows": "empty and withheld places no longer hold a row that could act on the others",
+    "weights": "Losses.weights now count over the whole step, and not within each sample",
+    "filler rows": "the empty and excluded places of a batch no longer hold a sample that could affect the others",
     "unused parameters": "a parameter that a step doesn't use no longer moves by decay or momentum",
     "experts": "an hf model's experts now run in bf16 with the rest, and its routers' loss counts if it is on",
     "architecture": "an hf model is now of the class that AutoConfig chooses",
 }
 _CORRECTIONS = _CORRECTED_IN_0_3 | {
-    "sliding window": "an hf model now attends window by window, with no mask over a lane, which rounds otherwise",
+    "sliding window": "an hf model now attends window by window, with no mask over a lane, and rounds differently",
 }
 
 

@@ -13,5 +13,5 @@ def about_rows(context: RunContext, trained: Trained, rows: Any = None, each: bo
     """By default, the validation set."""
     loader, given, _ = rows_to_score(trained, rows, context.loader.datasets)
     loader = replace(loader, device=context.hardware.device, workers=context.loader.workers)
-    about = "the validation set" if rows is None else "the rows"
+    about = "the validation set" if rows is None else "the samples"
     return targets.of_rows(loader, given, context.settings.micro_batch, about, each)

@@ -18,7 +18,10 @@ from cm6.torch_private import kept_compiler_flags
 def in_a_callers_process(device: str = "auto") -> Iterator[None]:
     """Leave the random state and the flags as they were, for a caller whose program goes on."""
     if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
-        raise UserError("Under autocast, cm6 would go on using the first weights. Set train.precision instead.")
+        raise UserError(
+            "cm6 was called under torch.autocast, whose cache would keep the first step's weights in use. Call cm6 "
+            "outside the autocast block, and set train.precision instead."
+        )
     if (default := torch.get_default_device()).type != "cpu":
         raise UserError(
             f"torch's default device is {default}, and cm6 builds a task on the CPU and then moves it. Leave out "

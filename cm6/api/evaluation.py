@@ -37,10 +37,15 @@ def evaluate(
     loader, given, parts = rows_to_score(trained, rows, datasets)
     loader = replace(loader, workers=workers)
     if not (count := min(map(len, given.values()))):
-        raise UserError("There are no rows to score: name some with --rows." if rows is None else "--rows has none.")
+        raise UserError(
+            "There are no samples to score: name some with --rows." if rows is None else "--rows has no samples."
+        )
     models = with_other(trained, other)
     if other and models[1].weights.rows.shapes != trained.weights.rows.shapes:
-        raise UserError(f"{other} takes other rows than {trained.model}, so the two can't be paired.")
+        raise UserError(
+            f"{other} takes another kind of samples than {trained.model}, so the two can't be compared sample by "
+            "sample."
+        )
     theirs, by_step = [_scored(model, loader, given) for model in models[1:]], []
     for model in trained.at_each_checkpoint() if every_checkpoint else [trained]:
         found = [_scored(model, loader, given), *theirs]
@@ -68,7 +73,7 @@ def rows_to_score(trained: Trained, rows: Any, datasets: Datasets | None) -> tup
     form, seed, is_path = trained.weights.rows, trained.weights.config.train.seed, isinstance(rows, str | os.PathLike)
     if rows is None:
         if datasets and len(datasets.validation) != trained.curriculum.manifest.validation_states:
-            raise UserError("Give cm6.Run the validation that cm6.fit had, or give evaluate some rows.")
+            raise UserError("Give cm6.Run the validation that cm6.fit had, or give evaluate some samples as `rows`.")
         return Loader(form, trained.place, datasets, seed), *trained.curriculum.held_out()
     if not form.length and (is_path or hasattr(rows, "keys")):
         return Loader(form, trained.place), _fitting(rows, form), {}
@@ -86,9 +91,13 @@ def _fitting(source: Source, form: RowFormat) -> Rows:
     bounds = {"x": form.vocabulary, "y": form.classes} if form.vocabulary else {}
     for name, shape in form.shapes.items():
         if name not in rows or rows[name].shape[1:] != shape or not np.can_cast(rows[name].dtype, form.dtypes[name]):
-            raise UserError(f"{where} needs {name} as in training: {form.dtypes[name]}, in rows of the shape {shape}.")
+            raise UserError(
+                f"{where} needs {name} as in training: {form.dtypes[name]}, with samples of the shape {shape}."
+            )
         if name in bounds and ((rows[name] < 0) | (rows[name] >= bounds[name])).any():
-            raise UserError(f"{name} in {where} has a token outside 0 to {bounds[name]:,}, the model's.")
+            raise UserError(
+                f"{name} in {where} has a token outside 0 to {bounds[name]:,}, which is the model's vocabulary."
+            )
     return {name: rows[name] for name in form.shapes}
 
 
@@ -106,7 +115,7 @@ def _summary(by_model: list[RowValues]) -> Report:
         rows = first.counted if name == "loss" else np.all([one.having(name) for one in by_model], axis=0)
         figures = [{name: one.values[name][rows]} for one in by_model]
         if not all(np.isfinite(figure[name]).all() for figure in figures):
-            raise UserError(f"The task's {name} is not finite on some of these rows. Look for NaN in them.")
+            raise UserError(f"The task's {name} is not finite on some of these samples. Look for NaN in them.")
         if rows.any():
             found = paired(figures, np.flatnonzero(rows), first[rows].weights)
             if "difference" in found:

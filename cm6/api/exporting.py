@@ -42,7 +42,9 @@ def _compare_own(trained: Trained, folder: Path) -> Comparison:
     """The weights are always read back, which maps them and needs none of the task's code."""
     weights, stored = trained.weights, load_weights(folder)
     if stored.sha256 != weights.sha256:
-        raise UserError("Read back, the export has other weights than the trained model, so nothing was written.")
+        raise UserError(
+            "The export was read back, and its weights differ from the trained model's, so nothing was written."
+        )
     try:
         with _as_an_obstacle():
             size = _size(weights)
@@ -141,7 +143,7 @@ def _memory_held() -> int:
 
 def require_alike(of: str, expected: Tensor, found: Tensor, spared_rows: int = 0) -> Comparison:
     """Up to rounding, in all rows but `spared_rows`. Both tensors have their rows first."""
-    refusal = "Loaded again, the export is another model than was trained, so nothing was written"
+    refusal = "The export was loaded again, and it differs from the trained model, so nothing was written"
     if expected.shape != found.shape:
         raise UserError(f"{refusal}: its {of} have the shape {tuple(found.shape)}, and not {tuple(expected.shape)}.")
     same = (expected == found) | (expected.isnan() & found.isnan())

@@ -32,7 +32,7 @@ def prepare_arrays(
             raise UserError(f"{name!r} in {where} can't name a file. Use up to 60 letters, digits and underscores.")
     states = len(next(iter(training.values())))
     if states == 0:
-        raise UserError(f"The arrays of {where} have no rows.")
+        raise UserError(f"The arrays of {where} have no samples.")
     empty = {name: array[:0] for name, array in training.items()}
     held_out, held_where = (empty, where) if validation is None else read_rows(validation, "the validation data")
     rows = RowFormat(layout=LAYOUT, arrays=formats_of(training))

@@ -176,6 +176,9 @@ class Run:
         from cm6.model.trained import Trained
 
         if step not in (None, "best", *self.steps):
-            raise UserError(f"{self.path} has no checkpoint of step {step}. It keeps {self.steps}: see run.keep_every.")
+            raise UserError(
+                f"{self.path} has no checkpoint of step {step}. It has the checkpoints of steps {self.steps}. To keep "
+                "more in a new run, set run.keep_every."
+            )
         kept = self._folder.checkpoint(step) if isinstance(step, int | np.integer) else self._folder.best
         return Trained(self.path if step is None else kept, task or self._task, trust_code, data=self._data)

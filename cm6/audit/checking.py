@@ -80,7 +80,7 @@ def require_totals(manifest: Manifest, **totals: int) -> None:
 def array_checks(folder: Path, manifest: Manifest, full: bool, workers: int | None) -> Iterator[NamedCheck]:
     def check_arrays() -> str:
         if not manifest.rows.arrays or manifest.unique_states < 1:
-            raise Fault("the manifest lists no arrays or no states")
+            raise Fault("the manifest lists no arrays or no samples")
         for part, length in (("train", manifest.unique_states), ("val", manifest.validation_states)):
             for name, form in manifest.rows.arrays.items():
                 load_array(folder, manifest, f"{part}.{name}", form.dtype, length, *form.shape)
@@ -101,11 +101,13 @@ def check_once(schedule: Array, manifest: Manifest) -> str:
     unshown = np.ones(states, bool)
     for part in chunks(len(schedule)):
         entries = schedule[part]
-        forbid(entries["id"] >= states, "entry {} names a state that doesn't exist", part.start)
+        forbid(entries["id"] >= states, "place {} in the schedule names a sample that doesn't exist", part.start)
         forbid((entries["showing"] > 0) | (entries["tie"] > 0), "entry {} has an ordinal or a tie", part.start)
         unshown[entries["id"]] = False
     if (manifest.pass_entries or len(schedule)) != states or unshown.sum() != states - len(schedule):
-        raise Fault(f"some state is not shown exactly once: {len(schedule):,} entries have {np.sum(~unshown):,}")
+        raise Fault(
+            f"some sample is not in the schedule exactly once: its {len(schedule):,} places hold {np.sum(~unshown):,}"
+        )
     return f"each of {states:,} once in a pass"
 
 

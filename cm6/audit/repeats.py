@@ -22,11 +22,11 @@ def checks(folder: Path, manifest: Manifest, problems: Problems) -> Iterator[Nam
             if found := problems(path, part):
                 raise Fault(f"{path}: {found[0]}")
             if part.rows.essentials() != manifest.rows.essentials():
-                raise Fault(f"{path} has other rows than the mix")
+                raise Fault(f"{path} has another kind of samples than the mix")
         for name in ("unique_states", "validation_states"):
             require_totals(manifest, **{name: sum(getattr(part, name) for _, part in parts)})
         if sum(map(sum, manifest.stages or ())) != len(load_schedule(folder, manifest)):
-            raise Fault("the stages' entries don't add up to the schedule's")
+            raise Fault("the lengths of the stages don't add up to the schedule's length")
         return f"{len(parts)}, each sound"
 
     yield "parts", check_parts
@@ -37,10 +37,12 @@ def check_later_passes(folder: Path, manifest: Manifest) -> str:
     schedule = load_schedule(folder, manifest)
     follower = _Follower(folder, manifest, first_pass(folder, manifest), schedule)
     if len(schedule) != round((manifest.passes or 0) * (manifest.pass_entries or 0)):
-        raise Fault(f"{len(schedule):,} entries are not {manifest.passes:g} passes of {manifest.pass_entries}")
+        raise Fault(
+            f"the schedule's {len(schedule):,} places are not {manifest.passes:g} epochs of {manifest.pass_entries}"
+        )
     for piece in chunks(len(schedule)):
         entries = np.asarray(schedule[piece])
-        forbid(entries["id"] >= manifest.unique_states, "entry {} names no state", piece.start)
+        forbid(entries["id"] >= manifest.unique_states, "place {} in the schedule names no sample", piece.start)
         follower.follow(entries["id"].astype(np.int64), entries["showing"], entries["tie"])
     require_totals(manifest, most_showings=follower.settled())
     return f"{manifest.passes:g}, with counted showings and rotating ties"
@@ -53,7 +55,9 @@ def _check_stages(schedule: Array, manifest: Manifest, parts: list[tuple[Path, M
         stage, ahead = schedule[first : first + sum(counts)], [[0, 0.0, 0.0] for _ in counts]  # taken, least, most
         for piece in chunks(len(stage)):
             entries = np.asarray(stage[piece])
-            forbid(entries["id"] >= manifest.unique_states, "entry {} names no state", first + piece.start)
+            forbid(
+                entries["id"] >= manifest.unique_states, "place {} in the schedule names no sample", first + piece.start
+            )
             ids = entries["id"].astype(np.int64)
             which = np.digitize(ids, starts[1:]).astype(np.uint8)
             for index, (follower, lead) in enumerate(zip(followers, ahead, strict=True)):
@@ -102,20 +106,23 @@ class _Follower:
             rotated = 0 if self._ties is None else (self._first_tie[ids] + showings) % self._ties[ids]
             self._forbid(ties != rotated, "doesn't have the next tie")
         in_a_pass = self._in_a_pass[ids].astype(np.int64)
-        self._forbid((showings < number * in_a_pass) | (showings >= (number + 1) * in_a_pass), "is in another pass")
+        self._forbid((showings < number * in_a_pass) | (showings >= (number + 1) * in_a_pass), "is in another epoch")
         # In rounds, each of which takes the first entry that is left of every state.
         left = np.arange(len(ids))
         while len(left):
             now = np.unique(ids[left], return_index=True)[1] if self._repeats else np.arange(len(left))
             if (showings[left[now]] != self.seen[ids[left[now]]]).any():
-                raise Fault(f"in pass {number} of {self._name}, a showing doesn't count its state's earlier ones")
+                raise Fault(
+                    f"in epoch {number} of {self._name}, a `showing` is not the number of times that its sample came "
+                    "earlier"
+                )
             self.seen[ids[left[now]]] += 1
             left = np.delete(left, now)
 
     def settled(self) -> int:
         """The most showings of a state. Two entries of one state in one round would have counted once."""
         if self.seen.sum(dtype=np.int64) != self._taken:
-            raise Fault(f"a pass of {self._name} shows a state twice")
+            raise Fault(f"an epoch of {self._name} has a sample twice")
         return int(self.seen.max())
 
     def _forbid(self, bad: Array, what: str) -> None:

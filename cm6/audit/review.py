@@ -92,8 +92,8 @@ def pass_audit(folder: Path, users_own: bool = False, workers: int | None = None
     checks = audit(folder, workers=workers)
     if found := "; ".join(problems(checks)):
         if users_own:
-            raise UserError(f"The input fails the audit, at {found}. Mend that, and prepare it again.")
-        raise RunFailure(f"The new curriculum failed its audit, which is a fault in cm6: {found}")
+            raise UserError(f"The input fails the audit, at {found}. Fix the input, and prepare it again.")
+        raise RunFailure(f"The new curriculum failed its audit, which is a bug in cm6: {found}")
     for check in checks:
         if check.warning:
             print(f"cm6: WARNING: {check.detail}.", file=sys.stderr)

@@ -30,8 +30,9 @@ from cm6.types import Array, Report
 
 _LISTED, _MOST_STEPS, _WIDTH = 10, 6, 100  # states at each end, steps of one in a table, characters of its text
 _REDRAWN = (
-    " In this task, withholding a row redraws the dropout of its lane, which no forecast can know."
-    " Train without dropout, or with more lanes of fewer rows."
+    " In this task, excluding a sample changes the dropout of the other samples in its micro-batch, which no "
+    "forecast can predict. Train without dropout, or with more and smaller micro-batches (train.lanes and "
+    "train.micro_batch)."
 )
 
 Question = Callable[[RunContext], Target]
@@ -58,8 +59,9 @@ class Answer:
         figures = f"the backward pass grew {found.growth:.1g}-fold, so the run is chaotic"
         if check["reruns"]:
             figures = (
-                f"in {check['reruns']} reruns without {len(check['sets'][0]):,} state(s) each, the real changes have a "
-                f"rank correlation (LDS) of {check['lds']:.2f} with the forecasts, and a slope of {check['slope']:.2g}"
+                f"in {check['reruns']} reruns without {len(check['sets'][0]):,} sample(s) each, the real changes have "
+                f"a rank correlation (LDS) of {check['lds']:.2f} with the forecasts, and a slope of "
+                f"{check['slope']:.2g}"
             )
         if check["passed"]:
             return f"PASS: {figures}."
@@ -82,11 +84,16 @@ def answer(
 ) -> Answer:
     folder = RunFolder(trained.model)
     if not folder.status.exists():
-        raise UserError(f"{folder.path} is no run's folder. blame needs the run itself, not an export or a checkpoint.")
+        raise UserError(
+            f"{folder.path} is not a run folder. blame needs the run itself, not an export or a checkpoint."
+        )
     if not (end := newest_sound(folder)) or not end["step"]:
         raise UserError(f"{folder.path} has no checkpoint of a step that it has trained.")
     if end["identity"]["train"].get("shard"):
-        raise UserError("blame needs several whole copies of the weights in one process, so it takes no sharded run.")
+        raise UserError(
+            "blame needs several whole copies of the weights in one process, so it can't work on a sharded run "
+            "(train.shard)."
+        )
     device = end["environment"]["device"].partition(" ")[0]
     with open_replay(folder, datasets or trained.data, trained.task, trained.trust_code, device) as again:
         target, trainer = question(again.trainer.context), again.trainer
@@ -155,13 +162,13 @@ def _page(report: Report, kind: type[Curriculum]) -> Page:
     check = report["check"] or {}
     parts: list[Part] = [
         report["verdict"],
-        f"The loss on {report['target']} is {report['loss']:.4f} after step {report['step']:,}. "
-        f"A forecast is how much it would rise had the state been withheld from step {report['from_step']:,} on.",
+        f"The loss on {report['target']} is {report['loss']:.4f} after step {report['step']:,}. A sample's forecast "
+        f"is how much that loss would rise if the sample had been excluded from step {report['from_step']:,} on.",
         scatter_plot("Reruns: the real change against the forecast", check.get("forecast", ()), check.get("real", ())),
     ]
     for name in ("helpful", "harmful") if "helpful" in report else ():
         rows = list(map(_cells, report[name]))
-        parts += [heading(f"The most {name} states"), Table((f"Most {name}", "state", "steps", "origin", ""), rows)]
+        parts += [heading(f"The most {name} samples"), Table((f"Most {name}", "state", "steps", "origin", ""), rows)]
         parts += [_in_full(one, kind) for one in report[name]]
         sources = [(_figure(one), origin_text(one)) for one in report[f"{name}_sources"]]
         if [figure for figure, _ in sources] != [row[0] for row in rows]:  # Else each source is one state.
@@ -183,7 +190,7 @@ def _cells(state: Report) -> tuple[str, ...]:
 
 def _in_full(state: Report, kind: type[Curriculum]) -> Markup:
     """Its position, or all of its text."""
-    about = f"<strong>{_figure(state)}</strong> state {state['state']}, {escape(origin_text(state))}"
+    about = f"<strong>{_figure(state)}</strong> sample {state['state']}, {escape(origin_text(state))}"
     if picture := kind.picture(state):
         return Markup(f"<figure>{picture[0]}<figcaption>{escape(picture[1])}: {about}</figcaption></figure>")
     text = state.get("text", state.get("target"))

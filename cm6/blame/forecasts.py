@@ -64,13 +64,13 @@ def forecast(again: Replay, end: Checkpoint, target: Target, first: int, reruns:
     trainer.restore(end)
     twin.rehearse()
     if (since := trainer.context.settings.without_from) > first:
-        raise UserError(f"The run withholds from step {since:,}. Give that as --from-step.")
+        raise UserError(f"The run excludes samples from step {since:,} on. Give that step as --from-step.")
     needed = 4 * target.count * sum(weight.nbytes for weight in trainer.optimizers.parameters)
     if target.count > 1 and needed > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2:
         raise UserError(f"{target.count:,} targets would take {needed / 1e9:,.0f} GB of memory. Ask for fewer at once.")
     losses, adjoints = twin.measure(target, with_adjoints=True)
     if not (np.isfinite(losses).all() and 0 < size_of(adjoints) < np.inf):
-        about = f"row {np.isfinite(losses).argmin()} of " * (target.count > 1) + target.about
+        about = f"sample {np.isfinite(losses).argmin()} of " * (target.count > 1) + target.about
         raise UserError(f"The loss on {about} is not finite, or doesn't depend on the trained weights.")
     key = quick_hash([cm6.__version__, end["checksum"]["model"], end["identity"], first, losses.tolist(), adjoints])
     with _scratch(again.folder.path / "blame", key[:16]) as (file, scratch):
@@ -129,7 +129,7 @@ class _Work:
         if self.file.exists():
             adjoints.clear()
             self._done = torch.load(self.file, weights_only=True)
-            print(f"cm6: note: taking up the work that {self.file} keeps.", file=sys.stderr)
+            print(f"cm6: note: resuming the work that is saved in {self.file}.", file=sys.stderr)
         if self._done["adjoints"]:
             self._walk(reruns)
         steps, growths = self.steps, np.maximum.accumulate(self._done["sizes"]) / self._done["sizes"][0]

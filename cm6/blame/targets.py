@@ -25,7 +25,7 @@ class Target:
 
 def of_rows(loader: Loader, rows: Rows, size: int, about: str, each: bool = False) -> Target:
     if not (count := min(map(len, rows.values()))):
-        raise UserError(f"There is nothing to blame in {about}. Name some rows, text or games.")
+        raise UserError(f"There is nothing to blame in {about}. Name some samples, text or games.")
 
     def score(batch: Any, length: int, runner: TaskRunner) -> tuple[Tensor, Tensor]:
         return BatchLosses(runner(batch), length).sums()

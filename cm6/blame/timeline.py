@@ -130,7 +130,7 @@ class Timeline:
                     torch.save(moment, file)
             except RuntimeError as error:
                 raise UserError(
-                    f"Can't write {file}. Make room, or lower --disk, and the command carries on."
+                    f"Can't write {file}. Make room, or lower --disk, and run the same command again to resume."
                 ) from error
             self.save_seconds = time.perf_counter() - started
 

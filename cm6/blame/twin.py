@@ -67,7 +67,7 @@ class Twin:
         self._trainer, self._model, context = trainer, trainer.state.model, trainer.context
         self._device = context.hardware.device
         if overrides(self._model.task, "after_step"):
-            raise UserError("blame can't differentiate the task's after_step. Train one that has none.")
+            raise UserError("blame can't differentiate the task's after_step. Train a task without after_step.")
         self._updates = Updates(self._model.optimizers, context.settings)
         self._draw = compile_untimed(lambda ones, p: functional.dropout(ones, p)) if context.settings.compile else None
 

@@ -72,7 +72,8 @@ def branch(
     inherited = parent.curriculum.withheld if config.train.without == before.train.without else None
     if inherited is not None and without and config.train.without_from != before.train.without_from:
         raise UserError(
-            f"A run has one list, and that of {run} holds from step {before.train.without_from:,}. Branch its parent."
+            f"A run can have only one list of excluded samples, and {run} has one that applies from step "
+            f"{before.train.without_from:,}. Branch its parent instead."
         )
     first_entry = config.train.first_withheld_entry
     if inherited is not None:
@@ -80,7 +81,9 @@ def branch(
     ids = _withheld(withholding(curriculum, inherited, first_entry), parent, config, without, placebo_seed)
     uncovered = [] if ids is None else _uncovered_parts(curriculum, ids, parent.curriculum if without else None)
     if from_step is not None and ids is None:
-        raise UserError("--from-step says when a list begins to hold. Name that with --without FILE.")
+        raise UserError(
+            "--from-step says from which step a list of samples is excluded. Name the list with --without FILE."
+        )
 
     values = {"run.data": config.run.data, "run.dir": new.path, "train.without": None if ids is None else new.without}
     config = load_config(source.config, [*_OF_ONE_RUN, *overrides], values).with_absolute_paths()
@@ -117,7 +120,7 @@ def _require_enough_steps(child: Course) -> None:
     if wanted <= child.plan.steps:
         return
     passes = math.ceil((manifest.passes or 1) * wanted * child.plan.step_size / child.plan.schedule_entries)
-    remedy = f"make a mix with {passes:,} passes over this data (see `cm6 mix`), and name it with --data"
+    remedy = f"make a mix with {passes:,} epochs (`passes`) of this data (see `cm6 mix`), and name it with --data"
     if manifest.rows.length:
         remedy = f"call cm6.fit with passes={passes} and a new run_dir. train.init_from can take this run's weights"
     raise UserError(
@@ -132,7 +135,9 @@ def _withheld(
     """Those that the parent withholds, and these."""
     if file is None:
         if seed is not None:
-            raise UserError("--placebo stands in for the states of a list. Name that with --without FILE.")
+            raise UserError(
+                "--placebo excludes other samples in place of those on a list. Name the list with --without FILE."
+            )
         return curriculum.withheld
     ids = read_list(file, curriculum, made_for=parent.curriculum)
     withholding(curriculum, ids, where=file)
@@ -153,7 +158,7 @@ def _shared_steps(source: RunFolder, first_different: int) -> list[int]:
     if not kept:
         raise UserError(
             f"The branch first differs at step {first_different:,}, and {source.path} keeps no checkpoint before it. "
-            "Train the new config from the start, and let run.keep_every keep more of a run to branch from."
+            "Train the new config from the start, and set run.keep_every to keep more checkpoints to branch from."
         )
     return [step for step in kept if step in (0, kept[-1])]
 
@@ -208,21 +213,30 @@ def _as_the_childs(checkpoint: Checkpoint, parent: Course, child: Course, deadli
     }
 
 
+# For people, where the report's `cause` is not plain.
+_CAUSE_TEXTS = {"an entry": "the samples that it trains on", "the content of a row": "the content of a sample"}
+
+
 def render_branch(report: dict[str, Any]) -> str:
     step = report["first_difference"]
-    parting = f"It first differs at step {step:,}, by {report['cause']}." if step else "It differs in no step."
-    withheld = f" It withholds {report['withheld_states']:,} state(s)." * bool(report["withheld_states"])
+    parting = (
+        f"It first differs from its parent at step {step:,}, in {_CAUSE_TEXTS.get(report['cause'], report['cause'])}."
+        if step
+        else "It differs from its parent in no step."
+    )
+    withheld = f" It excludes {report['withheld_states']:,} sample(s)." * bool(report["withheld_states"])
     if parts := report["parts_not_covered"]:
         withheld += (
-            f"\n\nWARNING: the list has no state of {printable(', '.join(parts))}. A part that is newer than the list "
-            "may bring the same games or documents back. Trace this branch, and branch it with that list."
+            f"\n\nWARNING: the list has no sample of {printable(', '.join(parts))}. A part that is newer than the "
+            "list may bring the same games or documents back. Run `cm6 trace --csv` on this branch, and branch it "
+            "again with the new list."
         )
-    how = f"torchrun --nproc_per_node=2 -m cm6.train --config {shlex.quote(report['config'])}"
+    how = f"torchrun --nproc_per_node=2 -m cm6 train --config {shlex.quote(report['config'])}"
     if report["dataset"]:
         how = f"cm6.fit(task, data, {str(Path(report['config']).parent)!r}, ...), as before but with no settings"
     return (
-        f"The branch goes on from step {report['from_step']:,} of {report['steps']:,}. {parting}{withheld}\n\n"
-        f"To train it:\n\n    {how}"
+        f"The branch resumes from step {report['from_step']:,} of {report['steps']:,}. {parting}{withheld}\n\nTo "
+        f"train it:\n\n    {how}"
     )
 
 

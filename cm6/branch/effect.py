@@ -25,7 +25,11 @@ from cm6.tables import Table
 from cm6.task import Task
 from cm6.types import Array
 
-_SETS = {"withheld": "the branch's states", "own": "its own states", "validation": "validation"}
+_SETS = {
+    "withheld": "the samples that the branch excludes",
+    "own": "the samples that each run excludes",
+    "validation": "validation",
+}
 _FEWEST = 3  # placebos
 # Student's t at 0.9875, by the placebos less 3. Each of two verdicts may be false 2.5% of the time.
 _T = (6.205, 4.177, 3.495, 3.163, 2.969, 2.841, 2.752, 2.685, 2.634, 2.593, 2.560, 2.533, 2.510)
@@ -73,7 +77,8 @@ def _comparable(path: Path, run: Path) -> Identity:
     first, second = (with_defaults(one["identity"]) | {"steps": one["steps"]} for one in (ours, theirs))
     if changes := {name: pair for name, pair in differences(first, second).items() if "train.without" not in name}:
         raise UserError(
-            f"{path} is no branch of {run} that only withholds: {describe(changes, 'in the run', 'there')}."
+            f"{path} must be a branch of {run} that only excludes samples, but it differs in more: "
+            f"{describe(changes, 'in the run', 'there')}."
         )
     return theirs["identity"]
 
@@ -84,12 +89,13 @@ def _that_act(branch: Record, lists: Sequence[Any], placebos: Sequence[Path]) ->
     acting = [ids[firsts[ids] < branch.plan.schedule_entries] for ids in lists]
     wanted, *others = (np.sort(dose[ids]) for ids in acting)
     if not len(wanted):
-        raise UserError(f"{branch.folder.path} withholds nothing that its parent was fed, so it has no effect.")
+        raise UserError(f"{branch.folder.path} excludes no sample that its parent was trained on, so it has no effect.")
     for path, found in zip(placebos, others, strict=True):
         first = open_record(path, branch.curriculum.folder).settings.without_from
         if first != branch.settings.without_from or not np.array_equal(found, wanted):
             raise UserError(
-                f"{path} withholds other showings or parts than the branch. Make it with `cm6 branch --placebo`."
+                f"{path} is not a placebo for this branch: the samples that it excludes are trained on more or less "
+                "often, or come from other parts. Make it with `cm6 branch --placebo`."
             )
     return acting
 
@@ -114,11 +120,16 @@ def judged(changed: Sequence[dict[str, Any]], lists: Sequence[Any]) -> dict[str,
     shared = max((len(np.intersect1d(a, b)) / len(a) for a, b in combinations(lists, 2)), default=0)
     if (count := len(changed) - 1) < _FEWEST or shared > 0.5:
         lack = (
-            f"two of these runs share {shared:.0%} of their states"
+            f"two of these runs share {shared:.0%} of their excluded samples"
             if shared > 0.5
             else f"that takes {_FEWEST} placebos or more"
         )
-        return found | {"verdict": f"Can't tell this from drift: {lack}. Make some with `cm6 branch --placebo SEED`."}
+        return found | {
+            "verdict": (
+                f"Can't tell this from drift, the change that excluding any samples causes: {lack}. Make placebos with "
+                "`cm6 branch --placebo SEED`."
+            )
+        }
     sentences = []
     for name in (name for name in ("own", "validation") if all(one[name] for one in changed)):
         ours, *drift = (one[name]["mean_change"] for one in changed)
@@ -149,7 +160,7 @@ def render_effect(report: dict[str, Any]) -> Page:
         )
         for name, title in sets.items()
     ]
-    groups = f"The withheld states are from {report['withheld']['groups']:,} group(s). " if report["withheld"] else ""
+    groups = f"The excluded samples are from {report['withheld']['groups']:,} group(s). " if report["withheld"] else ""
     parts: list[Part] = [*plots, Table(("Change in loss, with its 95% interval, on", *header), rows)]
     title = f"cm6 effect: {Path(report['run']).name} beside {Path(report['parent']).name}"
     return Page(title, [*parts, groups + report["verdict"]])

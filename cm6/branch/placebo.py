@@ -33,7 +33,8 @@ def placebo(curriculum: Curriculum, plan: Plan, ids: Array, seed: int) -> Array:
         wanted, others = np.sort(steps[ids[dose[ids] == own]]), np.setdiff1d(np.flatnonzero(dose == own), taken)
         if (spare := len(others) - len(wanted)) < 0:
             raise UserError(
-                f"--placebo: those states lack {-spare:,} others to withhold that are as often shown. List fewer."
+                f"--placebo: there are too few comparable samples for a placebo. It needs {-spare:,} more that are "
+                "trained on as often as those on the list. Exclude fewer."
             )
         others, ranks = others[np.lexsort((mix(others, mix(np.array([seed]))), steps[others]))], np.arange(len(wanted))
         chosen.append(others[np.maximum.accumulate(steps[others].searchsorted(wanted) - ranks).clip(max=spare) + ranks])

@@ -38,5 +38,8 @@ def known_differences(
             del hashes_of_step[name]
     changes = differences(there, here) | hashes_of_step
     if not changes:
-        return "Nothing that cm6 notes differs, so look for hidden state, and at the code that the task calls"
+        return (
+            "Nothing that cm6 records differs, so look for state that the task keeps outside its parameters and "
+            "buffers, and for changes in the code that the task calls"
+        )
     return f"What is known to differ: {describe(changes, 'in the run', 'now', most=8)}"

@@ -37,7 +37,7 @@ def _attention(query: torch.Size, key: torch.Size, value: torch.Size, *_: Any, *
 
 
 def peak_flops(hardware: Hardware, world: World) -> float | None:
-    """Of all the team's GPUs together, if it is known."""
+    """Of all the processes' GPUs together, if it is known."""
     peak = next((peak for name, peak in _PEAK_TFLOPS.items() if re.search(rf"\b{name}\b", hardware.name)), None)
     if peak is None or not hardware.bf16:
         return None

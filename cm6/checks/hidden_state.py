@@ -143,9 +143,10 @@ class Watch:
             return None
         more = f" and {len(changed) - 1} more" if changed[1:] else ""
         return (
-            f"The task changes its {changed[0]}{more} as it runs, so the run could not be exact. Keep state in buffers "
-            "that __init__ makes or in an optimizer's state, change frozen weights in after_step, and draw from the "
-            "global generators. To log, append to a global list."
+            f"The task changes its {changed[0]}{more} as it runs, and no checkpoint would hold that change, so a "
+            "resume would not be exact. Keep state in buffers that __init__ makes or in an optimizer's state, change "
+            "frozen weights in after_step, and draw random numbers from the global generators. To log, append to a "
+            "global list."
         )
 
     def gained(self) -> Fingerprints:

@@ -158,13 +158,17 @@ def shortage(needs: Needs, settings: TrainSettings, device: torch.device, world:
     for what, needed, present in limits:
         if needed > present:
             return (
-                f"{what} needs about {needed / 1e9:,.1f} GB, and has {present / 1e9:,.1f}. {_remedy(needs, settings)}"
+                f"{what} needs about {needed / 1e9:,.1f} GB, and only {present / 1e9:,.1f} GB are available. "
+                f"{_remedy(needs, settings)}"
             )
     return None
 
 
 def _remedy(needs: Needs, settings: TrainSettings) -> str:
     if 2 * needs.activations > needs.on_device:
-        return "Halve train.micro_batch and double train.lanes, or with hf set model.options.gradient_checkpointing."
+        return (
+            "Halve train.micro_batch and double train.lanes, or with model.kind=hf set "
+            "model.options.gradient_checkpointing."
+        )
     sharding = "Launch on more GPUs or nodes" if settings.shard else "Set train.shard=true and launch on several"
-    return f"{sharding}, ask for more memory, or with hf set model.options.lora."
+    return f"{sharding}, ask for more memory, or with model.kind=hf set model.options.lora."

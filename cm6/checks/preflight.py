@@ -52,7 +52,7 @@ class Preflight:
         task = self.runner.task
         _check_parts(task)
         if not len(self._entries):
-            raise UserError("train.without has every state of the schedule, which leaves nothing to train on.")
+            raise UserError("train.without excludes every sample of the schedule, which leaves nothing to train on.")
         measures, weighted, answer = self._try_training()
         self._try_validating()
         interact = self._rows_interact() if task.rows_interact is None else task.rows_interact
@@ -86,7 +86,7 @@ class Preflight:
                     raise
                 raise UserError(
                     f"The task uses {kernel}, which has no deterministic kernel on this device, so the run could not "
-                    "be exact. Compute that part otherwise, or on the CPU."
+                    "be exact. Compute that part with another operation, or on the CPU."
                 ) from error
 
     def rehearse(self, number: int, size: int, buffers: Buffers | None = None) -> Rehearsed:
@@ -116,12 +116,14 @@ class Preflight:
             if changed := watch.complaint(now) if number else watch.complaint(now, settles_at_first_use):
                 raise UserError(changed)
         if made := set(task.state_dict()) - saved:
-            raise UserError(f"The task makes its {min(made)} only as it runs. Make it in __init__, as it will be.")
+            raise UserError(
+                f"The task makes its {min(made)} only as it runs. Create it in __init__, with its final shape and type."
+            )
         measures, weighted, answers, gradients = zip(*passes, strict=True)
         if answers[1] != answers[2]:
             raise UserError(
-                "The task gave other losses for the same batch and random state, so the run could not be exact. "
-                "It may have a generator of its own: draw from torch's, NumPy's or Python's global one."
+                "The task gave other losses for the same batch and random state, so the run could not be exact. It "
+                "may have a random generator of its own: draw from torch's, NumPy's or Python's global one."
             )
         later = (self.rehearse(number, self._size).has_gradient for number in range(2, _BATCHES))
         if not (any(gradients) or any(later)):
@@ -190,8 +192,9 @@ class Preflight:
                 self.rehearse(0, 1)
             except Exception as error:  # Whatever it is, the task has just run on more rows.
                 raise UserError(
-                    f"Step {step:,} leaves a lane with one row, on which the task fails: {str(error).rstrip('.')}. "
-                    "Set train.tail=drop if that is the last step, or choose another train.micro_batch."
+                    f"Step {step:,} has a micro-batch of only one sample, on which the task fails: "
+                    f"{str(error).rstrip('.')}. Set train.tail=drop if that is the last step, or choose another "
+                    "train.micro_batch."
                 ) from error
 
 
@@ -201,12 +204,15 @@ def _check_parts(task: Task) -> None:
     for name, module in task.named_modules():
         table = isinstance(module, nn.Embedding | nn.EmbeddingBag)
         if table and (module.sparse or module.max_norm is not None):
-            raise UserError(f"The task's {name} has sparse or max_norm set, which can't be exact. Leave them out.")
+            raise UserError(
+                f"The task's {name} has sparse or max_norm set, with which a run can't be exact. Leave those "
+                "arguments out."
+            )
         if isinstance(module, nn.SyncBatchNorm) and module.training:
             raise UserError(
-                f"The task's {name} is a SyncBatchNorm, whose result would depend on the number of processes. "
-                "Use BatchNorm, which sees the train.micro_batch rows of a lane."
+                f"The task's {name} is a SyncBatchNorm, whose result would depend on the number of processes. Use "
+                "BatchNorm, which sees the train.micro_batch samples of one micro-batch."
             )
     for name, value in task.state_dict().items():
         if not isinstance(value, Tensor) or value.layout != torch.strided:
-            raise UserError(f"The task's {name} is no dense tensor, so it can't be stored. Make it a plain buffer.")
+            raise UserError(f"The task's {name} is not a dense tensor, so it can't be stored. Make it a plain buffer.")

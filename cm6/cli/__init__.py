@@ -1,80 +1,15 @@
-"""The `cm6` command. Each subcommand imports what it needs when it runs, so that few of them load torch."""
+"""The `cm6` command. Importing this package is quick, so that `cm6 train` catches signals as early as `train.py`."""
 
-import argparse
-import io
-import signal
 import sys
-from collections.abc import Iterator, Sequence
-from concurrent.futures import BrokenExecutor
+from collections.abc import Sequence
 
-from cm6 import __version__, builtin
-from cm6.cli.declaring import Answer, Flags
-from cm6.cli.engine import engine_commands
-from cm6.errors import RunFailure, UserError, explain, is_out_of_memory
-from cm6.files import atomic_write, json_text
-from cm6.report.page import Page
-
-_EXIT_STATUS = {"FAIL": 1, "UNPROVEN": 3}
-_TAKE_MEMORY = "max_states", "random_endgames", "validation_states", "workers", "block_size"
+from cm6 import train
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    flags = Flags(_parser().parse_args(argv))
-    try:
-        report, text = _answer(flags)
-    except (UserError, RunFailure, OSError) as error:
-        print(f"cm6: error: {explain(error)}", file=sys.stderr)
-        return 1 if isinstance(error, RunFailure) else 2
-    except ModuleNotFoundError as error:
-        if not (library := builtin.LIBRARIES.get(module := (error.name or "").partition(".")[0])):
-            raise
-        print(f"cm6: error: this needs {library}, which is missing. Run: pip install {module}", file=sys.stderr)
-        return 2
-    except (MemoryError, RuntimeError) as error:
-        if not (is_out_of_memory(error) or isinstance(error, BrokenExecutor)):
-            raise
-        cause = "memory ran out" if is_out_of_memory(error) else "a worker was killed, most likely for lack of memory"
-        print(f"cm6: error: {cause}. {_less(flags)}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        return 130
-    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
-        sys.stdout.reconfigure(errors="backslashreplace")  # A report may have any character.
-    try:
-        pieces = text if isinstance(text, Iterator) else [f"{text}\n" if text else ""]
-        sys.stdout.writelines([json_text(report)] if flags["json"] else pieces)
-        sys.stdout.flush()
-    except BrokenPipeError:  # The reader, such as `head`, has all it wants.
-        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-        signal.raise_signal(signal.SIGPIPE)
-    return _EXIT_STATUS.get(str(report.get("status")), 0)
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    if arguments[:1] == ["train"]:
+        return train.main(arguments[1:], program="cm6 train")
+    from cm6.cli.answering import answer
 
-
-def _answer(flags: Flags) -> Answer:
-    """A page goes to its file, and comes back as text."""
-    if (path := flags["html"]) and path.suffix.lower() not in (".html", ".htm"):
-        raise UserError(f"--html would write {path}. Give a name that ends in .html.")
-    report, page = flags.command.answer(flags)
-    if not isinstance(page, Page):
-        return report, page
-    if path:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_write(path) as file:
-            file.write(page.html().encode(errors="replace"))
-    return report, f"{page}\n\nWrote {path}." if path else str(page)
-
-
-def _less(flags: Flags) -> str:
-    names = [spelling for name, spelling in flags.command.spellings.items() if name in _TAKE_MEMORY]
-    return f"Lower {' or '.join(names)}, or ask for more." if names else "Give it less input, or ask for more."
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="cm6", description="The tools around training. To train: torchrun --nproc_per_node=2 -m cm6.train --help"
-    )
-    parser.add_argument("--version", action="version", version=f"cm6 {__version__}")
-    commands = engine_commands(parser.add_subparsers(required=True, metavar="COMMAND"))
-    for path in builtin.COMMANDS:
-        builtin.load(path)(commands)
-    return parser
+    return answer(arguments)

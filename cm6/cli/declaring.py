@@ -39,13 +39,13 @@ _TYPES: dict[str, Callable[[str], Any]] = {
 
 
 class Command:
-    def __init__(self, group: Any, name: str, about: str, answer: Answering, reports: bool = True) -> None:
-        self.parser = self._section = group.add_parser(name, help=about, description=about, allow_abbrev=False)
+    def __init__(self, parser: argparse.ArgumentParser, answer: Answering, reports: bool = True) -> None:
+        self.parser = self._section = parser
         self.parser.set_defaults(command=self)
         self.spellings: dict[str, str] = {}  # of each flag, by its name in Python
         self._ways: list[tuple[Callable[[Flags], bool], Answering]] = [(lambda flags: True, answer)]
         if reports:
-            self.flag("--json", "print one JSON object")
+            self.flag("--json", "print the result as one JSON object")
 
     def flag(self, usage: str, about: str = "", default: Any = None, **form: Any) -> None:
         """`usage` is such as `--full`, `--out DIR`, `--games FILE...`, `--html [FILE]` or `run RUN`."""
@@ -76,33 +76,37 @@ class Command:
         return next(answer for is_meant, answer in self._ways if is_meant(flags))(flags)
 
     def run_flags(self, code: bool = False) -> None:
-        self.flag("--data DIR", "the run's curriculum, if it has moved")
+        self.flag("--data DIR", "the run's curriculum (its folder of prepared samples), if it has moved")
         if code:
             self.code_flags()
 
     def code_flags(self) -> None:
-        self.flag("--trust-code", "import the task that the run names")
-        self.flag("--task FILE.py:CLASS", "import this one instead")
+        self.flag("--trust-code", "allow cm6 to import and run the task class that the run names")
+        self.flag("--task FILE.py:CLASS", "import this task class, and not the one that the run names")
 
     def model_flags(self) -> None:
-        self.flag("model RUN", "a run, one checkpoint, or the folder of an export")
+        self.flag("model RUN", "a run folder, a checkpoint file, or the folder of an export")
         self.run_flags(code=True)
 
     def loops_flag(self) -> None:
-        self.flag("--loops N", "a smaller budget for a looped model")
+        self.flag("--loops N", "for a model trained with model.loops, run at most this many loops")
 
     def page_flag(self, name: str) -> None:
-        self.flag("--html [FILE]", f"also write a page with plots (default: {name})", const=name)
+        self.flag("--html [FILE]", f"also write an HTML page with plots (default: {name})", const=name)
 
     def out_flags(self, required: bool = True, passes: bool = True) -> None:
-        self.flag("--out DIR", "the new curriculum", required=required)
+        self.flag(
+            "--out DIR",
+            "the folder to create for the curriculum (the prepared samples with their schedule)",
+            required=required,
+        )
         if passes:
-            self.flag("--passes NUMBER", "over the states, which may be a fraction", 1)
+            self.flag("--passes NUMBER", "the number of epochs, which may be a fraction", 1)
 
 
 @dataclass(frozen=True)
 class Commands:
-    """Where a kind of rows adds its subcommands, and its ways to answer the engine's."""
+    """Where a kind of samples adds its subcommands, and its ways to answer the engine's."""
 
     new: Callable[..., Command]
     prepare: Callable[..., Command]
@@ -143,7 +147,7 @@ class Flags:
     def call(self, function: Function, **own: Any) -> Any:
         bound = self.bound(function, **own)
         if misplaced := [self.command.spellings[name] for name in self._given if name not in self._taken]:
-            raise UserError(f"{misplaced[0]} does not go with this model, or with the other flags. See --help.")
+            raise UserError(f"{misplaced[0]} can't be used with this model, or with the other flags. See --help.")
         return bound()
 
     def report(self, function: Function, render: Function, **own: Any) -> Answer:

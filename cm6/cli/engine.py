@@ -1,41 +1,68 @@
-"""The subcommands that take any kind of rows."""
+"""The subcommands that take any kind of samples."""
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
-from cm6.cli.declaring import Answer, Command, Commands, Flags, preparing, reporting
+from cm6.cli.declaring import Answer, Answering, Command, Commands, Flags, preparing, reporting
+from cm6.cli.listing import Job, Listing
 from cm6.errors import UserError
 
 New = Callable[..., Command]
 
 
-def engine_commands(group: Any) -> Commands:
-    new = partial(Command, group)
-    kinds = group.add_parser("prepare", help="make a curriculum").add_subparsers(required=True, metavar="KIND")
-    prepare = partial(Command, kinds)
-    _add_curricula(new, prepare)
-    _add_checks(new)
-    _add_experiments(new)
-    return Commands(new, prepare, _add_trace(new), _add_eval(new), _add_export(new), _add_blame(new))
+def engine_commands(listing: Listing) -> Commands:
+    def new(name: str, about: str, answer: Answering, reports: bool = True, job: Job = Job.USE) -> Command:
+        listing.add(job, name, about)
+        return Command(listing.subparsers.add_parser(name, description=about, allow_abbrev=False), answer, reports)
+
+    _add_train(listing)
+    prepare = _add_prepare(listing)
+    _add_curricula(partial(new, job=Job.PREPARE), prepare)
+    _add_inspect(partial(new, job=Job.LOOK))
+    trace = _add_trace(partial(new, job=Job.LOOK))
+    _add_checks(partial(new, job=Job.CHECK))
+    blame = _add_blame(partial(new, job=Job.EXPLAIN))
+    _add_experiments(partial(new, job=Job.EXPLAIN))
+    return Commands(new, prepare, trace, _add_eval(new), _add_export(new), blame)
+
+
+def _add_train(listing: Listing) -> None:
+    """Only its name. `cm6.cli.main` hands its flags to the trainer, before this module is imported."""
+    listing.add(Job.TRAIN, "train", "train a model, or resume a run; it also runs under torchrun")
+    listing.subparsers.add_parser("train")
+
+
+def _add_prepare(listing: Listing) -> New:
+    about = "make a curriculum: a folder of prepared samples with their schedule (the order of training)"
+    listing.add(Job.PREPARE, "prepare", about)
+    kinds = listing.subparsers.add_parser("prepare", description=about).add_subparsers(required=True, metavar="KIND")
+
+    def prepare(name: str, about: str, answer: Answering) -> Command:
+        return Command(kinds.add_parser(name, help=about, description=about, allow_abbrev=False), answer)
+
+    return prepare
 
 
 def _add_curricula(new: New, prepare: New) -> None:
-    arrays = prepare("arrays", "make a curriculum of any named arrays", preparing("cm6.api.preparing:prepare_arrays"))
-    arrays.flag("source SOURCE", "an .npz, or a folder of .npy files")
+    arrays = prepare(
+        "arrays",
+        "make a curriculum from named NumPy arrays, with one row for each sample",
+        preparing("cm6.api.preparing:prepare_arrays"),
+    )
+    arrays.flag("source SOURCE", "the training samples, as an .npz or a folder of .npy files")
     arrays.out_flags()
-    arrays.flag("--validation SOURCE", "held-out rows of the same arrays")
-    arrays.flag("--seed N", "of the order", 0)
+    arrays.flag("--validation SOURCE", "validation samples, in arrays of the same names, types and shapes")
+    arrays.flag("--seed N", "the seed that shuffles the samples", 0)
 
-    mix = new("mix", "make one curriculum of several, by passes or shares, in stages", _mix)
-    mix.flag("path RECIPE.yaml")
+    mix = new("mix", "combine several curricula into one, in stages, by epochs or by shares", _mix)
+    mix.flag("path RECIPE.yaml", "a YAML file that lists the stages, and the curricula in each stage")
     mix.out_flags(required=False, passes=False)
-    mix.flag("--dry-run", "only report what it would hold")
+    mix.flag("--dry-run", "report what the mix would hold, and write nothing")
 
     answer = reporting("cm6.audit.review:audit_report", "cm6.audit.review:render_audit")
-    audit = new("audit", "check a curriculum, and mark it ready if it passes", answer)
-    audit.flag("folder DIR")
-    audit.flag("--full", "check the legality of every target, not of a sample")
+    audit = new("audit", "check a curriculum's files, and mark it ready for training if it passes", answer)
+    audit.flag("folder DIR", "the curriculum's folder")
+    audit.flag("--full", "check that every target is legal, and not just a subset of them")
 
 
 def _mix(flags: Flags) -> Answer:
@@ -43,59 +70,93 @@ def _mix(flags: Flags) -> Answer:
     return flags.prepare("cm6.mix:mix", "cm6.mix:render_mix", recipe=recipe)
 
 
-def _add_checks(new: New) -> None:
+def _add_inspect(new: New) -> None:
     answer = reporting("cm6.report.inspect:inspect", "cm6.report.inspect:render_inspection")
-    inspect = new("inspect", "show what a curriculum holds or what a run has seen", answer)
-    inspect.flag("folders RUN_OR_DIR...", "several runs go side by side")
+    inspect = new("inspect", "show what a curriculum holds or what a run has trained on", answer)
+    inspect.flag(
+        "folders RUN_OR_DIR...", "a curriculum, or one or more run folders; several runs are shown side by side"
+    )
     inspect.page_flag("report.html")
     inspect.run_flags()
 
+
+def _add_checks(new: New) -> None:
     answer = reporting("cm6.report.compare:compare", "cm6.report.compare:render_comparison")
-    compare = new("compare", "say whether two runs ended byte-identical, or where they part", answer)
-    compare.flag("first RUN_A")
-    compare.flag("second RUN_B")
+    compare = new("compare", "say whether two runs ended bitwise identical, or where they first differ", answer)
+    compare.flag("first RUN_A", "a run folder")
+    compare.flag("second RUN_B", "the run folder to compare it with")
 
     answer = reporting("cm6.run.replay:replay", "cm6.run.replay:render_replay")
-    replay = new("replay", "recompute the steps between two checkpoints and compare the bytes", answer)
-    replay.flag("run RUN")
-    replay.flag("--from STEP", "default: the one before --to", dest="first")
-    replay.flag("--to STEP", "default: the newest checkpoint", dest="last")
+    replay = new(
+        "replay", "recompute the steps between two checkpoints and check that the result is bitwise identical", answer
+    )
+    replay.flag("run RUN", "the run folder")
+    replay.flag(
+        "--from STEP", "the step of the checkpoint to start from (default: the checkpoint before --to)", dest="first"
+    )
+    replay.flag("--to STEP", "the step of the checkpoint to end at (default: the newest)", dest="last")
     replay.run_flags(code=True)
 
     answer = reporting("cm6.verify.chain:verify", "cm6.verify.chain:render_verification")
-    verify = new("verify", "check the chain from a run's seed and data to its weights", answer)
-    verify.flag("run RUN")
+    verify = new("verify", "check that a run's weights follow from its seed, settings and data", answer)
+    verify.flag("run RUN", "the run folder")
     verify.flag("--export DIR", "an export of the run, to check too")
-    verify.flag("--full", "recompute every step, and not just the last interval")
+    verify.flag(
+        "--full", "recompute every step, and not just the steps before the last checkpoint and around each resume"
+    )
     verify.run_flags(code=True)
 
 
 def _add_experiments(new: New) -> None:
     answer = reporting("cm6.branch.branching:branch", "cm6.branch.branching:render_branch")
-    branch = new("branch", "prepare a run that goes on from another's checkpoint, changed", answer)
-    branch.flag("run RUN")
+    branch = new(
+        "branch",
+        "set up a run that resumes from another run's checkpoint, with samples excluded or settings changed",
+        answer,
+    )
+    branch.flag("run RUN", "the run to branch from")
     branch.flag("--out NEW", "the new run's folder", required=True)
-    branch.flag("--without FILE", "ids of states to withhold, or a trace's CSV")
-    branch.flag("--from-step STEP", "withhold them only from this step on")
-    branch.flag("--placebo SEED", "withhold as many others instead", dest="placebo_seed")
-    branch.flag("--data DIR", "the branch's curriculum, such as a longer mix")
-    branch.flag("--set KEY=VALUE", "change a setting", [], action="append", dest="overrides")
+    branch.flag("--without FILE", "the samples to exclude: one id to a line, or a CSV from `cm6 trace` or `cm6 blame`")
+    branch.flag("--from-step STEP", "exclude those samples only from this step on")
+    branch.flag(
+        "--placebo SEED",
+        "as a control, exclude as many other, comparable samples instead, chosen with this seed",
+        dest="placebo_seed",
+    )
+    branch.flag("--data DIR", "the curriculum that the branch trains on, such as a longer mix (default: the run's)")
+    branch.flag(
+        "--set KEY=VALUE",
+        "change a setting, such as train.lr=1e-4; may be repeated",
+        [],
+        action="append",
+        dest="overrides",
+    )
 
     answer = reporting("cm6.branch.effect:effect", "cm6.branch.effect:render_effect")
-    effect = new("effect", "measure what a branch's change did, beside placebos", answer)
-    effect.flag("run RUN")
-    effect.flag("branch BRANCH")
-    effect.flag("placebos [PLACEBO...]")
+    effect = new(
+        "effect", "measure how excluding a branch's samples changed the loss, compared with placebo branches", answer
+    )
+    effect.flag("run RUN", "the run that the branch was made from")
+    effect.flag("branch BRANCH", "the branch, trained to its end")
+    effect.flag("placebos [PLACEBO...]", "branches from `cm6 branch --placebo`, trained to their end")
     effect.page_flag("effect.html")
     effect.run_flags(code=True)
 
 
 def _add_trace(new: New) -> Command:
-    trace = new("trace", "find the states of a step, or the steps of some states; give one query", tracing(None))
-    trace.flag("run RUN")
-    trace.flag("--step N", "list its states by lane; steps count from 1")
-    trace.flag("--state N", "list the showings of the state with this id")
-    trace.flag("--csv", "print step, lane, state, showing and loss; with no query, of every committed exposure")
+    trace = new(
+        "trace", "list the samples of a step, or the steps that trained on some samples; give one query", tracing(None)
+    )
+    trace.flag("run RUN", "the run folder")
+    trace.flag("--step N", "list this step's samples by lane (micro-batch); steps count from 1")
+    trace.flag("--state N", "list each time that the sample with this id is trained on")
+    trace.flag(
+        "--csv",
+        (
+            "print CSV with the columns step, lane (the micro-batch), state (the sample id), showing (which time the "
+            "sample is trained on) and loss; with no query, list all that was trained on up to the newest checkpoint"
+        ),
+    )
     trace.run_flags()
     return trace
 
@@ -103,7 +164,7 @@ def _add_trace(new: New) -> Command:
 def tracing(query: str | None) -> Callable[[Flags], Answer]:
     def answer(flags: Flags) -> Answer:
         if flags["csv"] and flags["json"]:
-            raise UserError("--csv can't go with --json. Leave one out.")
+            raise UserError("--csv can't be combined with --json. Leave one out.")
         if sum(map(bool, (query, flags.has("step"), flags.has("state")))) > 1:
             raise UserError("A trace takes one query. Leave the others out.")
         return flags.call("cm6.report.trace:trace", query=query and flags.bound(query))
@@ -112,16 +173,32 @@ def tracing(query: str | None) -> Callable[[Flags], Answer]:
 
 
 def _add_blame(new: New) -> Command:
-    about = "name the training data behind a loss, by default that on the validation set"
+    about = "find the training samples that most raised or lowered a loss, by default the validation loss"
     blame = new("blame", about, blaming("cm6.api.blaming:about_rows"))
-    blame.flag("model RUN")
+    blame.flag("model RUN", "the run folder")
     blame.run_flags(code=True)
-    blame.flag("--rows SOURCE", "arrays like those of training, as an .npz or a folder of .npy files")
-    blame.flag("--from-step STEP", "ask only about this step and the later ones", 1)
-    blame.flag("--check N", "reruns that test the answer", 8)
-    blame.flag("--top N", "states at each end (default: 10), or with --csv only so many harmful ones")
-    blame.flag("--csv", "print state, forecast and curriculum, the most harmful first")
-    blame.flag("--disk NUMBER", "GB that it may fill in RUN/blame; with fewer, it replays more", 20)
+    blame.flag(
+        "--rows SOURCE",
+        "use the loss on these samples: arrays like those of training, as an .npz or a folder of .npy files",
+    )
+    blame.flag("--from-step STEP", "forecast the effect of excluding each sample from this step on", 1)
+    blame.flag(
+        "--check N", "how many times to retrain without some samples, to test the forecasts; 0 skips the test", 8
+    )
+    blame.flag(
+        "--top N",
+        (
+            "how many of the most harmful and of the most helpful samples to list (default: 10); with --csv, list only "
+            "this many harmful ones"
+        ),
+    )
+    blame.flag(
+        "--csv",
+        "print CSV with the columns state (the sample id), forecast and curriculum, the most harmful sample first",
+    )
+    blame.flag(
+        "--disk NUMBER", "the disk space in GB that blame may use in RUN/blame; with less, it recomputes more steps", 20
+    )
     blame.page_flag("blame.html")
     return blame
 
@@ -129,7 +206,10 @@ def _add_blame(new: New) -> Command:
 def blaming(question: str) -> Callable[[Flags], Answer]:
     def answer(flags: Flags) -> Answer:
         if flags["csv"] and (flags["json"] or flags["html"]):
-            raise UserError("--csv can't go with --json or --html. Ask twice: the answer is kept.")
+            raise UserError(
+                "--csv can't be combined with --json or --html. Run the command once for each: the answer is saved, "
+                "so the second time is quick."
+            )
         return flags.call("cm6.blame.answer:blame", question=flags.bound(question))
 
     return answer
@@ -139,10 +219,18 @@ def _add_eval(new: New) -> Command:
     answer = reporting("cm6.api.evaluation:evaluate", "cm6.api.evaluation:render_evaluation")
     score = new("eval", "score a model, by default on its validation set", answer)
     score.model_flags()
-    score.flag("other [OTHER]", "a second, for its paired difference")
-    score.flag("--rows SOURCE", "arrays like those of training, as an .npz or a folder of .npy files")
-    score.flag("--every-checkpoint", "score each one that the run keeps")
-    score.flag("--device", default="auto", choices=("auto", "cuda", "cpu"))
+    score.flag("other [OTHER]", "a second model, to compare with the first on the same samples")
+    score.flag(
+        "--rows SOURCE",
+        "use the loss on these samples: arrays like those of training, as an .npz or a folder of .npy files",
+    )
+    score.flag("--every-checkpoint", "score every checkpoint that the run keeps")
+    score.flag(
+        "--device",
+        "where to run the model; auto takes a GPU if there is one",
+        default="auto",
+        choices=("auto", "cuda", "cpu"),
+    )
     score.loops_flag()
     score.page_flag("eval.html")
     return score
@@ -151,7 +239,7 @@ def _add_eval(new: New) -> Command:
 def _add_export(new: New) -> Command:
     answer = reporting("cm6.api.exporting:export", "cm6.store.export:render_export")
     export = new("export", "write the weights as safetensors with their config", answer)
-    export.flag("model RUN", "a run, one checkpoint, or the folder of an export")
-    export.flag("--out DIR", "a new folder (default: RUN/export, or RUN/hf)")
+    export.flag("model RUN", "a run folder, a checkpoint file, or the folder of an export")
+    export.flag("--out DIR", "the folder to create (default: RUN/export, or RUN/hf)")
     export.run_flags(code=True)
     return export

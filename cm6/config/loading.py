@@ -23,8 +23,8 @@ PATHS = "run.data", "run.dir", "run.stage_dir", "train.init_from", "train.withou
 
 _NAMES = *PATHS, "run.deadline"  # These keep their spelling: a folder may be named 007.
 _OTHER_WORDS = {
-    "batch_size": "A step has train.lanes times train.micro_batch rows.",
-    "epoch": "The schedule has the passes: give passes=N to cm6.fit, or --passes N to cm6 prepare.",
+    "batch_size": "A step has train.lanes times train.micro_batch samples.",
+    "epoch": "The number of epochs is part of the schedule: give passes=N to cm6.fit, or --passes N to cm6 prepare.",
 }
 _DEFAULTS = Config().flat()
 _OPTIONS = "model.options"

@@ -141,8 +141,8 @@ class BatchSettings(Section):
     def _a_step_is_not_absurd(self) -> Self:
         if (rows := self.lanes * self.micro_batch) > _MOST_STEP_ROWS:
             raise ValueError(
-                f"train.lanes and train.micro_batch give {rows:,} rows a step, "
-                f"and the limit is {_MOST_STEP_ROWS:,}. Lower one of them"
+                f"train.lanes and train.micro_batch give {rows:,} samples a step, and the limit is "
+                f"{_MOST_STEP_ROWS:,}. Lower one of them"
             )
         return self
 
@@ -188,7 +188,7 @@ class TrainSettings(UpdateSettings, BatchSettings):
         if self.cuda_graphs and not self.compile:
             raise ValueError("train.cuda_graphs needs train.compile=true")
         if self.shard and self.compile:
-            raise ValueError("train.shard can't go with train.compile. Set one of them to false")
+            raise ValueError("train.shard can't be combined with train.compile. Set one of them to false")
         return self
 
 

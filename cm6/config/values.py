@@ -42,7 +42,7 @@ def _composed(source: str | bytes, where: object) -> yaml.Node | None:
     """It may raise yaml.YAMLError."""
     too_much = UserError(
         f"{where} is nested more than {_DEEPEST} deep, or has more than {_MOST_VALUES:,} values with its aliases "
-        "written out. Settings need neither."
+        "written out. Simplify it."
     )
     try:
         root = yaml.compose(source, Loader=_Loader)
@@ -63,7 +63,10 @@ def _composed(source: str | bytes, where: object) -> yaml.Node | None:
 def read_yaml(path: Path) -> yaml.Node:
     with path.open("rb") as file:
         if len(content := file.read(_MOST_BYTES + 1)) > _MOST_BYTES:
-            raise UserError(f"{path} has more than {_MOST_BYTES:,} bytes, so it is no file of settings.")
+            raise UserError(
+                f"{path} has more than {_MOST_BYTES:,} bytes, which is too large for a file of settings. Check the "
+                "path."
+            )
     try:
         root = _composed(content, path)
     except yaml.YAMLError as error:

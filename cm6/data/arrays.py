@@ -83,10 +83,11 @@ def open_arrays(path: Path, only: Container[str] | None = None) -> Rows:
 
 def _why_no_npz(path: Path) -> str:
     if (suffix := content_suffix(path)) not in _TABLES:
-        return f"{path} is cut off, or no .npz. Give a file from numpy.savez, or a folder of .npy files."
+        return f"{path} is cut off, or is not an .npz. Give a file from numpy.savez, or a folder of .npy files."
     return (
-        f"{path} is a {suffix[1:].upper()} table, and this takes arrays. From Python, this takes its numbers:\n"
-        f'    cm6.prepare_arrays(pandas.{_TABLES[suffix]}({str(path)!r}).select_dtypes("number"), "data/table")'
+        f"{path} is a {suffix[1:].upper()} table, but arrays are needed. To prepare its numeric columns, run this in "
+        f'Python:\n    cm6.prepare_arrays(pandas.{_TABLES[suffix]}({str(path)!r}).select_dtypes("number"), '
+        '"data/table")'
     )
 
 
@@ -109,8 +110,8 @@ def as_rows(given: Mapping[str, ArrayLike], where: str) -> Rows:
     for name, array in rows.items():
         if len(array) != len(rows[first]):
             raise UserError(
-                f"In {where}, {first} has {len(rows[first]):,} rows and {name} has {len(array):,}. "
-                "All arrays need one length, so give a validation set apart."
+                f"In {where}, {first} has {len(rows[first]):,} rows and {name} has {len(array):,}. All arrays need "
+                "one length, so give a validation set separately."
             )
     return rows
 
@@ -123,12 +124,15 @@ def _as_array(name: str, value: ArrayLike, where: str) -> Array:
         if array.dtype == object:  # A DataFrame's column may hold a vector in each cell.
             array = np.array(array.tolist())
     except (ValueError, TypeError, RuntimeError) as error:  # ragged lists, or tensors that NumPy can't take
-        raise UserError(f"{name} in {where} is no array: {error}") from error
+        raise UserError(f"{name} in {where} is not an array: {error}") from error
     if array.dtype.kind not in "biufc" or array.dtype.char in "gG":
         held = "Python objects" if array.dtype == object else array.dtype
         raise UserError(f"{name} in {where} holds {held}. Save it as numbers of a type that torch has.")
     if array.ndim == 0 or 0 in array.shape[1:]:
-        raise UserError(f"{name} in {where} has the shape {array.shape}. It needs rows, each with a value or more.")
+        raise UserError(
+            f"{name} in {where} has the shape {array.shape}. It needs one row for each sample, with at least one "
+            "value in each row."
+        )
     return array
 
 

@@ -68,8 +68,9 @@ class Verified:
 
     def failure(self, name: str | None) -> RunFailure:
         return RunFailure(
-            f"{self._paths[name] if name else self._folder} was changed or cut short under the run. No checkpoint "
-            "holds a step that saw the change. Once the curriculum is as it was, the same command carries on."
+            f"{self._paths[name] if name else self._folder} was changed or cut short while the run was reading it. No "
+            "checkpoint holds a step that saw the change. Restore the curriculum, and run the same command again to "
+            "resume."
         )
 
     def _stamps(self) -> dict[str, tuple[int, int, int]]:

@@ -63,11 +63,11 @@ def gather(curriculum: Curriculum, indexes: Array) -> Gathered:
     entries = take(curriculum.schedule, indexes[real])
     ids = entries["record"].astype(np.int64)
     try:
-        OutOfRange.check("state id", entries["record"] >= curriculum.states)
+        OutOfRange.check("sample id", entries["record"] >= curriculum.states)
         rows = curriculum.rows_as_shown(ids, entries)
     except OutOfRange as error:
         entry = indexes[real][error.index]
-        raise RunFailure(f"Schedule entry {entry} has a {error.what} out of range. Run `cm6 audit`.") from None
+        raise RunFailure(f"Place {entry} in the schedule has a {error.what} out of range. Run `cm6 audit`.") from None
 
     def spread(values: Array, blank: Array | int) -> Array:
         if len(values) == real.size:

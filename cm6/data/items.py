@@ -99,7 +99,10 @@ class Datasets:
         """None if `data` is a curriculum's path."""
         if data is None or isinstance(data, str | os.PathLike):
             if validation is not None or collate or passes != 1:
-                raise UserError("validation, collate and passes go with a dataset. A curriculum has its own.")
+                raise UserError(
+                    "validation, collate and passes apply only to a Dataset. A curriculum (a folder of prepared "
+                    "samples) has its own, so leave them out."
+                )
             return None
         if not len(training := as_dataset(data, "data", collate)):
             raise UserError("data has no items.")
@@ -133,7 +136,7 @@ def as_dataset(given: Any, name: str, collate: Collate | None) -> Any:
     if isinstance(given, Real) or (isinstance(given, tuple) and given and all(hasattr(one, "shape") for one in given)):
         raise UserError(f"{name} is a {type(given).__name__}. Give a TensorDataset, or a part from random_split.")
     if isinstance(given, str | os.PathLike):
-        raise UserError(f"{name} is a path, and a dataset's must be a dataset too.")
+        raise UserError(f"{name} is a path, but the training data is a Dataset. Give a Dataset for both.")
     has_items = hasattr(given, "__getitem__") or hasattr(given, "__getitems__")
     if "IterableDataset" in kinds or not (hasattr(given, "__len__") and has_items):
         raise UserError(
@@ -159,4 +162,6 @@ class Length:
         return self._length
 
     def __getattr__(self, name: str) -> Any:
-        raise AttributeError(f"Of a dataset, a task's data has only len(data). Pass {name} through model.options.")
+        raise AttributeError(
+            f"With a Dataset, a task's `data` offers only len(data). Pass {name} through model.options."
+        )

@@ -166,7 +166,10 @@ class Manifest(_Part):
 def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     if not path.is_file():
-        raise UserError(f"{folder} is not a curriculum: it has no {MANIFEST}. Make one with `cm6 prepare`.")
+        raise UserError(
+            f"{folder} is not a curriculum (a folder of prepared samples with their schedule): it has no {MANIFEST}. "
+            "Make one with `cm6 prepare`."
+        )
     fields = upgraded_manifest(read_json(path))
     if fields.get("format") not in (FORMAT, FIRST_CURRICULA):
         raise UserError(f"{path}: format is {fields.get('format')!r}, and this cm6 reads {FORMAT!r}. Prepare it again.")
@@ -176,7 +179,9 @@ def read_manifest(folder: Path) -> Manifest:
         place, reason = first_mistake(error)
         raise UserError(f"{path}: {'.'.join(place)}: {reason}. Restore the file, or prepare it again.") from error
     if manifest.rows.layout not in LAYOUTS:
-        raise UserError(f"{path}: this cm6 doesn't know the layout {manifest.rows.layout!r}. Use its writer.")
+        raise UserError(
+            f"{path}: this cm6 doesn't know the layout {manifest.rows.layout!r}. Use the version of cm6 that wrote it."
+        )
     if unknown := set(manifest.model_extra or ()) - set(LAYOUTS[manifest.rows.layout].fields):
         raise UserError(f"{path}: {min(unknown)}: unknown key. Restore the file, or prepare it again.")
     for file in manifest.dependencies:

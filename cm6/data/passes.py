@@ -34,8 +34,8 @@ class Stream:
         in_a_pass, passes = int(showing_counts(part).max()), total / len(part.schedule)
         if (most := math.ceil(passes) * in_a_pass) > MOST_SHOWINGS:
             raise UserError(
-                f"{passes:,.2f} passes over {name} would show a state {most:,} times, "
-                f"and the limit is {MOST_SHOWINGS:,}. Give it less."
+                f"{passes:,.2f} epochs of {name} would train on a sample {most:,} times, and the limit is "
+                f"{MOST_SHOWINGS:,}. Use fewer epochs."
             )
         self._repeats, self.entry_type = in_a_pass > 1, entry_type(wide=most > np.iinfo(ENTRY["ordinal"]).max)
         self.seen = np.zeros(part.states, self.entry_type["ordinal"])

@@ -23,7 +23,9 @@ def read_ids(path: Path) -> Array:
     try:
         lines = path.read_text(encoding="utf-8-sig").splitlines()
     except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not UTF-8 text. Save it as that, such as with 'CSV UTF-8'.") from error
+        raise UserError(
+            f"{path} is not UTF-8 text. Save it as UTF-8, such as with a spreadsheet's 'CSV UTF-8'."
+        ) from error
     ids: list[int] = []
     column, delimiter = None, ","
     for number, line in enumerate(lines, 1):
@@ -40,8 +42,8 @@ def read_ids(path: Path) -> Array:
         # Not 1.000 or 1,000, which a spreadsheet may mean as a thousand or as one.
         if not (found := re.fullmatch(r"([0-9]{1,18})(\.00?)?", text)):
             raise UserError(
-                f"{path}, line {number}: {text!r:.40} is no state id. Give plain whole numbers, one to a line, "
-                "or a table whose first line names the column `state`, as from `cm6 trace --csv`."
+                f"{path}, line {number}: {text!r:.40} is not a sample id. Give plain whole numbers, one to a line, or "
+                "a table whose first line names the column `state`, as from `cm6 trace --csv`."
             )
         ids.append(int(found[1]))
     return np.unique(np.array(ids, np.int64))
@@ -91,8 +93,9 @@ def check_meaning(curriculum: Curriculum, meant: Iterable[str], where: object) -
             "transform or a label has changed, delete the list's column `curriculum`."
         )
     raise UserError(
-        f"{where} is a list for another curriculum: in {curriculum.folder}, its ids mean other states. Trace a "
-        "run of this one. A mix keeps the ids of another if it names that one's parts first, in their order."
+        f"{where} is a list for another curriculum: in {curriculum.folder}, its ids mean other samples. Make the list "
+        "by tracing a run of this curriculum. A new mix keeps the ids of an older mix if it names the older mix's "
+        "parts first, in the same order."
     )
 
 
@@ -100,7 +103,9 @@ def withholding(
     curriculum: Curriculum, ids: Array | None, first_entry: int = 0, where: object = "train.without"
 ) -> Curriculum:
     if ids is not None and len(ids) and ids[-1] >= curriculum.states:
-        raise UserError(f"{where} has the id {ids[-1]}, and the curriculum's last is {curriculum.states - 1}.")
+        raise UserError(
+            f"{where} has the id {ids[-1]}, and the curriculum's last sample id is {curriculum.states - 1}."
+        )
     if ids is not None and len(ids) == curriculum.states:
-        raise UserError(f"{where} has every state of the curriculum, which leaves nothing to train on.")
+        raise UserError(f"{where} lists every sample of the curriculum, which leaves nothing to train on.")
     return replace(curriculum, withheld=ids, withheld_from=first_entry)

@@ -72,8 +72,8 @@ def seal(
 def _write_passes(folder: Path, passes: float) -> dict[str, Any]:
     one = open_curriculum(folder)
     if not 0 < (total := round(passes * len(one.schedule))) <= MOST_ENTRIES:
-        raise UserError(f"--passes must give from 1 to {MOST_ENTRIES:,} entries, not {total:,}.")
-    stream = Stream("the states", one, total, one.manifest.seed)
+        raise UserError(f"--passes must give a schedule of 1 to {MOST_ENTRIES:,} places, not {total:,}.")
+    stream = Stream("the samples", one, total, one.manifest.seed)
     written = _write_schedule(folder / _REPEATED, interleaved([stream], [total]))
     return written | {"passes": passes, "pass_entries": len(one.schedule), "most_showings": int(stream.seen.max())}
 
@@ -132,10 +132,10 @@ def note_overlap(folder: Path, seen: Array | None = None) -> dict[str, int]:
     manifest = curriculum.manifest.model_copy(update={"validation_in_training": bits})
     write_manifest(folder, manifest)
     left_out = int(replace(curriculum, manifest=manifest).in_training()[1].sum())
-    of_all = f"of the {len(seen):,} validation rows are training rows too"
+    of_all = f"of the {len(seen):,} validation samples are training samples too"
     if left_out:
         print(f"cm6: note: {left_out:,} {of_all}, and are left out.", file=sys.stderr)
     if kept := int(seen.sum()) - left_out:
-        apart = " The others are scored apart, as `unseen`." * (not seen.all())
+        apart = " The others are also scored separately, as `unseen`." * (not seen.all())
         print(f"cm6: WARNING: {kept:,} {of_all}, which flatters their scores.{apart}", file=sys.stderr)
     return {"validation_in_training": int(seen.sum())}

@@ -34,8 +34,8 @@ class _Place:
         found = getattr(self.module, self.key)
         if found is None or found.shape != self.shape or found.dtype != self.dtype:
             raise UserError(
-                f"The task changes the shape or type of its buffer {self.name} as it runs, which the processes "
-                "could not share. Make it in __init__ as it will be."
+                f"The task changes the shape or type of its buffer {self.name} as it runs, which the processes could "
+                "not share. Create it in __init__, with its final shape and type."
             )
         return found
 
@@ -114,7 +114,7 @@ class StepBuffers:
     def __init__(
         self, buffers: Buffers, with_rows: Sequence[int], own: range, places: list[int], group: dist.ProcessGroup | None
     ) -> None:
-        """`places` are those of `Team.places`."""
+        """`places` are those of `World.places`."""
         self._with_rows, self._own, self._places, self._group = with_rows, own, places, group
         self._before = {kind: (kind.read(), kind.tensors()) for kind in buffers.kinds}
         self._statistics: dict[_Kind, list[Tensor]] = {kind: [] for kind in buffers.statistics}  # by own lane

@@ -34,7 +34,7 @@ def units_of(root: nn.Module, task: Task) -> dict[nn.Module, list[str]]:
     units = {block: [name for name, _ in block.named_parameters()] for block in task.sharded_blocks()}
     in_blocks = [weight for block in units for weight in block.parameters()]
     if len(taken := set(in_blocks)) < len(in_blocks) or not set(units) <= set(task.modules()):
-        raise UserError("The task's sharded_blocks() must be parts of it, and no two may share a parameter.")
+        raise UserError("The task's sharded_blocks() must be submodules of the task, and no two may share a parameter.")
     for name, weight in task.named_parameters():
         if is_lazy(weight) or weight.is_complex() or not (weight.ndim and weight.is_contiguous()):
             raise UserError(
@@ -88,8 +88,8 @@ class ShardedModel:
         usual = self._usual.setdefault(key, called) if unit is None else self._usual.get(key, called)[: len(called)]
         if called != usual:
             raise UserError(
-                f"The task's {kind} pass goes through other blocks than it did, so the processes can't gather them "
-                "together. Let its sharded_blocks() give only parts that every batch uses alike."
+                f"The task's {kind} pass goes through other blocks than it did before, so the processes can't gather "
+                "them together. Let its sharded_blocks() give only parts that every batch uses alike."
             )
 
     def _before(self, unit: nn.Module, _: Any) -> None:

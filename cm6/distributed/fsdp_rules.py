@@ -16,8 +16,9 @@ from cm6.torch_private import BeforeEachOperation
 _UNTAGGED = {"detach", "alias", "clone", "copy", "to_copy", "zero", "fill", "fused_adam", "fused_adamw", "fused_sgd"}
 _UNTAGGED |= {"empty_like", "zeros_like", "ones_like", "full_like"}
 _ADVICE = (
-    "Outside its own block's forward, a weight is a shard, and can only be worked on value by value with other "
-    "shards. Keep an average in a frozen parameter, and a module that others read out of sharded_blocks()."
+    "Outside its own block's forward, a weight is a shard, and allows only elementwise operations with other shards. "
+    "Keep a moving average of weights in a frozen parameter. If other modules read a module's weights, leave that "
+    "module out of sharded_blocks()."
 )
 _CAUSES = {  # by the words of torch's error
     "mixed torch.Tensor and DTensor": f"the task mixes a weight with a whole tensor. {_ADVICE}",

@@ -51,7 +51,8 @@ def _guarded(method: Callable[..., Any]) -> Callable[..., Any]:
         if _task.is_running and group is not _task.allowed:
             raise UserError(
                 f"The task calls torch.distributed's {_called()}, so its result would depend on the number of "
-                "processes. Leave it out: cm6 adds up the gradient, and train.micro_batch sets the rows that meet."
+                "processes. Remove the call: cm6 sums the gradients itself, and train.micro_batch sets how many "
+                "samples a forward pass sees together."
             )
         return method(group, *arguments, **keywords)
 

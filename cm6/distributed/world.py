@@ -45,8 +45,9 @@ class World:
         """Unless in rounds, consecutive ones, so that a process's partial sum is a subtree of the pairwise sum."""
         if lanes % self.size:
             raise UserError(
-                f"train.lanes is {lanes}, which {self.size} processes can't share evenly. "
-                "Launch a number of processes that divides it, or start a new run with more lanes."
+                f"train.lanes is {lanes}, which {self.size} processes can't share evenly. A lane is one micro-batch "
+                "of a step. Launch a number of processes that divides train.lanes, or start a new run with more "
+                "lanes."
             )
         if self.in_rounds:
             return [range(rank, lanes, self.size) for rank in range(self.size)]
@@ -96,7 +97,7 @@ class World:
         return value
 
     def refuse(self, message: str) -> NoReturn:
-        """For what every process has found, so that the team can part in order."""
+        """For what every process has found, so that all of them can exit in order."""
         raise Refusal(message)
 
     def from_leader(self, attempt: Callable[[], Value]) -> Value:
@@ -124,7 +125,7 @@ ALONE = World(0, 1, 0, 1, dist.HashStore(), timedelta())
 
 @contextmanager
 def join_world(timeout: timedelta, alone: bool = False) -> Iterator[World]:
-    """Join the other processes that torchrun started. Without torchrun, this is a team of one."""
+    """Join the other processes that torchrun started. Without torchrun, this is a world of one process."""
     if dist.is_initialized() and dist.group.WORLD in _abandoned:
         dist.destroy_process_group()
     if dist.is_initialized():

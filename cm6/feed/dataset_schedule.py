@@ -74,4 +74,6 @@ def _require_sizes(manifest: Manifest, datasets: Datasets, folder: RunFolder) ->
     then = dict(zip(names, (manifest.unique_states, manifest.validation_states, manifest.passes or 1), strict=True))
     now = dict(zip(names, (len(datasets.training), len(datasets.validation), datasets.passes), strict=True))
     if changes := differences(then, now):
-        raise UserError(f"{folder.path} is another run: {describe(changes, 'there', 'now')}. Choose another run_dir.")
+        raise UserError(
+            f"{folder.path} holds a different run: {describe(changes, 'there', 'now')}. Choose another run_dir."
+        )

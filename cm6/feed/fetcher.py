@@ -159,7 +159,7 @@ def _failure(what: str, error: Exception) -> RunFailure:
 
 
 def _name(side: int, index: int) -> str:
-    return f"validation item {index}" if side == VALIDATION else f"state {index}"
+    return f"validation item {index}" if side == VALIDATION else f"sample {index}"
 
 
 def _names(tickets: Array) -> str:

@@ -246,5 +246,5 @@ def compare_items(loader: Loader, schedule: Path, manifest: Manifest, just_surve
     change = None
     if changed or hash_of_samples(samples) != manifest.rows.sample:
         where = f", first somewhere in {changed[0]}" if changed else ""
-        change = f"gives other items than it did{where}. If you haven't changed it: {_UNREPEATABLE}"
+        change = f"gives other items than it did before{where}. If you haven't changed it: {_UNREPEATABLE}"
     return ItemComparison(change, max(compared, sampled) / sum(lengths), sampled / sum(lengths))

@@ -31,7 +31,10 @@ from cm6.types import Array, Rows
 
 Result = TypeVar("Result")
 
-NEEDS_DATASET = "The run's rows are a dataset, which no folder can name. Give it to cm6.fit or cm6.Run, in Python."
+NEEDS_DATASET = (
+    "The run was trained on a Dataset. A run doesn't store your Dataset, so pass it again to cm6.fit or cm6.Run, in "
+    "Python."
+)
 
 
 @dataclass(frozen=True)
@@ -140,8 +143,8 @@ class Loader:
             if not (dead := dead_workers(workers)):
                 raise
             raise RunFailure(
-                f"A worker died at {self._fetcher.last_item_of(dead[0])}, of a crash or for lack of memory. "
-                "Mend that or lower run.workers, and the same command carries on."
+                f"A worker died at {self._fetcher.last_item_of(dead[0])}, of a crash or for lack of memory. Fix the "
+                "crash or lower run.workers, and run the same command again to resume."
             ) from error
 
 

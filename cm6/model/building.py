@@ -24,7 +24,10 @@ def build_task(
 ) -> Task:
     """On the CPU, so that the first weights depend on the seed and not on the device."""
     if rows.length and settings.built_in:
-        raise UserError(f"model.kind: {settings.kind} takes a curriculum. For a dataset, give a task of your own.")
+        raise UserError(
+            f"model.kind: {settings.kind} needs a curriculum (a folder from `cm6 prepare`). For a Dataset, give a "
+            "task of your own."
+        )
     options, data = settings.task_options(), Length(rows.length) if rows.length else rows
     state = seeded_state(seed, (Purpose.BUILD, 0), CPU) | {"torch": torch.Generator().manual_seed(seed).get_state()}
     with kept_randomness(), kept_flags(PINNED):

@@ -46,7 +46,7 @@ def permitted_task(kind: str, task: type[Task] | str | None, trust_code: bool) -
 
 def require_task(found: Any, name: str) -> type[Task]:
     if not (isinstance(found, type) and issubclass(found, Task)):
-        raise UserError(f"{name} is no subclass of cm6.Task. Give the class itself, and derive it from cm6.Task.")
+        raise UserError(f"{name} is not a subclass of cm6.Task. Give the class itself, and derive it from cm6.Task.")
     return found
 
 

@@ -55,7 +55,7 @@ class Trained:
             model = model.model_copy(update={"options": model.options | self.weights.base})
         task = build_task(model, self.weights.rows, self.weights.config.train.seed, chosen)
         if reloaded_sha256(task) != base_sha256:
-            found = self.weights.base.get("name", "a model that only its run can name")
+            found = self.weights.base.get("name", "a model whose name only its run records")
             raise UserError(f"{self.model} lacks the frozen weights that it was trained on, and {found} has others.")
         load_tensors(task, self.weights.tensors)
         task.set_precision(bf16=False)
@@ -69,7 +69,7 @@ class Trained:
 
     def at_each_checkpoint(self) -> Iterator[Self]:
         if not (run := RunFolder(self.model)).status.exists():
-            raise UserError(f"--every-checkpoint needs a run's folder, and {self.model} is none.")
+            raise UserError(f"--every-checkpoint needs a run's folder, and {self.model} is not one.")
         earlier = (step for step in run.checkpoint_steps() if step < self.weights.step)
         yield from (replace(self, model=run.checkpoint(step)) for step in earlier)
         yield self

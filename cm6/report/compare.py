@@ -36,7 +36,7 @@ def compare(first: Path, second: Path) -> dict[str, Any]:
 
 def render_comparison(report: dict[str, Any]) -> str:
     rows = [(name, *(digest[:16] for digest in pair)) for name, pair in report["sha256"].items()]
-    verdict = "the two runs are byte-identical." if report["paired_byte_identical"] else report["parting"]["summary"]
+    verdict = "the two runs are bitwise identical." if report["paired_byte_identical"] else report["parting"]["summary"]
     if report["paired_byte_identical"] and any(one != other for one, other in report["sha256"].values()):
-        verdict = "the two runs are byte-identical, but for how two versions of cm6 write the results."
+        verdict = "the two runs are bitwise identical, except for how two versions of cm6 write the results."
     return f"{table(rows, ('sha256', 'first', 'second'))}\n{report['status']}: {verdict}"

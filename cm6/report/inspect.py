@@ -56,7 +56,7 @@ def _run_summary(path: Path) -> Report:
     """All that needs no curriculum."""
     folder = RunFolder(path)
     if (path / MANIFEST).exists():
-        raise UserError(f"{path} is a curriculum, and only runs go side by side. Inspect it on its own.")
+        raise UserError(f"{path} is a curriculum, and only runs can be shown side by side. Inspect it on its own.")
     if not folder.status.exists():
         raise UserError(f"{path} is neither a curriculum nor a run: it has no {MANIFEST} or {folder.status.name}.")
     report: Report = {"type": "run", "live": folder.is_live(), "status": folder.read_status()}

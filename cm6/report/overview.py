@@ -11,6 +11,7 @@ from cm6.report.page import Markup, Page, Part, Points, Span, heading, line_plot
 from cm6.report.showings import origin_text, showings_table
 from cm6.report.trace import earlier_text, pretrained_text
 from cm6.store.ledger import Breakdown
+from cm6.store.proof import not_measured_text
 from cm6.tables import Cell, Table, measure_text
 from cm6.types import Report
 from cm6.upgrades import why_inexact
@@ -26,11 +27,15 @@ def render_overview(report: Report, name: str) -> Page:
     cursor = report.get("exposures", {}).get("cursor")
     parts: list[Part] = [
         _facts(report),
-        heading("Schedule", "" if cursor is None else "The dark line below it is what the run has committed."),
+        heading(
+            "Schedule", "" if cursor is None else "The dark line below it is what the run's newest checkpoint holds."
+        ),
         timeline(_schedule_entries(report), spans, cursor),
         stage_table(report.get("preparation", {})),
         _windows(kind.focus, windows, with_steps=bool(curves)),
-        heading("Breakdown", "A bar is the unique states, and then their repeats in orange." * bool(kind.cell_axes)),
+        heading(
+            "Breakdown", "Each bar shows the distinct samples, and then their repeats in orange." * bool(kind.cell_axes)
+        ),
         *(_breakdown(report[key], kind) for key in ("breakdown", "breakdown_of_kind") if key in report),
     ]
     if curves:
@@ -65,13 +70,25 @@ def _facts(report: Report) -> Table:
     rows = [
         (
             "state",
-            "killed: the same command carries on" if is_killed(report) else f"{status['state']}: {status['reason']}",
+            "killed: run the same command again to resume"
+            if is_killed(report)
+            else f"{status['state']}: {status['reason']}",
         ),
-        ("committed", f"step {report['steps']:,}, cursor {exposures['cursor']:,} of {_schedule_entries(report):,}"),
-        *([("withheld", f"{exposures['withheld_entries']:,} entries")] if "withheld_entries" in exposures else []),
+        (
+            "committed",
+            (
+                f"step {report['steps']:,}, at place {exposures['cursor']:,} of {_schedule_entries(report):,} in the "
+                "schedule"
+            ),
+        ),
+        *(
+            [("excluded", f"{exposures['withheld_entries']:,} places in the schedule")]
+            if "withheld_entries" in exposures
+            else []
+        ),
         ("order_hash", exposures["order_hash"]),
         ("exact", "yes" if report["exact"] else f"no: {why_inexact(report['inexact'])}"),
-        *([("not measured", " and ".join(report["not_measured"]))] if "not_measured" in report else []),
+        *([("not measured", not_measured_text(report["not_measured"]))] if "not_measured" in report else []),
         *(
             ("earlier training", f"{earlier_text(one)}, which nothing below counts")
             for one in report["earlier_training"]
@@ -125,7 +142,7 @@ def _showings(report: Report) -> Table:
         for group, losses in by_group.items()
     ]
     unit = "pass" if report.get("hardest") and "pass" in report["hardest"][0] else "showing"
-    return Table(("Loss when shown", *(f"{unit} {showing}" for showing in shown)), rows)
+    return Table(("Loss when trained on", *(f"{unit} {showing}" for showing in shown)), rows)
 
 
 def _probes(report: Report, focus: str, windows: list[Report], shaded: list[Span]) -> Iterator[Part]:
@@ -134,7 +151,10 @@ def _probes(report: Report, focus: str, windows: list[Report], shaded: list[Span
         return
     groups = [group for group in taken[0] if group != "step"]
     measure = "accuracy" if "accuracy" in taken[0][groups[0]] else "loss"
-    about = "A fixed sample of its states, with any tie right. It is taught in the shaded steps."
+    about = (
+        "Measured on a fixed subset of its samples, where any of the tied targets counts as right. It is trained on "
+        "in the shaded steps."
+    )
     yield heading(f"Learning and forgetting {focus}", about)
     for one in dict.fromkeys((measure, "loss")):
         lines = [(group, _points(taken, group, one)) for group in groups]
@@ -151,12 +171,15 @@ def _probes(report: Report, focus: str, windows: list[Report], shaded: list[Span
 def _hardest(report: Report, kind: type[Curriculum]) -> Iterator[Part]:
     if not (hardest := report.get("hardest")):
         return
-    yield heading("The hardest states", "The highest losses at a state's latest showing, in the later half of the run.")
+    yield heading(
+        "The hardest samples",
+        "The samples with the highest loss the last time that they were trained on, in the later half of the run.",
+    )
     listed = showings_table(hardest[:3], kind)
     yield Table(("Hardest, at step", *listed.header[1:]), listed.rows)
     for showing in hardest:
         if picture := kind.picture(showing):
-            about = f"loss {showing['loss']:.2f}<br>state {showing['state']}, step {showing['step']}"
+            about = f"loss {showing['loss']:.2f}<br>sample {showing['state']}, step {showing['step']}"
             caption = f"<strong>{escape(picture[1])}</strong>, {about}<br>{escape(origin_text(showing))}"
             yield Markup(f"<figure>{picture[0]}<figcaption>{caption}</figcaption></figure>")
 

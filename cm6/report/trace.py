@@ -31,7 +31,7 @@ class Found:
     states: Array
     report: dict[str, Any] = field(default_factory=dict)  # what else it has to say
     text: str = ""
-    nothing: str = "The schedule doesn't show it."
+    nothing: str = "It is not in the schedule."
     listed: bool = True  # Do the showings follow the text?
     mistake: str = ""  # what it means that there is none, unless an ancestor may have some
 
@@ -62,7 +62,7 @@ def trace(
         raise UserError("Say what to trace, such as with --step or --state, or list all with --csv. See --help.")
     if csv:
         if notes := past_notes(past):
-            print(f"cm6: note: the list is of this run. {' '.join(' '.join(notes).split())}", file=sys.stderr)
+            print(f"cm6: note: the list covers only this run. {' '.join(' '.join(notes).split())}", file=sys.stderr)
         unshown = np.setdiff1d(found.states, record.curriculum.schedule["record"][entries].astype(np.int64))
         if not len(entries) + len(unshown):
             print(f"cm6: note: the list is empty. {found.nothing}", file=sys.stderr)
@@ -74,7 +74,7 @@ def trace(
 
 def _by_id(state: int, curriculum: dict[str, Any], record: Record) -> Found:
     if record.identity["curriculum"] != curriculum:
-        raise UserError("It was on another curriculum, where the id means another state.")
+        raise UserError("It was on another curriculum, where the id means another sample.")
     return Found(np.array([state]))
 
 
@@ -86,19 +86,23 @@ def _entries(record: Record, found: Found) -> Array:
 
 def _in_ancestor(query: Query, ancestor: Record) -> tuple[dict[str, Any], str]:
     entries = _entries(ancestor, found := query(ancestor))
-    return _answer(ancestor, found, entries[entries < ancestor.cursor], "Those steps didn't show it.")
+    return _answer(ancestor, found, entries[entries < ancestor.cursor], "Those steps didn't train on it.")
 
 
 def _answer(record: Record, found: Found, entries: Array, nothing: str) -> tuple[dict[str, Any], str]:
     if not found.listed:
         return found.report, found.text
     if found.text and len(entries) > _MOST_SHOWINGS:
-        raise UserError(f"That has {len(entries):,} showings, and over {_MOST_SHOWINGS:,} only --csv lists them.")
+        raise UserError(
+            f"Those samples are in the schedule {len(entries):,} times. To list more than {_MOST_SHOWINGS:,}, use "
+            "--csv."
+        )
     showings = describe_entries(record, entries)
     committed, states = sum(one["committed"] for one in showings), {one["state"] for one in showings}
     listed = (
-        f"{showings_table(showings, curriculum_class(record.curriculum.manifest.rows.layout))}\n\n"
-        f"{len(showings):,} showing(s) of {len(states):,} state(s); {committed:,} committed as of step {record.step:,}."
+        f"{showings_table(showings, curriculum_class(record.curriculum.manifest.rows.layout))}\n\n{len(showings):,} "
+        f"exposure(s) of {len(states):,} sample(s); {committed:,} committed as of step {record.step:,}.\nAn exposure "
+        "is one time that a sample is trained on. It is committed once a checkpoint holds its step."
     )
     report = {"committed_step": record.step, "cursor": record.cursor, "showings": showings}
     return report | found.report, f"{found.text}\n\n{listed if showings else nothing}".lstrip("\n")
@@ -112,7 +116,7 @@ def earlier_text(ancestor: dict[str, Any]) -> str:
 
 
 def pretrained_text(sha256: str) -> str:
-    return f"pretrained weights (sha256 {sha256:.12}), which have a past that cm6 can't see"
+    return f"pretrained weights (sha256 {sha256:.12}), whose training data cm6 can't see"
 
 
 def past_notes(report: dict[str, Any]) -> list[str]:

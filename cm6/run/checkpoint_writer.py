@@ -67,8 +67,8 @@ class CheckpointWriter:
         except OSError as error:
             self._folder.guard()
             raise RunFailure(
-                f"Can't write {path}: {error.strerror or error}. The earlier checkpoints are intact. "
-                "Make room or mend the disk, then run the same command again."
+                f"Can't write {path}: {error.strerror or error}. The earlier checkpoints are intact. Make room or fix "
+                "the disk, then run the same command again."
             ) from error
         kept = self._folder.checkpoint_steps()
         best = best_step(checkpoint["metrics"]["validations"], kept) if self._settings.keep_best else None

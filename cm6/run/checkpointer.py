@@ -105,7 +105,7 @@ class Checkpointer:
         self._status(stop.state, stop.reason)
         if world.leader:
             self._folder.stop_file.unlink(missing_ok=True)
-            after = f"Results: {self._folder.results}" if stop.ends_the_run else "The same command carries on."
+            after = f"Results: {self._folder.results}" if stop.ends_the_run else "Run the same command again to resume."
             self._reporter.progress.say(f"Stopped at step {trainer.step:,} ({stop.state}): {stop.reason}. {after}")
         self._reporter.tell()
         world.gather(None)  # No process reports success before the checkpoint is durable.

@@ -86,12 +86,13 @@ def build_context(
     plan = Plan(len(curriculum.schedule), config.train)
     if plan.steps == 0:
         raise UserError(
-            f"The schedule's {plan.schedule_entries:,} entries don't fill one step of {plan.step_size:,}, "
-            "and train.tail is drop. Lower train.micro_batch, or keep the tail."
+            f"The schedule's {plan.schedule_entries:,} samples don't fill one step of {plan.step_size:,}, and "
+            "train.tail is drop. Lower train.micro_batch, or leave train.tail at its default to keep a last, smaller "
+            "step."
         )
     if config.run.keep_best and curriculum.in_training()[1].all():
         setting = "train.patience" if train.patience else "run.keep_best"
-        raise UserError(f"{setting} goes by the validation loss, and the data has no validation set.")
+        raise UserError(f"{setting} needs the validation loss, and the data has no validation set.")
     seed, device = train.seed, hardware.device
     loader = Loader(curriculum.manifest.rows, device, datasets, seed, config.run.workers)
     items = _compare_items(loader, data, curriculum, world, just_surveyed) if datasets else ItemComparison()
@@ -112,8 +113,9 @@ def build_context(
     if rank := next((rank for rank, theirs in enumerate(others, 1) if theirs != traits), None):
         if not config.run.allow_inexact:
             raise UserError(
-                f"The task gives other losses on rank {rank} than on rank 0 for the same rows, so the result would not "
-                "be exact. Let nothing in it depend on the rank or on a generator of its own, or set run.allow_inexact."
+                f"The task gives other losses on rank {rank} than on rank 0 for the same samples, so the result would "
+                "not be exact. Let nothing in it depend on the rank or on a random generator of its own, or set "
+                "run.allow_inexact."
             )
         mixed = sorted({*mixed, "arithmetic"})
     flops = flops_per_row(preflight) if count_flops or peak_flops(hardware, world) else None

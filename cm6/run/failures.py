@@ -53,5 +53,8 @@ def _expected_reason(error: Exception, rank: int) -> str | None:
             "and twice the train.lanes, which keeps the size of a step."
         )
     if isinstance(error, RuntimeError) and "gloo" in str(error).lower():
-        return f"Rank {rank} lost contact with another process, which was killed or hangs. The same command carries on."
+        return (
+            f"Rank {rank} lost contact with another process, which was killed or hangs. Run the same command again to "
+            "resume."
+        )
     return None

@@ -73,7 +73,7 @@ def _write_schedule(folder: RunFolder, datasets: Datasets, config: Config, resum
 def _tell_share_compared(context: RunContext) -> None:
     if context.world.leader and context.items.share < 1:
         print(
-            f"cm6: note: a launch compares {share_text(context.items.share)} of the dataset with what the run began "
-            "on, and won't notice a change to the rest. run.verify() compares every item that was trained on.",
+            f"cm6: note: each launch compares only {share_text(context.items.share)} of the dataset with what the run "
+            "began on, and won't notice a change to the rest. run.verify() compares every item that was trained on.",
             file=sys.stderr,
         )

@@ -24,25 +24,29 @@ def introduction(trainer: Trainer, validate_every: int) -> str:
     parameters = sum(weight.numel() for weight in trainer.task.parameters())
     kind = trainer.state.identity["model"]["kind"]
     lines = [
-        f"Training {kind} with {parameters:,} parameters on {context.hardware.name}, "
-        f"{plan.settings.lanes} lanes of {plan.settings.micro_batch:,} rows on {context.world.size} process(es), "
+        f"Training {kind} with {parameters:,} parameters on {context.hardware.name}, {plan.settings.lanes} lanes "
+        f"(micro-batches) of {plan.settings.micro_batch:,} samples on {context.world.size} process(es), "
         f"{plan.steps:,} steps of {trainer.optimizers}, in {_precision(trainer)}."
     ]
     if left_out := plan.schedule_entries - plan.cursor(plan.steps):
         cause = "train.max_steps" if plan.steps == plan.settings.max_steps else "train.tail: drop"
-        lines.append(f"The last {left_out:,} of {plan.schedule_entries:,} entries are left out ({cause}).")
+        lines.append(
+            f"The last {left_out:,} of {plan.schedule_entries:,} samples in the schedule are left out ({cause})."
+        )
     if (wanted := plan.settings.max_steps or 0) > plan.steps:
         passes = math.ceil((context.curriculum.manifest.passes or 1) * wanted * plan.step_size / plan.schedule_entries)
         lines.append(
-            f"WARNING: train.max_steps is {wanted:,}, but the schedule ends after step {plan.steps:,}. "
-            f"That many steps take {passes:,} passes, as with passes={passes} or --passes {passes}."
+            f"WARNING: train.max_steps is {wanted:,}, but the schedule ends after step {plan.steps:,}. That many "
+            f"steps take {passes:,} epochs, as with passes={passes} or --passes {passes}."
         )
     if (patience := context.settings.patience) and (patience + 1) * validate_every >= plan.steps:
         lines.append(
             f"WARNING: train.patience can't end this run early. Lower run.validate_every, now {validate_every:,}."
         )
     if trainer.state.step:
-        lines.append(f"Resuming after step {trainer.state.step:,}, at cursor {trainer.state.ledger.cursor:,}.")
+        lines.append(
+            f"Resuming after step {trainer.state.step:,}, with {trainer.state.ledger.cursor:,} samples trained so far."
+        )
     if trainer.state.deadline is not None:
         lines.append(f"The deadline is {local_time(trainer.state.deadline)}.")
     if trainer.state.inexact:
@@ -75,7 +79,7 @@ class Progress:
         left = tqdm.format_interval((now - started) / (step - first_step) * (self._steps - step))
         line = (
             f"step {step:,}/{self._steps:,} ({step / self._steps:.0%})  {means_text(means)}  "
-            f"{rate_text((cursor - first_cursor) / (now - started))} rows/s  ETA {left}"
+            f"{rate_text((cursor - first_cursor) / (now - started))} samples/s  ETA {left}"
         )
         if self._is_first:  # Its steps may have waited minutes for the compiler, so later lines leave them out.
             self._start, self._is_first = (now, step, cursor), False

@@ -38,7 +38,7 @@ class Divergence:
 
     def __str__(self) -> str:
         found = [f"step {self.step:,} gives another loss or gradient"] if self.step else []
-        return ", and ".join(found + ([f"{self.value} comes out otherwise"] if self.value else []))
+        return ", and ".join(found + ([f"{self.value} comes out differently"] if self.value else []))
 
 
 @dataclass(frozen=True)
@@ -157,10 +157,15 @@ def render_replay(report: dict[str, Any]) -> str:
         return ""
     interval = f"steps {report['from_step'] + 1:,} to {report['to_step']:,}"
     if report["status"] == "PASS":
-        return f"PASS: {interval} give the same weights, optimizer state, random state and ledger again."
+        return (
+            f"PASS: {interval} give the same weights, optimizer state, random state and record of trained samples "
+            "again."
+        )
     notes = (
         corrections_text(report["corrections"]) if report["corrections"] else "",
         describe(report["environment_changes"], "in the run", "here"),
     )
     found = Divergence(report["step"], report["tensor"])
-    return f"FAIL: {interval} give other bytes: {found}." + "".join(f" Note that {note}." for note in notes if note)
+    return f"FAIL: {interval} are not bitwise identical when recomputed: {found}." + "".join(
+        f" Note that {note}." for note in notes if note
+    )

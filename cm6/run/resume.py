@@ -136,7 +136,10 @@ def _require_same_task(context: RunContext, folder: RunFolder) -> None:
 def _read_resumable(path: Path) -> Checkpoint:
     checkpoint = read_checkpoint(path)
     if checkpoint["terminal"]:
-        raise UserError(f"{path}: terminal is true, so its run has ended. Use train.init_from to train it further.")
+        raise UserError(
+            f"{path}: this is the last checkpoint of a run that has ended (terminal is true). Use train.init_from to "
+            "train it further."
+        )
     return checkpoint
 
 
@@ -200,7 +203,10 @@ def _compare_items(trainer: Trainer, is_named: bool) -> None:
     names = item_names(context.curriculum.manifest)
     if not all(map(names_agree, proof.item_names, names)):
         if not context.allow_inexact:
-            raise UserError("the dataset gives other items than it did. Go back to it, or set run.allow_inexact=true")
+            raise UserError(
+                "the dataset gives other items than it did before. Go back to the original dataset, or set "
+                "run.allow_inexact=true"
+            )
         trainer.state.mark_inexact("dataset")
     elif not (proof.item_names and all(map(is_of_every_item, (*proof.item_names, *names)))):
         proof.items_compared = min(proof.items_compared, context.items.sampled_share)

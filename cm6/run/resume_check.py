@@ -82,10 +82,10 @@ class ResumeCheck:
     def _difference(self, trainer: Trainer, note: Note, losses: Array) -> str | None:
         now, known = trainer.fingerprints(), ~np.isnan(self.recorded_losses)
         if lost := [name for name, value in self.missing.items() if now.get(name) != value]:
-            return f"the task had come to hold its {lost[0]}, which no checkpoint has"
+            return f"the task created its {lost[0]} while it ran, and no checkpoint holds that"
         if changed := changed_constants(trainer.state.proof.constants, trainer.constants):
-            return f"{changed[0]} is not what it was"
+            return f"{changed[0]} is not what it was before the resume"
         parts = [name for name in note if self.note and note[name] != self.note.get(name, note[name])]
         if not self.note and not np.array_equal(losses[known], self.recorded_losses[known]):
             parts = ["losses"]
-        return f"step {self.step + 1:,} gives other {parts[0]} than it did" if parts else None
+        return f"step {self.step + 1:,} gives other {parts[0]} than it did before the resume" if parts else None

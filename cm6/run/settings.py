@@ -60,8 +60,8 @@ def _settled(request: Request, named: Path | None) -> Config:
     if "model.kind" in request.given or kind not in builtin.TASKS:  # No folder may name code to run.
         if (asked_kind := identified_model(asked.model)["kind"]) != kind:
             raise UserError(
-                f"{named or asked.run.dir} is another run: the identity differs. model.kind is {kind} in the run and "
-                f"{asked_kind} now. Name the run's task, or choose another --run-dir."
+                f"{named or asked.run.dir} holds a different run. model.kind is {kind} in the run and {asked_kind} "
+                "now. Name the run's task, or choose another --run-dir."
             )
         del stored["model.kind"]
     own = (
@@ -70,7 +70,7 @@ def _settled(request: Request, named: Path | None) -> Config:
     config = request.config({key: value for key, value in stored.items() if key not in _OF_ONE_LAUNCH} | own)
     if kept := differences(config.flat(), request.config({"model.kind": config.model.kind} | own).flat()):
         note = describe(kept, "in the run", "by default")
-        print(f"cm6: note: the run keeps the settings that it has: {note}.", file=sys.stderr)
+        print(f"cm6: note: the run keeps the settings that it was started with: {note}.", file=sys.stderr)
     return (_sparing_what_is_kept(config, latest.run, folder) if latest and folder else config).with_absolute_paths()
 
 

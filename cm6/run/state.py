@@ -76,7 +76,7 @@ class TrainState:
         metrics = checkpoint["metrics"]
         if list(metrics["steps"]) != list(self.history):
             stored, given = ", ".join(metrics["steps"]), ", ".join(self.history)
-            raise UserError(f"it has the measures {stored}, and the task gives {given}")
+            raise UserError(f"it has the metrics {stored}, and the task gives {given}")
         self.history = {name: row.tolist() for name, row in metrics["steps"].items()}
         self.validations, self.probes = dict(metrics["validations"]), dict(metrics["probes"])
         if checkpoint["step"] != self.step or self.step > self.plan.steps:
@@ -90,7 +90,9 @@ class TrainState:
         """The run keeps those of its first launch, since the checks may find otherwise on other hardware."""
         self.model.randomness.reseeds = stored.get("reseeds", False)
         if (weighted := stored["weighted"]) not in (None, self.weighted):
-            raise UserError(f"the task gave {'' if weighted else 'no '}weights then, so its code must have changed")
+            raise UserError(
+                f"the task gave {'' if weighted else 'no '}loss weights before, so its code must have changed"
+            )
         if (rows_interact := stored["rows_interact"]) is not None:
             declared = self.model.task.rows_interact
             if declared not in (None, rows_interact):

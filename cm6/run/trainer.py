@@ -134,7 +134,9 @@ class Trainer:
         scores = self.state.validations[self.step] = self.validator.validate(self.context.curriculum)
         for name, value in scores.get("all", {}).items():
             if not np.isfinite(value):
-                raise RunFailure(f"The validation {name} is not finite after step {self.step}. Try a lower rate.")
+                raise RunFailure(
+                    f"The validation {name} is not finite after step {self.step}. Try a lower learning rate."
+                )
         return scores
 
     def probe(self) -> Scores:
@@ -225,14 +227,16 @@ def _require_finite(first_step: int, step_size: int, ids: Array, rows: RowValues
     wrong = {f"{name} is not finite": np.isinf(column) & rows.counted for name, column in rows.values.items()}
     wrong["loss is not finite"] |= np.isnan(rows.values["loss"]) & rows.counted  # A metric is NaN where it is missing.
     if rows.weights is not None:
-        wrong = {"weight of a row is negative or not finite": ~np.isfinite(rows.weights) | (rows.weights < 0)} | wrong
+        wrong = {
+            "weight of a sample is negative or not finite": ~np.isfinite(rows.weights) | (rows.weights < 0)
+        } | wrong
     wrong["gradient is not finite"] = ~np.isfinite(norms)[steps]
     if firsts := {what: steps[at & fed][0] for what, at in wrong.items() if (at & fed).any()}:
         what = min(firsts, key=firsts.__getitem__)
         states = ids[wrong[what] & fed & (steps == firsts[what])]
         listed = ", ".join(map(str, states[:32])) + (f" and {len(states) - 32:,} more" if len(states) > 32 else "")
         raise RunFailure(
-            f"The {what} at step {first_step + firsts[what]}, on states {listed}. No checkpoint holds that step. "
-            "Unless their rows hold NaN, start a new run with a lower learning rate; train.init_from can take the "
-            "last checkpoint's weights."
+            f"The {what} at step {first_step + firsts[what]}, on samples {listed}. No checkpoint holds that step. "
+            "Look for NaN in those samples. If there is none, start a new run with a lower learning rate; "
+            "train.init_from can take the last checkpoint's weights."
         )

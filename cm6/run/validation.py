@@ -69,12 +69,12 @@ class Validator:
         with self.loader.batches(jobs) as batches, self.runner.evaluating():
             own = [self._score_batch(next(batches), start, min(size, count - start)) for start in mine]
         if changed := next(filter(None, world.gather(list(differences(before, self.runner.checksums())))), None):
-            raise RunFailure(f"The task's forward changes its {changed[0]}. Do that in after_step.")
+            raise RunFailure(f"The task's forward changes its {changed[0]}. Make that change in after_step.")
         by_rank = world.gather([(measures, values.cpu().numpy()) for measures, values in own])
         in_order = [by_rank[index % world.size][index // world.size] for index in range(len(starts))]
         if len(kinds := {(measures, len(values) > len(measures)) for measures, values in in_order}) > 1:
             given = " and ".join(f"{measures}{' with weights' * weighted}" for measures, weighted in sorted(kinds))
-            raise RunFailure(f"The task gave {given} in validation. Give the same each time.")
+            raise RunFailure(f"The task gave {given} in validation. Return the same metrics each time.")
         if not in_order:
             return RowValues({"loss": np.empty(0)}, None)
         return RowValues.of(in_order[0][0], np.concatenate([values for _, values in in_order], 1, dtype=float))
@@ -89,7 +89,7 @@ class Validator:
         with self.runner.evaluating(), self._occasion(Purpose.REPORT, step), refusing_collectives():
             self.runner.task.report(step, scores)
         if changed := list(differences(before, self.runner.checksums())):
-            raise RunFailure(f"The task's report changes its {changed[0]}. Do that in after_step.")
+            raise RunFailure(f"The task's report changes its {changed[0]}. Make that change in after_step.")
 
     def _score_batch(self, batch: Any, start: int, size: int) -> tuple[tuple[str, ...], torch.Tensor]:
         with self._occasion(Purpose.VALIDATION, start):

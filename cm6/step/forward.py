@@ -102,7 +102,10 @@ class TrainingForward(nn.Module):
         losses = BatchLosses(answer, rows, self._weighted)
         if self._traits and losses.measures != self._traits.measures:
             before = self._traits.measures
-            raise RunFailure(f"The task gave {losses.measures} after {before}. Give the same at every step.")
+            raise RunFailure(f"The task gave {losses.measures} after {before}. Return the same metrics at every step.")
         if self._traits and losses.row_weights is not None and not self._weighted:
-            raise RunFailure("The task gave weights, after none for its first rows. Give them always, if only ones.")
+            raise RunFailure(
+                "The task returned loss weights, but returned none for its first samples. Return weights for every "
+                "batch, even if they are all 1."
+            )
         return losses

@@ -102,7 +102,7 @@ def _by_row(what: str, value: Any, rows: int) -> Tensor:
         raise UserError(f"The task's {what} is of the type {type(value).__name__}. Return a tensor, or cm6.Losses.")
     if value.shape[:1] != (rows,) or value.numel() == 0:
         raise UserError(
-            f"The task's {what} has the shape {tuple(value.shape)} for a batch of {rows} rows. "
-            'It needs the rows first, as from reduction="none", and a collate function may drop none.'
+            f"The task's {what} has the shape {tuple(value.shape)} for a batch of {rows} samples. Its first dimension "
+            'must be the batch, as with reduction="none", and a collate function must not drop samples.'
         )
     return (value if value.ndim == 1 else value.reshape(rows, -1).squeeze(1)).float()

@@ -35,7 +35,10 @@ class OptimizerSet:
         self._sharded = settings.shard
         fused = any(optimizer.defaults.get("fused") for optimizer in self.by_name.values() if self._sharded)
         if fused and self.parameters[0].is_cpu:
-            raise UserError("On a CPU, a fused optimizer rounds the end of a shard otherwise. Leave out fused=True.")
+            raise UserError(
+                "On a CPU, a fused optimizer rounds the end of a shard differently, so the result would depend on "
+                "the number of processes. Leave out fused=True."
+            )
         self._peaks = {name: [_peak(group) for group in one.param_groups] for name, one in self.by_name.items()}
         self.rates: dict[str, float] = {}  # of each optimizer's first group, in the last step
 
@@ -60,8 +63,8 @@ class OptimizerSet:
         """After the task's own code has run."""
         if any(group["lr"] != lr_scale * peak for group, peak in self._unscheduled_groups()):
             raise UserError(
-                "The task changes an optimizer's lr, which the next step's would replace. "
-                "Let optimizers() return (optimizer, scheduler)."
+                "The task changes an optimizer's lr, which cm6 would overwrite at the next step. Let optimizers() "
+                "return (optimizer, scheduler)."
             )
 
     def __str__(self) -> str:
@@ -104,17 +107,21 @@ class OptimizerSet:
                 raise UserError(f"{type(optimizer).__name__} can't load its own state_dict: {error!r}.") from error
             loaded = dict(leaves(twin.state_dict()))
             if any(quick_hash(loaded.get(key)) != quick_hash(leaf) for key, leaf in leaves(saved[name])):
-                raise UserError(f"{type(optimizer).__name__} gives another state_dict than it has loaded. Mend that.")
+                raise UserError(
+                    f"{type(optimizer).__name__} returns a state_dict that differs from the one it has just loaded. "
+                    "Fix its state_dict or load_state_dict."
+                )
 
 
 def _require_registered(optimizers: Mapping[str, Optimizer], task: Task) -> None:
-    """The trial has left a gradient on any tensor that the loss reaches and that the task doesn't list."""
+    """The checks before step 1 have left a gradient on any tensor that the loss reaches and the task doesn't list."""
     registered = set(task.parameters())
     held = (weight for one in optimizers.values() for group in one.param_groups for weight in group["params"])
     if strays := [weight for weight in held if weight not in registered and weight.grad is not None]:
         raise UserError(
-            f"The task optimizes a tensor of the shape {tuple(strays[0].shape)} that is none of its parameters(), so "
-            "it would be neither exchanged nor saved. Put it in an attribute, a ParameterList or a ModuleList."
+            f"The task optimizes a tensor of the shape {tuple(strays[0].shape)} that is not among its parameters(), "
+            "so it would be neither synchronized between processes nor saved. Put it in an attribute, a "
+            "ParameterList or a ModuleList."
         )
 
 
@@ -131,13 +138,17 @@ def _checked(own: Any) -> tuple[dict[str, Optimizer], dict[str, LRScheduler]]:
     first, second = own if paired else (own, ())
     optimizers, schedulers = _named(first, "optimizer", Optimizer), _named(second or (), "scheduler", LRScheduler)
     if not optimizers:
-        raise UserError("The task's optimizers() gave no optimizer. Return None for those of train.optimizer.")
+        raise UserError(
+            "The task's optimizers() gave no optimizer. Return None to use the optimizer that train.optimizer names."
+        )
     if any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in optimizers.values()):
-        raise UserError("LBFGS computes the loss several times in a step, which cm6 can't do. Choose another.")
+        raise UserError(
+            "LBFGS computes the loss several times in a step, which cm6 can't do. Choose another optimizer."
+        )
     if any(isinstance(scheduler, ReduceLROnPlateau) for scheduler in schedulers.values()):
         raise UserError(
-            "ReduceLROnPlateau would make the weights depend on when the run validates. Choose a scheduler that goes "
-            "by the step."
+            "ReduceLROnPlateau would make the weights depend on when the run validates. Choose a scheduler that "
+            "depends only on the step."
         )
     scheduled = [scheduler.optimizer for scheduler in schedulers.values()]
     if any(optimizer not in optimizers.values() for optimizer in scheduled):
@@ -152,7 +163,7 @@ def _named(given: Any, what: str, kind: type[Part]) -> dict[str, Part]:
     named = dict(given) if isinstance(given, Mapping) else {f"{what}{number}": one for number, one in enumerate(listed)}
     if wrong := [type(one).__name__ for one in named.values() if not isinstance(one, kind)]:
         raise UserError(
-            f"The task's optimizers() gave a {wrong[0]}, which is no torch {what}. Return optimizers, or "
+            f"The task's optimizers() gave a {wrong[0]}, which is not a torch {what}. Return optimizers, or "
             "(optimizers, schedulers), each as one, a list or a dict."
         )
     return named

@@ -157,7 +157,7 @@ def read_checkpoint(path: Path, verified: dict[str, str] | None = None) -> Check
         _require_readable(path, error)
         _refuse_frozen_weights(path, checkpoint)
         raise DamagedCheckpoint(
-            f"{path} can't be loaded: it is cut off, damaged or no checkpoint, or lacks a .safetensors beside it."
+            f"{path} can't be loaded: it is cut off, damaged or not a checkpoint, or lacks a .safetensors beside it."
         ) from error
     checksums = found["checksum"] if isinstance(found.get("checksum"), dict) else {}
     if found.get("format") != FORMAT and checksums.get("format") != content_hash(FORMAT):

@@ -32,8 +32,8 @@ def newest_sound(folder: RunFolder, set_aside: bool = False) -> Checkpoint | Non
         raise NoSoundCheckpoint(str(shared[0]))
     if damaged:
         raise NoSoundCheckpoint(
-            f"{folder.path} has no sound checkpoint. Restore one from a copy, or start again in another --run-dir.\n"
-            + "\n".join(map(str, damaged.values()))
+            f"{folder.path} has no undamaged checkpoint. Restore one from a copy, or start again in another "
+            "--run-dir.\n" + "\n".join(map(str, damaged.values()))
         )
     return None
 

@@ -102,8 +102,8 @@ class RunFolder:
         for path in (*records, *results, *stop, *self.tensorboard.glob("*"), *self.path.glob("checkpoints/step-*")):
             if os.path.lexists(path):
                 raise UserError(
-                    f"{self.path} is no run of cm6, and the run would overwrite or change {path}. "
-                    "Move that file, or choose another --run-dir."
+                    f"{self.path} is not a cm6 run folder, and the run would overwrite or change {path}. Move that "
+                    "file, or choose another --run-dir."
                 )
 
     @contextmanager

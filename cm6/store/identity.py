@@ -104,6 +104,6 @@ def describe(changes: dict[str, tuple[Any, Any]], first: str, second: str, most:
 def check_identity(saved: Identity, identity: Identity, folder: RunFolder) -> None:
     if changes := differences(with_defaults(saved), with_defaults(identity)):
         raise UserError(
-            f"{folder.path} is another run: the identity differs. {describe(changes, 'in the run', 'now')}. "
-            "Go back to the run's settings and data (one that you leave out is the run's), or choose another --run-dir."
+            f"{folder.path} holds a different run. {describe(changes, 'in the run', 'now')}. Go back to the run's "
+            "settings and data (a setting that you leave out keeps the run's value), or choose another --run-dir."
         )

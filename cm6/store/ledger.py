@@ -67,7 +67,10 @@ class Ledger:
         before = self._fed.counts[states]
         after = before + showings
         if (over := after > self._most).any():
-            raise RunFailure(f"Ledger: state {states[over.argmax()]} was fed more than {self._most} times.")
+            raise RunFailure(
+                f"The record of trained samples is wrong: sample {states[over.argmax()]} was trained on more than "
+                f"{self._most} times."
+            )
         for division in self._divisions:
             division.add(states, before == 0, showings, self._curriculum.target_counts(states))
         self.states_by_times_seen += np.bincount(after, minlength=self._most + 1)
@@ -103,11 +106,14 @@ class Ledger:
         if (wrong := self._fed.counts != self._scheduled.counts).any():
             state = wrong.argmax()
             raise RunFailure(
-                f"Ledger: counts disagree with the schedule at cursor {cursor:,}: state {state} was fed "
-                f"{self._fed.counts[state]} times instead of {self._scheduled.counts[state]}."
+                f"The record of trained samples disagrees with the schedule after {cursor:,} samples: sample {state} "
+                f"was trained on {self._fed.counts[state]} times instead of {self._scheduled.counts[state]}."
             )
         if self._fed.order.digest() != self._scheduled.order.digest():
-            raise RunFailure(f"Ledger: order_hash is not the schedule's at cursor {cursor:,}: a wrong order or tie.")
+            raise RunFailure(
+                f"The record of trained samples disagrees with the schedule after {cursor:,} samples: order_hash "
+                "differs, so the order or a tied target was wrong."
+            )
         return self._summary()
 
     def restore(self, saved: dict[str, Any], cells: Iterable[str], cursor: int) -> None:

@@ -68,7 +68,10 @@ def lineage(path: Path, identity: Identity) -> list[Ancestor]:
     ancestors = [understood(Ancestor, fields) for fields in record.get("ancestors", ())]
     named = [sha256, *(ancestor.identity and ancestor.identity["train"]["init_from"] for ancestor in ancestors)]
     if named != [*(ancestor.final_state_sha256 for ancestor in ancestors), None]:
-        raise UserError(f"The lineage in {home} is another run's, or has been edited. Restore it, or remove it.")
+        raise UserError(
+            f"The record of earlier training (the lineage) in {home} is another run's, or has been edited. Restore "
+            "it, or remove it."
+        )
     for ancestor in ancestors:
         if ancestor.path and not ancestor.found:
             moved = (home / os.path.relpath(ancestor.path, record["written_in"])).resolve()

@@ -107,7 +107,10 @@ def fit_losses(folder: RunFolder, cursor: int, weighted: bool) -> bool:
             known = min(cursor, file.tell() // _VALUE.itemsize)
             file.truncate(known * _VALUE.itemsize)
             if lost := cursor - known:
-                print(f"cm6: note: {path} lacks the {what} of {lost:,} earlier exposures.", file=sys.stderr)
+                print(
+                    f"cm6: note: {path} lacks the {what} of {lost:,} samples that were trained on earlier.",
+                    file=sys.stderr,
+                )
                 file.write(np.full(lost, np.nan, _VALUE).data)
                 whole = False
     return whole

@@ -26,7 +26,7 @@ class Proof:
     seams: tuple[tuple[int, bool], ...] = ()  # each checkpoint that a launch took over from, and whether it had a note
     gained: dict[str, str] = field(default_factory=dict)  # fingerprints of what the task has come to hold
     constants: dict[str, str] = field(default_factory=dict)  # and of those that it was built with
-    answer: str | None = None  # what the task gave in the trial
+    answer: str | None = None  # what the task gave in the checks before step 1
     item_names: tuple[str, ...] = ()  # of a dataset, as in its manifest
     items_compared: float = 1  # the share of them, at the launch that compared the fewest
 
@@ -48,6 +48,11 @@ class Proof:
         return gaps
 
 
+def not_measured_text(gaps: list[str]) -> str:
+    """For people. The stored values call a resume a seam."""
+    return " and ".join(gaps).replace("the seam", "the resume")
+
+
 def note_of(checkpoint: Path) -> Path:
     return checkpoint.resolve().with_suffix(".next.json")
 
@@ -65,6 +70,6 @@ def read_note(checkpoint: Path) -> Note | None:
     except UserError:
         stored = {}
     if stored.get("checksum") != content_hash(stored.get("next")):
-        print(f"cm6: WARNING: {path} is damaged, and is passed over.", file=sys.stderr)
+        print(f"cm6: WARNING: {path} is damaged, and is ignored.", file=sys.stderr)
         return None
     return stored["next"]

@@ -62,7 +62,7 @@ def withheld_by(folder: RunFolder, identity: Identity) -> Array | None:
     if not (sha256 := identity["train"].get("without")):
         return None
     if not folder.without.is_file() or ids_sha256(ids := read_ids(folder.without)) != sha256:
-        raise UserError(f"{folder.without} is missing, or is not the list of the states that the run withholds.")
+        raise UserError(f"{folder.without} is missing, or is not the list of the samples that the run excludes.")
     return ids
 
 
@@ -95,5 +95,5 @@ def find_curriculum(path: Path, identity: Identity, data: Path | None) -> Curric
         raise UserError(f"The curriculum of {path} {where}. Say where it is with --data DIR.")
     curriculum = open_curriculum(data)
     if curriculum.manifest.hashes() != identity["curriculum"]["sha256"]:
-        raise UserError(f"{data} is not the curriculum that {path} trained on. Name that one with --data DIR.")
+        raise UserError(f"{data} is not the curriculum that {path} trained on. Name the right one with --data DIR.")
     return curriculum

@@ -105,8 +105,8 @@ def complete_results(folder: RunFolder) -> None:
         terminal = newest_sound(folder)
         if not (terminal and terminal["terminal"]):
             raise UserError(
-                f"{folder.path} has ended, but has lost {folder.final_state.name} and its terminal checkpoint. "
-                f"Restore either, or delete {folder.results.name} to train on from an earlier checkpoint."
+                f"{folder.path} has ended, but has lost {folder.final_state.name} and its last checkpoint. Restore "
+                f"either, or delete {folder.results.name} to train on from an earlier checkpoint."
             )
         write_results(folder, terminal)
     results = folder.read_results()

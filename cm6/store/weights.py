@@ -80,7 +80,10 @@ class Weights:
         shared = built_in if kinds <= set(builtin.TASKS) else _OF_ANY_MODEL
         found = differences(self.identity | {"model": _anatomy(self.identity)}, child | {"model": _anatomy(child)})
         if changes := {name: pair for name, pair in found.items() if shared.match(name) and not _are_alike(*pair)}:
-            raise UserError(f"train.init_from: {describe(changes, 'in the parent', 'here')}. Use the parent's.")
+            raise UserError(
+                f"train.init_from: {describe(changes, 'in the parent', 'here')}. Use the same as the parent, the "
+                "model that train.init_from names."
+            )
         if edited := _edits_of_the_base(self.identity, child):
             changes_text = describe(edited, "in the parent", "here")
             raise UserError(
@@ -151,7 +154,7 @@ def _from_results(folder: RunFolder) -> Weights:
 def _from_export(path: Path) -> Weights:
     config = export_record(path)
     if config.get("format") == CONVERTED_FORMAT:
-        raise UserError(f"{path} is for transformers. Name its run, or train on from it with model.kind=hf.")
+        raise UserError(f"{path} is an export for transformers. Name its run, or train it further with model.kind=hf.")
     if config.get("format") != EXPORT_FORMAT:
         raise UserError(f"{path / EXPORT_CONFIG}: format is not {EXPORT_FORMAT!r}. Name a folder from `cm6 export`.")
     if sha256_file(path / EXPORT_WEIGHTS) != config["safetensors_sha256"]:

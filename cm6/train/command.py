@@ -16,37 +16,62 @@ from cm6.signals import Signals, die_with_launcher
 if TYPE_CHECKING:
     from cm6.config.loading import Request
 
+_SCRIPT = "train.py"
+
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See --help.")
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(program: str = _SCRIPT) -> argparse.ArgumentParser:
     # torchrun claims any abbreviation of its own flags, even after the script: no flag here may be --run, --log or --n.
     parser = _Parser(
-        prog="train.py",
-        description="Train, or carry on with the run in the run folder. Launch with torchrun for several processes.",
+        prog=program,
+        description=(
+            "Train a model, or resume the run in the run folder. For several processes, launch with torchrun: "
+            "torchrun --nproc_per_node=2 -m cm6 train ..."
+        ),
         allow_abbrev=False,
     )
-    parser.add_argument("--config", metavar="FILE", help="a YAML file, or the name of a shipped one, such as cpu")
-    parser.add_argument("--data", metavar="DIR", help="the curriculum (run.data)")
-    parser.add_argument("--run-dir", metavar="RUN", help="the run folder (run.dir)")
-    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="override a setting")
-    parser.add_argument("--resume", type=Path, metavar="FILE", help="go on from this checkpoint, not the newest")
-    parser.add_argument("--check", action="store_true", help="try a few steps and report memory and run time")
-    parser.add_argument("--json", action="store_true", help="with --check, print one JSON object")
+    parser.add_argument(
+        "--config",
+        metavar="FILE",
+        help="a YAML file of settings, or the name of a config that comes with cm6, such as cpu",
+    )
+    parser.add_argument(
+        "--data", metavar="DIR", help="the curriculum to train on, a folder from `cm6 prepare` (the setting run.data)"
+    )
+    parser.add_argument(
+        "--run-dir", metavar="RUN", help="the run folder, for checkpoints, logs and results (the setting run.dir)"
+    )
+    parser.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="override a setting, such as train.lr=1e-3; may be repeated",
+    )
+    parser.add_argument(
+        "--resume", type=Path, metavar="FILE", help="resume from this checkpoint, and not from the newest"
+    )
+    parser.add_argument(
+        "--check",
+        action="store_true",
+        help="try a few steps and report memory and run time, without writing to the run folder",
+    )
+    parser.add_argument("--json", action="store_true", help="with --check, print the result as one JSON object")
     # torch.distributed.launch passes this, and sets LOCAL_RANK too.
     parser.add_argument("--local-rank", "--local_rank", type=int, help=argparse.SUPPRESS)
     return parser
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def main(argv: Sequence[str] | None = None, program: str = _SCRIPT) -> int:
     signals = Signals()
     signals.listen()
     die_with_launcher()
     try:
-        _run(argv, signals)
+        _run(argv, signals, program)
         return 0
     except KeyboardInterrupt:
         status = 130
@@ -84,8 +109,8 @@ def _import_the_trainer() -> None:
         gc.enable()
 
 
-def _run(argv: Sequence[str] | None, signals: Signals) -> None:
-    arguments, request = _parser().parse_args(argv), request_of(argv)
+def _run(argv: Sequence[str] | None, signals: Signals, program: str) -> None:
+    arguments, request = _parser(program).parse_args(argv), request_of(argv)
     request.config()  # A mistake in it is told before torch has loaded.
     _import_the_trainer()
     if arguments.check:

@@ -1,4 +1,4 @@
-"""`train.py --check`: a trial of a few steps that writes nothing to the run folder."""
+"""`train.py --check`: tries a few steps, and writes nothing to the run folder."""
 
 import resource
 import sys
@@ -66,14 +66,17 @@ def _foresee(
     if not world.leader:
         return
     if isinstance(needs := estimate(config, hardware, world.size, data), str):
-        print(f"The memory can't be estimated without values: {needs:.200}\n", file=out)
+        print(
+            f"The memory can't be estimated, because the task doesn't run on tensors without values: {needs:.200}\n",
+            file=out,
+        )
         return
     found |= asdict(needs) | {"device": needs.on_device, "host": needs.on_host(hardware.device)}
     parts = {name.replace("_", " "): size for name, size in asdict(needs).items() if name != "checkpoint_copy"}
     lines = [
         ("a process will need, on its device", needs.on_device),
         *((f"  {name}", size) for name, size in parts.items() if size),
-        ("and on the host, to save", needs.checkpoint_copy),
+        ("and on the host, to save a checkpoint", needs.checkpoint_copy),
     ]
     print(table((name, f"{size / 1e6:,.1f} MB") for name, size in lines) + "\n", file=out, flush=True)
     if lack := shortage(needs, config.train, hardware.device, world):
@@ -155,10 +158,10 @@ def _render(report: dict[str, Any]) -> str:
     mfu = f"{report['mfu']:.1%}" if report["mfu"] else "not known for this device and precision"
     return table(
         [
-            ("config and data", f"sound; tried {report['steps_tried']} of the {report['steps']:,} steps to go"),
+            ("config and data", f"OK; tried {report['steps_tried']} of the {report['steps']:,} steps to go"),
             ("device", f"{report['device']}, {report['processes']} process(es)"),
             ("parameters", f"{report['parameters']:,}"),
-            ("throughput", f"{rate_text(report['rows_per_second'])} rows/s, {report['tflops']:.3g} TFLOP/s"),
+            ("throughput", f"{rate_text(report['rows_per_second'])} samples/s, {report['tflops']:.3g} TFLOP/s"),
             ("MFU", mfu),
             *([("the step is bound by", _render_bound(report))] if report["bound_by"] else []),
             ("expected run time", tqdm.format_interval(report["expected_seconds"])),

@@ -13,7 +13,7 @@ from cm6.errors import RunFailure, UserError, explain
 from cm6.files import sha256_file
 from cm6.store.folder import ADAPTER_WEIGHTS, CONVERTED_RECORD, EXPORT_CONFIG, EXPORT_WEIGHTS, RunFolder, export_record
 from cm6.store.lineage import lineage
-from cm6.store.proof import Proof
+from cm6.store.proof import Proof, not_measured_text
 from cm6.store.results import final_state_sha256
 from cm6.store.weights import CONVERTED_FORMAT, load_weights
 from cm6.tables import printable, table
@@ -39,7 +39,7 @@ def verify(
     if not (folder.status.exists() or folder.identity.exists()):
         folder.read_status()
     if export and not any((export / name).exists() for name in (EXPORT_CONFIG, EXPORT_WEIGHTS, CONVERTED_RECORD)):
-        raise UserError(f"{export} is no export. Name a folder from `cm6 export`.")
+        raise UserError(f"{export} is not an export. Name a folder from `cm6 export`.")
     path, datasets = (None, data) if isinstance(data, Datasets) else (data, None)
     evidence = Evidence(folder, path, datasets, export, full, folder.checkpoint_steps())
     links: list[dict[str, Any]] = []
@@ -128,7 +128,7 @@ def render_verification(report: dict[str, Any]) -> str:
     details = {link["link"]: link["detail"] for link in links}
     lines = [f"The run is not exact: {why_inexact(report['inexact'])}."] if report["inexact"] else []
     if report["not_measured"]:
-        lines.append(f"Not measured while it trained: {', '.join(report['not_measured'])}.")
+        lines.append(f"Not measured while it trained: {not_measured_text(report['not_measured'])}.")
     count = f"{report['recomputed_steps']:,}" + ("" if report["steps"] is None else f" of {report['steps']:,}")
     if broken:
         verdict = f"FAIL: the first broken link is {broken}: {details[broken]}. {count} steps were recomputed."

@@ -56,7 +56,7 @@ class Retraining:
     def _obstacle(self) -> str | None:
         model, obstacle = self._evidence.config.model, None
         if self._evidence.lacks_dataset:
-            obstacle = "its rows are a dataset, so call cm6.Run(path, data=dataset).verify(task=...) in Python"
+            obstacle = "it was trained on a Dataset, so call cm6.Run(path, data=dataset).verify(task=...) in Python"
         elif not (model.built_in or self._task or self._trust_code):
             obstacle = f"it would run {model.kind!r}: add --trust-code, or name the class with --task"
         elif self._ran_on.get("device", "").startswith("cuda") and not torch.cuda.is_available():
@@ -104,7 +104,7 @@ class Retraining:
             home = lineage(evidence.folder.path, evidence.identity)[0].found
             tensors = kept["model"] if kept else load_weights(home).tensors if home else {}
             if final_state_sha256(tensors) != parent:
-                raise CannotCheck("--full can't be done: neither step 0 nor the parent's weights are at hand.")
+                raise CannotCheck("--full can't be done: neither step 0 nor the parent's weights are available.")
             load_tensors(self._trainer.task, tensors)
         self._at_first_weights = True
 
@@ -114,14 +114,12 @@ class Retraining:
         return self._replay_all() if self._evidence.full else self._replay_some()
 
     def _replay_some(self) -> Finding:
-        """The last interval, and across each seam from the kept checkpoint before it to the one after."""
+        """The last interval, and across each resume from the kept checkpoint before it to the one after."""
         evidence, kept = self._evidence, self._evidence.steps
         if not (evidence.newest and kept[1:]):
             return "not checked", "it needs two kept checkpoints, or --full"
-        seams = [step for step, _ in Proof.of(evidence.newest).seams]
-        wanted = [
-            (a, b) for a, b in pairwise(kept) if b == kept[-1] or any(a <= resume_check <= b for resume_check in seams)
-        ]
+        resumes = [step for step, _ in Proof.of(evidence.newest).seams]
+        wanted = [(a, b) for a, b in pairwise(kept) if b == kept[-1] or any(a <= step <= b for step in resumes)]
         stretches: list[list[int]] = []
         for first, last in wanted:
             if not (stretches and stretches[-1][1] == first):
@@ -137,7 +135,7 @@ class Retraining:
                 return level, remark
             stretches[-1][1], evidence.recomputed_steps = last, evidence.recomputed_steps + last - first
         listed = ", ".join(f"{first + 1:,} to {last:,}" for first, last in stretches)
-        return "recomputed", f"steps {listed}" + f", across {len(seams):,} seam(s)" * bool(seams) + remark
+        return "recomputed", f"steps {listed}" + f", across {len(resumes):,} resume(s)" * bool(resumes) + remark
 
     def _replay_all(self) -> Finding:
         evidence, trainer = self._evidence, self._trainer
@@ -171,7 +169,10 @@ class Retraining:
         here, now = self._trainer.context.hardware.environment(), self._trainer.circumstances
         changes = differences(kept["environment"] | {"cm6": ""}, here | {"cm6": ""})
         if changes and not self._evidence.full:
-            return "not checked", f"this machine gives other bytes: {describe(changes, 'in the run', 'here')}"
+            return (
+                "not checked",
+                f"this machine's results are not bitwise identical: {describe(changes, 'in the run', 'here')}",
+            )
         raise Broken(f"{found}. {known_differences(kept['environment'], Proof.of(kept).circumstances, here, now)}")
 
     def trained(self, tensors: dict[str, torch.Tensor], step: int) -> Trained | None:

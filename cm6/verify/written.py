@@ -190,7 +190,7 @@ def checkpoints(evidence: Evidence) -> Finding:
         content = fed if evidence.lacks_dataset else evidence.read_again(content, reached, checkpoint)
         if fed != content:
             whose = "dataset's" if evidence.datasets else "curriculum's"
-            raise Broken(f"{name}: the bytes that were fed after step {reached:,} are not the {whose}")
+            raise Broken(f"{name}: the samples that were trained on after step {reached:,} are not the {whose}")
         reached = step
         if before and (parting := first_differing_step(before, checkpoint)):
             raise Broken(f"{name} doesn't follow from step {before['step']:,}: their losses differ at {parting:,}")
@@ -201,7 +201,11 @@ def checkpoints(evidence: Evidence) -> Finding:
         return "not checked", "none is kept"
     evidence.newest, evidence.terminal = before, before if before["terminal"] else None
     unhashed = f"; the run hashed no content, up to step {content.after_step:,}" if content.after_step else ""
-    what = "ledgers" if content.after_step == reached > 0 or evidence.lacks_dataset else "ledgers and content"
+    what = (
+        "ledgers"
+        if content.after_step == reached > 0 or evidence.lacks_dataset
+        else "sample records and content hashes"
+    )
     return "recomputed", f"the {what} of {len(evidence.steps):,}, up to step {reached:,}{unhashed}"
 
 
@@ -213,7 +217,7 @@ def losses(evidence: Evidence) -> Finding:
     paths = files_of(evidence.folder, newest["traits"]["weighted"])
     for path in paths:
         if (known := path.stat().st_size / 4) < cursor or (newest["terminal"] and known > cursor):
-            raise Broken(f"{path.name} has {known:,.0f} values for {cursor:,} exposures")
+            raise Broken(f"{path.name} has {known:,.0f} values for {cursor:,} trained samples")
     on_file, *weights = map(mapped_values, paths)
     rows, names = RowValues({"loss": on_file}, next(iter(weights), None)), " with ".join(path.name for path in paths)
     chain, unknown = Chains.begun(recorded.after_step, 1), 0
@@ -270,4 +274,4 @@ def _written(evidence: Evidence, path: Path) -> bool:
 def _require_same(path: Path, expected: dict[str, Any]) -> None:
     if path.read_bytes() != json_text(expected).encode():
         changes = describe(differences(read_json(path), expected), "there", "by the checkpoint", most=1)
-        raise Broken(f"{path.name} is not what the run wrote: {changes or 'only its spelling differs'}")
+        raise Broken(f"{path.name} is not what the run wrote: {changes or 'only its formatting differs'}")

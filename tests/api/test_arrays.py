@@ -122,17 +122,17 @@ BAD = {
     "x has 4 rows and y has 3": ({"x": X, "y": np.zeros(3)}, {}),
     "x in the training data holds Python objects": ({"x": np.array([{}, 1])}, {}),
     "holds <U1": ({"x": ["a", "b"]}, {}),
-    "is no array": ({"x": [[1], [1, 2]]}, {}),
+    "is not an array": ({"x": [[1], [1, 2]]}, {}),
     "has masked values": ({"x": np.ma.masked_equal([1, 2], 2)}, {}),
     r"has the shape \(\)": ({"x": X, "classes": 10}, {}),
-    "have no rows": ({"x": X[:0]}, {}),
+    "have no samples": ({"x": X[:0]}, {}),
     "has no arrays": ({}, {}),
     "as arrays by name": (X, {}),
     "can't name a file": ({"../x": X}, {}),
     "y is missing in the validation data": ({"x": X, "y": X}, {"validation": {"x": X}}),
     "x is float32 with rows .* and float64 with": ({"x": X}, {"validation": {"x": X.astype("f4")}}),
     "at most 1,000,000, not 1000001": ({"x": X}, {"passes": 10**6 + 1}),
-    "must give from 1 to": ({"x": X}, {"passes": 0.01}),
+    "must give a schedule of 1 to": ({"x": X}, {"passes": 0.01}),
     "not nan": ({"x": X}, {"passes": float("nan")}),
     "--seed must be": ({"x": X}, {"seed": -1}),
 }
@@ -177,10 +177,10 @@ def test_a_file_of_pickled_objects_is_not_loaded(cm6, tmp_path):
 
 
 DAMAGE = {
-    "shows a state twice": lambda files: files.schedule["record"].put(12, files.schedule["record"][13]),
+    "has a sample twice": lambda files: files.schedule["record"].put(12, files.schedule["record"][13]),
     "entry 3 has an ordinal": lambda files: files.schedule["ordinal"].put(3, 1),
-    "entry 4 names a state that doesn't exist": lambda files: files.schedule["record"].put(4, 10),
-    "20 entries are not 3 passes": lambda files: files.manifest.update(passes=3),
+    "place 4 in the schedule names a sample that doesn't exist": lambda files: files.schedule["record"].put(4, 10),
+    "20 places are not 3 epochs": lambda files: files.manifest.update(passes=3),
     "train.label.npy is int64": lambda files: files.manifest["rows"]["arrays"]["label"].update(dtype="int32"),
 }
 

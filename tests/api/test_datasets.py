@@ -103,7 +103,7 @@ def test_a_bad_item_stops_the_run_with_its_id_and_loses_no_step(
                 os.kill(os.getpid(), signal.SIGKILL) if fault == "die" else 1 / 0
             return super().__getitem__(index)
 
-    with pytest.raises(RunFailure, match=rf"state {state}\b") as caught:
+    with pytest.raises(RunFailure, match=rf"sample {state}\b") as caught:
         api.fit(
             Seeing,
             Later(pictures, slice(29)),
@@ -236,7 +236,7 @@ def test_a_moved_run_is_traced_inspected_exported_and_branched_with_no_dataset(p
     cm6("export", run)
     assert "cm6.Run(path, data=dataset).verify" in cm6("verify", run, "--trust-code", status=3)
     for command in ("eval", "replay"):
-        assert "no folder can name" in cm6(command, run, "--trust-code", status=2)
+        assert "doesn't store your Dataset" in cm6(command, run, "--trust-code", status=2)
 
     late = straight.exposures()["state"][26:28]
     np.savetxt(tmp_path / "late.txt", late, "%d")
@@ -281,7 +281,7 @@ REFUSED = {
     "validation is a float. Give": ([1], {"validation": 0.1}),
     "give passes=N": ([1], {"settings": {"train.epochs": 3}}),
     "columns of data need one length": ({"a": [1], "b": []}, {"collate": default_collate}),
-    "go with a dataset": ("data", {"passes": 2}),
+    "apply only to a Dataset": ("data", {"passes": 2}),
     "passes must be above 0": ([1], {"passes": 0}),
     "x is int64.* in validation": ({"x": [1.0]}, {"validation": {"x": [1]}}),
 }
@@ -295,7 +295,7 @@ def test_what_is_no_dataset_is_refused_with_the_reason_and_leaves_nothing(tmp_pa
 
 
 def test_items_that_cannot_be_collated_are_named_and_the_folder_serves_the_next_try(tmp_path):
-    with pytest.raises(RunFailure, match=r"Collating state \d+, \d+.* failed: .*equal size"):
+    with pytest.raises(RunFailure, match=r"Collating sample \d+, \d+.* failed: .*equal size"):
         api.fit(Summing, sentences(9), tmp_path)
     with pytest.raises(AttributeError):
         api.fit(Summing, [{"words": [1]}] * 5, tmp_path)

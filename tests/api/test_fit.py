@@ -145,7 +145,7 @@ def test_a_run_and_its_export_give_the_model_and_a_kept_step_its_own(fitted, cm6
     assert (export.config.model.options, export.config.train.lanes) == ({"dtype": "bfloat16"}, 4)
     assert not fitted.model().training
     assert not torch.equal(fitted.model(step=4).hidden.weight, fitted.model().hidden.weight)
-    with pytest.raises(UserError, match=r"no checkpoint of step 3. It keeps \[0, 4, 8, 10\]"):
+    with pytest.raises(UserError, match=r"no checkpoint of step 3. It has the checkpoints of steps \[0, 4, 8, 10\]"):
         fitted.model(step=3)
     with pytest.raises(UserError, match="is an export"):
         export.exposures()

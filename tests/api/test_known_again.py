@@ -85,7 +85,7 @@ def test_where_not_every_item_can_be_read_in_time_the_share_is_told(tmp_path, sl
     told = "changes to the dataset, beyond the 25% that was compared"
     for stop in (1, None, None):
         run = fit_line(Rows(some_rows(64)), tmp_path / "paused", {"run.stop_after_step": stop})
-        assert "a launch compares 25% of the dataset" in capsys.readouterr().err
+        assert "each launch compares only 25% of the dataset" in capsys.readouterr().err
         assert run.status["not_measured"] == [told]
     assert run.verify()["not_measured"] == [told]
 
@@ -109,7 +109,7 @@ def test_a_change_that_no_launch_compared_is_found_at_the_seam_and_by_verify(tmp
     rows[order[24]] *= -1
     run = fit(None)
     rows[order[2]] *= -1
-    assert "fed after step 0 are not the dataset's" in str(run.verify())
+    assert "trained on after step 0 are not the dataset's" in str(run.verify())
 
 
 def test_an_item_that_fails_to_load_is_announced_and_the_run_carries_on_once_it_is_mended(
@@ -118,7 +118,7 @@ def test_an_item_that_fails_to_load_is_announced_and_the_run_carries_on_once_it_
     items = list(some_rows(300))
     sound, items[299] = items[299], "no row"
     assert fit_line(items, tmp_path, SHORT | {"run.stop_after_step": 1}).status["not_measured"]
-    assert "WARNING: the run will stop if it needs this item. Collating state 256" in capsys.readouterr().err
+    assert "WARNING: the run will stop if it needs this item. Collating sample 256" in capsys.readouterr().err
     items[299] = sound
     assert fit_line(items, tmp_path, SHORT).results["exact"]
 
@@ -188,7 +188,7 @@ OVERLAPS = {
 def test_validation_items_that_training_has_are_counted_and_the_others_scored_apart(tmp_path, capsys, form):
     data, validation, collate = OVERLAPS[form]
     run = fit_line(data, tmp_path, SHORT, validation=validation, collate=collate)
-    assert "WARNING: 4 of the 12 validation rows are training rows too" in capsys.readouterr().err
+    assert "WARNING: 4 of the 12 validation samples are training samples too" in capsys.readouterr().err
     unseen = run.results["metrics"]["validation"]["unseen"]
     assert unseen["states"] == 8
     if "random" not in form and form != "nested":
@@ -199,4 +199,4 @@ def test_items_that_are_drawn_at_random_and_disjoint_subsets_do_not_overlap(tmp_
     zeros = np.zeros((20, 4), "float32")
     fit_line(Noisy(zeros), tmp_path / "drawn", SHORT, validation=Noisy(zeros))
     fit_line(Subset(NOISY, range(30)), tmp_path / "split", SHORT, validation=Subset(NOISY, range(30, 40)))
-    assert "training rows too" not in capsys.readouterr().err
+    assert "training samples too" not in capsys.readouterr().err

@@ -178,7 +178,7 @@ def without_none(items):
 
 
 def test_an_item_that_collate_drops_is_named_and_can_be_withheld(tmp_path):
-    with pytest.raises(RunFailure, match=r"gives None for state 21, .*train\.without"):
+    with pytest.raises(RunFailure, match=r"gives None for sample 21, .*train\.without"):
         fit_line(Damaged(ROWS), tmp_path / "first", collate=without_none)
     (listed := tmp_path / "damaged.txt").write_text("21\n")
     damaged, sound = (
@@ -198,5 +198,5 @@ def test_a_collate_function_may_put_something_in_place_of_none(tmp_path):
 def test_a_dataframe_may_hold_a_vector_in_each_cell(expected, tmp_path):
     pandas = pytest.importorskip("pandas")
     assert weights_of(fit_line(pandas.DataFrame({"x": list(ROWS)}), tmp_path / "run")) == expected
-    with pytest.raises(UserError, match="x in data is no array"):
+    with pytest.raises(UserError, match="x in data is not an array"):
         fit_line(pandas.DataFrame({"x": [ROWS[0], ROWS[1, :2]]}), tmp_path / "ragged")

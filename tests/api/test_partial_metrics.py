@@ -71,7 +71,7 @@ def test_rows_with_nan_are_left_out_of_its_means(cm6, tmp_path, weighted):
 def test_an_infinite_metric_still_stops_the_run(tmp_path):
     training = rows(8, 0)
     training["some"][3] = np.inf
-    with pytest.raises(api.RunFailure, match=r"by_row is not finite at step \d, on states 3\."):
+    with pytest.raises(api.RunFailure, match=r"by_row is not finite at step \d, on samples 3\."):
         api.fit(Gaps, training, tmp_path / "run", SETTINGS)
 
 

@@ -75,12 +75,12 @@ def test_patience_ends_the_run_with_its_results_and_its_best_weights_whatever_th
 
 
 def test_settings_that_could_not_act_are_told_before_the_first_step(tmp_path, capsys):
-    with pytest.raises(api.UserError, match=r"train\.patience goes by the validation loss"):
+    with pytest.raises(api.UserError, match=r"train\.patience needs the validation loss"):
         api.fit(twins.Twin, ROWS, tmp_path, {"train.patience": 1})
     with pytest.raises(api.UserError, match=r"needs run\.validate_every"):
         api.fit(twins.Twin, ROWS, tmp_path, {"train.patience": 1, "run.validate_every": None})
     settings = {"train.micro_batch": 4, "train.max_steps": 1000, "train.patience": 1}
     api.fit(twins.Twin, ROWS, tmp_path, settings, validation=HELD_OUT)
     before = capsys.readouterr().out.partition("\nstep ")[0]
-    assert "ends after step 7. That many steps take 143 passes" in before
+    assert "ends after step 7. That many steps take 143 epochs" in before
     assert "train.patience can't end this run early" in before

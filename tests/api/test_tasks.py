@@ -72,7 +72,7 @@ def test_torchs_own_transformer_validates_with_a_mask_in_bf16(run_of):
 def test_fit_returns_an_ended_run_and_refuses_autocast_and_missing_files(arrays, tmp_path):
     first, again = (cm6.fit(tasks.Plain, arrays, tmp_path / "run") for _ in range(2))
     assert first.results == again.results
-    with torch.autocast("cpu"), pytest.raises(UserError, match="Under autocast"):
+    with torch.autocast("cpu"), pytest.raises(UserError, match="called under torch.autocast"):
         cm6.fit(tasks.Plain, arrays, tmp_path / "other")
     with pytest.raises(UserError, match="No such file"):
         cm6.prepare_arrays(tmp_path / "no.npz", tmp_path / "data")
@@ -167,8 +167,8 @@ FAULTS = {
     "detached and asked for": "gave no parameter a gradient",
     "counter": r"changes its calls \(Broken\)",
     "helper": r"changes its helper \(Broken\)",
-    "validation": r"loss has the shape \(\) for a batch of 2 rows",
-    "sparse buffer": "mean is no dense tensor",
+    "validation": r"loss has the shape \(\) for a batch of 2 samples",
+    "sparse buffer": "mean is not a dense tensor",
     "LBFGS": "LBFGS computes the loss several times",
     "weights": r"changes its net\.1\.weight \(Linear\)",
     "numpy generator": r"changes its rng \(Broken\)",
@@ -177,7 +177,7 @@ FAULTS = {
     "sparse": "table has sparse or max_norm",
     "max_norm": "table has sparse or max_norm",
     "frozen": "no parameter to train",
-    "mean": r'loss has the shape \(\) for a batch of 4 rows.*reduction="none"',
+    "mean": r'loss has the shape \(\) for a batch of 4 samples.*reduction="none"',
     "tuple": "loss is of the type tuple",
     "short metric": r"metric some has the shape \(3,\)",
     "metric name": "can't be named 'loss'",
@@ -189,7 +189,7 @@ MISTAKES = {
     ("Plain", "model.options.hiden=3"): "unexpected keyword argument 'hiden'. Its options are: hidden",
     ("Plian",): "has no class Plian",
     ("Plain", "train.init_from=nowhere"): "holds no weights",
-    ("NotATask",): "is no subclass of cm6.Task",
+    ("NotATask",): "is not a subclass of cm6.Task",
     ("Plain", "model.kind=nowhere.py:Plain"): "there is no file .*nowhere.py",
     ("Plain", "model.kind=no.where:Plain"): "there is no module no",
     ("Plain", "model.kind=Plain"): "expected board, causal, hf, package.module:Class or file.py:Class",
@@ -235,8 +235,8 @@ def test_an_error_in_the_users_code_keeps_its_traceback(run_of, fault, error):
     [
         ("late counter", r"changes its calls \(Broken\)"),
         ("nan", "loss is not finite at step 3"),
-        ("late weights", "gave weights, after none"),
-        ("negative weight", "weight of a row is negative or not finite at step 3"),
+        ("late weights", "returned loss weights, but returned none"),
+        ("negative weight", "weight of a sample is negative or not finite at step 3"),
     ],
 )
 def test_what_shows_only_later_stops_the_run_before_a_checkpoint_holds_it(run_of, arrays, tmp_path, fault, message):

@@ -48,7 +48,7 @@ def batch_of(states, rows=ROWS):
 
 
 def fresh(run):
-    """The run's task as the seed makes it, which no trial has touched."""
+    """The run's task as the seed makes it, which the checks before step 1 have not touched."""
     settings = run.load().model
     torch.manual_seed(0)
     return getattr(twins, settings.kind.rpartition(":")[2])(None, **settings.options)
@@ -232,7 +232,9 @@ def test_a_run_keeps_what_its_first_trial_found(twin, monkeypatch):
 
 def test_a_lane_of_one_row_that_batch_norm_would_fail_on_is_refused_before_step_1(twin):
     run = twin("Normed", "train.lanes=1", "train.micro_batch=97")
-    with pytest.raises(UserError, match=r"Step 2 leaves a lane with one row.*more than 1 value.*train\.tail=drop"):
+    with pytest.raises(
+        UserError, match=r"Step 2 has a micro-batch of only one sample.*more than 1 value.*train\.tail=drop"
+    ):
         run.train()
     assert not run.path.exists()
     assert run.train("train.tail=drop").state == ("finished", 1)
@@ -278,7 +280,7 @@ def test_a_branch_of_another_length_shares_no_step_with_a_run_that_has_a_schedul
 
 REFUSED = {
     ("Scheduled", "model.options.kind=plateau"): "ReduceLROnPlateau would make",
-    ("Scheduled", "model.options.kind=a function"): "gave a function, which is no torch scheduler",
+    ("Scheduled", "model.options.kind=a function"): "gave a function, which is not a torch scheduler",
     ("Scheduled", "model.options.kind=another's"): "a scheduler without its optimizer",
     ("Scheduled", "model.options.returned=false"): r"Return \(optimizer, scheduler\)",
     ("Talking", "model.options.where=forward"): "torch.distributed's all_gather, so",

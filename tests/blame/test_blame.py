@@ -98,7 +98,7 @@ def test_a_rerun_of_the_check_is_the_branch_from_that_step(cm6, run, tmp_path):
     showings = cm6("trace", new, "--state", check["sets"][1][0], "--json")["showings"]
     assert {(one["step"] >= 12, "withheld" in one) for one in showings} == {(True, True), (False, False)}
     assert cm6("verify", new, "--trust-code", "--full", "--json")["status"] == "PASS"
-    assert "Give that as --from-step" in cm6("blame", new, "--trust-code", status=2)
+    assert "Give that step as --from-step" in cm6("blame", new, "--trust-code", status=2)
     assert not api.Run(new).blame(from_step=12, check=0, trust_code=True)["forecast"][check["sets"][1]].any()
 
 

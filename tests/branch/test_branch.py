@@ -76,10 +76,10 @@ def test_a_list_goes_to_another_mix_only_where_its_ids_mean_the_same(cm6, parent
     without, _ = branch_of(parent, "--without", listing([3, 170]))
     swapped = mixed(tmp_path / "swapped", by_passes({b: 2, a: 1}))
     for flags in ([without.path], [parent.path, "--without", listing([3])]):
-        assert "mean other states" in cm6("branch", *flags, "--data", swapped, "--out", tmp_path / "no", status=2)
+        assert "mean other samples" in cm6("branch", *flags, "--data", swapped, "--out", tmp_path / "no", status=2)
     more = mixed(tmp_path / "more", by_passes({a: 1, b: 2}), by_passes({c: 1}))
     text = cm6("branch", without.path, "--data", more, "--out", tmp_path / "on")
-    assert f"WARNING: the list has no state of {c}. " in text
+    assert f"WARNING: the list has no sample of {c}. " in text
     on = Run(tmp_path / "on", more)
     assert branch_of(on, "--set", "train.lr=0.01", name="later", train=False)[1]["parts_not_covered"] == [str(c)]
     assert branch_of(on, "--without", listing([4]), name="traced", train=False)[1]["parts_not_covered"] == []
@@ -97,9 +97,9 @@ def test_a_list_is_refused_by_a_curriculum_that_it_was_not_made_for(cm6, parent,
     for number, ((data, fits), file) in enumerate(product(curricula.items(), (listed, without.without))):
         flags = "--data", data, "--run-dir", tmp_path / f"run{number}", "--set", f"train.without={file}"
         assert main(["--config", str(parent.config), *map(str, flags)]) == (0 if fits else 2)
-        assert ("its ids mean other states" in capsys.readouterr().err) != fits
+        assert ("its ids mean other samples" in capsys.readouterr().err) != fits
     other = Run(tmp_path / "run", next(iter(curricula)), parent.settings).train()
-    assert "mean other states" in cm6("branch", other.path, "--without", listed, "--out", tmp_path / "no", status=2)
+    assert "mean other samples" in cm6("branch", other.path, "--without", listed, "--out", tmp_path / "no", status=2)
 
 
 @pytest.mark.parametrize(
@@ -218,9 +218,9 @@ def test_bad_input_is_refused_and_leaves_no_folder(cm6, parent, listing, tmp_pat
     for step in (0, 3, 6):
         bare.checkpoint(step).unlink()
     for run, flags, cause in (
-        (parent, ["--without", listing([5, 198], "far")], "has the id 198, and the curriculum's last is 197"),
+        (parent, ["--without", listing([5, 198], "far")], "has the id 198, and the curriculum's last sample id is 197"),
         (parent, ["--without", listing(range(198), "all")], "nothing to train on"),
-        (parent, ["--without", listing(range(150), "most"), "--placebo=1"], "others to withhold"),
+        (parent, ["--without", listing(range(150), "most"), "--placebo=1"], "too few comparable samples"),
         (parent, ["--without", tmp_path / "none"], "none"),
         (parent, ["--placebo=1"], "--without FILE"),
         (parent, ["--set=train.decoy=1"], "train.decay"),

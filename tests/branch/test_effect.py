@@ -44,22 +44,24 @@ def test_a_planted_effect_stands_out_from_its_placebos_and_a_placebos_does_not(
 
     others = cm6("effect", run.path, *placebos, branch.path, "--trust-code", "--json")
     assert others["beyond_placebos"] == {"own": False, "validation": False}
-    assert "its own states" not in cm6("effect", run.path, branch.path, "--trust-code")
+    assert "the samples that each run excludes" not in cm6("effect", run.path, branch.path, "--trust-code")
     for few in (placebos[:2], placebos[:1] * 3):
         assert "Can't tell" in cm6("effect", run.path, branch.path, *few, "--trust-code")
     smaller, _ = branch_of(run, "--without", listing(range(20, 25)), name="smaller")
-    assert "other showings or parts" in cm6("effect", run.path, branch.path, smaller.path, "--trust-code", status=2)
+    assert "is not a placebo for this branch" in cm6(
+        "effect", run.path, branch.path, smaller.path, "--trust-code", status=2
+    )
 
 
 def test_effect_runs_no_code_unasked_and_needs_ended_runs_of_one_model(cm6, parent, reference, branch_of, listing):
     branch, _ = branch_of(parent, "--set=train.lr=0.1", train=False)
     assert "has not ended" in cm6("effect", parent.path, branch.path, "--trust-code", status=2)
     assert "--trust-code" in cm6("effect", parent.path, parent.path, status=2)
-    assert "withholds nothing" in cm6("effect", parent.path, parent.path, "--trust-code", status=2)
+    assert "excludes no sample" in cm6("effect", parent.path, parent.path, "--trust-code", status=2)
     for name, cause in (("train.lr=0.1", "train.lr is"), ("run.deadline=0s", "steps is 15 in the run")):
         other, _ = branch_of(parent, "--without", listing([3]), f"--set={name}", name=name)
         assert cause in cm6("effect", parent.path, other.path, "--trust-code", status=2)
-    assert "is no branch of" in cm6("effect", reference.path, parent.path, status=2)
+    assert "must be a branch of" in cm6("effect", reference.path, parent.path, status=2)
 
 
 @pytest.mark.parametrize("placebos", [3, 5, 20])

@@ -41,17 +41,17 @@ def test_a_tie_goes_into_the_targets_and_the_teacher_forcing_slots_together(data
 
 
 @pytest.mark.parametrize(
-    ("field", "value", "what"), [("record", 300, "state id"), ("record", 2**63, "state id"), ("tie", 1, "tie")]
+    ("field", "value", "what"), [("record", 300, "sample id"), ("record", 2**63, "sample id"), ("tie", 1, "tie")]
 )
 def test_an_entry_out_of_range_is_refused(data, field, value, what):
     curriculum = open_curriculum(data)
     schedule = curriculum.schedule.copy()
     schedule[field][3] = value
-    with pytest.raises(RunFailure, match=f"entry 3 has a {what} out of range"):
+    with pytest.raises(RunFailure, match=f"Place 3 in the schedule has a {what} out of range"):
         gather(replace(curriculum, schedule=schedule), np.arange(8))
 
 
 def test_a_target_out_of_range_is_refused(data):
     curriculum = open_curriculum(data)
-    with pytest.raises(RunFailure, match="entry 0 has a target out of range"):
+    with pytest.raises(RunFailure, match="Place 0 in the schedule has a target out of range"):
         gather(replace(curriculum, ties=curriculum.ties + 64), np.arange(8))

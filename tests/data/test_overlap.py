@@ -18,7 +18,7 @@ def test_a_users_rows_are_counted_and_the_unseen_ones_are_scored_apart(tmp_path,
     training, unseen = some_arrays(20), some_arrays(5, seed=1)
     validation = joined({name: rows[3:6] for name, rows in training.items()}, unseen)
     assert api.prepare_arrays(training, tmp_path / "data", validation=validation)["validation_in_training"] == 3
-    assert "WARNING: 3 of the 8 validation rows are training rows too" in capsys.readouterr().err
+    assert "WARNING: 3 of the 8 validation samples are training samples too" in capsys.readouterr().err
     run = api.fit(Plain, tmp_path / "data", tmp_path / "run")
     scores = run.results["metrics"]["validation"]
     expected = run.model()({name: torch.tensor(rows) for name, rows in unseen.items()}).mean().item()

@@ -32,7 +32,7 @@ def test_each_form_gives_the_same_ids(tmp_path, text):
 )
 def test_what_may_mean_another_id_is_refused_with_its_line(tmp_path, line):
     (tmp_path / "ids").write_text(f"3\n{line}\n")
-    with pytest.raises(UserError, match=r"line 2: .* is no state id"):
+    with pytest.raises(UserError, match=r"line 2: .* is not a sample id"):
         read_ids(tmp_path / "ids")
 
 

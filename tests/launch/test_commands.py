@@ -5,7 +5,7 @@ import shlex
 
 from benchmarks.commands import CHAINS, Step, run_chains
 from benchmarks.job import CHECKOUT
-from cm6 import cli
+from cm6.cli import answering
 from cm6.train.command import request_of
 
 LINES = [shlex.split(step.line) for steps in CHAINS.values() for step in steps]
@@ -19,15 +19,16 @@ def commands_of(parser):
 
 
 def test_it_has_every_command_and_example():
-    wanted = [["cm6", *words] for words in commands_of(cli._parser())]
+    wanted = [["cm6", *words] for words in commands_of(answering._parser())]
     wanted += [[f"examples/{path.name}"] for path in (CHECKOUT / "examples").glob("*.py")]
     assert ["cm6", "prepare", "chat"] in wanted
     assert [words for words in wanted if not any(line[: len(words)] == words for line in LINES)] == []
 
 
 def test_its_flags_and_settings_are_those_of_today():
-    parser = cli._parser()
-    assert all(parser.parse_args(arguments) for program, *arguments in LINES if program == "cm6")
+    parser = answering._parser()
+    tools = [arguments for program, *arguments in LINES if program == "cm6" and arguments[0] != "train"]
+    assert all(parser.parse_args(arguments) for arguments in tools)
     trainings = [arguments for program, *arguments in LINES if program == "train.py" and "--data" in arguments]
     assert {request_of(arguments).config().train.max_steps for arguments in trainings} == {4}
 

@@ -118,10 +118,10 @@ def retie(entries):
 BREAKS = {
     "own schedule": lambda entries: swap(entries, *np.flatnonzero(entries["record"] < 300)[:2]),
     "share in every stretch": bunch,
-    "earlier ones": repeat,
+    "its sample came earlier": repeat,
     "next tie": retie,
-    "another pass": lambda entries: entries["ordinal"].__setitem__(-1, 200),
-    "names no state": lambda entries: entries["record"].__setitem__(5, 600),
+    "another epoch": lambda entries: entries["ordinal"].__setitem__(-1, 200),
+    "names no sample": lambda entries: entries["record"].__setitem__(5, 600),
 }
 
 

@@ -63,14 +63,14 @@ def test_a_recipe_as_people_save_it_gives_the_clean_ones_mix(cm6, tmp_path, form
     ("old", "new", "cause"),
     [
         ("0.3", "0.2", "line 6: the shares add up to 0.9"),
-        ("passes: 2", "passes: 999999", "show a state 1,000,001 times, and the limit is 1,000,000"),
+        ("passes: 2", "passes: 999999", "train on a sample 1,000,001 times, and the limit is 1,000,000"),
         ("passes: 2", "passes: 1e9", "the limit is 1,000,000"),
         ("passes: 2", "passes: -1", "line 4: passes: expected a number"),
         ("passes: 2", "passes: .nan", "line 4: passes: expected a number"),
-        ("passes: 2", "share: 1", "one without takes passes"),
+        ("passes: 2", "share: 1", "a stage without takes `passes`"),
         ("passes: 0.5", "passes: 0,5", "line 5: 5: unknown key"),
         ("entries: 100", "entries: 1e30", "line 6: entries: too large"),
-        ("entries: 100", "entries: 0", "Stage 2 has no entries"),
+        ("entries: 100", "entries: 0", "Stage 2 has no samples"),
         ("entries: 100", "entires: 100", "entires: unknown key"),
         ("b: {passes", "a: {passes", "a is repeated"),
         ("b: {passes", "./a: {passes", "in this stage twice"),
@@ -117,7 +117,7 @@ def test_validation_rows_that_another_part_trains_on_are_counted(cm6, tmp_path):
     api.prepare_arrays({name: np.concatenate([rows[:2], some_arrays(9)[name]]) for name, rows in leaked.items()}, "c")
     path = recipe(tmp_path / "r.yaml", by_passes({"a": 1, "b": 1, "c": 1}))
     assert cm6("mix", path, "--dry-run", "--json")["validation_in_other_parts"] == {"a": 2, "b": 0, "c": 0}
-    assert "2 validation rows of a are states of another part" in cm6("mix", path, "--out", "mix")
+    assert "2 validation samples of a are training samples of another part" in cm6("mix", path, "--out", "mix")
 
 
 def test_a_chess_row_leaks_whichever_source_the_other_part_gave_it(cm6, games, data, tmp_path):

@@ -84,7 +84,7 @@ def test_each_lane_draws_its_trajectories_from_its_own_generator(run, monkeypatc
 
     monkeypatch.setattr(Trunk, "forward", spy)
     run.train("model.loops=6", "train.max_steps=5")
-    del drawn[:-10]  # those of the task's trial
+    del drawn[:-10]  # those of the checks before step 1
     for lane in range(2):
         random.setstate(seeded_state(0, lane, CPU)["python"])
         assert drawn[lane::2] == [short_trajectory(6) for _ in range(5)]

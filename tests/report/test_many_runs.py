@@ -59,7 +59,7 @@ def test_several_runs_give_one_table_and_page_with_only_the_settings_that_differ
     page = (tmp_path / "page.html").read_text()
     assert page.count("<polyline") == 4
     assert "<i>" not in page
-    assert "only runs go side by side" in cm6("inspect", reference.path, data, status=2)
+    assert "only runs can be shown side by side" in cm6("inspect", reference.path, data, status=2)
 
 
 def test_two_models_give_their_paired_difference(cm6, trained, games):

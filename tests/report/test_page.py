@@ -37,7 +37,7 @@ def test_a_runs_page_has_its_plots_and_boards_and_needs_nothing_else(page_of, re
     page = page_of(reference.path)
     assert (page.tags["figure"], page.tags["polyline"], page.tags["script"]) == (12, 6, 0)
     assert all(link.startswith(("#", "data:")) for link in page.links)
-    assert "step 23, cursor 360 of 360" in page.text
+    assert "step 23, at place 360 of 360" in page.text
 
 
 def test_the_hardest_states_and_the_loss_by_showing_come_from_the_loss_file(cm6, reference, data):
@@ -56,15 +56,15 @@ def test_the_hardest_states_and_the_loss_by_showing_come_from_the_loss_file(cm6,
 
 def test_a_curriculum_and_a_run_at_any_stage_have_a_page(page_of, cm6, new_run, data):
     assert "theory, showing 2" in page_of(data).text
-    assert "cursor 0 of 360" in page_of(new_run("run.deadline=2001-01-01T00:00").train().path).text
+    assert "at place 0 of 360" in page_of(new_run("run.deadline=2001-01-01T00:00").train().path).text
     run = new_run().train("run.stop_after_step=1")
-    assert "cursor 16 of 360" in page_of(run.path).text
+    assert "at place 16 of 360" in page_of(run.path).text
     assert "validation at step 4 30" in page_of(run.train("run.validate_every=4", "run.stop_after_step=6").path).text
     for step in run.train().checkpoint_steps():
         run.checkpoint(step).write_bytes(b"")
     assert "validation at step 23 30" in page_of(run.path).text
     short = new_run("train.max_steps=12").train()
-    assert "cursor 192 of 360" in page_of(short.path).text
+    assert "at place 192 of 360" in page_of(short.path).text
     assert "showing 1 164 193 11 12 showing 2 284 313 never never" in " ".join(cm6("inspect", short.path).split())
 
 

@@ -72,7 +72,7 @@ def test_an_ended_run_keeps_its_results_whatever_becomes_of_its_checkpoints(new_
     run.status.write_bytes(b"")
     assert (run.train().result, run.state) == (result, ("deadline", 12))
     run.final_state.unlink()
-    with pytest.raises(UserError, match=r"has lost final_state\.npz and its terminal checkpoint"):
+    with pytest.raises(UserError, match=r"has lost final_state\.npz and its last checkpoint"):
         run.train()
 
 
@@ -100,7 +100,7 @@ def test_with_no_sound_checkpoint_every_launch_refuses(paused):
         DAMAGE["truncated"](paused.checkpoint(step))
     before = contents(paused.path)
     for _ in range(2):
-        with pytest.raises(UserError, match="no sound checkpoint"):
+        with pytest.raises(UserError, match="no undamaged checkpoint"):
             paused.train()
     assert contents(paused.path) == before
 
@@ -128,7 +128,7 @@ def test_another_runs_checkpoint_is_refused(paused, new_run):
 )
 def test_a_changed_setting_is_refused_by_name(paused, setting):
     before = contents(paused.path)
-    with pytest.raises(UserError, match=f"identity differs. {setting.partition('=')[0]} is"):
+    with pytest.raises(UserError, match=f"holds a different run. {setting.partition('=')[0]} is"):
         paused.train(setting)
     assert contents(paused.path) == before
 
@@ -206,7 +206,7 @@ def test_resume_stays_applied_in_a_moved_run_and_applies_again_if_nothing_else_i
 def test_another_programs_results_are_refused(run):
     run.path.mkdir()
     run.results.write_text('{"accuracy": 1}')
-    with pytest.raises(UserError, match=r"is no run of cm6.*training_results\.json"):
+    with pytest.raises(UserError, match=r"is not a cm6 run folder.*training_results\.json"):
         run.train()
 
 

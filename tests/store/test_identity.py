@@ -51,7 +51,7 @@ def test_a_resume_takes_what_is_not_given_from_the_run_whatever_the_defaults(
     check(read_request(config, [f"run.data={run.data}", f"run.dir={run.path}"]), None, as_json=False)
     assert again(run, "run.keep_last=1", config=config).result == reference.result
     assert run.checkpoint_steps() == [0, 7, 14, 21, STEPS]
-    assert "the run keeps the settings that it has: " in capsys.readouterr().err
+    assert "the run keeps the settings that it was started with: " in capsys.readouterr().err
 
 
 def test_a_checkpoint_brings_its_settings_to_a_new_folder(run, reference):

@@ -20,9 +20,9 @@ def feed_instead(monkeypatch, substitutes):
 @pytest.mark.parametrize(
     ("substitutes", "message"),
     [
-        ({100: 359}, "counts disagree with the schedule at cursor 160"),
-        ({100: 101, 101: 100}, "order_hash is not the schedule's at cursor 160"),
-        ({100: 140, 140: 100}, "order_hash is not the schedule's at cursor 160"),
+        ({100: 359}, "disagrees with the schedule after 160 samples: sample"),
+        ({100: 101, 101: 100}, "after 160 samples: order_hash differs"),
+        ({100: 140, 140: 100}, "after 160 samples: order_hash differs"),
     ],
     ids=["a wrong id", "two swapped in a lane", "two swapped between steps"],
 )
@@ -42,7 +42,7 @@ def test_a_wrong_tie_is_caught(run, monkeypatch):
         return gather(replace(curriculum, schedule=schedule), indexes)
 
     monkeypatch.setattr(prefetch, "gather", first_ties_only)
-    with pytest.raises(RunFailure, match="wrong order or tie"):
+    with pytest.raises(RunFailure, match="the order or a tied target was wrong"):
         run.train()
 
 
@@ -50,7 +50,7 @@ def test_no_state_passes_three_showings(data):
     ledger = Ledger(open_curriculum(data))
     ledger.record(np.array([7, 7, 7]), np.zeros(3))
     assert (ledger.totals()["unique_states_seen"], ledger.totals()["decision_exposures"]) == (1, 3)
-    with pytest.raises(RunFailure, match="state 7 was fed more than 3 times"):
+    with pytest.raises(RunFailure, match="sample 7 was trained on more than 3 times"):
         ledger.record(np.array([7]), np.zeros(1))
 
 

@@ -127,7 +127,7 @@ def test_a_resume_cuts_the_losses_back_to_its_cursor_and_marks_lost_ones_unknown
     assert len(losses_of(run.train("run.stop_after_step=11"))) == 11 * 16
     run.losses.write_bytes(run.losses.read_bytes()[:41])
     assert run.train().result == reference.result
-    assert "lacks the losses of 166 earlier exposures" in capsys.readouterr().err
+    assert "lacks the losses of 166 samples that were trained on earlier" in capsys.readouterr().err
     expected = losses_of(reference)
     expected[10 : 11 * 16] = np.nan
     np.testing.assert_array_equal(losses_of(run), expected)
@@ -208,4 +208,4 @@ def test_the_progress_line_forgets_the_time_that_compiling_took(monkeypatch, cap
     progress = reporter.Progress(step=0, cursor=0, steps=100)
     for step in (20, 40):
         progress.show(step, 50 * step, {"loss": 1.0})
-    assert capsys.readouterr().out.endswith("  50 rows/s  ETA 01:00\n")
+    assert capsys.readouterr().out.endswith("  50 samples/s  ETA 01:00\n")

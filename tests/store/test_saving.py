@@ -191,13 +191,13 @@ def test_a_non_finite_loss_names_its_step_and_state_and_reaches_no_checkpoint(ru
 
     def poisoned(model, h, x):
         logits = predict(model, h, x)
-        if run.checkpoint_steps() and next(calls) == 2 * 7 + 1:  # after the task's trial: step 8, lane 1
+        if run.checkpoint_steps() and next(calls) == 2 * 7 + 1:  # after the first checks: step 8, lane 1
             logits[2] = logits[2] * float("nan")
         return logits
 
     monkeypatch.setattr(BoardTask, "predict", poisoned)
     state = open_curriculum(data).schedule["record"][7 * 16 + 8 + 2]
-    with pytest.raises(RunFailure, match=rf"loss is not finite at step 8, on states {state}\. "):
+    with pytest.raises(RunFailure, match=rf"loss is not finite at step 8, on samples {state}\. "):
         run.train("run.log_every=1000")
     assert (run.state, run.checkpoint_steps()) == (("failed", 5), [0, 5])
 

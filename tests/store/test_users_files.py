@@ -41,7 +41,7 @@ def test_another_programs_folder_is_refused_where_a_run_would_change_a_file_in_i
     run.path.mkdir()
     log_to(run.path / name) if name == "tensorboard" else (run.path / name).write_text('{"state": "theirs"}')
     before = contents(run.path)
-    with pytest.raises(UserError, match=f"is no run of cm6, and the run would overwrite or change .*{name}"):
+    with pytest.raises(UserError, match=f"is not a cm6 run folder, and the run would overwrite or change .*{name}"):
         run.train()
     assert contents(run.path) == before
 
@@ -106,7 +106,7 @@ ABSURD = {
     "aliases": ("config.yaml", ALIASES, "more than 100,000 values"),
     "a circle": ("config.yaml", "model: &a {options: {x: *a}}", "nested more than"),
     "deep YAML": ("config.yaml", "[" * 5000 + "]" * 5000, "nested more than"),
-    "long YAML": ("config.yaml", "# remark\n" * 200_000, "so it is no file of settings"),
+    "long YAML": ("config.yaml", "# remark\n" * 200_000, "too large for a file of settings"),
     "deep JSON": ("identity.json", "[" * 5000 + "]" * 5000, "nested too deeply"),
 }
 

@@ -140,4 +140,4 @@ def test_the_results_hold_nothing_of_the_launch(reference):
 def test_a_dropped_tail_is_reported(run, capsys):
     assert run.train("train.tail=drop").state == ("finished", STEPS - 1)
     assert run.report["exposures"]["entries_not_trained"] == 8
-    assert "The last 8 of 360 entries are left out (train.tail: drop)" in capsys.readouterr().out
+    assert "The last 8 of 360 samples in the schedule are left out (train.tail: drop)" in capsys.readouterr().out

@@ -95,7 +95,7 @@ def test_rows_that_change_under_a_run_reach_no_checkpoint(own_data, reference, t
     if not small:
         monkeypatch.setattr(gate, "_SMALL", 0)
     before_step(monkeypatch, {7: lambda: (wait_for(run.checkpoint(5).exists, "a save"), change()), back_at: put_back})
-    with pytest.raises(RunFailure, match="was changed or cut short under the run"):
+    with pytest.raises(RunFailure, match="was changed or cut short while the run was reading it"):
         run.train()
     assert (run.state[0], run.checkpoint_steps()) == ("failed", [0, 5])
     put_back()

@@ -63,7 +63,7 @@ def test_a_log_and_a_table_that_is_made_late_are_no_state(hidden, where):
 
 BEFORE_STEP_1 = {
     ("Optimized", "kind=unloadable"): "Unloadable can't load its own state_dict",
-    ("Optimized", "kind=lossy"): "Lossy gives another state_dict",
+    ("Optimized", "kind=lossy"): "Lossy returns a state_dict that differs",
     ("Optimized", "kind=function"): r"param_groups\.0\.rule is a builtin_function",
     ("Optimized", "kind=no rate"): "optimizer has no lr",
     ("Optimized", "kind=hook"): "a scheduler that cm6 wasn't given",
@@ -73,7 +73,7 @@ BEFORE_STEP_1 = {
     ("Keeping", "where=namespace"): r"changes its global SETTINGS\['calls'\]",
     ("Keeping", "where=count"): r"changes its count \(Keeping\)",
     ("Keeping", "where=global count"): "changes its global COUNT",
-    ("Stray",): r"a tensor of the shape \(\) that is none of its parameters",
+    ("Stray",): r"a tensor of the shape \(\) that is not among its parameters",
 }
 
 
@@ -104,10 +104,10 @@ def test_what_shows_only_in_training_stops_the_run_at_the_first_look(hidden, nam
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [
-        ("Optimized", {"kind": "forgetting"}, r"had come to hold its steps \(optimizer 0, Forgetting\)"),
-        ("Keeping", {"where": "late mean"}, r"had come to hold its mean \(Keeping\)"),
-        ("Optimized", {"kind": "slow"}, r"had come to hold its state \(optimizer 0, Slow\)"),
-        ("Keeping", {"where": "first mean"}, r"had come to hold its mean \(Keeping\)"),
+        ("Optimized", {"kind": "forgetting"}, r"created its steps \(optimizer 0, Forgetting\)"),
+        ("Keeping", {"where": "late mean"}, r"created its mean \(Keeping\)"),
+        ("Optimized", {"kind": "slow"}, r"created its state \(optimizer 0, Slow\)"),
+        ("Keeping", {"where": "first mean"}, r"created its mean \(Keeping\)"),
         ("Keeping", {"where": "closure"}, "step 5 gives other weights|step 5 gives other losses"),
     ],
 )
@@ -210,7 +210,7 @@ def test_verify_replays_across_each_seam_and_finds_one_that_was_let_through(new_
     sound, broken = (new_run().train("run.stop_after_step=7") for _ in range(2))
     sound.train("run.stop_after_step=12").train()
     report = cm6("verify", sound.path)
-    assert "steps 6 to 15, 21 to 23, across 2 seam(s)" in report
+    assert "steps 6 to 15, 21 to 23, across 2 resume(s)" in report
     assert f"13 of {STEPS} steps were recomputed" in report.splitlines()[-1]
     with monkeypatch.context() as patch:
         patch.setattr(OptimizerSet, "restore", lambda *_: None)
@@ -224,7 +224,7 @@ def test_without_its_note_a_seam_is_not_measured_which_the_results_do_not_show(r
     harm(note_of(run.train("run.stop_after_step=7").checkpoint(7)))
     assert run.train("run.stop_after_step=9").train().result == reference.result
     assert run.read_status()["not_measured"] == ["the seam after step 7"]
-    assert "Not measured while it trained: the seam after step 7." in cm6("verify", run.path)
+    assert "Not measured while it trained: the resume after step 7." in cm6("verify", run.path)
 
 
 def test_without_its_note_a_resume_compares_the_losses_on_file(run):

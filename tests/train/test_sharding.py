@@ -127,7 +127,7 @@ def test_every_command_takes_a_sharded_run(mixed, cm6, tmp_path):
     assert cm6("eval", run.path, trust, "--json")["scores"]["all"]["loss"] == pytest.approx(
         run.report["metrics"]["validation"]["all"]["loss"]
     )
-    assert "no sharded run" in cm6("blame", run.path, trust, status=2)
+    assert "can't work on a sharded run" in cm6("blame", run.path, trust, status=2)
 
     fed = api.Run(run.path).exposures()
     np.savetxt(without := tmp_path / "without.txt", fed["state"][fed["step"] == 5][:4], "%d")
@@ -212,7 +212,7 @@ def test_several_processes_replay_a_run_that_is_too_large_for_one(new_run, cm6, 
     name, weight = max(changed["model"].items(), key=lambda pair: pair[1].numel())
     weight[-1] += 1  # The last process has this row.
     write_checkpoint(run.checkpoint(3), changed)
-    assert f"model.{name} comes out otherwise" in replay()[1]
+    assert f"model.{name} comes out differently" in replay()[1]
 
 
 @pytest.mark.parametrize("shard", ["false", "true"])

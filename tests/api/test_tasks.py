@@ -72,7 +72,7 @@ def test_torchs_own_transformer_validates_with_a_mask_in_bf16(run_of):
 def test_fit_returns_an_ended_run_and_refuses_autocast_and_missing_files(arrays, tmp_path):
     first, again = (cm6.fit(tasks.Plain, arrays, tmp_path / "run") for _ in range(2))
     assert first.results == again.results
-    with torch.autocast("cpu"), pytest.raises(UserError, match="called under torch.autocast"):
+    with torch.autocast("cpu"), pytest.raises(UserError, match=r"called under torch\.autocast"):
         cm6.fit(tasks.Plain, arrays, tmp_path / "other")
     with pytest.raises(UserError, match="No such file"):
         cm6.prepare_arrays(tmp_path / "no.npz", tmp_path / "data")

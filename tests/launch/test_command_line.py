@@ -41,3 +41,10 @@ cm6.signals.Signals.listen = lambda self: sys.exit(f"loaded: {sorted({'numpy', '
 cm6.cli.main(["train"])
 """
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr == "loaded: []\n"
+
+
+def test_train_under_torchrun_gives_the_trainers_result(new_run):
+    run = new_run("train.max_steps=3")
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"]
+    subprocess.run([*torchrun, "-m", "cm6", "train", *run.arguments()], check=True, timeout=120)
+    assert run.result == new_run("train.max_steps=3").train().result

@@ -40,7 +40,8 @@ _TYPES: dict[str, Callable[[str], Any]] = {
 
 class Command:
     def __init__(self, parser: argparse.ArgumentParser, answer: Answering, reports: bool = True) -> None:
-        self.parser = self._section = parser
+        self.parser = parser
+        self._section: argparse._ActionsContainer = parser
         self.parser.set_defaults(command=self)
         self.spellings: dict[str, str] = {}  # of each flag, by its name in Python
         self._ways: list[tuple[Callable[[Flags], bool], Answering]] = [(lambda flags: True, answer)]

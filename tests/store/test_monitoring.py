@@ -20,7 +20,7 @@ from tensorboard.plugins.custom_scalar import layout_pb2
 from benchmarks.job import wait_for
 from cm6.data.opening import open_curriculum
 from cm6.model.trained import Trained
-from cm6.run import context, reporter
+from cm6.run import context, progress, reporter
 from cm6.run.trainer import Trainer
 from cm6.store.checkpoint import read_checkpoint
 from tests.harness import ENTRIES, STEPS, Run, logits
@@ -204,8 +204,8 @@ def test_an_event_that_a_kill_cut_off_hides_no_later_one(run):
 
 
 def test_the_progress_line_forgets_the_time_that_compiling_took(monkeypatch, capsys):
-    monkeypatch.setattr(reporter, "time", SimpleNamespace(monotonic=iter([0, 120, 140]).__next__))
-    progress = reporter.Progress(step=0, cursor=0, steps=100)
+    monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=iter([0, 120, 140]).__next__))
+    line = progress.Progress(step=0, cursor=0, steps=100)
     for step in (20, 40):
-        progress.show(step, 50 * step, {"loss": 1.0})
+        line.show(step, 50 * step, {"loss": 1.0})
     assert capsys.readouterr().out.endswith("  50 samples/s  ETA 01:00\n")

@@ -18,7 +18,6 @@ DEFAULTS: dict[str, dict[str, Any]] = {
 HF_HOLDS = "cm6.text.hf_export:holds"
 HF_PARAMETER_COUNT = "cm6.text.hf_models:parameter_count"
 COMMANDS = "cm6.text.commands:add_commands", "cm6.chess.commands:add_commands"
-LIBRARIES = {"chess": "python-chess"}  # by module: those that only some commands need
 
 
 class Layout(NamedTuple):

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -125,6 +126,7 @@ def full_disk(step, size=50_000):
 
     from cm6.run import checkpoint_writer
 
+    sys.dont_write_bytecode = True  # Python would keep a .pyc that the limit has cut short.
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     write = checkpoint_writer.write_checkpoint
 

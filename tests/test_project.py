@@ -90,6 +90,7 @@ def test_without_the_chess_extra_a_command_works_or_says_in_one_line_what_to_ins
         ["prepare", "chess", "--source0", pgn, "--out", "new"],
         ["prepare", "chess", "--source0", pgn, "--dry-run"],
         ["audit", data],
+        ["verify", run],
         ["inspect", run],
         ["inspect", run, "--html"],
         ["trace", run, "--step", "3"],

@@ -1,4 +1,4 @@
-"""Lets cm6 run inside a user's program, and puts back what it had to change there."""
+"""Lets cm6 run inside a user's program, and puts back that program's random state and torch's flags."""
 
 import gc
 import os

@@ -16,6 +16,7 @@ from cm6.chess.readers.tally import unread_lines
 from cm6.chess.schedule import SHUFFLES, THEORY_LAYOUTS
 from cm6.cli.declaring import Answer, Command, Commands, Flags, preparing, reporting
 from cm6.cli.engine import blaming, tracing
+from cm6.cli.listing import Job
 from cm6.errors import UserError
 from cm6.tables import Cell, table
 
@@ -64,11 +65,15 @@ def _add_preparing(commands: Commands) -> None:
     _add_schedule(rows)
 
     answer = preparing("cm6.chess.prepare.shards:join_shards", "cm6.mix:render_mix")
-    join = commands.new("join", "combine the shards from `cm6 prepare chess --shard` into one curriculum", answer)
+    join = commands.new(
+        "join", "combine the shards from `cm6 prepare chess --shard` into one curriculum", answer, job=Job.PREPARE
+    )
     join.flag("folders SHARD...", "the folder of each shard; all of them are needed")
     join.out_flags()
 
-    generate = commands.new("generate", "generate chess games and an opening book to try cm6 with", _generate)
+    generate = commands.new(
+        "generate", "generate chess games and an opening book to try cm6 with", _generate, job=Job.PREPARE
+    )
     generate.flag("--out DIR", "a new folder for the games and the book", required=True)
     generate.flag("--games N", "how many games to generate", default=1500)
     generate.flag("--seed N", "the random seed", default=0)

@@ -26,11 +26,6 @@ def answer(argv: Sequence[str]) -> int:
     except (UserError, RunFailure, OSError) as error:
         print(f"cm6: error: {explain(error)}", file=sys.stderr)
         return 1 if isinstance(error, RunFailure) else 2
-    except ModuleNotFoundError as error:
-        if not (library := builtin.LIBRARIES.get(module := (error.name or "").partition(".")[0])):
-            raise
-        print(f"cm6: error: this needs {library}, which is missing. Run: pip install {module}", file=sys.stderr)
-        return 2
     except (MemoryError, RuntimeError) as error:
         if not (is_out_of_memory(error) or isinstance(error, BrokenExecutor)):
             raise

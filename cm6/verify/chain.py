@@ -9,7 +9,7 @@ import safetensors.torch
 
 from cm6 import builtin
 from cm6.data.items import Datasets
-from cm6.errors import RunFailure, UserError, explain
+from cm6.errors import MissingExtra, RunFailure, UserError, explain
 from cm6.files import sha256_file
 from cm6.store.folder import ADAPTER_WEIGHTS, CONVERTED_RECORD, EXPORT_CONFIG, EXPORT_WEIGHTS, RunFolder, export_record
 from cm6.store.lineage import lineage
@@ -48,6 +48,8 @@ def verify(
         for name, link in _links(evidence, Retraining(evidence, held, task, trust_code)).items():
             try:
                 level, detail = ("not checked", "") if broken else link()
+            except MissingExtra:
+                raise  # It is no fault of the run's.
             except CannotCheck as error:
                 raise UserError(str(error)) from error
             except (Broken, UserError, RunFailure, OSError, *_OF_AN_EDITED_FILE) as error:

@@ -167,7 +167,7 @@ def test_a_parent_must_have_the_weights_of_the_task(arrays, tmp_path):
 def test_the_reports_and_the_dashboard_have_only_what_applies_to_arrays(fitted, arrays, cm6, tmp_path):
     texts = [cm6("inspect", path, "--html", tmp_path / "report.html") for path in (arrays, fitted.path)]
     texts += [cm6("trace", fitted.path, "--step", 1), (tmp_path / "report.html").read_text().partition("<body>")[2]]
-    assert not re.search("opening|ordinary state|FEN|[Tt]heory |source|accuracy", "".join(texts))
+    assert not re.search("opening|ordinary (state|sample|position)|FEN|[Tt]heory |source|accuracy", "".join(texts))
     assert re.search(r"array image +float32 \(1, 6, 6\)", texts[0])
     for pattern in (r"showing 0 +showing 1 +showing 2", r"all +50 +150", r"loss +right"):
         assert re.search(pattern, texts[1])

@@ -193,7 +193,7 @@ MISTAKES = {
     ("Plain", "model.kind=nowhere.py:Plain"): "there is no file .*nowhere.py",
     ("Plain", "model.kind=no.where:Plain"): "there is no module no",
     ("Plain", "model.kind=Plain"): "expected board, causal, hf, package.module:Class or file.py:Class",
-    ("Plain", "model.kind=board"): "not arrays. Name a task of your own",
+    ("Plain", "model.kind=board"): "layout is arrays. Name a task of your own",
     ("Plain", "model.kind=causal"): "not arrays. Name a task of your own",
     ("Plain", "model.kind=causal", "model.options.width=8"): "model.options.width is unknown to model.kind: causal",
 }
@@ -305,4 +305,4 @@ assert cm6.cli.main(["prepare", "chess", "--source0", {str(games)!r}, "--out", "
         ["env", f"PYTHONPATH={CHECKOUT}", sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    assert done.stderr.endswith("this needs python-chess, which is missing. Run: pip install chess\n")
+    assert done.stderr.endswith("from the extra cm6[chess]. In cm6's checkout, run: pip install '.[chess]'\n")

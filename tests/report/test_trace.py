@@ -64,7 +64,7 @@ def test_a_fen_finds_every_state_of_its_position_whatever_its_counters(cm6, trai
         ]
         assert [at["entry"] for at in showings] == expected
         assert len(expected) > 1
-    assert "no state with this position" in cm6("trace", run.path, "--fen", "7k/8/8/8/8/8/8/RRR4K w - -")
+    assert "doesn't have this position" in cm6("trace", run.path, "--fen", "7k/8/8/8/8/8/8/RRR4K w - -")
 
 
 @pytest.mark.parametrize(

@@ -132,7 +132,7 @@ def test_an_absurd_setting_is_refused_too():
 
 
 @pytest.mark.parametrize("name", ["mix", "branch", "export", "prepare text"])
-def test_a_failed_write_names_its_file_and_leaves_nothing(reference, cm6, tmp_path, name):
+def test_a_failed_write_names_its_file_and_leaves_nothing(monkeypatch, reference, cm6, tmp_path, name):
     (tmp_path / "mix.yaml").write_text(f"stages:\n  - parts:\n      {reference.data}: {{passes: 9}}\n")
     (tmp_path / "in.jsonl").write_text(jsonl(some_documents(900)))
     arguments = {
@@ -145,6 +145,7 @@ def test_a_failed_write_names_its_file_and_leaves_nothing(reference, cm6, tmp_pa
             "--workers=1",
         ],
     }.get(name, [reference.path])
+    monkeypatch.setattr("sys.dont_write_bytecode", True)  # Python would keep a .pyc that the limit has cut short.
     before, limits = set(tmp_path.iterdir()), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (12_000, limits[1]))  # Python ignores SIGXFSZ.
     try:

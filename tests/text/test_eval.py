@@ -95,9 +95,9 @@ def test_text_that_the_tokenizer_lacks_is_counted_and_never_said_to_be_found(cm6
 def test_eval_refuses_what_it_cant_score(cm6, scored, text_run, reference, monkeypatch):
     assert "a model of tokens" in scored(reference.path, {"a": "ka"}, status=2)
     assert "no document with any text" in scored(text_run.path, {"a": ""}, status=2)
-    assert "--theory does not go with" in scored(text_run.path, {"a": "ka"}, "--theory", status=2)
+    assert "--theory can't be used with" in scored(text_run.path, {"a": "ka"}, "--theory", status=2)
     assert "needs a run's folder" in scored(text_run.checkpoint(0), {"a": "ka"}, "--every-checkpoint", status=2)
-    assert "--by-token does not go with" in cm6("eval", text_run.path, "--by-token", status=2)
+    assert "--by-token can't be used with" in cm6("eval", text_run.path, "--by-token", status=2)
     monkeypatch.setattr(scoring, "_LONGEST", 3)
     assert "'a' is over the limits of" in scored(text_run.path, {"a": "kato"}, status=2)
 
@@ -136,4 +136,4 @@ def test_only_a_model_of_token_windows_goes_to_transformers(cm6, reference, text
     moved = shutil.copy(text_run.checkpoint(0), tmp_path / "alone.pt")
     assert "--data DIR" in cm6("export", moved, "--format=hf", status=2)
     cm6("export", moved, "--format=hf", "--data", text_run.data)
-    assert "is for transformers" in cm6("sample", tmp_path / "alone.hf", status=2)
+    assert "is an export for transformers" in cm6("sample", tmp_path / "alone.hf", status=2)

@@ -211,7 +211,7 @@ def lose_the_base(monkeypatch):
         (False, ["--format=hf"], merge_as_peft_does, "its logits are off by"),
         (False, ["--format=hf", "--adapter"], lambda patch: patch.setattr(lora, "as_plain_lora", halved), "are off by"),
         (True, ["--format=hf"], write_other_tensors, "its logits are off by"),
-        (True, [], write_other_tensors, "has other weights"),
+        (True, [], write_other_tensors, "its weights differ"),
         (False, [], lose_the_base, "lacks the frozen weights"),
     ],
 )

@@ -61,9 +61,9 @@ def test_a_fine_tune_starts_from_the_published_weights_and_has_the_librarys_loss
     assert cm6("trace", tuned.path, "--text", PLANTED, "--json")["pretrained_sha256"] == sha256
     (tmp_path / "a.jsonl").write_text(jsonl([{"text": PLANTED}]))
     for command in (["trace", "--step=1"], ["inspect"], ["verify", "--full"], ["eval", "--text", tmp_path / "a.jsonl"]):
-        assert "a past that cm6 can't see" in cm6(command[0], tuned.path, *command[1:])
+        assert "whose training data cm6 can't see" in cm6(command[0], tuned.path, *command[1:])
     cm6("export", tuned.path, "--out", tmp_path / "export")
-    assert "a past that cm6 can't see" in cm6("eval", tmp_path / "export", "--documents", tmp_path / "a.jsonl")
+    assert "whose training data cm6 can't see" in cm6("eval", tmp_path / "export", "--documents", tmp_path / "a.jsonl")
 
 
 def test_long_rope_changes_a_buffer_and_trains_exactly(corpus, tmp_path):

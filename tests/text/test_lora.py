@@ -98,7 +98,7 @@ def test_killed_on_two_processes_it_ends_the_same_on_one(cm6, tuned, tmp_path):
     wait_for(lambda: not run.is_live(), "the workers to die")
     assert run.train().result == tuned.result
     assert all("lora_" in name for name in read_checkpoint(run.checkpoint(5))["model"])
-    assert "a past that cm6 can't see" in cm6("verify", run.path, "--full")
+    assert "whose training data cm6 can't see" in cm6("verify", run.path, "--full")
 
 
 def test_other_frozen_weights_are_refused(cm6, base, tuned, tmp_path):

@@ -109,7 +109,7 @@ def test_the_audit_finds_a_window_twice_and_a_token_out_of_range(prepare, stream
     curriculum = Tamper(prepare(stream()).folder)
     curriculum.schedule[0] = curriculum.schedule[1]
     curriculum.reseal()
-    assert "is not shown exactly once" in cm6("audit", curriculum.folder, status=1)
+    assert "is not in the schedule exactly once" in cm6("audit", curriculum.folder, status=1)
     curriculum.tokens[7] = 50
     curriculum.reseal()
     assert "token 7 of tokens.npy is out of range" in cm6("audit", curriculum.folder, status=1)

@@ -154,6 +154,7 @@ def test_the_log_names_a_shorter_format_whenever_a_product_is_rounded(device, tm
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="it runs no eager operation on Triton")
 def test_no_eager_operation_runs_on_triton(tmp_path):
+    torch.backends.python_native.triton.enabled = True  # An earlier launch in this process may have turned it off.
     fit(tmp_path, probe="torch.backends.python_native.triton.enabled", expected="False")
     assert torch.backends.python_native.triton.enabled
 

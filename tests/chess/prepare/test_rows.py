@@ -119,7 +119,7 @@ def test_files_that_are_pickled_or_damaged_are_refused(tmp_path):
 
     np.save(tmp_path / "x.npy", np.array([{}]))
     refused(tmp_path, r"x\.npy is pickled")
-    refused(tmp_path / "x.npy", r"no \.npz")
+    refused(tmp_path / "x.npy", r"not an \.npz")
     np.save(tmp_path / "x.npy", some_rows()["x"])
     (tmp_path / "x.npy").write_bytes((tmp_path / "x.npy").read_bytes()[:-1])
     refused(tmp_path, r"x\.npy can't be read")

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test quick soak lint bench
+.PHONY: install demo test test-slow quick soak lint bench
 
 install: $(INSTALLED)
 
@@ -27,14 +27,18 @@ data/generated: | $(INSTALLED)
 	$(BIN)/cm6 generate --out $@
 
 # The workers fill the cores, so a library's own threads would only spin.
-test quick: export OMP_NUM_THREADS := 1
-test quick: export OMP_WAIT_POLICY := passive
+test test-slow quick: export OMP_NUM_THREADS := 1
+test test-slow quick: export OMP_WAIT_POLICY := passive
 # Dozens of launches would each compile the package again.
-test quick: export PYTHONDONTWRITEBYTECODE :=
+test test-slow quick: export PYTHONDONTWRITEBYTECODE :=
 
 # Three workers, because many tests spend their time waiting for other processes.
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses=3 --dist=loadfile --no-loadscope-reorder
+	$(BIN)/pytest --numprocesses=3 --dist=loadfile --no-loadscope-reorder -m 'not slow and not soak'
+
+# SLURM's tests are skipped unless CM6_TEST_SLURM_CONF names a test cluster, as it does in .ci/run.
+test-slow: $(INSTALLED)
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder -m 'slow and not soak'
 
 quick: $(INSTALLED)
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile -q cm6 tests/config tests/data tests/chess/readers tests/chess/test_*.py \

@@ -12,6 +12,7 @@ import venv
 from importlib.metadata import Distribution
 from pathlib import Path
 
+import pytest
 from packaging.requirements import Requirement
 
 from benchmarks.job import CHECKOUT, wait_for
@@ -164,12 +165,14 @@ def install(form, folder, left_out=()):
     return prefix / "bin"
 
 
+@pytest.mark.slow
 def test_installed_from_git_it_trains_a_shipped_config_outside_the_checkout(data, tmp_path):
     programs = install("git", tmp_path)
     call(programs / "python", "-m", "cm6.train", "--config=tiny", "--data", data, cwd=tmp_path)
     assert "finished" in call(programs / "cm6", "inspect", "runs/tiny", "--html", cwd=tmp_path)
 
 
+@pytest.mark.slow
 def test_from_a_wheel_the_digits_example_learns_and_is_exact_through_a_pause_on_other_processes(tmp_path, monkeypatch):
     python = install("wheel", tmp_path, left_out=CHESS_LIBRARIES) / "python"
     script = shutil.copy(CHECKOUT / "examples/digits.py", tmp_path)

@@ -1,6 +1,6 @@
 """launch/*.sbatch, unchanged, on a real SLURM. cluster.sh starts one; CM6_TEST_SLURM_CONF names its slurm.conf.
 
-The variable is not SLURM's own, so that `make test` on a login node submits nothing to the real cluster.
+The variable is not SLURM's own, so that the tests on a login node submit nothing to the real cluster.
 """
 
 import os
@@ -14,7 +14,7 @@ from benchmarks.job import CHECKOUT, wait_for
 from tests.harness import Run
 
 CONF = os.environ.get("CM6_TEST_SLURM_CONF")
-pytestmark = pytest.mark.skipif(not CONF, reason="needs a test SLURM: see tests/launch/cluster.sh")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CONF, reason="needs a test SLURM: see tests/launch/cluster.sh")]
 
 # Long enough to be interrupted from outside: 90 steps with a save after each.
 SLOW = ("train.micro_batch=1", "run.checkpoint_every=1", "run.keep_last=2", "model.layers=2")

@@ -51,6 +51,11 @@ def rate_text(rate: float) -> str:
     return f"{rate:,.0f}" if rate >= 10 else f"{rate:.2g}"
 
 
+def not_measured_text(gaps: list[str]) -> str:
+    """For people. The stored values call a resume a seam."""
+    return " and ".join(gaps).replace("the seam", "the resume")
+
+
 def share_text(share: float) -> str:
     """Of a part that is not the whole.
 

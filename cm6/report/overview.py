@@ -11,8 +11,7 @@ from cm6.report.page import Markup, Page, Part, Points, Span, heading, line_plot
 from cm6.report.showings import origin_text, showings_table
 from cm6.report.trace import earlier_text, pretrained_text
 from cm6.store.ledger import Breakdown
-from cm6.store.proof import not_measured_text
-from cm6.tables import Cell, Table, measure_text
+from cm6.tables import Cell, Table, measure_text, not_measured_text
 from cm6.types import Report
 from cm6.upgrades import why_inexact
 

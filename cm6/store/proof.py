@@ -48,11 +48,6 @@ class Proof:
         return gaps
 
 
-def not_measured_text(gaps: list[str]) -> str:
-    """For people. The stored values call a resume a seam."""
-    return " and ".join(gaps).replace("the seam", "the resume")
-
-
 def note_of(checkpoint: Path) -> Path:
     return checkpoint.resolve().with_suffix(".next.json")
 

@@ -13,10 +13,10 @@ from cm6.errors import MissingExtra, RunFailure, UserError, explain
 from cm6.files import sha256_file
 from cm6.store.folder import ADAPTER_WEIGHTS, CONVERTED_RECORD, EXPORT_CONFIG, EXPORT_WEIGHTS, RunFolder, export_record
 from cm6.store.lineage import lineage
-from cm6.store.proof import Proof, not_measured_text
+from cm6.store.proof import Proof
 from cm6.store.results import final_state_sha256
 from cm6.store.weights import CONVERTED_FORMAT, load_weights
-from cm6.tables import printable, table
+from cm6.tables import not_measured_text, printable, table
 from cm6.task import Task
 from cm6.upgrades import why_inexact
 from cm6.verify import written

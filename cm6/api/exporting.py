@@ -28,6 +28,7 @@ from cm6.types import Report, Rows
 _ROWS, _TOKENS = 4, 16  # of what both models are asked
 _ROUNDING = 1e-3  # as a share of the largest value. It leaves room for a merge in fp32 in a deep model.
 _HEADROOM = 1.25  # Loading and running a model take some memory beside its weights.
+_NO_SAMPLES = "A run doesn't store its Dataset, so there are no samples to give the model."
 
 
 def export(trained: Trained, out: Path | None = None) -> Report:
@@ -46,6 +47,8 @@ def _compare_own(trained: Trained, folder: Path) -> Comparison:
             "The export was read back, and its weights differ from the trained model's, so nothing was written."
         )
     try:
+        if weights.rows.length and not (trained.task or trained.trust_code):  # Trusting the code would seldom help.
+            raise _Obstacle(_NO_SAMPLES)
         with _as_an_obstacle():
             size = _size(weights)
         return compare_if_it_fits(size, partial(_compare_models, trained, stored))
@@ -92,7 +95,7 @@ def _question(trained: Trained, task: Any) -> tuple[str, Callable[[Task], Tensor
         vocabulary = task.inner.config.get_text_config().vocab_size if hasattr(task, "inner") else rows.classes
         return "logits", partial(_logits, probing_tokens(vocabulary, rows.block_size))
     if rows.length:
-        raise UserError("A run doesn't store its Dataset, so there are no samples to give the model.")
+        raise UserError(_NO_SAMPLES)
     curriculum = trained.curriculum
     return "losses", partial(_losses, Loader(rows, CPU), gather(curriculum, first_fed(curriculum, _ROWS)).rows)
 

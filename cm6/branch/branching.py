@@ -1,6 +1,5 @@
 """Prepares a run from another's checkpoint. It is the folder that its own config would have left, paused there."""
 
-import math
 import shlex
 import shutil
 import time
@@ -119,7 +118,7 @@ def _require_enough_steps(child: Course) -> None:
     wanted, manifest = child.settings.max_steps or 0, child.curriculum.manifest
     if wanted <= child.plan.steps:
         return
-    passes = math.ceil((manifest.passes or 1) * wanted * child.plan.step_size / child.plan.schedule_entries)
+    passes = child.plan.epochs_for(wanted, manifest.passes)
     remedy = f"make a mix with {passes:,} epochs (`passes`) of this data (see `cm6 mix`), and name it with --data"
     if manifest.rows.length:
         remedy = f"call cm6.fit with passes={passes} and a new run_dir. train.init_from can take this run's weights"

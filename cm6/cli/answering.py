@@ -69,7 +69,10 @@ def _less(flags: Flags) -> str:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="cm6",
-        description="cm6 trains PyTorch models reproducibly, and can prove which samples they saw.",
+        description=(
+            "cm6 trains PyTorch models reproducibly, and can prove which samples they saw.\n"
+            "To train your own model, call cm6.fit from Python. docs/tutorial.md shows how."
+        ),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"cm6 {__version__}")

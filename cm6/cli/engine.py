@@ -154,7 +154,8 @@ def _add_trace(new: New) -> Command:
         "--csv",
         (
             "print CSV with the columns step, lane (the micro-batch), state (the sample id), showing (which time the "
-            "sample is trained on) and loss; with no query, list all that was trained on up to the newest checkpoint"
+            "sample is trained on) and loss, then weight if the task gives weights, and curriculum after a query; "
+            "with no query, list all that was trained on up to the newest checkpoint"
         ),
     )
     trace.run_flags()

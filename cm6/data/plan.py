@@ -1,5 +1,6 @@
 """Which entries of the schedule each step and each lane takes."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -32,6 +33,10 @@ class Plan:
         whole, tail = divmod(self.schedule_entries, self.step_size)
         steps = whole + (tail > 0 and self.settings.tail == "keep")
         return min(steps, self.settings.max_steps or steps)
+
+    def epochs_for(self, steps: int, epochs: float | None) -> int:
+        """How many a schedule needs for so many steps, if this one has `epochs`. None stands for 1."""
+        return math.ceil((epochs or 1) * steps * self.step_size / self.schedule_entries)
 
     def cursor(self, step: int) -> int:
         """How many entries are done once `step` is."""

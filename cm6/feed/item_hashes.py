@@ -246,5 +246,8 @@ def compare_items(loader: Loader, schedule: Path, manifest: Manifest, just_surve
     change = None
     if changed or hash_of_samples(samples) != manifest.rows.sample:
         where = f", first somewhere in {changed[0]}" if changed else ""
-        change = f"gives other items than it did before{where}. If you haven't changed it: {_UNREPEATABLE}"
+        change = (
+            f"gives other items than it did before{where}. To train on a changed dataset, choose another run_dir. "
+            f"If you haven't changed it, something in it is random. {_UNREPEATABLE}"
+        )
     return ItemComparison(change, max(compared, sampled) / sum(lengths), sampled / sum(lengths))

@@ -32,8 +32,8 @@ from cm6.types import Array, Rows
 Result = TypeVar("Result")
 
 NEEDS_DATASET = (
-    "The run was trained on a Dataset. A run doesn't store your Dataset, so pass it again to cm6.fit or cm6.Run, in "
-    "Python."
+    "The run was trained on a Dataset. A run doesn't store your Dataset, so this can only be done in Python: call "
+    "blame, evaluate, verify or effect on the run that cm6.fit returns, or on cm6.Run(path, dataset, Task)."
 )
 
 

@@ -39,4 +39,6 @@ def render_comparison(report: dict[str, Any]) -> str:
     verdict = "the two runs are bitwise identical." if report["paired_byte_identical"] else report["parting"]["summary"]
     if report["paired_byte_identical"] and any(one != other for one, other in report["sha256"].values()):
         verdict = "the two runs are bitwise identical, except for how two versions of cm6 write the results."
+    if not report["paired_byte_identical"] and len(set(report["sha256"]["final_state.npz"])) == 1:
+        verdict += " The final weights themselves are bitwise identical."
     return f"{table(rows, ('sha256', 'first', 'second'))}\n{report['status']}: {verdict}"

@@ -10,6 +10,7 @@ from cm6.data.opening import curriculum_class
 from cm6.report.page import Markup, Page, Part, Points, Span, heading, line_plot, timeline
 from cm6.report.showings import origin_text, showings_table
 from cm6.report.trace import earlier_text, pretrained_text
+from cm6.store.folder import RECENT_STEPS
 from cm6.store.ledger import Breakdown
 from cm6.tables import Cell, Table, measure_text, not_measured_text
 from cm6.types import Report
@@ -128,7 +129,7 @@ def _breakdown(cells: Breakdown, kind: type[Curriculum]) -> Table:
     bar = '<td class="bar"><i style="width:{:.2%}"></i><b style="width:{:.2%}"></b></td>'
     bars = [bar.format(unique / most, (shown - unique) / most) for unique, shown, _ in counts.values()]
     rows: list[Sequence[Cell]] = [(cell, meanings[cell], *own) for cell, own in counts.items()]
-    return Table((axes, "", *(name.replace("_", " ") for name in _COUNTS)), [*rows, ("all", "", *total)], bars)
+    return Table((axes, "", "different samples", "with repeats", "targets"), [*rows, ("all", "", *total)], bars)
 
 
 def _showings(report: Report) -> Table:
@@ -189,7 +190,8 @@ def _scores(report: Report) -> Table:
     step, validation = report["steps"], report["metrics"]["validation"]
     if not validation:
         step, validation = latest.get("step"), {part: score for part, score in latest.items() if part != "step"}
-    lines = {"training, last steps": report["metrics"]["train"]}
+    recent = f"{max(1, report['steps'] - RECENT_STEPS + 1):,} to {report['steps']:,}"
+    lines = {f"training, mean of steps {recent}": report["metrics"]["train"]}
     for part, score in sorted(validation.items()):
         lines[f"validation at step {step:,}" if part == "all" else f"  {part.replace('_', ' ')}"] = score
     baselines = report.get("baselines", {}) if validation else {}

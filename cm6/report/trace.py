@@ -99,10 +99,13 @@ def _answer(record: Record, found: Found, entries: Array, nothing: str) -> tuple
         )
     showings = describe_entries(record, entries)
     committed, states = sum(one["committed"] for one in showings), {one["state"] for one in showings}
+    excluded = sum("withheld" in one for one in showings)
     listed = (
-        f"{showings_table(showings, curriculum_class(record.curriculum.manifest.rows.layout))}\n\n{len(showings):,} "
-        f"exposure(s) of {len(states):,} sample(s); {committed:,} committed as of step {record.step:,}.\nAn exposure "
-        "is one time that a sample is trained on. It is committed once a checkpoint holds its step."
+        f"{showings_table(showings, curriculum_class(record.curriculum.manifest.rows.layout))}\n\n"
+        f"{len(states):,} sample(s) in {len(showings):,} place(s) of the schedule"
+        + (f"; {excluded:,} excluded" if excluded else "")
+        + f"; {committed:,} committed as of step {record.step:,}.\n"
+        "A place is committed once it has been trained on and a checkpoint holds its step."
     )
     report = {"committed_step": record.step, "cursor": record.cursor, "showings": showings}
     return report | found.report, f"{found.text}\n\n{listed if showings else nothing}".lstrip("\n")

@@ -98,7 +98,7 @@ def build_context(
     items = _compare_items(loader, data, curriculum, world, just_surveyed) if datasets else ItemComparison()
     if items.change:
         if not config.run.allow_inexact:
-            world.refuse(f"The dataset {items.change}. To train on a changed dataset, choose another run_dir.")
+            world.refuse(f"The dataset {items.change}.")
         mixed = sorted({*mixed, "dataset"})
     world.together(partial(before_building, hardware, curriculum))
     building: Building = "sharded" if train.shard else "whole"

@@ -1,6 +1,5 @@
 """What a launch prints: its first lines, and the progress line."""
 
-import math
 import os
 import sys
 import time
@@ -34,7 +33,7 @@ def introduction(trainer: Trainer, validate_every: int) -> str:
             f"The last {left_out:,} of {plan.schedule_entries:,} samples in the schedule are left out ({cause})."
         )
     if (wanted := plan.settings.max_steps or 0) > plan.steps:
-        passes = math.ceil((context.curriculum.manifest.passes or 1) * wanted * plan.step_size / plan.schedule_entries)
+        passes = plan.epochs_for(wanted, context.curriculum.manifest.passes)
         lines.append(
             f"WARNING: train.max_steps is {wanted:,}, but the schedule ends after step {plan.steps:,}. That many "
             f"steps take {passes:,} epochs, as with passes={passes} or --passes {passes}."

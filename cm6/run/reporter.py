@@ -1,6 +1,7 @@
 """Watches a run without changing it: reports, validations and probes. Every process calls it; the leader's writes."""
 
 import math
+from collections.abc import Mapping
 
 from cm6.checks.flops import peak_flops
 from cm6.config.settings import RunSettings, is_due
@@ -109,11 +110,17 @@ class Reporter:
             scores = trainer.validate()
             self.add(score_scalars("validation", scores))
             if scores and self._dashboard:
-                means = {name: mean for name, mean in scores["all"].items() if name != "states"}
-                self.progress.say(f"step {trainer.step:,}  validation {means_text(means)}")
+                line = f"step {trainer.step:,}  validation {_scores_text(scores['all'])}"
+                if "unseen" in scores and trainer.context.curriculum.manifest.validation_in_training:
+                    line += f"  (without the samples that training has: {_scores_text(scores['unseen'])})"
+                self.progress.say(line)
 
     def _probe(self) -> None:
         trainer = self._trainer
         if self._settings.probe_every and trainer.step not in trainer.state.probes:
             self.report()
             self.add(score_scalars("probe", trainer.probe()))
+
+
+def _scores_text(scores: Mapping[str, float]) -> str:
+    return means_text({name: mean for name, mean in scores.items() if name != "states"})

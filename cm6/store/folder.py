@@ -15,6 +15,7 @@ from cm6.errors import RunFailure, UserError
 from cm6.files import NoLocks, lock, read_json, remove_partial_files, sync, write_json
 
 RESULTS_FORMAT = "cm6-training-results-v1"
+RECENT_STEPS = 100  # over which the results give the training loss and metrics
 EXPORT_WEIGHTS, EXPORT_CONFIG = "model.safetensors", "config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 CONVERTED_RECORD = "cm6.json"  # in an export whose config.json is another library's

@@ -16,11 +16,10 @@ from cm6.errors import UserError
 from cm6.files import atomic_write, sha256_file, write_json
 from cm6.store.checkpoint import Checkpoint
 from cm6.store.checkpoint_folder import newest_sound
-from cm6.store.folder import RESULTS_FORMAT, RunFolder
+from cm6.store.folder import RECENT_STEPS, RESULTS_FORMAT, RunFolder
 from cm6.store.losses import mean_over_steps
 from cm6.upgrades import results_tell_of_proof
 
-_RECENT_STEPS = 100
 _UNIX = 3
 
 
@@ -70,7 +69,7 @@ def final_state_sha256(weights: dict[str, Tensor]) -> str:
 def summary(checkpoint: Checkpoint) -> dict[str, Any]:
     """A checkpoint in plain values, without anything that depends on when or where it was written."""
     metrics = checkpoint["metrics"]
-    recent = {name: mean_over_steps(row[-_RECENT_STEPS:].tolist()) for name, row in metrics["steps"].items()}
+    recent = {name: mean_over_steps(row[-RECENT_STEPS:].tolist()) for name, row in metrics["steps"].items()}
     not_measured = list(checkpoint["proof"]["not_measured"]) if results_tell_of_proof(checkpoint) else []
     return ({"not_measured": not_measured} if not_measured else {}) | {
         "identity": checkpoint["identity"],

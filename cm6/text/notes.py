@@ -25,6 +25,7 @@ Kind = Literal[
     "dropped",
     "left_aside",
     "held_out_name",
+    "in_validation",
     "unread",
 ]
 
@@ -47,6 +48,7 @@ _SENTENCES: dict[Kind, str] = {
     "dropped": "lose {}, which the chat template drops",
     "left_aside": "have `{}`, which isn't read, so the model doesn't see it",
     "held_out_name": "weren't kept out of training, though {} says that they are for validation or testing",
+    "in_validation": "were left out of training, since the validation files have them too",
 }
 # The other kinds say that cm6 did what a record asks, or changed only its form.
 _WARNINGS = set(_SENTENCES) - {"marked_record", "marked_turn", "empty_answer", "padding", "respelled", "cut"}

@@ -20,7 +20,7 @@ from cm6.text.chat import Chat
 from cm6.text.cutting import Cutting
 from cm6.text.documents import Reader, field_pair
 from cm6.text.encoding import TRAINED, Batch, Encoding, Piece, encode_conversations, encode_texts, encoded
-from cm6.text.notes import Tally
+from cm6.text.notes import Note, Tally
 from cm6.text.published import codec_of, published_tokenizer, tokenizer_files
 from cm6.text.records import Files
 from cm6.text.subwords import Subwords, pieces_sha256
@@ -172,6 +172,9 @@ class _Work:
             for piece, tokens, notes in batch:
                 if (document := piece.document).file in self.files.held_out:
                     held_out.add(document.hash)
+                elif document.hash in held_out:  # The validation files have it, and were read first.
+                    tally.add([Note("in_validation")] if piece.last else [], document.name)
+                    continue
                 sides[document.hash in held_out or document.hash < self.share * 2**64].add(piece, tokens)
                 if piece.last and len(tokens):
                     tally.add(document.notes | notes, document.name)

@@ -56,7 +56,10 @@ class Retraining:
     def _obstacle(self) -> str | None:
         model, obstacle = self._evidence.config.model, None
         if self._evidence.lacks_dataset:
-            obstacle = "it was trained on a Dataset, so call cm6.Run(path, data=dataset).verify(task=...) in Python"
+            obstacle = (
+                "it was trained on a Dataset, so call cm6.Run(path, data=dataset).verify(task=...) in Python, and give "
+                "cm6.Run any validation and collate that cm6.fit had"
+            )
         elif not (model.built_in or self._task or self._trust_code):
             obstacle = f"it would run {model.kind!r}: add --trust-code, or name the class with --task"
         elif self._ran_on.get("device", "").startswith("cuda") and not torch.cuda.is_available():

@@ -137,7 +137,7 @@ def curriculum(evidence: Evidence) -> Finding:
     if given := evidence.datasets:
         lacks_collate = manifest.rows.collated and not given.collate
         if not manifest.rows.length or lacks_collate or (manifest.validation_states and not len(given.validation)):
-            raise CannotCheck("Give cm6.Run the data, validation and collate that cm6.fit had.")
+            raise CannotCheck("Give cm6.Run the same data=, validation= and collate= that cm6.fit had.")
         if (len(given.training), len(given.validation)) != (manifest.unique_states, manifest.validation_states):
             raise Broken("the data or the validation has another length than it had")
         loader = Loader(manifest.rows, CPU, given, workers=evidence.config.run.workers)

@@ -325,7 +325,7 @@ def test_a_run_is_never_scored_or_verified_without_its_collate(tmp_path):
     assert api.Run(tmp_path, task=Reading, collate=packed).evaluate(items)["loss"] == pytest.approx(expected)
     with pytest.raises(UserError, match="has a collate function"):
         api.Run(tmp_path, task=Reading).evaluate(items)
-    with pytest.raises(UserError, match="and collate that"):
+    with pytest.raises(UserError, match="and collate= that"):
         api.Run(tmp_path, items, Reading).verify()
 
 

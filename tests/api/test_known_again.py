@@ -47,7 +47,7 @@ def test_one_changed_label_among_thousands_is_always_found(tmp_path, small_sampl
     for index in (*random.Random(0).sample(range(3000), 4), 0, 2999):
         corrected, start = rows.copy(), index // 256 * 256
         corrected[index, 3] += 1
-        with pytest.raises(UserError, match=rf"other items than it did, first somewhere in data\[{start}:"):
+        with pytest.raises(UserError, match=rf"other items than it did before, first somewhere in data\[{start}:"):
             fit(corrected)
     assert contents(tmp_path) == before
     assert (fit(rows).results["exact"], "not_measured" in fit(rows).status) == (True, False)

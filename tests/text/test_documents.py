@@ -305,7 +305,9 @@ def test_a_curriculum_in_its_source_folder_is_not_read(prepare, tmp_path):
 
 
 def test_a_repeat_of_a_folders_validation_is_not_trained_on_and_titles_are_no_splits(prepare):
-    prepare({"in/train.jsonl": LINES, "in/valid/0.jsonl": jsonl(DOCUMENTS[:9])})
+    report = prepare({"in/train.jsonl": LINES, "in/valid/0.jsonl": jsonl(DOCUMENTS[:9])})
+    assert report["validation_documents"] == 9
+    assert [(note["kind"], note["count"]) for note in report["notes"]] == [("in_validation", 9)]
     assert stored_documents(prepare.out) == encoded(DOCUMENTS[9:])
     stories = {f"stories/{title}.txt": title * 3 for title in ("the-last-train", "a-test", "kato", "mira", "sen")}
     report = prepare(stories)

@@ -4,6 +4,7 @@ A WarmJob is torchrun's own code with its own store, signals and restarts. Only 
 """
 
 import gc
+import importlib
 import multiprocessing
 import os
 import runpy
@@ -26,6 +27,8 @@ WARM = multiprocessing.get_context("forkserver")
 PRELOADED = ["pytest", "cm6.train.dry_run", "cm6.chess.model.board", "cm6.text.causal", __name__]
 WARM.set_forkserver_preload(PRELOADED)
 _NO_GPU = patch("torch.cuda.is_available", bool)  # Once torchrun has asked, its forks can't use CUDA.
+# For a line of a log that nobody reads, torchrun looks through every module that is imported.
+_NO_CALLERS = patch("torch.distributed.elastic.rendezvous.dynamic_rendezvous.get_method_name", str)
 gc.freeze()  # A fork's collections would copy every page of what is imported.
 
 
@@ -48,8 +51,10 @@ class Forked:
 
 
 class WarmJob(Job):
+    _LAUNCHER = run.__name__
+
     def _start(self, arguments: list[str], environment: dict[str, str]) -> Any:
-        return Forked(WARM, _be_torchrun, arguments, environment, self._log.name)
+        return Forked(WARM, _be_torchrun, self._LAUNCHER, arguments, environment, self._log.name)
 
     def workers(self) -> dict[int, int]:
         """A fork's environment doesn't show from outside, but they start in the order of their ranks."""
@@ -58,11 +63,15 @@ class WarmJob(Job):
         return {}
 
 
+class OlderWarmJob(WarmJob):
+    _LAUNCHER = "torch.distributed.launch"
+
+
 def _children(pid: int) -> list[int]:
     return list(map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split()))
 
 
-def _be_torchrun(arguments: list[str], environment: dict[str, str], log: str) -> None:
+def _be_torchrun(launcher: str, arguments: list[str], environment: dict[str, str], log: str) -> None:
     output = os.open(log, os.O_WRONLY | os.O_APPEND)
     for stream in (1, 2):
         os.dup2(output, stream)
@@ -70,7 +79,8 @@ def _be_torchrun(arguments: list[str], environment: dict[str, str], log: str) ->
     fork = multiprocessing.get_context("fork")
     SubprocessHandler._popen = lambda _, command, env: Forked(fork, _be_worker, command, env)  # type: ignore[assignment, method-assign, return-value]
     _NO_GPU.start()
-    run.main(arguments)
+    _NO_CALLERS.start()
+    importlib.import_module(launcher).main(arguments)
 
 
 def _be_worker(command: Sequence[str], environment: dict[str, str]) -> None:
@@ -82,6 +92,10 @@ def _be_worker(command: Sequence[str], environment: dict[str, str]) -> None:
     # Calling the store wakes its thread in torchrun, and a worker forked just then would inherit that thread's locks.
     while len(_children(os.getppid())) < int(environment["LOCAL_WORLD_SIZE"]):
         time.sleep(0.005)
-    _, _, *sys.argv = command  # python -u SCRIPT ...
+    _, _, *sys.argv = command  # python -u SCRIPT ..., or python -u -m MODULE ...
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    runpy.run_path(sys.argv[0], run_name="__main__")
+    if sys.argv[0] == "-m":
+        del sys.argv[0]
+        runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+    else:
+        runpy.run_path(sys.argv[0], run_name="__main__")

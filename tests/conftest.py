@@ -10,20 +10,22 @@ import pytest
 import torch
 
 from benchmarks.warm import PRELOADED, WARM
-from cm6 import parallel
+from cm6 import parallel, prepare_arrays
 from cm6.chess.prepare.build import prepare_chess
 from cm6.chess.prepare.generated import generate
 from cm6.chess.prepare.recipe import Recipe
 from cm6.cli import main
 from cm6.data.manifest import read_manifest, write_manifest
 from cm6.text.tokens import prepare_tokens
-from tests.harness import STATES, Run
+from tests.api.tasks import some_arrays
+from tests.harness import ENTRIES, LIGHT, STATES, Run
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # A pool of them would each import torch.
 os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"  # Otherwise it compiles and loads a trial for each set of instructions.
 parallel.core_count = lambda: 1  # Each worker would load numba's code again. Tests of workers ask for them.
 parallel.FRESH = WARM
+os.fsync = os.fstat  # No test cuts the power, and a launch syncs dozens of files. Other processes really sync.
 WARM.set_forkserver_preload(["cm6.text.hf", "transformers.modeling_utils", *PRELOADED])
 
 # They wait longest for each of their tests, so the workers start with them.
@@ -38,6 +40,13 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown():
+    """Each `cm6.fit` collects garbage, which would take longer with every library that a test has imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
@@ -113,6 +122,29 @@ def new_run(data, tmp_path):
 @pytest.fixture
 def run(new_run):
     return new_run()
+
+
+@pytest.fixture(scope="session")
+def light_data(shared):
+    """As many entries as `data` has. This and the next three stand in for chess where any task would do."""
+    rows, held_out = some_arrays(ENTRIES // 2), some_arrays(10, seed=1)
+    return shared("light data", lambda out: prepare_arrays(rows, out, validation=held_out, passes=2))
+
+
+@pytest.fixture(scope="session")
+def light_reference(shared_run, light_data):
+    return shared_run("light reference", light_data, (LIGHT,))
+
+
+@pytest.fixture
+def new_light(light_data, tmp_path):
+    numbers = itertools.count(1)
+    return lambda *settings: Run(tmp_path / f"light {next(numbers)}", light_data, (LIGHT, *settings))
+
+
+@pytest.fixture
+def light(new_light):
+    return new_light()
 
 
 @pytest.fixture

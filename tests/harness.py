@@ -28,6 +28,7 @@ SETTINGS = (
     "run.probe_every=",  # Probes are a third of the work. Only the reference has them, and must give the same bytes.
 )
 FOUR_LANES = "train.lanes=4", "train.micro_batch=4"  # A lane costs the same however few its rows.
+LIGHT = f"model.kind={CHECKOUT}/tests/light.py:Light"  # for the fixture `light_data`
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 

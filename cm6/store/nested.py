@@ -18,7 +18,11 @@ _CONTAINERS = dict, list, tuple
 
 def snapshot(value: Any) -> Any:
     """A copy in host memory that later steps can't change."""
-    return with_leaves(value, lambda _, leaf: _copied(leaf) if isinstance(leaf, Tensor | np.ndarray) else leaf)
+    if isinstance(value, dict):
+        return {key: snapshot(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):  # The thousands of ints in a random state are spared a call each.
+        return type(value)([item if type(item) is int else snapshot(item) for item in value])
+    return _copied(value) if isinstance(value, Tensor | np.ndarray) else value
 
 
 def _copied(leaf: Tensor | Array) -> Tensor:
@@ -39,9 +43,13 @@ def leaves(value: Any, name: str = "") -> list[tuple[str, Any]]:
     """Every tensor and plain value in nested containers, with its dotted name. A lane's random state has 1,250."""
     if not isinstance(value, _CONTAINERS):
         return [(name, value)]
-    found, prefix = [], f"{name}." if name else ""
+    found: list[tuple[str, Any]] = []
+    prefix = f"{name}." if name else ""
     for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-        found += leaves(item, f"{prefix}{key}")
+        if type(item) is int:
+            found.append((f"{prefix}{key}", item))
+        else:
+            found += leaves(item, f"{prefix}{key}")
     return found
 
 
@@ -57,7 +65,7 @@ def quick_hash(value: Any) -> str:
 
 def _hashed(value: Any, digest: Any) -> str:
     for name, leaf in sorted(leaves(value), key=itemgetter(0)):
-        if isinstance(leaf, Tensor):
+        if type(leaf) is not int and isinstance(leaf, Tensor):  # The first is much the quicker to ask.
             digest.update(f"{name} {leaf.dtype} {tuple(leaf.shape)}\n".encode())
             digest.update(bytes_of(leaf))
         else:

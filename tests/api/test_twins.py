@@ -300,12 +300,17 @@ def test_what_could_not_be_right_is_refused_by_name(twin, mistake):
     assert run.checkpoint_steps() == ([0] if mistake[1].endswith(("later", "after_step")) else [])
 
 
+@pytest.fixture(scope="module")
+def first_half_of_step_2(rows):
+    run = Run(rows.with_name("six lanes"), rows, (f"model.kind={twins.__file__}:Twin", *LANES[6])).train()
+    return np.concatenate(list(lanes_by_step(run))[1][:3])
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", ["Smoothed", "Heads", "Averaged", "Counting", "LongRope"])
-def test_the_bytes_are_the_same_on_one_two_and_three_processes(twin, name, device):
+def test_the_bytes_are_the_same_on_one_two_and_three_processes(twin, first_half_of_step_2, name, device):
     """Rank 0 has no rows in step 2."""
-    withheld = np.concatenate(list(lanes_by_step(twin("Twin", lanes=6).train()))[1][:3])
-    straight, moved = (twin(name, f"run.device={device}", lanes=6, without=withheld) for _ in range(2))
+    straight, moved = (twin(name, f"run.device={device}", lanes=6, without=first_half_of_step_2) for _ in range(2))
     moved.torchrun("run.stop_after_step=4", "run.validate_every=3").torchrun(processes=3)
     assert moved.result == straight.train().result
     torch.testing.assert_close(moved.newest()["buffers"], straight.newest()["buffers"], rtol=0, atol=0)

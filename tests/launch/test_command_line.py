@@ -3,7 +3,9 @@
 import re
 import subprocess
 import sys
+from pathlib import Path
 
+from benchmarks.warm import WarmJob
 from cm6.cli import answering
 from tests.launch.test_commands import commands_of
 
@@ -43,8 +45,7 @@ cm6.cli.main(["train"])
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr == "loaded: []\n"
 
 
-def test_train_under_torchrun_gives_the_trainers_result(new_run):
-    run = new_run("train.max_steps=3")
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"]
-    subprocess.run([*torchrun, "-m", "cm6", "train", *run.arguments()], check=True, timeout=120)
-    assert run.result == new_run("train.max_steps=3").train().result
+def test_train_under_torchrun_gives_the_trainers_result(light, light_reference):
+    with WarmJob(["train", *light.arguments()], flags=["--standalone", "-m"], script=Path("cm6")) as job:
+        assert job.wait() == 0, job.output
+    assert light.result == light_reference.result

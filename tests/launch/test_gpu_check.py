@@ -37,12 +37,12 @@ def test_the_commands_run_beside_the_parts_before_them(tmp_path):
     assert "every command and example" in gpu_check.parts(1)
 
 
-def test_runs_that_differ_fail_it(new_run, reference, tmp_path):
-    (tmp_path / "first").symlink_to(reference.path)
+def test_runs_that_differ_fail_it(new_light, light_reference, tmp_path):
+    (tmp_path / "first").symlink_to(light_reference.path)
     visit = gpu_check.Visit(tmp_path, (), 0, tmp_path)
-    assert visit.same_as_first(new_run().train().path.name) == "byte-identical"
+    assert visit.same_as_first(new_light().train().path.name) == "byte-identical"
     with pytest.raises(gpu_check.Failed, match=r"train\.seed"):
-        visit.same_as_first(new_run("train.seed=1").train().path.name)
+        visit.same_as_first(new_light("train.seed=1").train().path.name)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")

@@ -12,12 +12,12 @@ import cm6
 from cm6.errors import UserError
 from cm6.store.checkpoint import DamagedCheckpoint, read_checkpoint
 from cm6.store.nested import content_hash
-from tests.harness import STEPS, Run, contents, flip_bit
+from tests.harness import LIGHT, STEPS, Run, contents, flip_bit
 from tests.released import scripts
 
 
 def flip_a_weight(path):
-    weight = torch.load(path, weights_only=True)["model"]["squares"]
+    weight = torch.load(path, weights_only=True)["model"]["hidden.weight"]
     flip_bit(path, path.read_bytes().index(weight.numpy().tobytes()))
     torch.load(path, weights_only=True)  # torch sees nothing wrong.
 
@@ -31,14 +31,14 @@ DAMAGE = {
 
 
 @pytest.fixture(scope="module")
-def paused_once(data, tmp_path_factory):
-    return Run(tmp_path_factory.mktemp("paused") / "run", data).train("run.stop_after_step=12")
+def paused_once(light_data, tmp_path_factory):
+    return Run(tmp_path_factory.mktemp("paused") / "run", light_data, (LIGHT,)).train("run.stop_after_step=12")
 
 
 @pytest.fixture
-def paused(run, paused_once):
-    shutil.copytree(paused_once.path, run.path)
-    return run
+def paused(light, paused_once):
+    shutil.copytree(paused_once.path, light.path)
+    return light
 
 
 def test_a_checkpoint_has_the_documented_keys(reference):
@@ -54,17 +54,17 @@ def test_a_checkpoint_has_the_documented_keys(reference):
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
-def test_a_damaged_newest_checkpoint_is_set_aside_loudly(paused, reference, damage, capsys):
+def test_a_damaged_newest_checkpoint_is_set_aside_loudly(paused, light_reference, damage, capsys):
     DAMAGE[damage](paused.checkpoint(12))
-    assert paused.train().result == reference.result
+    assert paused.train().result == light_reference.result
     out, err = capsys.readouterr()
     assert "set aside as step-00000012.pt.damaged. Using step-00000010.pt" in err
     assert "Resuming after step 10" in out
     assert paused.checkpoint(12).with_suffix(".pt.damaged").exists()
 
 
-def test_an_ended_run_keeps_its_results_whatever_becomes_of_its_checkpoints(new_run):
-    run = new_run("run.deadline=1h").train("run.stop_after_step=12", clock=lambda: 0.0)
+def test_an_ended_run_keeps_its_results_whatever_becomes_of_its_checkpoints(new_light):
+    run = new_light("run.deadline=1h").train("run.stop_after_step=12", clock=lambda: 0.0)
     result = run.train().result
     with pytest.raises(UserError, match="choose another --run-dir"):
         run.train(resume=run.checkpoint(5))
@@ -76,10 +76,10 @@ def test_an_ended_run_keeps_its_results_whatever_becomes_of_its_checkpoints(new_
         run.train()
 
 
-def test_a_lost_result_file_is_written_again(run, reference):
-    for lost in (run.train().final_state, run.results):
+def test_a_lost_result_file_is_written_again(light, light_reference):
+    for lost in (light.train().final_state, light.results):
         lost.unlink()
-        assert run.train().result == reference.result
+        assert light.train().result == light_reference.result
 
 
 def test_no_flipped_bit_gives_other_contents(reference, tmp_path):
@@ -117,8 +117,8 @@ def test_another_programs_checkpoint_is_refused(paused):
         paused.train()
 
 
-def test_another_runs_checkpoint_is_refused(paused, new_run):
-    shutil.copy(new_run("train.seed=1").train().checkpoint(15), paused.checkpoint(15))
+def test_another_runs_checkpoint_is_refused(paused, new_light):
+    shutil.copy(new_light("train.seed=1").train().checkpoint(15), paused.checkpoint(15))
     with pytest.raises(UserError, match=r"train\.seed is 1 in the run and 0 now"):
         paused.train()
 
@@ -126,7 +126,8 @@ def test_another_runs_checkpoint_is_refused(paused, new_run):
 @pytest.mark.parametrize(
     "setting", ["model.dropout=0.2", "train.lanes=4", "train.precision=bf16", "train.compile=true", "train.threads=2"]
 )
-def test_a_changed_setting_is_refused_by_name(paused, setting):
+def test_a_changed_setting_is_refused_by_name(run, setting):
+    paused = run.train("run.stop_after_step=1")
     before = contents(paused.path)
     with pytest.raises(UserError, match=f"holds a different run. {setting.partition('=')[0]} is"):
         paused.train(setting)
@@ -172,14 +173,14 @@ def test_another_torch_needs_consent(paused):
     assert paused.train("run.allow_inexact=true").report["inexact"] == ["torch"]
 
 
-def test_resume_names_a_checkpoint_but_not_a_terminal_one(new_run, reference):
-    assert new_run().train(resume=reference.checkpoint(10)).result == reference.result
+def test_resume_names_a_checkpoint_but_not_a_terminal_one(new_light, light_reference):
+    assert new_light().train(resume=light_reference.checkpoint(10)).result == light_reference.result
     with pytest.raises(UserError, match="terminal is true"):
-        new_run().train(resume=reference.checkpoint(STEPS))
+        new_light().train(resume=light_reference.checkpoint(STEPS))
 
 
 @pytest.mark.parametrize("from_a_copy", [False, True])
-def test_repeating_a_command_with_resume_goes_back_only_once(paused, reference, tmp_path, from_a_copy, capsys):
+def test_repeating_a_command_with_resume_goes_back_only_once(paused, light_reference, tmp_path, from_a_copy, capsys):
     named = shutil.copy(paused.checkpoint(5), tmp_path / "copy.pt") if from_a_copy else paused.checkpoint(5)
     paused.train("run.stop_after_step=7", resume=named)
     assert paused.checkpoint_steps() == [0, 5, 7]
@@ -187,33 +188,36 @@ def test_repeating_a_command_with_resume_goes_back_only_once(paused, reference, 
     paused.train("run.stop_after_step=9", resume=named)
     named.unlink()
     for _ in range(2):
-        assert paused.train(resume=named).result == reference.result
+        assert paused.train(resume=named).result == light_reference.result
     assert re.findall(r"Resuming after step (\d+)", capsys.readouterr().out) == ["5", "7", "9"]
-    assert paused.losses.read_bytes() == reference.losses.read_bytes()
+    assert paused.losses.read_bytes() == light_reference.losses.read_bytes()
 
 
-def test_resume_stays_applied_in_a_moved_run_and_applies_again_if_nothing_else_is_sound(paused, reference, tmp_path):
+def test_resume_stays_applied_in_a_moved_run_and_applies_again_if_nothing_else_is_sound(
+    paused, light_reference, tmp_path
+):
     paused.train("run.stop_after_step=7", resume=paused.checkpoint(5))
-    moved = Run(paused.path.rename(tmp_path / "moved"), paused.data)
+    moved = Run(paused.path.rename(tmp_path / "moved"), paused.data, paused.settings)
     assert moved.train("run.stop_after_step=6", resume=moved.checkpoint(5)).state == ("finished", STEPS)
 
-    run = Run(tmp_path / "other", paused.data).train("run.stop_after_step=7", resume=reference.checkpoint(5))
+    run = Run(tmp_path / "other", paused.data, paused.settings)
+    run.train("run.stop_after_step=7", resume=light_reference.checkpoint(5))
     for step in run.checkpoint_steps():
         DAMAGE["truncated"](run.checkpoint(step))
-    assert run.train(resume=reference.checkpoint(5)).result == reference.result
+    assert run.train(resume=light_reference.checkpoint(5)).result == light_reference.result
 
 
-def test_another_programs_results_are_refused(run):
-    run.path.mkdir()
-    run.results.write_text('{"accuracy": 1}')
+def test_another_programs_results_are_refused(light):
+    light.path.mkdir()
+    light.results.write_text('{"accuracy": 1}')
     with pytest.raises(UserError, match=r"is not a cm6 run folder.*training_results\.json"):
-        run.train()
+        light.train()
 
 
-def test_resume_does_not_take_over_another_runs_folder(new_run, reference):
-    other = new_run().train("train.seed=1", "run.stop_after_step=12")
+def test_resume_does_not_take_over_another_runs_folder(new_light, light_reference):
+    other = new_light().train("train.seed=1", "run.stop_after_step=12")
     with pytest.raises(UserError, match=r"train\.seed is 1 in the run and 0 now"):
-        other.train(resume=reference.checkpoint(5))
+        other.train(resume=light_reference.checkpoint(5))
     assert other.checkpoint_steps() == [0, 5, 10, 12]
 
 
@@ -223,9 +227,15 @@ def test_a_named_checkpoint_that_is_damaged_is_refused(paused):
         paused.train(resume=paused.checkpoint(10))
 
 
+@pytest.fixture(scope="module")
+def with_frozen_weights(tmp_path_factory):
+    """A run that has ended, and one that was launched for a single step."""
+    return [scripts.fit("arrays", tmp_path_factory.mktemp("frozen"), {"run.stop_after_step": n}) for n in (None, 1)]
+
+
 @pytest.mark.parametrize("damage", ["a flipped bit", "cut off", "missing"])
-def test_damaged_frozen_weights_are_named_and_the_advice_restores_them(tmp_path, cm6, damage):
-    straight = scripts.fit("arrays", tmp_path / "straight")
+def test_damaged_frozen_weights_are_named_and_the_advice_restores_them(with_frozen_weights, tmp_path, cm6, damage):
+    straight, spare = with_frozen_weights
     run = scripts.fit("arrays", tmp_path / "run", {"run.stop_after_step": 4})
     frozen = run.path / "checkpoints/frozen.safetensors"
     {"a flipped bit": flip_bit, "cut off": lambda path: os.truncate(path, 999), "missing": os.remove}[damage](frozen)
@@ -235,6 +245,5 @@ def test_damaged_frozen_weights_are_named_and_the_advice_restores_them(tmp_path,
     assert "frozen.safetensors is missing or damaged" in cm6("export", run.path, status=2)
     assert "frozen.safetensors is missing or damaged" in str(run.verify())
 
-    spare = scripts.fit("arrays", tmp_path / "spare", {"run.stop_after_step": 1})
     shutil.copy(spare.path / "checkpoints/frozen.safetensors", frozen)
     assert scripts.fit("arrays", run.path).results == straight.results

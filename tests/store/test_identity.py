@@ -22,10 +22,10 @@ def test_a_later_setting_is_in_the_identity_only_when_it_is_used(run, reference)
         run.train("train.compile=true", "train.cuda_graphs=true")
 
 
-def test_a_later_cm6_resumes_a_run_as_exact(run, reference, monkeypatch):
-    run.train("run.stop_after_step=2")
+def test_a_later_cm6_resumes_a_run_as_exact(light, light_reference, monkeypatch):
+    light.train("run.stop_after_step=2")
     monkeypatch.setattr(cm6, "__version__", "0.10.0")
-    assert run.train().result == reference.result
+    assert light.train().result == light_reference.result
 
 
 @pytest.mark.parametrize(("version", "inexact"), [("0.1.0", ["cm6"]), ("0.2.0", [])])

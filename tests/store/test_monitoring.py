@@ -122,15 +122,15 @@ def test_every_chart_of_the_layout_has_a_line_and_the_config_is_there(run, monke
     assert b"showing 1: steps 11 to 13" in events.Tensors("theory_windows/text_summary")[0].tensor_proto.string_val[0]
 
 
-def test_a_resume_cuts_the_losses_back_to_its_cursor_and_marks_lost_ones_unknown(run, reference, capsys):
-    run.train("run.stop_after_step=12").checkpoint(12).unlink()
-    assert len(losses_of(run.train("run.stop_after_step=11"))) == 11 * 16
-    run.losses.write_bytes(run.losses.read_bytes()[:41])
-    assert run.train().result == reference.result
+def test_a_resume_cuts_the_losses_back_to_its_cursor_and_marks_lost_ones_unknown(light, light_reference, capsys):
+    light.train("run.stop_after_step=12").checkpoint(12).unlink()
+    assert len(losses_of(light.train("run.stop_after_step=11"))) == 11 * 16
+    light.losses.write_bytes(light.losses.read_bytes()[:41])
+    assert light.train().result == light_reference.result
     assert "lacks the losses of 166 samples that were trained on earlier" in capsys.readouterr().err
-    expected = losses_of(reference)
+    expected = losses_of(light_reference)
     expected[10 : 11 * 16] = np.nan
-    np.testing.assert_array_equal(losses_of(run), expected)
+    np.testing.assert_array_equal(losses_of(light), expected)
 
 
 def test_probes_come_at_the_edges_of_each_window_and_change_nothing(new_run, reference):
@@ -156,9 +156,9 @@ def test_the_probe_counts_any_tie_as_right(trained):
     assert run.newest()["metrics"]["probes"][run.state[1]]["book"] == pytest.approx(expected, rel=1e-4)
 
 
-def test_tensorboards_fast_loader_shows_nothing_past_a_resume(new_run, tmp_path):
+def test_tensorboards_fast_loader_shows_nothing_past_a_resume(new_light, tmp_path):
     """It ignores the mark of a restart, and drops a tag's points only when that tag comes again."""
-    run = new_run("run.log_every=1", "run.validate_every=4").train("run.stop_after_step=9")
+    run = new_light("run.log_every=1", "run.validate_every=4").train("run.stop_after_step=9")
     run.train("run.stop_after_step=7", "run.log_every=7", resume=run.checkpoint(5))
     command = [sys.executable, "-m", "tensorboard.main", "--load_fast=true", "--host=127.0.0.1", "--port=0"]
     with (log := tmp_path / "log").open("w") as file:
@@ -180,26 +180,26 @@ def test_tensorboards_fast_loader_shows_nothing_past_a_resume(new_run, tmp_path)
         server.wait()
 
 
-def test_the_events_can_be_removed_under_a_live_run(run, reference, monkeypatch):
+def test_the_events_can_be_removed_under_a_live_run(light, light_reference, monkeypatch):
     advance = Trainer.advance
 
     def tidying(trainer, *arguments, **options):
         if trainer.step == 12:
-            shutil.rmtree(run.tensorboard)
+            shutil.rmtree(light.tensorboard)
         advance(trainer, *arguments, **options)
 
     monkeypatch.setattr(Trainer, "advance", tidying)
-    assert run.train().result == reference.result
-    events = events_of(run)
+    assert light.train().result == light_reference.result
+    events = events_of(light)
     assert [step for step, _ in curve(events, "train/loss")] == [15, 20, STEPS]
     assert "config/text_summary" in events.Tags()["tensors"]
 
 
-def test_an_event_that_a_kill_cut_off_hides_no_later_one(run):
-    (path,) = run.train("run.stop_after_step=5").tensorboard.iterdir()
+def test_an_event_that_a_kill_cut_off_hides_no_later_one(light):
+    (path,) = light.train("run.stop_after_step=5").tensorboard.iterdir()
     whole = path.read_bytes()
     path.write_bytes(whole + whole[:20])
-    run.train("run.stop_after_step=6")
+    light.train("run.stop_after_step=6")
     assert path.read_bytes() == whole
 
 

@@ -22,9 +22,7 @@ from cm6.run.trainer import Trainer
 from cm6.step.train_step import TrainStep
 from cm6.store.checkpoint import read_checkpoint
 from cm6.store.nested import content_hash
-from tests.api.conftest import TASKS
-from tests.harness import ENTRIES, STEPS, Run
-from tests.mix.parts import part
+from tests.harness import STEPS
 
 
 def train_until_killed(run, name, stage):
@@ -61,14 +59,6 @@ def train_until_killed(run, name, stage):
     run.train()
 
 
-@pytest.fixture(scope="module")
-def light(tmp_path_factory):
-    """Like the reference, with a task that takes a fifth of its time."""
-    folder = tmp_path_factory.mktemp("light")
-    data = part(folder / "data", ENTRIES // 2, passes=2)
-    return Run(folder / "run", data, (f"model.kind={TASKS}:Plain", "run.keep_last=1")).train()
-
-
 STAGES = ("half written", "written", "synced", "renamed", "durable")
 
 
@@ -90,13 +80,13 @@ STAGES = ("half written", "written", "synced", "renamed", "durable")
         ("step-00000005.pt", "deleted"),
     ],
 )
-def test_a_kill_at_any_stage_of_a_save_changes_nothing(light, tmp_path, name, stage, capsys):
-    run = Run(tmp_path / "run", light.data, light.settings)
+def test_a_kill_at_any_stage_of_a_save_changes_nothing(new_light, light_reference, name, stage, capsys):
+    run = new_light("run.keep_last=1")
     process = WARM.Process(target=train_until_killed, args=(run, name, stage))
     process.start()
     process.join()
     assert process.exitcode == -signal.SIGKILL
-    assert run.train().result == light.result
+    assert run.train().result == light_reference.result
     assert run.state == ("finished", STEPS)
     assert "WARNING" not in capsys.readouterr().err
     assert not list(run.path.rglob("*.partial"))
@@ -115,7 +105,7 @@ def test_a_file_is_synced_before_its_rename_and_its_folder_after(tmp_path, monke
     assert synced[1][:2] == (True, True)
 
 
-def test_a_slow_save_holds_its_own_step_while_training_goes_on(run, reference, monkeypatch):
+def test_a_slow_save_holds_its_own_step_while_training_goes_on(light, light_reference, monkeypatch):
     write, advance, moved_on = checkpoint_writer.write_checkpoint, Trainer.advance, threading.Event()
 
     def slow_write(path, checkpoint, *rest):
@@ -129,61 +119,63 @@ def test_a_slow_save_holds_its_own_step_while_training_goes_on(run, reference, m
 
     monkeypatch.setattr(checkpoint_writer, "write_checkpoint", slow_write)
     monkeypatch.setattr(Trainer, "advance", watched_advance)
-    run.train(*reference.settings)
-    assert content_hash(read_checkpoint(run.checkpoint(5))) == content_hash(read_checkpoint(reference.checkpoint(5)))
+    light.train()
+    assert content_hash(read_checkpoint(light.checkpoint(5))) == content_hash(
+        read_checkpoint(light_reference.checkpoint(5))
+    )
 
 
-def test_the_last_few_checkpoints_and_the_milestones_are_kept(run):
-    run.train("run.checkpoint_every=2", "run.keep_last=2", "run.keep_every=9", "run.keep_steps=3,5")
-    assert run.checkpoint_steps() == [0, 3, 5, 9, 18, 22, 23]
+def test_the_last_few_checkpoints_and_the_milestones_are_kept(light):
+    light.train("run.checkpoint_every=2", "run.keep_last=2", "run.keep_every=9", "run.keep_steps=3,5")
+    assert light.checkpoint_steps() == [0, 3, 5, 9, 18, 22, 23]
 
 
-def test_checkpoints_can_go_by_minutes(run):
+def test_checkpoints_can_go_by_minutes(light):
     seconds = itertools.count(step=10)  # for each reading, of which there is one a step
-    run.train("run.checkpoint_every=", "run.checkpoint_minutes=1", clock=lambda: next(seconds))
-    assert run.checkpoint_steps() == [0, 5, 11, 17, 23]
+    light.train("run.checkpoint_every=", "run.checkpoint_minutes=1", clock=lambda: next(seconds))
+    assert light.checkpoint_steps() == [0, 5, 11, 17, 23]
 
 
-def test_a_failed_fsync_deletes_no_older_checkpoint(new_run, reference, monkeypatch):
+def test_a_failed_fsync_deletes_no_older_checkpoint(new_light, light_reference, monkeypatch):
     def failing(path):
         if "step-00000010" in path.name:
             raise OSError(errno.EIO, os.strerror(errno.EIO))
 
-    run = new_run("run.keep_last=1")
+    run = new_light("run.keep_last=1")
     with monkeypatch.context() as patch:
         patch.setattr(files, "sync", failing)
         with pytest.raises(RunFailure, match="Input/output error"):
             run.train()
     assert sorted(run.path.glob("checkpoints/*.pt*")) == [run.checkpoint(0), run.checkpoint(5)]
-    assert run.train().result == reference.result
+    assert run.train().result == light_reference.result
 
 
-def test_a_write_that_the_kernel_refuses_stops_both_ranks_cleanly(run, reference):
-    with run.start(fault=["full_disk", 7]) as job:
+def test_a_write_that_the_kernel_refuses_stops_both_ranks_cleanly(light, light_reference):
+    with light.start(fault=["full_disk", 7]) as job:
         assert job.wait() == 1
-    assert run.state[0] == "failed"
-    assert "step-00000010.pt: File too large. The earlier checkpoints are intact" in run.read_status()["reason"]
-    assert run.checkpoint_steps() == [0, 5]
-    assert run.train().result == reference.result
+    assert light.state[0] == "failed"
+    assert "step-00000010.pt: File too large. The earlier checkpoints are intact" in light.read_status()["reason"]
+    assert light.checkpoint_steps() == [0, 5]
+    assert light.train().result == light_reference.result
 
 
-def test_a_disk_that_really_fills_up_costs_only_the_unsaved_steps(run, reference, tmp_path):
+def test_a_disk_that_really_fills_up_costs_only_the_unsaved_steps(light, light_reference, tmp_path):
     disk = tmp_path / "disk"
     disk.mkdir()
-    size = int(2.5 * reference.checkpoint(5).stat().st_size)
+    size = int(2.5 * light_reference.checkpoint(5).stat().st_size)
     private = ["unshare", "--map-root-user", "--mount", "bash", "-c"]
     mount = f'mount -t tmpfs -o size={size} tmpfs "$DISK"'
-    environment = os.environ | {"DISK": str(disk), "RUN": str(run.path)}
+    environment = os.environ | {"DISK": str(disk), "RUN": str(light.path)}
     if subprocess.run([*private, mount], env=environment).returncode:
         pytest.skip("needs a mount namespace for a small disk")
     script = f'{mount}; "$@" --run-dir "$DISK"; code=$?; cp -r "$DISK" "$RUN"; exit $code'
-    trainer = [sys.executable, CHECKOUT / "train.py", *run.arguments()]
+    trainer = [sys.executable, CHECKOUT / "train.py", *light.arguments()]
     done = subprocess.run([*private, script, "-", *trainer], env=environment, capture_output=True, text=True)
     assert done.returncode == 1
     assert "No space left on device" in done.stderr
     assert "Traceback" not in done.stderr
-    assert run.checkpoint_steps()[:2] == [0, 5]
-    assert run.train().result == reference.result
+    assert light.checkpoint_steps()[:2] == [0, 5]
+    assert light.train().result == light_reference.result
 
 
 def test_a_non_finite_loss_names_its_step_and_state_and_reaches_no_checkpoint(run, data, monkeypatch):

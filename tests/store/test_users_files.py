@@ -46,37 +46,37 @@ def test_another_programs_folder_is_refused_where_a_run_would_change_a_file_in_i
     assert contents(run.path) == before
 
 
-def test_other_files_and_a_users_own_log_beside_the_runs_stay_as_they_are(run):
-    (run.path / "checkpoints").mkdir(parents=True)
+def test_other_files_and_a_users_own_log_beside_the_runs_stay_as_they_are(light):
+    (light.path / "checkpoints").mkdir(parents=True)
     for name in ("notes.txt", ".download.partial", "checkpoints/last.ckpt"):
-        (run.path / name).write_text("mine")
-    before = contents(run.path)
-    run.train("run.stop_after_step=3")
-    ours = contents(run.tensorboard)
-    before |= {f"tensorboard/{name}": log for name, log in log_to(run.tensorboard).items() if name not in ours}
+        (light.path / name).write_text("mine")
+    before = contents(light.path)
+    light.train("run.stop_after_step=3")
+    ours = contents(light.tensorboard)
+    before |= {f"tensorboard/{name}": log for name, log in log_to(light.tensorboard).items() if name not in ours}
     assert len(before) == 4
-    assert before.items() <= contents(run.train().path).items()
+    assert before.items() <= contents(light.train().path).items()
 
 
 @pytest.mark.parametrize(
     "later", [(), ("run.keep_every=", "run.keep_steps=", "run.keep_best=false"), ("run.keep_every=11",)]
 )
-def test_what_was_kept_for_good_stays_whatever_a_later_launch_says(run, later):
-    run.train(
+def test_what_was_kept_for_good_stays_whatever_a_later_launch_says(light, later):
+    light.train(
         "run.keep_every=4", "run.keep_steps=1", "run.keep_best=true", "run.validate_every=7", "run.stop_after_step=9"
     )
-    run.train("run.keep_last=1", "run.stop_after_step=13", *later).train("run.keep_last=1")
-    assert {0, 1, 4, 8, STEPS} <= set(run.checkpoint_steps())
-    assert run.best.exists()
+    light.train("run.keep_last=1", "run.stop_after_step=13", *later).train("run.keep_last=1")
+    assert {0, 1, 4, 8, STEPS} <= set(light.checkpoint_steps())
+    assert light.best.exists()
 
 
 @pytest.mark.parametrize("move", [shutil.move, shutil.copytree])
-def test_a_runs_config_carries_on_the_run_that_it_lies_in(run, reference, tmp_path, move):
-    run.train("run.stop_after_step=3")
-    new = Run(move(run.path, tmp_path / "new"), run.data)
+def test_a_runs_config_carries_on_the_run_that_it_lies_in(light, light_reference, tmp_path, move):
+    light.train("run.stop_after_step=3")
+    new = Run(move(light.path, tmp_path / "new"), light.data)
     launch(read_request(new.config))
-    assert new.result == reference.result
-    assert not run.results.exists()
+    assert new.result == light_reference.result
+    assert not light.results.exists()
 
 
 def command(*arguments, cwd, module=False, **options):

@@ -67,10 +67,10 @@ def test_without_the_random_state_a_resume_differs(new_run, device, monkeypatch)
     assert (paused.report["exact"], straight.report["exact"]) == (False, True)
 
 
-def test_a_resume_at_every_step_changes_nothing(run, reference):
+def test_a_resume_at_every_step_changes_nothing(light, light_reference):
     for step in range(1, STEPS):
-        assert run.train(f"run.stop_after_step={step}").state == ("paused", step)
-    assert run.train().result == reference.result
+        assert light.train(f"run.stop_after_step={step}").state == ("paused", step)
+    assert light.train().result == light_reference.result
 
 
 @pytest.mark.parametrize("processes", [2, 4])
@@ -81,9 +81,9 @@ def test_four_lanes_give_the_same_bytes_on_any_number_of_processes(run, on_four_
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("lanes", "counts"), [(6, (2, 6)), (15, (3, 5))])
-def test_any_number_of_lanes_gives_the_same_bytes_on_all_that_divide_it(new_run, device, lanes, counts):
+def test_any_number_of_lanes_gives_the_same_bytes_on_all_that_divide_it(new_light, device, lanes, counts):
     straight, moved = (
-        new_run(f"train.lanes={lanes}", "train.micro_batch=2", "train.max_steps=6", f"run.device={device}")
+        new_light(f"train.lanes={lanes}", "train.micro_batch=2", "train.max_steps=6", f"run.device={device}")
         for _ in range(2)
     )
     for step, processes in enumerate(counts[:-1], 1):
@@ -137,7 +137,7 @@ def test_the_results_hold_nothing_of_the_launch(reference):
     assert set(reference.report["identity"]) == {"curriculum", "model", "train"}
 
 
-def test_a_dropped_tail_is_reported(run, capsys):
-    assert run.train("train.tail=drop").state == ("finished", STEPS - 1)
-    assert run.report["exposures"]["entries_not_trained"] == 8
+def test_a_dropped_tail_is_reported(light, capsys):
+    assert light.train("train.tail=drop").state == ("finished", STEPS - 1)
+    assert light.report["exposures"]["entries_not_trained"] == 8
     assert "The last 8 of 360 samples in the schedule are left out (train.tail: drop)" in capsys.readouterr().out

@@ -122,16 +122,16 @@ def test_a_file_cut_short_under_a_run_is_named_and_the_run_resumes(own_data, ref
 
 
 @pytest.mark.parametrize("emptied", [False, True], ids=["removed", "emptied"])
-def test_a_suspended_launch_writes_nothing_into_the_run_that_took_its_place(run, tmp_path, emptied):
-    with run.start(fault=["hold", 7, str(tmp_path / "go")]) as job:
+def test_a_suspended_launch_writes_nothing_into_the_run_that_took_its_place(light, tmp_path, emptied):
+    with light.start(fault=["hold", 7, str(tmp_path / "go")]) as job:
         wait_for((tmp_path / "held").exists, "the hold")
         if emptied:
-            for part in list(run.path.iterdir()):
+            for part in list(light.path.iterdir()):
                 part.rename(tmp_path / part.name)
         else:
-            shutil.rmtree(run.path)
-        theirs = contents(run.train("train.seed=1", "run.stop_after_step=2").path)
+            shutil.rmtree(light.path)
+        theirs = contents(light.train("train.seed=1", "run.stop_after_step=2").path)
         (tmp_path / "go").touch()
         assert job.wait() == 1
         assert "is no longer the folder that this launch locked" in job.output
-    assert contents(run.path) == theirs
+    assert contents(light.path) == theirs

@@ -197,34 +197,34 @@ def test_an_edit_to_a_helper_that_only_trained_weights_feel_is_refused(arrays, t
 
 
 @pytest.mark.parametrize("fault", [None, ["die_after_flushing", 8]])
-def test_a_restore_that_is_broken_on_purpose_is_noticed_after_a_pause_and_after_a_kill(run, monkeypatch, fault):
-    with run.start("run.stop_after_step=" + "5" * (not fault), fault=fault) as job:
+def test_a_restore_that_is_broken_on_purpose_is_noticed_after_a_pause_and_after_a_kill(light, monkeypatch, fault):
+    with light.start("run.stop_after_step=" + "5" * (not fault), fault=fault) as job:
         job.wait()
     monkeypatch.setattr(OptimizerSet, "restore", lambda *_: None)
     with pytest.raises(UserError, match="step 6 gives other weights or buffers than it did"):
-        run.train()
-    assert run.train("run.allow_inexact=true").report["inexact"] == ["arithmetic"]
+        light.train()
+    assert light.train("run.allow_inexact=true").report["inexact"] == ["arithmetic"]
 
 
-def test_verify_replays_across_each_seam_and_finds_one_that_was_let_through(new_run, cm6, monkeypatch):
-    sound, broken = (new_run().train("run.stop_after_step=7") for _ in range(2))
+def test_verify_replays_across_each_seam_and_finds_one_that_was_let_through(new_light, cm6, monkeypatch):
+    sound, broken = (new_light().train("run.stop_after_step=7") for _ in range(2))
     sound.train("run.stop_after_step=12").train()
-    report = cm6("verify", sound.path)
+    report = cm6("verify", sound.path, "--trust-code")
     assert "steps 6 to 15, 21 to 23, across 2 resume(s)" in report
     assert f"13 of {STEPS} steps were recomputed" in report.splitlines()[-1]
     with monkeypatch.context() as patch:
         patch.setattr(OptimizerSet, "restore", lambda *_: None)
         patch.setattr(ResumeCheck, "_difference", lambda *_: None)
         assert broken.train().report["exact"]
-    assert cm6("verify", broken.path, "--json", status=1)["first_broken"] == "replay"
+    assert cm6("verify", broken.path, "--trust-code", "--json", status=1)["first_broken"] == "replay"
 
 
 @pytest.mark.parametrize("harm", [lambda path: path.unlink(), flip_bit])
-def test_without_its_note_a_seam_is_not_measured_which_the_results_do_not_show(run, reference, cm6, harm):
-    harm(note_of(run.train("run.stop_after_step=7").checkpoint(7)))
-    assert run.train("run.stop_after_step=9").train().result == reference.result
-    assert run.read_status()["not_measured"] == ["the seam after step 7"]
-    assert "Not measured while it trained: the resume after step 7." in cm6("verify", run.path)
+def test_without_its_note_a_seam_is_not_measured_which_the_results_do_not_show(light, light_reference, cm6, harm):
+    harm(note_of(light.train("run.stop_after_step=7").checkpoint(7)))
+    assert light.train("run.stop_after_step=9").train().result == light_reference.result
+    assert light.read_status()["not_measured"] == ["the seam after step 7"]
+    assert "Not measured while it trained: the resume after step 7." in cm6("verify", light.path, "--trust-code")
 
 
 def test_without_its_note_a_resume_compares_the_losses_on_file(run):

@@ -68,13 +68,19 @@ def rows(tmp_path_factory):
     return folder
 
 
+def settings_of(task):
+    quick = "train.warmup_steps=0", "train.clip_norm=0.5", "run.checkpoint_every=2"
+    return f"model.kind={__file__}:{task}", *SIX_LANES, *quick
+
+
 @pytest.fixture
 def mixed(rows, tmp_path):
-    def run(name, *settings, task="Mixed"):
-        quick = "train.warmup_steps=0", "train.clip_norm=0.5", "run.checkpoint_every=2"
-        return Run(tmp_path / name, rows, (f"model.kind={__file__}:{task}", *SIX_LANES, *quick, *settings))
+    return lambda name, *settings, task="Mixed": Run(tmp_path / name, rows, (*settings_of(task), *settings))
 
-    return run
+
+@pytest.fixture(scope="module")
+def undisturbed(rows):
+    return Run(rows.with_name("undisturbed"), rows, (*settings_of("Mixed"), SHARD)).train()
 
 
 def assert_close(sharded, plain, tolerance=1e-4):
@@ -104,7 +110,7 @@ def test_the_built_in_models_do_too(new_run, settings):
     assert_close(straight, new_run(*common).train(), 0.01 if "bf16" in settings else 1e-4)
 
 
-def test_killed_on_two_nodes_it_ends_with_the_bytes_of_one_process(mixed):
+def test_killed_on_two_nodes_it_ends_with_the_bytes_of_one_process(mixed, undisturbed):
     run, node = mixed("run", SHARD), {"flags": two_nodes(), "processes": 1, "fault": ["die_after_flushing", 5]}
     with run.start(**node) as first, run.start(**node) as second:
         assert 0 not in (first.wait(), second.wait())
@@ -113,7 +119,7 @@ def test_killed_on_two_nodes_it_ends_with_the_bytes_of_one_process(mixed):
     node = {"flags": two_nodes(), "processes": 1}
     with run.start(**node) as first, run.start(**node) as second:
         assert (first.wait(), second.wait()) == (0, 0), first.output + second.output
-    assert run.result == mixed("straight", SHARD).train().result
+    assert run.result == undisturbed.result
 
 
 def test_every_command_takes_a_sharded_run(mixed, cm6, tmp_path):
@@ -140,22 +146,22 @@ def test_every_command_takes_a_sharded_run(mixed, cm6, tmp_path):
 
 
 @pytest.mark.parametrize("damage", [flip_bit, lambda path: path.unlink(), lambda path: path.write_bytes(b"")])
-def test_a_damaged_or_missing_piece_falls_back_and_old_pieces_go(mixed, damage, capsys):
+def test_a_damaged_or_missing_piece_falls_back_and_old_pieces_go(mixed, undisturbed, damage, capsys):
     run = mixed("run", SHARD, "run.keep_last=2").train("run.stop_after_step=4")
     damage(file_beside(run.checkpoint(4), "step"))
-    assert run.train().result == mixed("straight", SHARD).train().result
+    assert run.train().result == undisturbed.result
     assert "Using step-00000002.pt instead" in capsys.readouterr().err
     kept = sorted(int(path.stem[5:]) for path in run.path.glob("checkpoints/*.safetensors"))
     assert kept == [0, 4, 6, 7]  # That of step 4 is beside the file that was set aside.
 
 
-def test_a_full_disk_stops_every_process_and_loses_only_the_unsaved_steps(mixed):
+def test_a_full_disk_stops_every_process_and_loses_only_the_unsaved_steps(mixed, undisturbed):
     run = mixed("run", SHARD)
     with run.start("run.checkpoint_every=4", fault=["full_disk", 3, 5000]) as job:
         assert job.wait() != 0
     assert "Can't write" in run.read_status()["reason"]
     assert run.checkpoint_steps() == [0]
-    assert run.train().result == mixed("straight", SHARD).train().result
+    assert run.train().result == undisturbed.result
 
 
 def test_blocks_that_only_some_batches_use_are_refused_unless_left_out(mixed, monkeypatch):

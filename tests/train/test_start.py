@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from benchmarks.job import CHECKOUT
-from benchmarks.warm import WarmJob
+from benchmarks.warm import OlderWarmJob, WarmJob
 from cm6 import prepare_arrays
 from cm6.config.loading import read_request
 from cm6.errors import RunFailure, UserError
@@ -25,10 +25,10 @@ def python(*arguments):
     return subprocess.run([sys.executable, CHECKOUT / "train.py", *arguments], capture_output=True, text=True)
 
 
-def test_the_older_launcher_works_too(run, reference):
-    command = [sys.executable, "-m", "torch.distributed.launch", "--standalone", CHECKOUT / "train.py"]
-    subprocess.run([*command, *run.arguments(), "--local_rank=0"], check=True)  # It adds the other spelling itself.
-    assert run.result == reference.result
+def test_the_older_launcher_works_too(light, light_reference):
+    with OlderWarmJob([*light.arguments(), "--local_rank=0"], processes=1) as job:  # It adds the other spelling itself.
+        assert job.wait() == 0, job.output
+    assert light.result == light_reference.result
 
 
 def test_plain_python_is_one_process(run, reference):
@@ -49,11 +49,11 @@ def test_a_mistake_exits_2_with_one_line(arguments, message):
     assert message in done.stderr
 
 
-def test_under_torchrun_a_mistake_is_told_once(run):
-    with run.start("train.lanes=1") as job:
+def test_under_torchrun_a_mistake_is_told_once(light):
+    with light.start("train.lanes=1") as job:
         assert job.wait() == 1
         assert job.output.count("cm6: error: train.lanes is 1, which 2 processes can't share evenly") == 1
-    assert not run.path.exists()
+    assert not light.path.exists()
 
 
 @pytest.mark.parametrize("name", ["schedule.bin", "x.npy", "ties.npy", "val_y.npy"])
@@ -68,30 +68,30 @@ def test_a_changed_file_of_the_curriculum_is_refused_and_costs_nothing(own_data,
     assert run.train().result == reference.result
 
 
-def test_a_users_own_config_in_the_run_folder_is_not_overwritten(run):
-    run.path.mkdir()
-    run.config.write_text("# mine")
+def test_a_users_own_config_in_the_run_folder_is_not_overwritten(light):
+    light.path.mkdir()
+    light.config.write_text("# mine")
     with pytest.raises(UserError, match="would overwrite"):
-        run.train()
-    assert run.config.read_text() == "# mine"
+        light.train()
+    assert light.config.read_text() == "# mine"
 
 
-def test_ranks_in_different_environments_need_consent_and_are_recorded(run):
-    with run.start(fault=["other_version", 1]) as job:
+def test_ranks_in_different_environments_need_consent_and_are_recorded(light):
+    with light.start(fault=["other_version", 1]) as job:
         assert job.wait() == 1
         assert "on rank 0 and 9.9 on rank 1" in job.output
-    assert run.torchrun("run.allow_inexact=true", fault=["other_version", 1]).report["inexact"] == ["cm6"]
+    assert light.torchrun("run.allow_inexact=true", fault=["other_version", 1]).report["inexact"] == ["cm6"]
 
 
-def test_running_out_of_memory_at_the_start_is_explained_in_the_status(run, monkeypatch):
+def test_running_out_of_memory_at_the_start_is_explained_in_the_status(light, monkeypatch):
     def too_large(*arguments):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
-    run.train("run.stop_after_step=4")
+    light.train("run.stop_after_step=4")
     monkeypatch.setattr(TrainStep, "__init__", too_large)
     with pytest.raises(RunFailure, match="ran out of GPU memory"):
-        run.train()
-    assert run.state == ("failed", 4)
+        light.train()
+    assert light.state == ("failed", 4)
 
 
 def test_another_curriculum_is_another_run(run, games, tmp_path, cm6):

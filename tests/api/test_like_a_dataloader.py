@@ -98,7 +98,7 @@ def test_a_batch_that_fails_to_load_is_named(tmp_path):
         def __getitems__(self, indexes):
             return self.rows[np.array(indexes) + 1]
 
-    with pytest.raises(RunFailure, match=r"Loading state .*\b31\b.* failed: IndexError"):
+    with pytest.raises(RunFailure, match=r"Loading sample .*\b31\b.* failed: IndexError"):
         fit_line(Failing(ROWS), tmp_path)
 
 

@@ -75,12 +75,12 @@ def test_a_killed_worker_is_recorded(light, rank):
     assert f"Rank {1 - rank} lost contact" in light.read_status()["reason"]
 
 
-def test_max_restarts_recovers_from_a_killed_worker(run, reference, tmp_path):
+def test_max_restarts_recovers_from_a_killed_worker(light, light_reference, tmp_path):
     fault = ["die_once", 13, 1, str(tmp_path / "died")]
-    with run.start(fault=fault, flags=["--standalone", "--max-restarts=1"]) as job:
+    with light.start(fault=fault, flags=["--standalone", "--max-restarts=1"]) as job:
         assert job.wait() == 0, job.output
         assert "Resuming after step 10" in job.output
-    assert run.result == reference.result
+    assert light.result == light_reference.result
 
 
 def test_two_nodes_on_loopback_recover_and_match_one_process(light, light_reference, tmp_path):

@@ -85,8 +85,10 @@ def test_the_readme_shows_the_example_that_is_tested():
     assert f"```python\n{(CHECKOUT / 'examples/digits.py').read_text()}```" in PAGES[0].read_text()
 
 
-def test_the_blame_example_finds_most_wrong_labels_and_does_better_without_them(tmp_path):
-    said = subprocess.check_output([sys.executable, CHECKOUT / "examples/blame.py"], cwd=tmp_path, text=True)
+def test_the_blame_example_finds_most_wrong_labels_and_does_better_without_them(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(str(CHECKOUT / "examples/blame.py"), run_name="__main__")
+    said = capsys.readouterr().out
     assert int(re.search(r"(\d+) are flipped", said)[1]) >= 45  # Chance would find 3.
     with_all, without = map(float, re.findall(r": loss ([\d.]+)", said))
     assert without < 0.7 * with_all

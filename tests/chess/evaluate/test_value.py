@@ -125,19 +125,30 @@ def test_a_head_that_has_seen_only_one_player_move_still_finds_a_level_position_
     assert abs(int(lines[0].split("score cp ")[1].split()[0])) < 100
 
 
-def test_exports_carry_the_head_and_onnx_runtime_picks_the_same_moves(cm6, judge, tmp_path):
+def rows_at_odds():
+    return np.array([Situation(chess.Board(f"{placement} b - - 0 1")).row() for placement in ODDS.values()])
+
+
+def log_wdl_at_odds(model):
+    return Policy(Trained(model)).read(rows_at_odds(), np.zeros((3, 1, 3))).log_wdl
+
+
+def test_an_export_carries_the_head(cm6, judge, tmp_path):
+    cm6("export", judge.path, "--out", tmp_path / "export")
+    np.testing.assert_equal(log_wdl_at_odds(tmp_path / "export"), log_wdl_at_odds(judge.path))
+    assert json.loads((tmp_path / "export/config.json").read_text())["identity"]["model"]["value_weight"] == 1
+
+
+@pytest.mark.slow
+def test_onnx_runtime_has_the_head_and_picks_the_same_moves(cm6, judge, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
     cm6("export", judge.path, "--out", tmp_path / "export", "--onnx")
-    x = np.array([Situation(chess.Board(f"{placement} b - - 0 1")).row() for placement in ODDS.values()])
-    ours, exported = (
-        Policy(Trained(path)).read(x, np.zeros((3, 1, 3))).log_wdl for path in (judge.path, tmp_path / "export")
-    )
-    np.testing.assert_equal(exported, ours)
+    ours = log_wdl_at_odds(judge.path)
+    np.testing.assert_equal(log_wdl_at_odds(tmp_path / "export"), ours)
     session = onnxruntime.InferenceSession(tmp_path / "export/model.onnx")
     assert_picks_the_same_moves(session, judge)
-    (wdl,) = session.run(["wdl"], {"context": x[:, :120].astype(int), "moves": np.zeros((3, 1, 3), int)})
+    (wdl,) = session.run(["wdl"], {"context": rows_at_odds()[:, :120].astype(int), "moves": np.zeros((3, 1, 3), int)})
     np.testing.assert_allclose(wdl, np.exp(ours), atol=1e-4)
-    assert json.loads((tmp_path / "export/config.json").read_text())["identity"]["model"]["value_weight"] == 1
 
 
 @pytest.mark.parametrize(("kind", "remedy"), [("board", "--layout v2"), ("causal", "causal has no model.value_weight")])

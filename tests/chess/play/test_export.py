@@ -35,6 +35,7 @@ def assert_picks_the_same_moves(session, run):
         assert np.array_equal(*(np.where(asked.legal, scores, -np.inf).argmax(1) for scores in (theirs, ours)))
 
 
+@pytest.mark.slow
 def test_onnx_runtime_picks_the_same_moves_as_torch_and_the_manuals_example_prints_one(
     cm6, trained, tmp_path, monkeypatch, capsys
 ):

@@ -63,6 +63,7 @@ def test_it_plays_whole_games_through_python_chess(maia):
     assert "--trust-code" in lines[0]
 
 
+@pytest.mark.slow
 def test_onnx_runtime_gives_its_probabilities(cm6, maia, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
     cm6("export", maia, "--onnx", "--task", MAIA, "--out", tmp_path / "export")
@@ -132,6 +133,7 @@ def test_an_answer_that_scores_no_moves_is_refused(cm6, mute, pgn, task, message
     assert message in cm6("eval", mute, "--games", pgn, "--task", f"{__file__}:{task}", status=2)
 
 
+@pytest.mark.slow
 def test_a_method_that_torch_cannot_export_is_refused(cm6, mute, tmp_path):
     pytest.importorskip("onnxruntime")
     flags = "--onnx", "--task", f"{__file__}:Eager", "--out", tmp_path / "export"

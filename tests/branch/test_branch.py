@@ -47,7 +47,7 @@ def test_with_states_withheld(cm6, parent, branch_of, listing):
         232,
     )
     assert "withheld" in cm6("trace", branch.path, f"--state={ids[0]}")
-    assert "withheld" in cm6("inspect", branch.path)
+    assert "excluded 4 places in the schedule" in " ".join(cm6("inspect", branch.path).split())
 
 
 def test_on_another_process_count_and_with_no_parent(parent, branch_of, listing, tmp_path):

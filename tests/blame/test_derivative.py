@@ -89,9 +89,9 @@ def optimizers_of(net, settings, steps):
     return [adamw, PlainMuon([net.hidden.weight], {"lr": 0.02})], None
 
 
-def plain_losses(run, start, rows, targets, state, p, from_step):
+def plain_losses(config, order, start, rows, targets, state, p, from_step):
     """Of each target row, with its weight, once that state has had the weight p."""
-    net, settings, order = Net(None, **run.config.model.options), run.config.train, run.exposures()
+    net, settings = Net(None, **config.model.options), config.train
     net.load_state_dict(start)
     optimizers, scheduler = optimizers_of(net, settings, steps := int(order["step"].max()))
     groups = [(group, group["lr"]) for one in optimizers for group in one.param_groups]
@@ -142,11 +142,12 @@ def test_a_forecast_is_minus_the_derivative_by_p(tmp_path, case, device):
     norms = torch.load(tmp_path / "checkpoints/step-00000005.pt")["metrics"]["steps"]["gradient_norm"]
     assert norms.max() > 0.4
     start, rounding = run.model(step=0).state_dict(), 0.05 if case == "torch's Muon" else 1e-4
+    config, order = run.config, run.exposures()
     for from_step, each in ((1, False), (3, True)):
         found, expected = run.blame(targets, from_step=from_step, check=0, each=each)["forecast"], []
         for state in (states := range(0, STATES, 4)):
             (up, weights), (down, _) = (
-                plain_losses(run, start, rows, targets, state, 1 + h, from_step) for h in (1e-5, -1e-5)
+                plain_losses(config, order, start, rows, targets, state, 1 + h, from_step) for h in (1e-5, -1e-5)
             )
             expected.append((down - up) / 2e-5 if each else np.average(down - up, weights=weights) / 2e-5)
         np.testing.assert_allclose(found[..., states].T, expected, atol=rounding * np.abs(expected).max())

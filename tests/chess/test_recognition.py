@@ -21,6 +21,13 @@ OPENING = random_line(999, 24).board.move_stack
 SMALL = "model.layers=1", "train.micro_batch=32", "run.validate_every=", "run.probe_every="
 
 
+def mates(board, move):
+    board.push(move)
+    is_mate = board.is_checkmate()
+    board.pop()
+    return is_mate
+
+
 def game(seed, rating=1500):
     """All share 24 plies and their ratings. A mate is never missed, so that some give theory."""
     board, rng = chess.Board(), random.Random(seed)
@@ -28,7 +35,7 @@ def game(seed, rating=1500):
         board.push(move)
     while len(board.move_stack) < 120 and not board.is_game_over():
         moves = list(board.legal_moves)
-        board.push(next((move for move in moves if "#" in board.san(move)), rng.choice(moves)))
+        board.push(next((move for move in moves if mates(board, move)), rng.choice(moves)))
     return f'[WhiteElo "{rating}"]\n[BlackElo "{rating}"]\n\n{" ".join(map(str, board.move_stack))} *\n\n'
 
 

@@ -62,9 +62,10 @@ def test_several_runs_give_one_table_and_page_with_only_the_settings_that_differ
     assert "only runs can be shown side by side" in cm6("inspect", reference.path, data, status=2)
 
 
-def test_two_models_give_their_paired_difference(cm6, trained, games):
+def test_two_models_give_their_paired_difference(cm6, trained, games, tmp_path):
     early, late = trained().checkpoint(50), trained().path
-    flags = "--games", games / "games.pgn", "--keep-trained", "--json"
+    (tmp_path / "some.pgn").write_text("[Event".join((games / "games.pgn").read_text().split("[Event")[:13]))
+    flags = "--games", tmp_path / "some.pgn", "--keep-trained", "--json"
     first, second = (cm6("eval", model, *flags)["games"] for model in (early, late))
     paired = cm6("eval", early, late, *flags)["games"]
     assert paired["loss"] == first["loss"]

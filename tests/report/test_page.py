@@ -69,7 +69,7 @@ def test_a_curriculum_and_a_run_at_any_stage_have_a_page(page_of, cm6, new_run, 
 
 
 def test_a_live_run_can_be_inspected(cm6, run, tmp_path):
-    with run.start(fault=["hold", 8, str(tmp_path / "never")], cold=True) as job:
+    with run.start(fault=["hold", 8, str(tmp_path / "never")]) as job:
         run.wait_for_step(5)
         report = cm6("inspect", run.path, "--json")
         workers = job.workers().values()

@@ -6,6 +6,7 @@ from cm6.chess.readers.lines import target_of
 from tests.harness import logits
 
 
+@torch.no_grad()
 def log_probs(model, x, moves):
     moves = list(moves)
     targets = [target_of(move) for move in moves]
@@ -23,8 +24,18 @@ def ranking(model, x, board):
     return sorted(found, key=found.get, reverse=True), found
 
 
+@torch.no_grad()
 def unmasked_choice(model, x):
-    context = list(map(int, x[:120]))
-    rows = logits(model, torch.tensor([[*context, origin, 0] for origin in range(64)])).log_softmax(2).tolist()
-    _, origin, to = max((rows[0][0][a] + rows[a][1][b], a, b) for a in range(64) for b in range(64))
-    return origin, to, 64 + logits(model, torch.tensor([[*context, origin, to]]))[0, 2, 64:].argmax().item()
+    def asked(starts):
+        return logits(model, torch.tensor([[*map(int, x[:120]), *start] for start in starts])).log_softmax(2)
+
+    def best_pair(origins):
+        joint = of_origin[origins, None] + asked((origin, 0) for origin in origins)[:, 1, :64]
+        row, to = divmod(joint.argmax().item(), 64)
+        return joint[row, to].item(), origins[row], to
+
+    of_origin = asked([(0, 0)])[0, 0, :64]
+    reached, _, _ = best_pair([of_origin.argmax().item()])
+    # No pair is likelier than its origin, so the other origins need not be asked about.
+    _, origin, to = best_pair([origin for origin, score in enumerate(of_origin.tolist()) if score >= reached])
+    return origin, to, 64 + asked([(origin, to)])[0, 2, 64:].argmax().item()

@@ -10,6 +10,8 @@ from benchmarks.job import CHECKOUT
 from cm6 import torch_private
 from cm6.distributed.world import join_world
 
+OF_TRANSFORMERS = {"_attn_implementation", "_keys_to_ignore_on_save"}  # not torch's
+
 
 def private_names(code):
     """Attributes with an underscore on anything but `self` or `super()`, and such parts of an import from torch."""
@@ -30,7 +32,7 @@ def test_one_file_has_all_the_private_names():
         path.name
         for path, code in sources.items()
         if "import torch" in code or "from torch" in code
-        if any(private_names(code))
+        if set(private_names(code)) - OF_TRANSFORMERS
     }
     assert users == {"torch_private.py"}
     assert list(private_names("import torch._C\nfrom torch import _dynamo\nself._ddp._x")) == ["_C", "_dynamo", "_x"]

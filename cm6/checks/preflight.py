@@ -46,9 +46,10 @@ class Preflight:
 
     def traits(self) -> Traits:
         with self.loader.with_waiting_worker() as loader:
-            return replace(self, loader=loader)._traits()
+            return replace(self, loader=loader).check_task()
 
-    def _traits(self) -> Traits:
+    def check_task(self) -> Traits:
+        """With the loader as it is, which would start a worker for each batch unless one is waiting."""
         task = self.runner.task
         _check_parts(task)
         if not len(self._entries):

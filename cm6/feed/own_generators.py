@@ -16,7 +16,7 @@ from cm6.users_code import is_users, nested_code
 
 Generator = np.random.Generator | np.random.RandomState | random.Random | torch.Generator
 
-_GLOBAL = random.seed.__self__, np.random.mtrand._rand, torch.default_generator  # type: ignore[attr-defined]
+_GLOBAL = random.seed.__self__, np.random.rand.__self__, torch.default_generator  # type: ignore[attr-defined]
 _MOST_OBJECTS = 10_000
 _MOST_ENTRIES = 64  # of one container. The rest of a longer one is taken for data.
 _STRIDE = 0x9E3779B97F4A7C15  # between the seeds of two generators

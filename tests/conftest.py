@@ -28,8 +28,8 @@ parallel.FRESH = WARM
 os.fsync = os.fstat  # No test cuts the power, and a launch syncs dozens of files. Other processes really sync.
 WARM.set_forkserver_preload(["cm6.text.hf", "transformers.modeling_utils", *PRELOADED])
 
-# They wait longest for each of their tests, so the workers start with them.
-FIRST = "test_slurm.py", "test_project.py", "test_exactness.py", "test_stopping.py", "test_saving.py"
+# They take longest, so the workers start with them, and no worker is left with one at the end.
+FIRST = {f"test_{name}.py" for name in ("slurm", "project", "sharding", "exactness", "stopping", "start", "released")}
 
 
 def pytest_collection_modifyitems(items):

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from cm6.errors import UserError
@@ -52,7 +53,8 @@ def test_an_empty_mount_point_is_refused_with_a_folder_that_works(tmp_path, moun
     if subprocess.run([*private, mount], env=environment).returncode:
         pytest.skip("needs a mount namespace")
     script = f'{mount}; "$@" "$OUT"; "$@" "$OUT/out"'
-    command = [sys.executable, "-m", "cm6", "generate", "--games=1", "--out"]
+    np.savez(tmp_path / "rows.npz", x=np.arange(3))
+    command = [sys.executable, "-m", "cm6", "prepare", "arrays", tmp_path / "rows.npz", "--out"]
     done = subprocess.run([*private, script, "-", *command], env=environment, capture_output=True, text=True)
     assert (
         done.stderr == f"cm6: error: {out} is a mount point, which a finished folder can't replace. Choose {out}/out.\n"

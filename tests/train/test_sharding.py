@@ -202,14 +202,14 @@ def test_a_kernel_that_is_not_deterministic_is_named_before_step_1(mixed, monkey
     assert not run.path.exists()
 
 
-def test_several_processes_replay_a_run_that_is_too_large_for_one(new_run, cm6, monkeypatch):
-    run = new_run(SHARD, *SIX_LANES, "train.max_steps=3", "run.checkpoint_every=2").train()
+def test_several_processes_replay_a_run_that_is_too_large_for_one(new_light, cm6, monkeypatch):
+    run = new_light(SHARD, *SIX_LANES, "train.max_steps=3", "run.checkpoint_every=2").train()
     with monkeypatch.context() as patch:
         patch.setattr(retraining, "capacity", lambda kind: 1000)
-        assert "-m cm6 replay" in cm6("verify", run.path, status=3)
+        assert "-m cm6 replay" in cm6("verify", run.path, "--trust-code", status=3)
 
     def replay():
-        with WarmJob(["replay", run.path], 3, script=CHECKOUT / "cm6/__main__.py") as job:
+        with WarmJob(["replay", run.path, "--trust-code"], 3, script=CHECKOUT / "cm6/__main__.py") as job:
             return job.wait(), job.output
 
     status, output = replay()

@@ -118,14 +118,14 @@ def test_staging_blames_a_damaged_original(own_data, tmp_path):
         Run(tmp_path / "run", own_data).train(f"run.stage_dir={tmp_path / 'local'}")
 
 
-def test_check_reports_time_and_memory_and_makes_no_run_folder(run):
-    with WarmJob([*run.arguments(), "--check", "--json"]) as job:
+def test_check_reports_time_and_memory_and_makes_no_run_folder(light):
+    with WarmJob([*light.arguments(), "--check", "--json"]) as job:
         assert job.wait() == 0, job.output
         report = json.loads(job.output[job.output.index("{") :])
     assert (report["steps"], report["processes"], report["mfu"]) == (STEPS, 2, None)
     assert min(report["expected_seconds"], report["host_memory_bytes"], report["rows_per_second"]) > 0
     assert (report["bound_by"], report["host_seconds"]) == (None, None)
-    assert not run.path.exists()
+    assert not light.path.exists()
 
 
 @pytest.mark.cuda
@@ -182,13 +182,13 @@ def test_init_from_starts_at_the_parents_weights_and_records_its_hash(new_run, r
     assert child.report["identity"]["train"]["init_from"] == reference.report["final_state_sha256"]
 
 
-def test_a_child_resumes_after_its_parent_has_gone(new_run, reference, tmp_path):
+def test_a_child_resumes_after_its_parent_has_gone(new_light, light_reference, tmp_path):
     parent = tmp_path / "parent.pt"
-    parent.write_bytes(reference.checkpoint(STEPS).read_bytes())
-    child = new_run(f"train.init_from={parent}").train("run.stop_after_step=4")
+    parent.write_bytes(light_reference.checkpoint(STEPS).read_bytes())
+    child = new_light(f"train.init_from={parent}").train("run.stop_after_step=4")
     parent.unlink()
-    assert child.train().result == new_run(f"train.init_from={reference.path}").train().result
-    assert child.report["metrics"]["train"]["loss"] < reference.report["metrics"]["train"]["loss"]
+    assert child.train().result == new_light(f"train.init_from={light_reference.path}").train().result
+    assert child.report["metrics"]["train"]["loss"] < light_reference.report["metrics"]["train"]["loss"]
 
 
 def test_a_parent_of_another_shape_is_refused(run, reference):

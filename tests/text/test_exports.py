@@ -23,7 +23,7 @@ from tests.text.corpora import jsonl
 from tests.text.test_families import FAMILIES
 
 X = torch.arange(30, 60)[None]
-SETTINGS = "model.kind=hf", "train.lr=0.03", "train.warmup_steps=0", "train.max_steps=3", "train.precision=fp32"
+SETTINGS = "model.kind=hf", "train.lr=0.03", "train.warmup_steps=0", "train.max_steps=3", "train.lanes=1"
 TIED = {"target_modules": ["embed_tokens", "lm_head", "q_proj"], "ensure_weight_tying": True}
 
 

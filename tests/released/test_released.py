@@ -1,10 +1,12 @@
 """What a release stored opens, resumes and answers as it did."""
 
+import fcntl
 import functools
 import json
 import re
 import shutil
 import subprocess
+import sys
 import tarfile
 from pathlib import Path
 
@@ -12,6 +14,7 @@ import pytest
 import torch
 
 import cm6 as package
+from benchmarks.job import CHECKOUT
 from cm6.config.loading import load_config
 from cm6.data.manifest import read_manifest
 from cm6.errors import RunFailure, UserError
@@ -19,6 +22,7 @@ from cm6.hardware.device import set_up_hardware
 from cm6.run.launch import launch
 from cm6.store.checkpoint import read_checkpoint
 from cm6.store.folder import RunFolder
+from cm6.store.nested import content_hash
 from cm6.train.command import request_of
 from cm6.upgrades import without_measures
 from cm6.verify.chain import render_verification, verify
@@ -56,22 +60,39 @@ def stored(tmp_path_factory):
     return lambda release: unpacked(release.commit)
 
 
+def kept_folder(commit, environment):
+    """Where a release's files stay between sessions. Its name changes with anything that could change them."""
+    libraries = sorted(path.name for folder in sys.path for path in Path(folder).glob("*.dist-info"))
+    writers = [Path(__file__).with_name(name).read_text() for name in ("freeze.py", "scripts.py")]
+    key = content_hash([str(CHECKOUT), sys.version, environment, libraries, writers])  # Their configs name the place.
+    return CHECKOUT / ".pytest_cache" / "released" / f"{commit}-{key[:16]}"
+
+
 @pytest.fixture(scope="module")
 def written_here(stored, tmp_path_factory):
     """A release's files from this kind of CPU and this torch, on which alone the bytes can be the same."""
 
-    @functools.cache
-    def written(commit):
-        here, files = set_up_hardware("cpu", "fp32", 1), stored(RELEASES[commit])
-        there = read_checkpoint(next(files.glob("paused/*/checkpoints/*.pt")))["environment"]
-        if here.environment() | {"cm6": ""} == there | {"cm6": ""}:
-            return files
-        folder = tmp_path_factory.mktemp("release")
+    def write(commit, folder):
         try:
-            source = check_out(commit, folder / "source")
+            source = check_out(commit, tmp_path_factory.mktemp("release"))
         except (subprocess.CalledProcessError, FileNotFoundError):
             pytest.skip(f"needs the CPU and torch of the stored files, or the commit {commit} to write them again")
-        return write_with(commit, source, folder / "files", data_from=files)
+        shutil.rmtree(folder, ignore_errors=True)  # what a stopped session left
+        write_with(commit, source, folder, data_from=stored(RELEASES[commit]))
+
+    @functools.cache
+    def written(commit):
+        here, files = set_up_hardware("cpu", "fp32", 1).environment() | {"cm6": ""}, stored(RELEASES[commit])
+        there = read_checkpoint(next(files.glob("paused/*/checkpoints/*.pt")))["environment"]
+        if here == there | {"cm6": ""}:
+            return files
+        (folder := kept_folder(commit, here)).parent.mkdir(parents=True, exist_ok=True)
+        with folder.with_suffix(".lock").open("ab") as lock:
+            fcntl.lockf(lock, fcntl.LOCK_EX)
+            if not (made := folder.with_suffix(".made")).exists():
+                write(commit, folder)
+                made.touch()
+        return folder
 
     return lambda release: written(release.commit)
 

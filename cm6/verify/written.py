@@ -1,5 +1,6 @@
 """The links that need none of the task's code: what the run wrote down, against the curriculum and each other."""
 
+import json
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+import cm6
 from cm6.audit.review import examine, problems
 from cm6.config.loading import load_config
 from cm6.config.settings import Config
@@ -36,7 +38,7 @@ from cm6.store.proof import Proof
 from cm6.store.record import Record, withheld_by
 from cm6.store.results import final_state_sha256, results_of
 from cm6.store.weights import load_weights
-from cm6.upgrades import comparable_means
+from cm6.upgrades import comparable_means, comparable_results
 
 Level = Literal["recomputed", "hashed", "not checked"]
 Finding = tuple[Level, str]
@@ -260,7 +262,14 @@ def results(evidence: Evidence) -> Finding:
         raise Broken(f"{folder.status.name} and {folder.results.name} disagree on how the run ended")
     if not terminal:
         return "not checked", "the last checkpoint is gone, and only --full can recompute it"
-    _require_same(folder.results, results_of(terminal, sha256_file(folder.final_state)))
+    expected, newest = json_text(results_of(terminal, sha256_file(folder.final_state))), evidence.newest
+    if terminal is newest or (newest and newest["begun_by"] == cm6.__version__):
+        same = folder.results.read_bytes() == expected.encode()
+    else:  # This cm6 has recomputed what an earlier one may have written.
+        same = comparable_results(found) == comparable_results(json.loads(expected))
+    if not same:
+        changes = describe(differences(found, json.loads(expected)), "there", "by the checkpoint", most=1)
+        raise Broken(f"{folder.results.name} is not what the run wrote: {changes or 'only its formatting differs'}")
     return "recomputed", f"from step {terminal['step']:,}"
 
 
@@ -269,9 +278,3 @@ def _written(evidence: Evidence, path: Path) -> bool:
     if not path.exists() and evidence.folder.read_status()["state"] in _ENDED:
         raise Broken(f"{path.name} is missing")
     return path.exists()
-
-
-def _require_same(path: Path, expected: dict[str, Any]) -> None:
-    if path.read_bytes() != json_text(expected).encode():
-        changes = describe(differences(read_json(path), expected), "there", "by the checkpoint", most=1)
-        raise Broken(f"{path.name} is not what the run wrote: {changes or 'only its formatting differs'}")

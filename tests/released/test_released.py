@@ -18,6 +18,7 @@ from benchmarks.job import CHECKOUT
 from cm6.config.loading import load_config
 from cm6.data.manifest import read_manifest
 from cm6.errors import RunFailure, UserError
+from cm6.files import write_json
 from cm6.hardware.device import set_up_hardware
 from cm6.run.launch import launch
 from cm6.store.checkpoint import read_checkpoint
@@ -240,6 +241,18 @@ def test_the_script_that_started_a_run_on_a_dataset_carries_it_on_to_the_same_by
     assert [run.verify(full=True)["status"] for run in (resumed, ended)] == ["PASS", "PASS"]
     partly = ["changes to the dataset, beyond the 82% that was compared"]  # That release kept only a sample.
     assert resumed.status.get("not_measured") == (partly if name == "items" else None)
+
+
+@pytest.mark.parametrize(("release", "name"), [(FIRST, "text"), (SECOND, "causal"), (THIRD, "value")])
+def test_a_stored_runs_results_are_recomputed_without_its_last_checkpoint(written_here, enter, release, name):
+    enter(written_here(release))
+    run = RunFolder(Path("finished", name))
+    max(run.path.glob("checkpoints/*.pt")).unlink()
+    assert verify(run.path, full=True)["first_broken"] is None
+    results = run.read_results()
+    results["metrics"]["train"]["loss"] += 1
+    write_json(run.results, results)
+    assert verify(run.path, full=True)["first_broken"] == "results"
 
 
 def test_a_stored_run_that_has_ended_does_not_pass_for_that_of_an_edited_task(written_here, enter, monkeypatch):

@@ -51,8 +51,9 @@ def comparable_results(stored: dict[str, Any]) -> dict[str, Any]:
     """Without what depends on the cm6 that began a run. One of cm6 0.1 gains a note when it is resumed."""
     identity = stored["identity"] | {"model": upgraded_model(stored["identity"]["model"])}
     metrics = without_measures(stored["metrics"], _recounted(identity, "0.3"))
-    cells = stored["breakdown"]
-    breakdown = {"all": cells["0/0/0"]} if list(cells) == ["0/0/0"] else cells  # cm6 0.1 named text's cell as in chess.
+    breakdown = stored["breakdown"]
+    if [name for name, cell in breakdown.items() if cell["decision_exposures"]] == ["0/0/0"]:
+        breakdown = {"all": breakdown["0/0/0"]}  # cm6 0.1 counted text in the first cell of chess.
     return stored | {"identity": identity, "not_measured": (), "metrics": metrics, "breakdown": breakdown}
 
 

@@ -11,6 +11,7 @@ import torch
 import transformers
 
 from benchmarks.job import CHECKOUT, wait_for
+from benchmarks.warm import WARM
 from cm6 import Run as Opened
 from cm6.config.settings import ModelSettings
 from cm6.data.manifest import RowFormat
@@ -222,7 +223,11 @@ def test_the_preference_example_learns_and_keeps_the_text_tools(cm6, base, tmp_p
     ]
     (tmp_path / "pairs.jsonl").write_text(jsonl(pairs))
     monkeypatch.syspath_prepend(CHECKOUT / "examples")
-    run = importlib.import_module("dpo").main("pairs.jsonl", str(base))
+    script = WARM.Process(target=importlib.import_module("dpo").main, args=("pairs.jsonl", str(base)))
+    script.start()
+    script.join()
+    assert script.exitcode == 0
+    run = Opened("runs/dpo")
     losses, task = run.exposures()["loss"], ("--task", f"{CHECKOUT}/examples/dpo.py:Preference")
     assert losses[0] == pytest.approx(np.log(2))
     assert losses[-8:].mean() < losses[0]

@@ -203,8 +203,7 @@ def test_a_lora_that_cannot_be_is_refused(base, lora, message):
         HuggingFace(None, name=str(base), lora=lora)
 
 
-@pytest.mark.parametrize("lora", [{"r": 2}, {"init_lora_weights": "pissa", "modules_to_save": ["lm_head"]}])
-def test_the_sketch_by_which_memory_is_estimated_has_the_models_weights(base, lora):
+def assert_sketch_is_like_the_model(base, lora):
     def described(task):
         return {name: (one.shape, one.dtype, one.requires_grad) for name, one in task.named_parameters()}
 
@@ -213,6 +212,14 @@ def test_the_sketch_by_which_memory_is_estimated_has_the_models_weights(base, lo
     with without_values():
         sketch = build_task(settings, rows, 0, building="sketch")
     assert described(sketch) == described(build_task(settings, rows, 0))
+
+
+@pytest.mark.parametrize("lora", [{"r": 2}, {"init_lora_weights": "pissa", "modules_to_save": ["lm_head"]}])
+def test_the_sketch_by_which_memory_is_estimated_has_the_models_weights(base, lora):
+    process = WARM.Process(target=assert_sketch_is_like_the_model, args=(base, lora))
+    process.start()
+    process.join()
+    assert process.exitcode == 0
 
 
 def test_the_preference_example_learns_and_keeps_the_text_tools(cm6, base, tmp_path, monkeypatch):

@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 import torch._dynamo
@@ -141,9 +141,19 @@ def fused_attention() -> list[tuple[Any, Any]]:
     return [(getattr(torch.ops.aten, name), getattr(torch.ops.aten, f"{name}_backward")) for name in names]
 
 
+class _UncopiedMode(FakeTensorMode):
+    """A deep copy of a tensor without values, as of a layer by peft or `AveragedModel`, would copy its mode too.
+
+    The mode holds raw weak references to storages, which both copies would release. That corrupts the heap.
+    """
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
+
+
 def without_values() -> Any:
     """Tensors that are made under this take no memory, and neither does what is later computed from them."""
-    return FakeTensorMode(allow_non_fake_inputs=True)
+    return _UncopiedMode(allow_non_fake_inputs=True)
 
 
 class PeakMemory(TorchDispatchMode):

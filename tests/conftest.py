@@ -30,7 +30,6 @@ WARM.set_forkserver_preload(["cm6.text.hf", "transformers.modeling_utils", *PREL
 
 # They take longest, so the workers start with them, and no worker is left with one at the end.
 FIRST = {f"test_{name}.py" for name in ("slurm", "project", "sharding", "exactness", "stopping", "start", "released")}
-FIRST.add("test_lora.py")  # Late in a worker's life it has crashed on a corrupted heap, for a reason not yet known.
 
 
 def pytest_collection_modifyitems(items):

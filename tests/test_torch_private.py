@@ -1,6 +1,7 @@
 """torch may drop a private name at any release. They are all in one file, and each is used here."""
 
 import ast
+import copy
 from datetime import timedelta
 
 import pytest
@@ -72,6 +73,12 @@ def test_a_loaders_workers_can_be_told_apart_and_die_quietly():
 def test_views_and_fused_kernels_are_known():
     assert [torch_private.is_view(one) for one in (torch.ones(2), torch.ones(2)[:1])] == [False, True]
     assert all(f"{forward}_backward" == str(backward) for forward, backward in torch_private.fused_attention())
+
+
+def test_a_deep_copy_of_a_layer_without_values_shares_its_mode():
+    with torch_private.without_values() as mode:
+        layer = copy.deepcopy(torch.nn.Linear(3, 3))
+    assert layer.weight.fake_mode is mode
 
 
 def test_tensors_without_values_are_counted_while_they_live():

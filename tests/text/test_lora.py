@@ -11,7 +11,6 @@ import torch
 import transformers
 
 from benchmarks.job import CHECKOUT, wait_for
-from benchmarks.warm import WARM
 from cm6 import Run as Opened
 from cm6.config.settings import ModelSettings
 from cm6.data.manifest import RowFormat
@@ -203,7 +202,8 @@ def test_a_lora_that_cannot_be_is_refused(base, lora, message):
         HuggingFace(None, name=str(base), lora=lora)
 
 
-def assert_sketch_is_like_the_model(base, lora):
+@pytest.mark.parametrize("lora", [{"r": 2}, {"init_lora_weights": "pissa", "modules_to_save": ["lm_head"]}])
+def test_the_sketch_by_which_memory_is_estimated_has_the_models_weights(base, lora):
     def described(task):
         return {name: (one.shape, one.dtype, one.requires_grad) for name, one in task.named_parameters()}
 
@@ -214,14 +214,6 @@ def assert_sketch_is_like_the_model(base, lora):
     assert described(sketch) == described(build_task(settings, rows, 0))
 
 
-@pytest.mark.parametrize("lora", [{"r": 2}, {"init_lora_weights": "pissa", "modules_to_save": ["lm_head"]}])
-def test_the_sketch_by_which_memory_is_estimated_has_the_models_weights(base, lora):
-    process = WARM.Process(target=assert_sketch_is_like_the_model, args=(base, lora))
-    process.start()
-    process.join()
-    assert process.exitcode == 0
-
-
 def test_the_preference_example_learns_and_keeps_the_text_tools(cm6, base, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     pairs = [
@@ -230,11 +222,7 @@ def test_the_preference_example_learns_and_keeps_the_text_tools(cm6, base, tmp_p
     ]
     (tmp_path / "pairs.jsonl").write_text(jsonl(pairs))
     monkeypatch.syspath_prepend(CHECKOUT / "examples")
-    script = WARM.Process(target=importlib.import_module("dpo").main, args=("pairs.jsonl", str(base)))
-    script.start()
-    script.join()
-    assert script.exitcode == 0
-    run = Opened("runs/dpo")
+    run = importlib.import_module("dpo").main("pairs.jsonl", str(base))
     losses, task = run.exposures()["loss"], ("--task", f"{CHECKOUT}/examples/dpo.py:Preference")
     assert losses[0] == pytest.approx(np.log(2))
     assert losses[-8:].mean() < losses[0]

@@ -40,11 +40,14 @@ def drawing_from(state: RandomState, device: torch.device) -> Iterator[None]:
     torch.set_rng_state(state["torch"])
     if device.type == "cuda":
         torch.cuda.set_rng_state(state["cuda"], device)  # A seed and an offset on the host: no wait for the GPU.
-    before = _numpys_memory()
+    python_before, numpy_before = _pythons_memory(), _numpys_memory()
     yield
-    state.update(python=random.getstate(), torch=torch.get_rng_state())
-    has_a_spare_normal = state["numpy"][3]
-    if has_a_spare_normal or _numpys_memory() != before:
+    state["torch"] = torch.get_rng_state()
+    # A generator that holds a spare normal value can give that one out with no change to its memory.
+    python_has_a_spare, numpy_has_a_spare = state["python"][2] is not None, state["numpy"][3]
+    if python_has_a_spare or _pythons_memory() != python_before:
+        state["python"] = random.getstate()
+    if numpy_has_a_spare or _numpys_memory() != numpy_before:
         state["numpy"] = _plain(np.random.get_state())
     if device.type == "cuda":
         state["cuda"] = torch.cuda.get_rng_state(device)
@@ -60,6 +63,13 @@ def kept_randomness(gpus: bool = False) -> Iterator[None]:
     finally:
         random.setstate(python)
         np.random.set_state(numpy)
+
+
+def _pythons_memory() -> bytes:
+    """All of its generator's object after the header. getstate takes twenty times as long."""
+    generator = random.getstate.__self__  # type: ignore[attr-defined]
+    start, stop = object.__basicsize__, random.Random.__bases__[0].__basicsize__
+    return ctypes.string_at(id(generator) + start, stop - start)
 
 
 def _numpys_memory() -> bytes:

@@ -60,6 +60,18 @@ def test_each_lane_has_its_own_streams_and_they_carry_on():
     assert [draw(alone), draw(alone)] == draws[1::2]
 
 
+def test_a_lane_draws_what_plain_generators_would_whichever_of_them_its_steps_use():
+    state, choices = seeded_state(0, 0, torch.device("cpu")), random.Random(0)
+    python, numpy = random.Random(), np.random.RandomState()
+    python.setstate(state["python"])
+    numpy.set_state(state["numpy"])
+    pairs = [(random.random, python.random), (random.gauss, python.gauss), (np.random.randn, numpy.randn)]
+    for _ in range(2000):
+        with drawing_from(state, torch.device("cpu")):
+            for ours, plain in choices.choices(pairs, k=choices.randrange(3)):
+                assert ours() == plain()
+
+
 def test_validation_equals_scoring_one_state_at_a_time(reference):
     with trainer_of(reference.load()) as trainer:
         curriculum, model = trainer.context.curriculum, trainer.task.eval()

@@ -48,7 +48,7 @@ soak: $(INSTALLED)
 	$(BIN)/pytest -m soak
 	$(BIN)/python -m benchmarks.soak
 
-# docs/performance.md says what GAMES, TEXT, WIKITEXT, CHAT and NANOGPT are. Without one, its benchmarks are left out.
+# docs/performance.md says what DATA, GAMES, TEXT, CHAT and NANOGPT are. Without one, its benchmarks are left out.
 bench: $(INSTALLED)
 	$(BIN)/torchrun --standalone --nproc_per_node=2 -m benchmarks.loop
 	$(BIN)/torchrun --standalone --nproc_per_node=2 -m benchmarks.loop --task images
@@ -61,8 +61,8 @@ bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.trace
 	$(BIN)/python -m benchmarks.proof
 	$(BIN)/python -m benchmarks.mix
-	for part in digits memory effect; do $(BIN)/python -m benchmarks.blame $$part || exit; done
-	$(if $(WIKITEXT),$(BIN)/python -m benchmarks.blame text $(WIKITEXT))
+	for part in shuffled effect; do $(BIN)/python -m benchmarks.blame $$part || exit; done
+	$(if $(DATA),for part in lists lds cost memory; do $(BIN)/python -m benchmarks.blame $$part $(DATA) || exit; done)
 	$(if $(GAMES),$(BIN)/python -m benchmarks.prepare $(GAMES))
 	$(if $(TEXT),$(BIN)/python -m benchmarks.text $(TEXT))
 	$(if $(TEXT),$(BIN)/python -m benchmarks.trainer $(TEXT))

@@ -1,12 +1,13 @@
-"""How well blame foresees real reruns and what it costs, and how often `cm6 effect` finds what isn't there."""
+"""How well blame foresees real reruns and what it costs, and how often it and `cm6 effect` find what isn't there."""
 
 import argparse
 import contextlib
 import io
-import os
+import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,147 +15,144 @@ from typing import Any
 import numpy as np
 import torch
 from scipy.stats import spearmanr
-from sklearn.datasets import load_digits
-from torch import Tensor, nn
+from torch import nn
 
 import cm6
-from benchmarks.measure import CORES, logged, python
+from benchmarks import blamed_runs
+from benchmarks.blamed_runs import Case, Inputs
+from benchmarks.measure import python
+from cm6.api.blaming import about_rows
+from cm6.api.callers_process import in_a_callers_process
+from cm6.blame.answer import Options, open_inquiry
+from cm6.blame.check import Check
+from cm6.blame.inquiry import Inquiry
 from cm6.branch.branching import branch
 from cm6.branch.effect import judged
 from cm6.data.opening import open_curriculum
+from cm6.model.trained import Trained
+from cm6.run.replay import open_replay
 from cm6.step.lr_schedule import lr_scale
 from cm6.store.folder import RunFolder
 from cm6.tables import Cell, table
-from cm6.text.tokenizing import prepare_text
 from cm6.types import Array, Rows
 
-# Passes over 1,400 digits, and what differs from the defaults and a batch of 64.
-_RUNS: dict[str, tuple[float, dict[str, Any]]] = {
-    "as it is": (9, {}),
-    "bf16": (9, {"train.precision": "bf16"}),
-    "Muon": (9, {"train.optimizer": "batched_muon"}),
-    "ReLU": (9, {"model.options.relu": True}),
-    "5 times as long": (45, {}),
-    "batch 8": (4.5, {"train.micro_batch": 8}),
-    "rate 0.03": (9, {"train.lr": 0.03}),
-    "rate 0.03, batch 256": (36, {"train.lr": 0.03, "train.micro_batch": 256}),
-    "rate 0.03, epsilon 0.01": (9, {"train.lr": 0.03, "train.adam_epsilon": 0.01}),
+Lines = Iterator[tuple[Cell, ...]]
+
+# For bergson, whose exact derivative needs a large epsilon and no dropout.
+_SMOOTH = {
+    **{"train.lanes": 1, "train.micro_batch": 20, "train.max_steps": 6, "train.precision": "fp32", "train.lr": 2e-4},
+    **{"train.warmup_steps": 2, "train.weight_decay": 0, "train.clip_norm": None, "train.adam_epsilon": 1e-3},
+    "model.options.config": dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0),
 }
-_BATCH = {"train.lanes": 1, "train.micro_batch": 64}
-_TEST_ROWS = 12
+_RUNS: dict[str, Callable[[Inputs], Case]] = {
+    "chat": blamed_runs.chat,
+    "hf": blamed_runs.wikitext,
+    "convnet": blamed_runs.fashion,
+    "text": blamed_runs.text,
+    "chess": blamed_runs.chess,
+    "convnet-squared": partial(blamed_runs.fashion, squared_error=True),
+    "digits": blamed_runs.digits,
+    "wikitext-smooth": partial(blamed_runs.wikitext, settings=_SMOOTH),
+}
 
 
-class Digits(cm6.Task):
-    def __init__(self, data: object, width: int = 128, relu: bool = False) -> None:
-        super().__init__()
-        self.net = nn.Sequential(
-            nn.Linear(64, width), nn.ReLU() if relu else nn.GELU(), nn.Dropout(0.1), nn.Linear(width, 10)
+def _cases(inputs: Inputs, names: list[str]) -> Iterator[tuple[str, Case]]:
+    for name in names:
+        (folder := inputs.folder / name).mkdir()
+        yield name, _RUNS[name](replace(inputs, folder=folder))
+        shutil.rmtree(folder)
+
+
+@contextlib.contextmanager
+def _asked(case: Case) -> Iterator[tuple[Inquiry, Array]]:
+    """With the forecasts, by target and state."""
+    trained = Trained(case.run.path, trust_code=True)
+    question = partial(about_rows, trained=trained, rows=case.targets, each=True)
+    with in_a_callers_process(), open_inquiry(trained, question, Options()) as (inquiry, _):
+        yield inquiry, np.array([credits.by_state(1) for credits in inquiry.credits()])
+
+
+def lists(inputs: Inputs, arguments: argparse.Namespace) -> Lines:
+    """Each target's helpful list, beside a search's list of that length. The figures are means over the targets."""
+    yield "", "steps", "listed", "pass", "forecast", "real rise", "search's", "ratio", "placebos' spread"
+    for name, case in _cases(inputs, arguments.runs or list(_RUNS)[:6]):
+        with _asked(case) as (inquiry, forecasts):
+            check = Check(inquiry.context.curriculum, inquiry.context.plan, 1, Options.check, None)
+            rows, size = check.report(forecasts, partial(inquiry.real_changes, 1), each=True)["rows"], check.list_size()
+            searched = enumerate(np.sort(case.searched()[:, :size]))
+            theirs = np.mean([inquiry.real_changes(1, ids, [target]) for target, ids in searched])
+        passed, forecast, real = (
+            np.mean([row["helpful"][key] for row in rows]) for key in ("passed", "forecast", "real")
         )
-
-    def matrices(self) -> list[nn.Parameter]:
-        return [self.get_parameter("net.0.weight")]
-
-    def forward(self, batch: dict[str, Tensor]) -> Tensor:
-        return nn.functional.cross_entropy(self.net(batch["x"]), batch["y"], reduction="none")
+        spread = np.mean([np.std(row["real"], ddof=1) for row in rows])
+        figures = (f"{figure:.3g}" for figure in (forecast, real, theirs, real / theirs, spread))
+        yield name, case.run.steps[-1], size, f"{passed * len(rows):.0f} of {len(rows)}", *figures
 
 
-def _fit(*arguments: Any) -> cm6.Run:
-    with contextlib.redirect_stdout(io.StringIO()):
-        return cm6.fit(*arguments)
+def lds(inputs: Inputs, arguments: argparse.Namespace) -> Lines:
+    """Each rerun is without a random 1% of the states that were trained on."""
+    yield "", "steps", "targets", f"LDS over {arguments.reruns} reruns", "the lowest"
+    for name, case in _cases(inputs, arguments.runs or ["digits", "wikitext-smooth"]):
+        fed, rng = np.unique(case.run.exposures()["state"]), np.random.default_rng(inputs.seed)
+        sets = [np.sort(rng.choice(fed, max(1, round(len(fed) / 100)), replace=False)) for _ in range(arguments.reruns)]
+        with _asked(case) as (inquiry, forecasts):
+            real = np.array([inquiry.real_changes(1, ids, range(len(forecasts))) for ids in sets])
+        scores = [
+            spearmanr([row[ids].sum() for ids in sets], real[:, at]).statistic for at, row in enumerate(forecasts)
+        ]
+        yield name, case.run.steps[-1], len(scores), f"{np.mean(scores):.3f}", f"{min(scores):.3f}"
 
 
-def _on_digits(folder: Path, passes: float, settings: dict[str, Any]) -> tuple[cm6.Run, Rows]:
-    (x, y), order = load_digits(return_X_y=True), np.random.default_rng(0).permutation(1797)
-    training, test = ({"x": x[part].astype("f4") / 16, "y": y[part]} for part in np.split(order, [1400]))
-    cm6.prepare_arrays(training, folder / "data", validation=test, passes=passes)
-    run = _fit(Digits, folder / "data", folder / "run", _BATCH | settings)
-    return run, {name: array[:_TEST_ROWS] for name, array in test.items()}
+def shuffled(inputs: Inputs, arguments: argparse.Namespace) -> Lines:
+    """The check with real reruns, on forecasts that have been dealt out to the wrong states."""
+    case, rng = blamed_runs.digits(inputs, passes=2), np.random.default_rng(inputs.seed)
+    with _asked(case) as (inquiry, forecasts):
+        check = Check(inquiry.context.curriculum, inquiry.context.plan, 1, Options.check, None)
+
+        def passes(target: int, values: Array) -> bool:
+            return check.report(values[None], lambda ids, _: inquiry.real_changes(1, ids, [target]))["passed"]
+
+        yield "forecasts", "trials", "passes"
+        yield "as they are", len(forecasts), sum(passes(*pair) for pair in enumerate(forecasts))
+        targets = np.arange(200) % len(forecasts)
+        yield "shuffled", len(targets), sum(passes(at, rng.permutation(forecasts[at])) for at in targets.tolist())
 
 
-def _checked(run: cm6.Run, rows: Rows, reruns: int) -> tuple[dict[str, Any], int | None]:
-    """And the step from which the forecasts hold."""
-    try:
-        return run.blame(rows, each=True, check=reruns).check or {}, 1
-    except cm6.RunFailure as failure:
-        return vars(failure)["check"], vars(failure)["from_step"]
-
-
-def _lds(check: dict[str, Any]) -> str:
-    return "chaotic" if check["lds"] is None else f"{check['lds']:.3f}"
-
-
-def digits(folder: Path, arguments: argparse.Namespace) -> Iterator[tuple[Cell, ...]]:
-    yield "", "steps", "LDS", "holds from step"
-    for name, (passes, settings) in _RUNS.items():
-        run, rows = _on_digits(folder / name, passes, settings)
-        check, first = _checked(run, rows, arguments.reruns)
-        yield name, run.steps[-1], _lds(check), first or "none"
-
-
-def memory(folder: Path, arguments: argparse.Namespace) -> Iterator[tuple[Cell, ...]]:
-    os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])  # The command imports this file for its task.
-    yield "steps", "peak MB"
-    for passes in (2, 20):
-        run = _on_digits(folder / f"{passes}", passes, {"model.options.width": 8192, "train.lr": 1e-4})[0]
-        cost = python("-m", "cm6", "blame", run.path, f"--task={__file__}:Digits", "--check=0", cwd=folder)
-        yield run.steps[-1], cost.private_bytes // 10**6
-
-
-def effect(folder: Path, arguments: argparse.Namespace) -> Iterator[tuple[Cell, ...]]:
-    """Of 40 placebos of one list, each trial takes one for the branch."""
-    run, rng, paths = _on_digits(folder, 4, {})[0], np.random.default_rng(0), [folder / f"{n}" for n in range(40)]
-    np.savetxt(folder / "list.txt", rng.choice(1400, 28, replace=False), "%d")
-    for seed, path in enumerate(paths):
-        branch(run.path, path, folder / "list.txt", seed)
-        _fit(Digits, folder / "data", path, _BATCH)
-    report, lists = run.effect(*paths), [np.loadtxt(path / "without.txt", int) for path in paths]
-    changes = [report, *report["placebos"]]
-    yield "placebos", "false verdicts in 200 trials"
-    for count in (3, 5, 10):
-        trials = (rng.choice(len(paths), 1 + count, replace=False) for _ in range(200))
-        verdicts = (judged([changes[at] for at in preflight], [lists[at] for at in preflight]) for preflight in trials)
-        yield count, sum(any(verdict["beyond_placebos"].values()) for verdict in verdicts)
-
-
-def _timed(work: Callable[[], Any]) -> tuple[Any, float]:
+def _seconds(work: Callable[[], Any]) -> float:
     started = time.perf_counter()
-    return work(), time.perf_counter() - started
+    work()
+    return time.perf_counter() - started
 
 
-def text(folder: Path, arguments: argparse.Namespace) -> Iterator[tuple[Cell, ...]]:
-    """With bergson on the path, its MAGIC differentiates the same steps and is held to the same reruns.
+def _steps_seconds(run: cm6.Run) -> float:
+    """Of the run's steps alone, with nothing recorded, scored or saved."""
+    with in_a_callers_process(), open_replay(RunFolder(run.path), None, None, trust_code=True) as again:
+        return _seconds(lambda: sum(1 for _ in again.take(range(1, run.steps[-1] + 1))))
 
-    Dropout is off, as in bergson.
-    """
-    prepare_text([arguments.text], folder / "data", arguments.model, 16, validation_share=0.001, workers=1)
-    settings = {"model.options.name": arguments.model, "train.lanes": 1, "train.micro_batch": 20, "train.max_steps": 6}
-    settings |= {"train.precision": "fp32", "train.warmup_steps": 2, "train.weight_decay": 0, "train.clip_norm": None}
-    settings |= {
-        "run.log_every": 1,
-        "model.options.config": dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0),
-    }
-    settings |= {"train.threads": len(CORES), "train.lr": arguments.lr, "train.adam_epsilon": arguments.epsilon}
-    run, training = _timed(partial(_fit, "hf", folder / "data", folder / "run", settings))
-    held_out = open_curriculum(folder / "data").validation()
-    one, several = ({name: array[::-1][:count].copy() for name, array in held_out.items()} for count in (1, 3))
-    ours, single = _timed(partial(run.blame, one, check=0))
-    further = (_timed(partial(run.blame, several, each=True, check=0))[1] - single) / 2
-    yield "", "seconds", "trainings", "LDS"
-    steps = 120 / logged(RunFolder(run.path), "speed/rows_per_second")
-    yield f"training, of which the steps take {steps:.1f}", f"{training:.1f}", "1", ""
-    theirs, seconds = _timed(partial(_bergson, run, one, folder / "bergson")) if arguments.bergson else (np.empty(0), 0)
-    check = _checked(run, several, arguments.reruns)[0]
-    yield (
-        f"each further target; the LDS is of {len(several['x'])}",
-        f"{further:.1f}",
-        f"{further / training:.1f}",
-        _lds(check),
-    )
-    for name, forecast, taken in (("cm6", ours["forecast"], single), ("bergson", theirs, seconds))[
-        : 1 + arguments.bergson
-    ]:
-        lds = spearmanr([forecast[states].sum() for states in check["sets"]], check["real_by_row"][0]).statistic
-        yield f"{name}, one target", f"{taken:.1f}", f"{taken / training:.1f}", f"{lds:.3f}"
+
+def _question(case: Case, number: int) -> float:
+    return _seconds(partial(case.run.blame, {name: array[[number]] for name, array in case.targets.items()}, check=0))
+
+
+def cost(inputs: Inputs, arguments: argparse.Namespace) -> Lines:
+    """Of a whole call of `Run.blame` without the check. The later questions and the steps take turns."""
+    yield "", "the steps take", "the first question", "a later one", "÷ the steps"
+    for name, case in _cases(inputs, arguments.runs or list(_RUNS)[:6]):
+        first = _question(case, 0)
+        steps, later = np.median([(_steps_seconds(case.run), _question(case, number)) for number in (1, 2)], axis=0)
+        yield name, *(f"{seconds:.1f} s" for seconds in (steps, first, later)), f"{later / steps:.2f}"
+
+
+def bergson(inputs: Inputs, arguments: argparse.Namespace) -> Lines:
+    """With bergson on the path. Its MAGIC takes the same steps, and each starts from nothing but the run."""
+    yield "", "seconds", "÷ bergson", "rank correlation of the two"
+    for _, case in _cases(inputs, ["wikitext-smooth"]):
+        target, answers = {name: array[:1] for name, array in case.targets.items()}, []
+        ours = _seconds(lambda: answers.append(case.run.blame(target, check=0)["forecast"]))  # noqa: B023
+        theirs = _seconds(lambda: answers.append(_bergson(case.run, target, case.run.path.with_name("bergson"))))  # noqa: B023
+        agreement = spearmanr(*(one[case.run.exposures()["state"]] for one in answers)).statistic
+        yield "cm6", f"{ours:.1f}", f"{ours / theirs:.2f}", f"{agreement:.3f}"
+        yield "bergson", f"{theirs:.1f}", "1", ""
 
 
 def _bergson(run: cm6.Run, target: Rows, folder: Path) -> Array:
@@ -198,21 +196,49 @@ def _bergson(run: cm6.Run, target: Rows, folder: Path) -> Array:
     return np.bincount(order, -by_entry.detach().numpy(), windows.states)
 
 
+def memory(inputs: Inputs, arguments: argparse.Namespace) -> Lines:
+    """The peak of one process that trains a run, and of one that blames it."""
+    yield "", "trained weights, MB", "training, MB", "blame, MB"
+    for name, case in _cases(inputs, arguments.runs or ["chat", "hf"]):
+        run, again = case.run.path, case.run.path.with_name("again")
+        training = python("-m", "cm6", "train", f"--config={run / 'config.yaml'}", f"--run-dir={again}")
+        np.savez(rows := run.with_name("rows.npz"), allow_pickle=False, **case.targets)
+        blaming = python("-m", "cm6", "blame", run, f"--rows={rows}", "--check=0", "--trust-code")
+        trained = sum(weight.nbytes for weight in case.run.model().parameters() if weight.requires_grad)
+        yield name, trained // 10**6, training.private_bytes // 10**6, blaming.private_bytes // 10**6
+
+
+def effect(inputs: Inputs, arguments: argparse.Namespace) -> Lines:
+    """Of 40 placebos of one list, each trial takes one for the branch."""
+    folder, run = inputs.folder, blamed_runs.digits(inputs, passes=4).run
+    rng, paths = np.random.default_rng(0), [folder / f"{n}" for n in range(40)]
+    np.savetxt(folder / "list.txt", rng.choice(1400, 28, replace=False), "%d")
+    for seed, path in enumerate(paths):
+        branch(run.path, path, folder / "list.txt", seed)
+        with contextlib.redirect_stdout(io.StringIO()):
+            cm6.fit(blamed_runs.Digits, folder / "data", path)
+    report, lists = run.effect(*paths), [np.loadtxt(path / "without.txt", int) for path in paths]
+    changes = [report, *report["placebos"]]
+    yield "placebos", "false verdicts in 200 trials"
+    for count in (3, 5, 10):
+        trials = (rng.choice(len(paths), 1 + count, replace=False) for _ in range(200))
+        verdicts = (judged([changes[at] for at in trial], [lists[at] for at in trial]) for trial in trials)
+        yield count, sum(any(verdict["beyond_placebos"].values()) for verdict in verdicts)
+
+
 def main() -> None:
-    parser, parts = (
-        argparse.ArgumentParser(description=__doc__),
-        {one.__name__: one for one in (digits, text, memory, effect)},
-    )
+    parts = {one.__name__: one for one in (lists, lds, shuffled, cost, bergson, memory, effect)}
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
-    parser.add_argument("text", nargs="?", type=Path, metavar="WIKITEXT")
-    parser.add_argument("--model", default="distilbert/distilgpt2")
-    parser.add_argument("--lr", type=float, default=2e-4)
-    parser.add_argument("--epsilon", type=float, default=1e-3)
+    parser.add_argument("data", nargs="?", type=Path, default=Path(), metavar="DATA", help="see docs/measurements.md")
+    parser.add_argument("--runs", nargs="+", choices=_RUNS)
+    parser.add_argument("--targets", type=int, default=5)
     parser.add_argument("--reruns", type=int, default=50)
-    parser.add_argument("--bergson", action="store_true")
+    parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        header, *rows = parts[arguments.part](Path(folder), arguments)
+        inputs = Inputs(Path(folder), arguments.data, arguments.seed, arguments.targets)
+        header, *rows = parts[arguments.part](inputs, arguments)
     print(table(rows, list(map(str, header))))
 
 

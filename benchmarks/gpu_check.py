@@ -31,6 +31,7 @@ _STEPS = 40  # Past the ten in which DDP settles.
 # Dropout brings the lanes' random states into it.
 _EXACT = (f"train.max_steps={_STEPS}", "train.warmup_steps=5", "model.dropout=0.1", "run.checkpoint_every=15")
 _TWINS = "tests/api/test_twins.py"  # weights, BatchNorm, an EMA and unused heads, on up to three processes
+_BLAME = "tests/blame"
 _COMMANDS = (
     "every command and example"  # It starts at once, beside the first parts, which mostly wait for the compiler.
 )
@@ -140,8 +141,8 @@ def _commands(visit: Visit) -> str:
     return visit.python("-m", "benchmarks.commands").splitlines()[-1]
 
 
-def _tests(visit: Visit, which: str) -> str:
-    return visit.python("-m", "pytest", "-m", "cuda", "-v", "-p", "no:cacheprovider", which).splitlines()[-1]
+def _tests(visit: Visit, which: Sequence[str]) -> str:
+    return visit.python("-m", "pytest", "-m", "cuda", "-v", "-p", "no:cacheprovider", *which).splitlines()[-1]
 
 
 def parts(processes: int) -> dict[str, Callable[[Visit], str]]:
@@ -150,14 +151,15 @@ def parts(processes: int) -> dict[str, Callable[[Visit], str]]:
         "first run": _first_run,
         "kill and resume": _killed,
         "two processes against one": _two_processes,
-        "ordinary tasks beside plain torch": partial(_tests, which=_TWINS),
+        "ordinary tasks beside plain torch": partial(_tests, which=[_TWINS]),
         "sharded on two processes against one": _sharded,
+        "blame, with dropout in bf16": partial(_tests, which=[_BLAME]),
         _COMMANDS: _commands,  # It must have ended before anything is timed.
         "MFU and the cost of determinism": partial(_speed, processes=processes),
         "paired run with fresh kernels": _paired,
         "host or GPU": partial(_bound, processes=processes),
         "CUDA graphs": _cuda_graphs,
-        "other tests marked cuda": partial(_tests, which=f"--ignore={_TWINS}"),
+        "other tests marked cuda": partial(_tests, which=[f"--ignore={_TWINS}", f"--ignore={_BLAME}"]),
     }
 
 

@@ -68,6 +68,10 @@ class Task(nn.Module):
     def report(self, step: int, scores: dict[str, float]) -> None:
         """For trackers and samples. The leader calls it with TensorBoard's scalars, in eval mode."""
 
+    def show(self, sample: Any) -> Any:
+        """How blame's page shows a sample: as text, an image, or a list of those. By default, as it is stored."""
+        return sample
+
     def matrices(self) -> list[nn.Parameter]:
         """The weights that Muon is for: by default, those of the linear layers between the first layer and the last."""
         layers = [module for module in self.modules() if any(w.ndim > 1 for w in module.parameters(recurse=False))]

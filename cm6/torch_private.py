@@ -115,15 +115,16 @@ def autocast_grouped_products() -> None:
         torch.library.register_autocast("aten::_grouped_mm", device, torch.bfloat16)
 
 
-def gather_in_bf16(unit: Any, shards: Collection[Tensor]) -> None:
-    """From now on. FSDP's own policy is for all of a unit's weights, and is fixed before its first pass.
+def gather_as(unit: Any, shards: Collection[Tensor], dtype: torch.dtype | None) -> None:
+    """From now on, or with None in their own type.
 
+    FSDP's own policy is for all of a unit's weights, and is fixed before its first pass.
     The unit must be in shards. Each of these weights will be a new object when it is whole.
     """
     for weight in unit._get_fsdp_state()._fsdp_param_group.fsdp_params:
         if weight.sharded_param in shards:
-            weight.param_dtype, weight.all_gather_outputs = torch.bfloat16, []
-            del weight._unsharded_param
+            weight.param_dtype, weight.all_gather_outputs = dtype, []
+            vars(weight).pop("_unsharded_param", None)
 
 
 # Under this, no subclass of Tensor hears of an operation.

@@ -27,9 +27,8 @@ if __name__ == "__main__":
     cm6.prepare_arrays(training, "data/flipped", validation=validation, passes=15)
     settings = {"train.micro_batch": 32}
     run = cm6.fit(Digits, "data/flipped", "runs/flipped", settings)
-    blame = run.blame()
-    worst = blame["state"][blame["forecast"].argsort()[:60]]
-    print(f"LDS {blame.check['lds']:.2f}. Of the 60 most harmful samples, {np.isin(worst, flipped).sum()} are flipped.")
+    worst = run.blame(top=60).check["harmful"]["states"]
+    print(f"Of the 60 most harmful samples, {np.isin(worst, flipped).sum()} are flipped.")
 
     np.savetxt("runs/worst.txt", worst, "%d")
     mended = cm6.fit(Digits, "data/flipped", "runs/mended", settings | {"train.without": "runs/worst.txt"})

@@ -94,7 +94,10 @@ def _fitting(source: Source, form: RowFormat) -> Rows:
             raise UserError(
                 f"{where} needs {name} as in training: {form.dtypes[name]}, with samples of the shape {shape}."
             )
-        if name in bounds and ((rows[name] < 0) | (rows[name] >= bounds[name])).any():
+        is_no_target = name == "y" and "length" in form.shapes and rows[name] == -100  # of a conversation's prompt
+        if name in bounds and np.any(
+            (rows[name] < 0) | (rows[name] >= bounds[name]), where=np.logical_not(is_no_target)
+        ):
             raise UserError(
                 f"{name} in {where} has a token outside 0 to {bounds[name]:,}, which is the model's vocabulary."
             )

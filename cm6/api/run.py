@@ -14,6 +14,7 @@ from cm6.config.settings import Config
 from cm6.data.items import Collate, Datasets
 from cm6.errors import RunFailure, UserError
 from cm6.files import read_json
+from cm6.report.page import page_path
 from cm6.report.showings import exposure_columns
 from cm6.store.folder import EXPORT_WEIGHTS, RunFolder, export_record
 from cm6.store.identity import Identity, stored_config
@@ -139,26 +140,34 @@ class Run:
         self,
         rows: Any = None,
         *,
+        control: Any = None,
         task: "type[Task] | str | None" = None,
         from_step: int = 1,
-        check: int = 8,
+        check: int = 4,
+        top: int | None = None,
         each: bool = False,
+        html: str | os.PathLike[str] | None = None,
         disk: float = 20,
         trust_code: bool = False,
     ) -> "Blame":
         """For each `state`, a `forecast` of how much the loss on the rows would rise had it been withheld.
 
-        The rows are by default the validation set. It raises RunFailure if `check` reruns don't bear the forecasts out.
+        The rows are by default the validation set. With a `control`, the loss on that is taken away from theirs.
+        It raises RunFailure if reruns confirm neither the most helpful states nor the most harmful.
         """
         from cm6.api.blaming import about_rows
-        from cm6.blame.answer import answer
+        from cm6.blame.answer import Options, answer
+        from cm6.blame.listing import page_of, report_of
 
         trained = self._trained(task, None, trust_code)
-        question = partial(about_rows, trained=trained, rows=rows, each=each)
-        given = self._call(answer, trained, question, from_step, check, disk, self._datasets)
-        if given.found.failed:
+        page = page_path(Path(html).expanduser(), "html") if html else None
+        question = partial(about_rows, trained=trained, rows=rows, control=control, each=each)
+        given = self._call(answer, trained, question, Options(from_step, check, top, disk, each), self._datasets)
+        if page and given.context.world.leader:
+            self._call(lambda: page_of(report_of(trained, given, top), given, with_samples=True).write(page))
+        if given.status == "FAIL":
             failure = RunFailure(given.verdict)
-            vars(failure).update(check=given.found.check, from_step=given.found.holds_from)
+            vars(failure).update(check=given.check, from_step=given.holds_from)
             raise failure
         return given.arrays(each)
 

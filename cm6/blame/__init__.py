@@ -1,1 +1,1 @@
-"""`cm6 blame`: the derivative of a loss by each state's weight, through the whole run (Ilyas and Engstrom, 2025)."""
+"""`cm6 blame`: forecasts of what each sample did to a loss, from a walk back through the run, tested by reruns."""

@@ -1,15 +1,14 @@
 """What a branch's change did: the paired change in each row's loss, beside that of placebos."""
 
-import math
 from collections.abc import Sequence
 from itertools import combinations
 from pathlib import Path
-from statistics import fmean, stdev
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 
-from cm6.branch.placebo import doses
+from cm6.branch.placebo import doses, drift_reach
 from cm6.data.items import Datasets
 from cm6.errors import UserError
 from cm6.model.building import load_tensors
@@ -31,8 +30,7 @@ _SETS = {
     "validation": "validation",
 }
 _FEWEST = 3  # placebos
-# Student's t at 0.9875, by the placebos less 3. Each of two verdicts may be false 2.5% of the time.
-_T = (6.205, 4.177, 3.495, 3.163, 2.969, 2.841, 2.752, 2.685, 2.634, 2.593, 2.560, 2.533, 2.510)
+_CONFIDENCE = 0.9875  # on each side, so that each of two verdicts may be false 2.5% of the time
 
 
 def effect(
@@ -118,7 +116,7 @@ def judged(changed: Sequence[dict[str, Any]], lists: Sequence[Any]) -> dict[str,
     """Any run drifts, and is worse on what it lacked. So the branch, the first, must differ as no placebo would."""
     found: dict[str, Any] = {"beyond_placebos": {}}
     shared = max((len(np.intersect1d(a, b)) / len(a) for a, b in combinations(lists, 2)), default=0)
-    if (count := len(changed) - 1) < _FEWEST or shared > 0.5:
+    if len(changed) - 1 < _FEWEST or shared > 0.5:
         lack = (
             f"two of these runs share {shared:.0%} of their excluded samples"
             if shared > 0.5
@@ -133,7 +131,7 @@ def judged(changed: Sequence[dict[str, Any]], lists: Sequence[Any]) -> dict[str,
     sentences = []
     for name in (name for name in ("own", "validation") if all(one[name] for one in changed)):
         ours, *drift = (one[name]["mean_change"] for one in changed)
-        reach = _T[min(count - _FEWEST, len(_T) - 1)] * stdev(drift) * math.sqrt(1 + 1 / count)
+        reach = drift_reach(drift, _CONFIDENCE)
         beyond = found["beyond_placebos"][name] = abs(ours - fmean(drift)) > reach
         sentences.append(
             f"On {_SETS[name]}, one more placebo would change the loss by {fmean(drift) - reach:+.4f} to "

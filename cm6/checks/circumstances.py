@@ -13,6 +13,8 @@ from cm6.hardware.flags import read_flags
 from cm6.store.identity import describe, differences
 from cm6.task import Task
 
+OF_A_FILE = "the sha256 of"  # begins the name of the hash of a file of the task's code
+
 _VARIABLES = re.compile(r"(MKL|OMP|GOMP|KMP|OPENBLAS|ONEDNN|DNNL|ATEN|CUBLAS|CUDNN|NVIDIA_TF32|TORCH_ALLOW)\w*")
 
 
@@ -24,7 +26,7 @@ def circumstances(task: Task) -> dict[str, str]:
     homes = {one.__module__ for one in classes if not one.__module__.startswith("torch.")}
     for file in filter(None, (getattr(sys.modules.get(home), "__file__", None) for home in sorted(homes))):
         with suppress(OSError):
-            found[f"the sha256 of {Path(file).name}"] = sha256_file(Path(file))[:12]
+            found[f"{OF_A_FILE} {Path(file).name}"] = sha256_file(Path(file))[:12]
     return found
 
 

@@ -12,8 +12,9 @@ from cm6.cli.declaring import Answer, Flags
 from cm6.cli.engine import engine_commands
 from cm6.cli.listing import Listing
 from cm6.errors import RunFailure, UserError, explain, is_out_of_memory
-from cm6.files import atomic_write, json_text
-from cm6.report.page import Page
+from cm6.files import json_text
+from cm6.report.page import Page, page_path
+from cm6.signals import die_with_launcher
 
 _EXIT_STATUS = {"FAIL": 1, "UNPROVEN": 3}
 _TAKE_MEMORY = "max_states", "random_endgames", "validation_states", "workers", "block_size"
@@ -21,6 +22,7 @@ _TAKE_MEMORY = "max_states", "random_endgames", "validation_states", "workers", 
 
 def answer(argv: Sequence[str]) -> int:
     flags = Flags(_parser().parse_args(argv))
+    die_with_launcher()
     try:
         report, text = _report(flags)
     except (UserError, RunFailure, OSError) as error:
@@ -34,6 +36,8 @@ def answer(argv: Sequence[str]) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
+    if report.get("rank"):  # Under torchrun, the leader speaks for all. torchrun would end it if another failed first.
+        return 0
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
         sys.stdout.reconfigure(errors="backslashreplace")  # A report may have any character.
     try:
@@ -48,15 +52,12 @@ def answer(argv: Sequence[str]) -> int:
 
 def _report(flags: Flags) -> Answer:
     """A page goes to its file, and comes back as text."""
-    if (path := flags["html"]) and path.suffix.lower() not in (".html", ".htm"):
-        raise UserError(f"--html would write {path}. Give a name that ends in .html.")
+    path = flags["html"] and page_path(flags["html"], "--html")
     report, page = flags.command.answer(flags)
     if not isinstance(page, Page):
         return report, page
     if path:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_write(path) as file:
-            file.write(page.html().encode(errors="replace"))
+        page.write(path)
     return report, f"{page}\n\nWrote {path}." if path else str(page)
 
 

@@ -184,13 +184,15 @@ def _add_blame(new: New) -> Command:
     )
     blame.flag("--from-step STEP", "forecast the effect of excluding each sample from this step on", 1)
     blame.flag(
-        "--check N", "how many times to retrain without some samples, to test the forecasts; 0 skips the test", 8
+        "--check N",
+        "how many placebos (reruns without other samples) test the two lists; 0 skips the test",
+        4,
     )
     blame.flag(
         "--top N",
         (
-            "how many of the most harmful and of the most helpful samples to list (default: 10); with --csv, list only "
-            "this many harmful ones"
+            "how many of the most harmful and of the most helpful samples to test and list (default: test 1% of the "
+            "samples, and list 10 at most); with --csv, list only this many harmful ones"
         ),
     )
     blame.flag(
@@ -198,7 +200,7 @@ def _add_blame(new: New) -> Command:
         "print CSV with the columns state (the sample id), forecast and curriculum, the most harmful sample first",
     )
     blame.flag(
-        "--disk NUMBER", "the disk space in GB that blame may use in RUN/blame; with less, it recomputes more steps", 20
+        "--disk NUMBER", "the disk space in GB that blame may use in RUN/blame; with less, it keeps fewer states", 20
     )
     blame.page_flag("blame.html")
     return blame
@@ -206,12 +208,12 @@ def _add_blame(new: New) -> Command:
 
 def blaming(question: str) -> Callable[[Flags], Answer]:
     def answer(flags: Flags) -> Answer:
-        if flags["csv"] and (flags["json"] or flags["html"]):
+        if flags["csv"] and (flags["json"] or flags["html"] or flags["by_token"]):
             raise UserError(
-                "--csv can't be combined with --json or --html. Run the command once for each: the answer is saved, "
-                "so the second time is quick."
+                "--csv can't be combined with --json, --html or --by-token. Run the command once for each: the answer "
+                "is saved, so the second time is quick."
             )
-        return flags.call("cm6.blame.answer:blame", question=flags.bound(question))
+        return flags.call("cm6.blame.listing:blame", question=flags.bound(question))
 
     return answer
 

@@ -94,6 +94,10 @@ class Curriculum(ABC):
         """An SVG of them, and its caption."""
         return None
 
+    def token_texts(self, tokens: list[int]) -> list[str]:
+        """For rows of text: a piece of it for each of these tokens."""
+        return list(map(str, tokens))
+
     @property
     def states(self) -> int:
         return self.manifest.unique_states

@@ -3,7 +3,7 @@
 import math
 import weakref
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -13,12 +13,15 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 _WORDS = {1: torch.uint8, 2: torch.int16}  # by their bytes
 _CHUNK = {"cpu": 1 << 17, "cuda": 1 << 25}  # values that are worked on at once
+_PRODUCT_BITS = 30  # so that 2³² of them fit an int64
 
 
 def own_rows(tensor: Tensor) -> Tensor:
     """All, of one that isn't sharded."""
+    if not isinstance(tensor, DTensor):
+        return tensor.detach()
     with torch.no_grad():
-        return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+        return tensor.to_local().detach()
 
 
 def sharded_like(weight: Any, whole: Any) -> Any:
@@ -26,6 +29,46 @@ def sharded_like(weight: Any, whole: Any) -> Any:
     if not (isinstance(weight, DTensor) and isinstance(whole, Tensor) and whole.shape == weight.shape):
         return whole
     return distribute_tensor(whole.to(weight.device), weight.device_mesh, weight.placements, src_data_rank=None)
+
+
+def rows_of(weight: Tensor, whole: Tensor) -> Tensor:
+    """Of a tensor that is shaped like the weight, the rows that this process holds of the weight, on its device."""
+    if isinstance(weight, DTensor):
+        mesh = weight.device_mesh
+        whole = whole[mesh.get_local_rank() * -(-len(whole) // mesh.size()) :][: len(own_rows(weight))]
+    return whole.to(weight.device)
+
+
+def spread_like(weight: Tensor, own: Tensor) -> Tensor:
+    """From each process's `rows_of` a tensor, that tensor, which is sharded if the weight is."""
+    if not isinstance(weight, DTensor):
+        return own
+    return DTensor.from_local(own, weight.device_mesh, weight.placements, shape=weight.shape, stride=weight.stride())
+
+
+def whole_of(tensor: Tensor) -> Tensor:
+    """Every process calls it."""
+    return tensor.detach().full_tensor() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]
+
+
+def inner_products(firsts: Iterable[Tensor], seconds: Iterable[Tensor], group: dist.ProcessGroup | None) -> Tensor:
+    """Of each pair, in float64. With a `group`, the tensors are its processes' own rows.
+
+    Each product is then rounded to a whole number of some tiny part of the largest, and those add exactly.
+    """
+    pairs = zip(firsts, seconds, strict=True)
+    if group is None:
+        return torch.stack([torch.dot(first.flatten(), second.flatten()) for first, second in pairs]).double()
+    products = [(first * second).flatten() for first, second in pairs]
+    largest = torch.stack([one.abs().max() if len(one) else one.new_zeros(()) for one in products]).float()
+    dist.all_reduce(largest := largest.nan_to_num(math.inf, math.inf), dist.ReduceOp.MAX, group)
+    factors = 2**_PRODUCT_BITS / largest.clamp(min=1e-28)
+    sums = torch.zeros_like(factors, dtype=torch.int64)
+    for product, factor, total in zip(products, factors, sums, strict=True):
+        for part in product.split(_CHUNK[product.device.type]):
+            total += (part * factor).round_().long().sum()
+    dist.all_reduce(sums, group=group)
+    return sums / factors.double()
 
 
 def checksums(tensors: Sequence[Tensor], device: torch.device) -> Tensor:

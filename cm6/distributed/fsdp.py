@@ -6,7 +6,8 @@ round k, process r of W runs lane kW + r, and each adds its rows from left to ri
 """
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -18,7 +19,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.parameter import is_lazy
 
-from cm6.distributed.dtensors import HostGather, checksums, own_rows
+from cm6.distributed.dtensors import HostGather, checksums, own_rows, spread_like
 from cm6.distributed.fsdp_bf16 import Uses, Watched, may_be_narrowed
 from cm6.distributed.world import World
 from cm6.errors import UserError
@@ -26,7 +27,7 @@ from cm6.hardware.device import Hardware
 from cm6.store.nested import leaves, snapshot, with_leaves
 from cm6.store.tensor_files import Spread
 from cm6.task import Task
-from cm6.torch_private import gather_in_bf16, is_view
+from cm6.torch_private import gather_as, is_view
 
 
 def units_of(root: nn.Module, task: Task) -> dict[nn.Module, list[str]]:
@@ -66,6 +67,7 @@ class ShardedModel:
             unit.register_forward_hook(self._after, prepend=True)
         self._shards = {unit: list(map(unit.get_parameter, names)) for unit, names in self._names.items()}
         self._wholes: dict[Tensor, Tensor] = {}  # by shard, once it has been gathered
+        self._hooked: set[Tensor] = set()  # those of them whose gradients are taken
         self._in_forward = False
         in_blocks = {shard for unit in self._names if unit is not root for shard in self._shards[unit]}
         named = task.named_parameters() if hardware.bf16 else ()
@@ -105,10 +107,11 @@ class ShardedModel:
         for name, shard in zip(self._names[unit], self._shards[unit], strict=True):
             if shard not in self._wholes:
                 whole = self._wholes[shard] = unit.get_parameter(name)
-                if shard.requires_grad:
-                    whole.register_post_accumulate_grad_hook(partial(self._take, shard))
                 if shard in self._uses:
                     Watched.watch(whole, self._uses[shard])
+            if shard.requires_grad and shard not in self._hooked:
+                self._hooked.add(shard)
+                self._wholes[shard].register_post_accumulate_grad_hook(partial(self._take, shard))
 
     def narrow(self, world: World) -> None:
         """Once the checks before step 1 have shown each weight's uses. Every process calls it, once."""
@@ -117,15 +120,33 @@ class ShardedModel:
         for shard, uses in list(self._uses.items()):
             if uses.name in agreed:
                 uses.is_narrowed = True
-                del self._wholes[shard]
             else:
                 del self._uses[shard]
                 if shard in self._wholes:
                     self._wholes[shard].__class__ = nn.Parameter
+        self._gather_as(self._uses, torch.bfloat16)
+
+    def _gather_as(self, chosen: Collection[Tensor], dtype: torch.dtype | None) -> None:
         for unit, shards in self._shards.items():
-            if narrowed := {shard for shard in shards if shard in self._uses}:
+            if own := {shard for shard in shards if shard in chosen}:
                 unit.reshard()  # type: ignore[operator]
-                gather_in_bf16(unit, narrowed)
+                gather_as(unit, own, dtype)
+        for shard in chosen:
+            self._wholes.pop(shard, None)
+            self._hooked.discard(shard)
+
+    @contextmanager
+    def not_narrowed(self) -> Iterator[None]:
+        """For passes without autocast."""
+        narrowed, self._uses = self._uses, {}
+        self._gather_as(narrowed, None)
+        yield
+        self._uses = narrowed
+        self._gather_as(narrowed, torch.bfloat16)
+
+    def forget_order(self) -> None:
+        """Before and after passes with another loss than the task's, which may go through other blocks."""
+        self._usual.clear()
 
     def _take(self, shard: Tensor, whole: Tensor) -> None:
         gradient, whole.grad = whole.grad, None
@@ -195,9 +216,7 @@ class ShardedModel:
             self._total = sum(by_lane[:, 0], self._total)
             tally.grad = self._total if is_last else None
         for weight in self._parameters if is_last else ():
-            assert isinstance(weight, DTensor)
-            layout: dict[str, Any] = {"shape": weight.shape, "stride": weight.stride()}
-            weight.grad = DTensor.from_local(self._sums.pop(weight), weight.device_mesh, weight.placements, **layout)
+            weight.grad = spread_like(weight, self._sums.pop(weight))
         counted, self._counts = self._counts, False
         return [counted and weight in self.reached for weight in self._parameters]
 

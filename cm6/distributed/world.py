@@ -124,8 +124,11 @@ ALONE = World(0, 1, 0, 1, dist.HashStore(), timedelta())
 
 
 @contextmanager
-def join_world(timeout: timedelta, alone: bool = False) -> Iterator[World]:
-    """Join the other processes that torchrun started. Without torchrun, this is a world of one process."""
+def join_world(timeout: timedelta, alone: bool = False, patience: timedelta | None = None) -> Iterator[World]:
+    """Join the other processes that torchrun started. Without torchrun, this is a world of one process.
+
+    With `patience`, the others may not be coming. If they haven't within that time, each process is on its own.
+    """
     if dist.is_initialized() and dist.group.WORLD in _abandoned:
         dist.destroy_process_group()
     if dist.is_initialized():
@@ -136,8 +139,11 @@ def join_world(timeout: timedelta, alone: bool = False) -> Iterator[World]:
     store: dist.Store = dist.HashStore()
     rank, size = 0, 1
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ and not alone:
-        store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
-        store = dist.PrefixStore(_name_this_attempt(store, rank, size, timeout), store)
+        shared, own_rank, all_ranks = next(dist.rendezvous("env://", timeout=timeout))
+        if patience:  # The others may be waiting for rank 0 in another call, which must not be taken for this one.
+            shared = dist.PrefixStore("if all come", shared)
+        if name := _name_this_attempt(shared, own_rank, all_ranks, timeout, patience):
+            store, rank, size = dist.PrefixStore(name, shared), own_rank, all_ranks
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timeout)
     local_rank, local_size = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     try:
@@ -151,8 +157,10 @@ def join_world(timeout: timedelta, alone: bool = False) -> Iterator[World]:
     dist.destroy_process_group()
 
 
-def _name_this_attempt(store: dist.Store, rank: int, size: int, timeout: timedelta) -> str:
-    """A new name, the same on every process.
+def _name_this_attempt(
+    store: dist.Store, rank: int, size: int, timeout: timedelta, patience: timedelta | None
+) -> str | None:
+    """A new name, the same on every process, or None if rank 0 has run out of `patience`.
 
     torchrun keeps its store across --max-restarts, and gloo would dial the dead workers' addresses in it. The restart
     count can't tell the attempts apart, because a node counts only the failures of its own workers. Any name in the
@@ -161,13 +169,23 @@ def _name_this_attempt(store: dist.Store, rank: int, size: int, timeout: timedel
     token = f"cm6/{secrets.token_hex(8)}"
     if rank == 0:
         store.set("cm6/attempt", token)
-        for other in range(1, size):
-            store.set(store.get(f"{token}/asking/{other}").decode(), token)
+        questions, waits_until = [f"{token}/asking/{other}" for other in range(1, size)], time.monotonic()
+        waits_until += patience.total_seconds() if patience else 0
+        while patience and questions and not store.check(questions):
+            if time.monotonic() > waits_until:
+                store.set(f"{token}/alone", "")
+                return None
+            time.sleep(0.01)
+        for question in questions:
+            store.set(store.get(question).decode(), token)
         return token
     give_up = time.monotonic() + timeout.total_seconds()
     while not store.check([token]):
         if time.monotonic() > give_up:
             raise RunFailure("Rank 0 has not started within run.timeout_minutes. See the log of its node.")
-        store.set(f"{store.get('cm6/attempt').decode()}/asking/{rank}", token)
+        attempt = store.get("cm6/attempt").decode()
+        if store.check([f"{attempt}/alone"]):
+            return None
+        store.set(f"{attempt}/asking/{rank}", token)
         time.sleep(0.01)
     return store.get(token).decode()

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
@@ -71,11 +71,14 @@ class Feeder:
     padding: Padding
     loader: Loader
 
-    @contextmanager
-    def batches(self, first_step: int, last_step: int | None = None) -> Iterator[Iterator[Batch]]:
+    def batches(self, first_step: int, last_step: int | None = None) -> AbstractContextManager[Iterator[Batch]]:
         """By default, to the end of the plan."""
+        return self.batches_of(range(first_step, (self.plan.steps if last_step is None else last_step) + 1))
+
+    @contextmanager
+    def batches_of(self, steps: range) -> Iterator[Iterator[Batch]]:
+        """The steps may go backward."""
         values = self.plan.step_size * sum(map(math.prod, self.curriculum.manifest.rows.shapes.values()))
-        steps = range(first_step, (self.plan.steps if last_step is None else last_step) + 1)
         together = max(1, min(_JOB_STEPS, _JOB_VALUES // (values or 1)))
         jobs = (partial(self._gather, steps[start : start + together]) for start in range(0, len(steps), together))
         with ThreadPoolExecutor(1, "gather") as thread, closing(Workers(thread, _JOBS_AHEAD).run(jobs)) as done:

@@ -45,6 +45,11 @@ _BACKENDS = (
     *("mkldnn.enabled", "mkldnn.deterministic", "opt_einsum.enabled", "opt_einsum.strategy"),
     "python_native.triton.enabled",
 )
+WITHOUT_TF32: Values = {
+    "the precision of fp32 products": "highest",
+    "torch.backends.cudnn.allow_tf32": False,
+    **{f"torch.backends.{name}": "ieee" for name in _BACKENDS if name.endswith("fp32_precision")},
+}
 _CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
 
 

@@ -32,6 +32,11 @@ def seeded_state(seed: int, key: int | tuple[int, ...], device: torch.device) ->
     }
 
 
+def generator_of(device: torch.device) -> str:
+    """The part of a random state that torch draws from on that device."""
+    return "cuda" if device.type == "cuda" else "torch"
+
+
 @contextmanager
 def drawing_from(state: RandomState, device: torch.device) -> Iterator[None]:
     """Put a lane's state into the global generators, then take back what it has become."""

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from html import escape
 from pathlib import Path
 
+from cm6.errors import UserError
+from cm6.files import atomic_write
 from cm6.tables import Cell, Table
 
 _STYLE = Path(__file__).with_name("page.css")
@@ -43,6 +45,18 @@ class Page:
             f"<style>{_STYLE.read_text()}</style></head>\n"
             f"<body><h1>{title}</h1>{body}</body></html>\n"
         )
+
+    def write(self, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_write(path) as file:
+            file.write(self.html().encode(errors="replace"))
+
+
+def page_path(path: Path, flag: str) -> Path:
+    """Refuse a name that may be that of other data."""
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise UserError(f"{flag} would write {path}. Give a name that ends in .html.")
+    return path
 
 
 def _html(part: Part) -> str:
@@ -101,8 +115,8 @@ def line_plot(title: str, lines: Sequence[tuple[str, Points]], steps: int, shade
     return _half(title, 296, [*marks, *_x_labels(x, _BOTTOM, "step")], " ".join(key))
 
 
-def interval_plot(title: str, rows: Sequence[tuple[str, float, Sequence[float] | None]]) -> Markup:
-    """A name, a mean and its interval on each line, against a line at 0. The first stands out."""
+def interval_plot(title: str, rows: Sequence[tuple[str, float, Sequence[float] | None]], marked: int = 1) -> Markup:
+    """A name, a mean and its interval on each line, against a line at 0. The first so many stand out."""
     values = [0, *(value for _, mean, ends in rows for value in (mean, *(ends or ())))]
     room, bottom = 0.05 * (max(values) - min(values)) or 0.01, _TOP + 28 * len(rows)
     x = _Axis(min(values) - room, max(values) + room, 120, 520 - _MARGIN)
@@ -114,22 +128,8 @@ def interval_plot(title: str, rows: Sequence[tuple[str, float, Sequence[float] |
         y = _TOP + 14 + 28 * number
         bar = f'<polyline points="{" ".join(f"{x.at(end)},{y}" for end in ends or ())}"/>'
         dot, label = f'<circle cx="{x.at(mean)}" cy="{y}" r="4"/>', _text(112, y + 4, name[-18:], "end")
-        marks.append(f'<g class="line{int(number == 0)}">{bar}{dot}{label}</g>')
+        marks.append(f'<g class="line{int(number < marked)}">{bar}{dot}{label}</g>')
     return _half(title, bottom + 24, marks)
-
-
-def scatter_plot(title: str, xs: Sequence[float], ys: Sequence[float]) -> Markup:
-    """On one scale, with the line on which the two would be equal."""
-    if not xs:
-        return Markup()
-    reach = 1.1 * max(map(abs, (*xs, *ys))) or 1
-    x, y = _Axis(-reach, reach, 64, 520 - _MARGIN), _Axis(-reach, reach, _BOTTOM, _TOP)
-    marks = [f'<path class="zero" d="M{x.start} {y.start}L{x.end} {y.end}"/>']
-    for tick in x.ticks():
-        marks.append(f'<path class="grid" d="M{x.start} {y.at(tick)}H{x.end}M{x.at(tick)} {_TOP}V{_BOTTOM}"/>')
-        marks += [_text(x.start - 6, y.at(tick) + 4, f"{tick:g}", "end"), _text(x.at(tick), _BOTTOM + 16, f"{tick:g}")]
-    dots = "".join(f'<circle cx="{x.at(a)}" cy="{y.at(b)}" r="4"/>' for a, b in zip(xs, ys, strict=True))
-    return _half(title, 296, [*marks, f'<g class="line0">{dots}</g>', _text(280, _BOTTOM + 34, "forecast")])
 
 
 def timeline(entries: int, windows: Mapping[str, Span], cursor: int | None) -> Markup:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from tqdm import tqdm
@@ -29,6 +29,7 @@ from cm6.task import Task
 from cm6.upgrades import corrections_text, recounted_measures, without_measures
 
 _STRETCH = 20  # steps that are recorded together
+_PATIENCE = timedelta(seconds=30)  # A script may call blame on rank 0 alone.
 
 
 @dataclass(frozen=True)
@@ -102,11 +103,11 @@ def open_replay(
     task: type[Task] | str | None,
     trust_code: bool,
     device: str | None = None,
-    on_all_processes: bool = False,
+    processes: Literal["one", "all if sharded", "all that come"] = "one",
 ) -> Iterator[Replay]:
     """At step 0, as the seed makes it. `device` takes the place of the run's own `run.device`.
 
-    With `in_a_team`, the processes of a torchrun share a sharded run.
+    `processes` says which of a torchrun's processes share the work.
     """
     identity, named = read_json(folder.identity), load_config(folder.config).model.kind
     chosen = permitted_task(named, task, trust_code)
@@ -114,8 +115,9 @@ def open_replay(
     given = {"run.data": path, "run.device": device, "model.kind": kind_of(task) if isinstance(task, type) else task}
     own = {"run.stage_dir": None, "train.without": folder.without if identity["train"].get("without") else None}
     config = load_config(folder.config, values=own | {key: value for key, value in given.items() if value})
-    alone = not (on_all_processes and config.train.shard)
-    with join_world(timedelta(minutes=config.run.timeout_minutes), alone) as world:
+    alone = processes == "one" or (processes == "all if sharded" and not config.train.shard)
+    patience = _PATIENCE if processes == "all that come" else None
+    with join_world(timedelta(minutes=config.run.timeout_minutes), alone, patience) as world:
         context = build_context(config, world, chosen, datasets)
         check_identity(identity, with_parent(context.identity, identity["train"]["init_from"]), folder)
         yield Replay(folder, Trainer(context, identity))
@@ -136,7 +138,7 @@ def replay(
             "run.keep_last and run.keep_every decide which are kept."
         )
     start, end = read_checkpoint(folder.checkpoint(first)), read_checkpoint(folder.checkpoint(last))
-    with open_replay(folder, data, task, trust_code, on_all_processes=True) as again:
+    with open_replay(folder, data, task, trust_code, processes="all if sharded") as again:
         check_identity(start["identity"], again.trainer.state.identity, folder)
         again.trainer.restore(start)
         found = again.divergence_from(end)
@@ -153,8 +155,6 @@ def replay(
 
 
 def render_replay(report: dict[str, Any]) -> str:
-    if report["rank"]:
-        return ""
     interval = f"steps {report['from_step'] + 1:,} to {report['to_step']:,}"
     if report["status"] == "PASS":
         return (

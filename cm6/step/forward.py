@@ -17,6 +17,8 @@ from cm6.step.losses import BatchLosses
 from cm6.task import Task
 from cm6.users_code import in_users_code
 
+Loss = Callable[[Any], Any]  # like a task's forward
+
 
 class TaskRunner(nn.Module):
     """The one module that is compiled, or the root of those that are sharded."""
@@ -29,11 +31,21 @@ class TaskRunner(nn.Module):
         self.task, self.device, self._bf16, self._keeps_casts = task, device, bf16, keeps_casts
         task.set_precision(bf16)
 
-    def forward(self, batch: Any) -> Any:
+    def forward(self, batch: Any, loss: Loss | None = None) -> Any:
+        """`loss` runs in place of the task's forward, and may use any of its parts."""
+        run = self.task if loss is None else loss
         if not self._bf16:
-            return self.task(batch)
+            return run(batch)
         with torch.autocast(self.device.type, torch.bfloat16, cache_enabled=self._keeps_casts):
-            return self.task(batch)
+            return run(batch)
+
+    @contextmanager
+    def without_autocast(self) -> Iterator[None]:
+        bf16, self._bf16 = self._bf16, False
+        self.task.set_precision(False)
+        yield
+        self._bf16 = bf16
+        self.task.set_precision(bf16)
 
     def rules(self) -> AbstractContextManager[None]:
         """On what the task's own code may do with its weights."""

@@ -60,11 +60,11 @@ class BatchLosses:
             return value.mean(1)
         return torch.where(self._weights == 0, 0, value * self._weights).sum(1) / self.row_weights
 
-    def sums(self) -> tuple[Tensor, Tensor]:
-        """Each row's Σ weight·loss, and its Σ weight."""
+    def totals(self) -> Tensor:
+        """The batch's Σ weight·loss and its Σ weight, in float64."""
         weights = torch.ones_like(self._loss) if self._weights is None else self._weights
-        weighted = torch.where(weights == 0, 0, self._loss * weights)
-        return weighted.view(len(weights), -1).sum(1), weights.view(len(weights), -1).sum(1)
+        weighted = torch.where(weights == 0, 0, self._loss.detach().double() * weights)
+        return torch.stack([weighted.sum(), weights.double().sum()])
 
     def backward(self, step_rows: int, marks: Tensor | None = None) -> None:
         if self.objective.requires_grad:

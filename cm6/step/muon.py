@@ -70,10 +70,11 @@ class BatchedMuon(Optimizer):
 
     def _state_of(self, weight: Tensor) -> list[Tensor]:
         """It and its momentum, if it is one of these matrices."""
-        if weight not in self._places:
-            return []
-        first, index = self._places[weight]
-        return [weight, self.state[first]["momentum"][index]]
+        return [weight, self.momentum_of(weight)] if weight in self._places else []
+
+    def momentum_of(self, matrix: Tensor) -> Tensor:
+        first, index = self._places[matrix]
+        return self.state[first]["momentum"][index]
 
 
 class ShardedMuon(Optimizer):

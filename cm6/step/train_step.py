@@ -1,11 +1,11 @@
 """A training step is two operations: `backward` makes the gradient, and `update` applies it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from cm6.config.settings import PlannedSettings
 from cm6.distributed.buffers import Buffers
@@ -35,6 +35,21 @@ class Outcome:
     left_unused: bool  # Was there a parameter that no lane used?
 
 
+def choose_strategy(
+    forward: TrainingForward,
+    parameters: Sequence[nn.Parameter],
+    settings: PlannedSettings,
+    hardware: Hardware,
+    world: World,
+    keep_in_step: Callable[[], None],
+) -> Strategy:
+    """The way in which the lanes' gradients of these parameters are added up."""
+    summed = forward, parameters, forward.total_weight
+    if sharding := forward.runner.sharding:
+        return FullySharded(*summed, sharding, world.own_lanes(settings.lanes), keep_in_step)
+    return DataParallel(*summed, settings, world, hardware.gradient_backend)
+
+
 class TrainStep:
     def __init__(
         self,
@@ -55,12 +70,7 @@ class TrainStep:
 
         # Only a full lane is compiled, since each other size would be compiled anew.
         forward = TrainingForward(runner, traits, {settings.micro_batch: compiler(runner)} if compiler else {})
-        summed = forward, optimizers.parameters, forward.total_weight
-        strategy: Strategy
-        if runner.sharding:
-            strategy = FullySharded(*summed, runner.sharding, lanes, keep_in_step)
-        else:
-            strategy = DataParallel(*summed, settings, world, hardware.gradient_backend)
+        strategy = choose_strategy(forward, optimizers.parameters, settings, hardware, world, keep_in_step)
 
         random_states = [seeded_state(settings.seed, lane, device) for lane in lanes]
         randomness = LaneRandomness(lanes, random_states, settings.seed, reseeds=traits.rows_interact)

@@ -72,7 +72,11 @@ _KEYS = (
 )
 _PLAIN = bool, int, float, complex, str, torch.dtype, torch.device
 # What it takes to load NumPy's numbers, which an optimizer's settings may be.
-_NUMPY: list[Any] = [np.float32().__reduce__()[0], np.dtype, *{type(np.dtype(code)) for code in "?bhilqBHILQefdFD"}]
+NUMPY_TYPES: list[Any] = [
+    np.float32().__reduce__()[0],
+    np.dtype,
+    *{type(np.dtype(code)) for code in "?bhilqBHILQefdFD"},
+]
 
 
 class DamagedCheckpoint(UserError):
@@ -149,7 +153,7 @@ def read_checkpoint(path: Path, verified: dict[str, str] | None = None) -> Check
     """
     checkpoint = None
     try:
-        with torch.serialization.safe_globals(_NUMPY):
+        with torch.serialization.safe_globals(NUMPY_TYPES):
             checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
         found = _with_those_apart(path, checkpoint) if isinstance(checkpoint, dict) else {}
         hashes = verified or {key: content_hash(value) for key, value in found.items() if key != "checksum"}

@@ -19,6 +19,21 @@ class Codec(ABC):
     @abstractmethod
     def decode(self, tokens: Sequence[int]) -> str: ...
 
+    def pieces(self, tokens: Sequence[int]) -> list[str]:
+        """Their text, with a piece for each. A character of several tokens is in the piece of its last.
+
+        >>> Numbers(9).pieces([3, 1, 4])
+        ['3', ' 1', ' 4']
+        """
+        pieces, start = list[str](), 0  # the first token whose text is in no piece yet
+        for stop in range(1, len(tokens) + 1):
+            lead = max(0, start - 4)  # A tokenizer may drop the space before a first word.
+            text = self.decode(tokens[lead:stop])[len(self.decode(tokens[lead:start])) :]
+            is_partial = text.endswith("\N{REPLACEMENT CHARACTER}") and stop < min(len(tokens), start + 4)
+            pieces.append("" if is_partial else text)
+            start = start if is_partial else stop
+        return pieces
+
     def spellings(self) -> list[bytes]:
         """Each token's bytes, of which there is at least one. Side by side they are the text that a model saw."""
         return [self.decode([token]).encode() for token in range(self.size)]

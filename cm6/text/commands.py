@@ -41,10 +41,12 @@ def add_commands(commands: Commands) -> None:
         "--prompt TEXT",
         "the text that comes before --text; for a model trained on chat, the user's message that --text answers",
     )
+    blame.flag("--instead TEXT", "ask why the model says --text and not this: explain the difference of their losses")
+    blame.flag("--by-token", "name the tokens of each listed sample that matter most")
     blame.flag("--documents FILE...", f"explain the loss on these documents: {_DOCUMENTS}")
     _add_fields(blame)
     _add_pair(blame)
-    blame.way(lambda flags: flags.has("text", "prompt"), blaming("cm6.text.blaming:about_text"))
+    blame.way(lambda flags: flags.has("text", "prompt", "instead"), blaming("cm6.text.blaming:about_text"))
     blame.way(lambda flags: flags.has("documents"), blaming("cm6.text.blaming:about_documents"))
 
     commands.export.flag(

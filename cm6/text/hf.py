@@ -30,7 +30,7 @@ class HuggingFace(Task):
         self.looked_up = {"published": json.dumps(published, sort_keys=True)} if published else {}
         self.model, self.has_a_past = build_model(published, options, rows), options.loads_weights
         self._has_lora, self._on_windows = options.lora is not None, bool(rows and rows.layout != sequences.LAYOUT)
-        self.widens = not self._has_lora
+        self.widens, self._trains_in_bf16 = not self._has_lora, False
         if self._has_lora and self.has_a_past:
             weights = self.named_parameters(remove_duplicate=False)
             frozen = (name for name, weight in weights if not weight.requires_grad)
@@ -81,7 +81,8 @@ class HuggingFace(Task):
 
     def set_precision(self, bf16: bool) -> None:
         """Under autocast, peft would copy each input to fp32 and back, and the backward pass would hold the copies."""
-        for weight in self.model.parameters() if self._has_lora and not bf16 else ():
+        self._trains_in_bf16 |= bf16  # Then it keeps its frozen weights as they are, and blame widens them itself.
+        for weight in self.model.parameters() if self._has_lora and not self._trains_in_bf16 else ():
             weight.data = weight.data.float()
         for module in self.model.modules():
             if hasattr(module, "cast_input_dtype_enabled"):

@@ -145,9 +145,12 @@ def window_batches(texts: Sequence[Text], block: int, codec: Codec) -> Iterator[
             bar.update(len(batch))
 
 
-def token_losses(task: Task, rows: Rows) -> Tensor:
+def on_device(rows: Rows, device: torch.device) -> dict[str, Tensor]:
+    return {name: torch.from_numpy(array).to(device) for name, array in rows.items()}
+
+
+def token_losses(task: Task, batch: dict[str, Tensor]) -> Tensor:
     """0 where there is no target. A task that doesn't derive from `hf` need not know of such places."""
-    batch = {name: torch.from_numpy(array).to(next(task.parameters()).device) for name, array in rows.items()}
     if own := getattr(task, "token_losses", None):
         return own(batch)
     answer = task(batch | {"y": batch["y"].clamp(min=0)})
@@ -161,7 +164,9 @@ def _losses(task: Task, texts: Sequence[Text], block: int, codec: Codec) -> list
     """Of each token that is scored."""
     losses = [np.empty(len(text.targets), np.float32) for text in texts]
     for batch, rows in window_batches(texts, block, codec):
-        for row, (index, start, new, stop) in zip(token_losses(task, rows).cpu().numpy(), batch, strict=True):
+        for row, (index, start, new, stop) in zip(
+            token_losses(task, on_device(rows, next(task.parameters()).device)).cpu().numpy(), batch, strict=True
+        ):
             losses[index][new:stop] = row[new - start : stop - start]
     return [own[text.targets >= 0] for own, text in zip(losses, texts, strict=True)]
 

@@ -93,6 +93,9 @@ class Sequences(Curriculum):
     def _codec(self) -> Codec:
         return codec_in(self.folder, self.manifest.rows)
 
+    def token_texts(self, tokens: list[int]) -> list[str]:
+        return self._codec.pieces(tokens)
+
     def describe(self, state: int, tie: int) -> dict[str, Any]:
         """`text` has what is trained in ⟦ and ⟧."""
         start, stop = self._span(state)

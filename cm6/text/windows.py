@@ -120,6 +120,9 @@ class Windows(Curriculum):
     def _codec(self) -> Codec:
         return codec_in(self.folder, self.manifest.rows)
 
+    def token_texts(self, tokens: list[int]) -> list[str]:
+        return self._codec.pieces(tokens)
+
     def place_of(self, token: int, side: int = 0) -> dict[str, Any]:
         """Where a token of the training stream came from, or with `side` 1, one of validation's."""
         if side:

@@ -203,3 +203,11 @@ class Afterwards(Plain):
 
 class NotATask(nn.Module):
     pass
+
+
+def clear(count, seed):
+    """Each label lights one line of its image."""
+    rows = some_arrays(count, seed)
+    rows["image"] = 0.3 * (rows["image"] - rows["label"][:, None, None, None].astype("f4"))
+    rows["image"][np.arange(count), 0, rows["label"]] += 1
+    return rows

@@ -266,10 +266,12 @@ def test_without_transformers_a_line_names_the_extra(tuned, tmp_path):
 
 
 def test_blame_shares_a_windows_forecast_among_its_documents(cm6, corpus, published, tmp_path):
-    settings = "model.kind=hf", f"model.options.name={published}", "train.optimizer=adamw", "train.adam_epsilon=0.1"
-    run = Run(tmp_path / "run", corpus, settings).train("train.lr=0.01")
-    report = cm6("blame", run.path, "--prompt", PLANTED[:11], "--text", PLANTED[11:], "--json", "--top=999")
+    settings = "model.kind=hf", f"model.options.name={published}", "train.optimizer=adamw"
+    run = Run(tmp_path / "run", corpus, settings).train("train.lr=0.003")
+    question = "blame", run.path, "--prompt", PLANTED[:11], "--text", PLANTED[11:], "--json"
+    report = cm6(*question)
     assert (report["status"], report["helpful_sources"][0]["origin"]["document"]) == ("PASS", "planted")
+    report = cm6(*question, "--top=999", "--check=0")
     curriculum, expected = open_curriculum(corpus), collections.Counter()
     for one in report["helpful"] + report["harmful"]:
         for token in range(16 * one["state"] + 1, 16 * one["state"] + 17):

@@ -1,5 +1,6 @@
 """A chat model is fine-tuned with LoRA, questioned, and handed back."""
 
+import html
 import importlib
 import json
 import shutil
@@ -226,6 +227,7 @@ def test_the_preference_example_learns_and_keeps_the_text_tools(cm6, base, tmp_p
     losses, task = run.exposures()["loss"], ("--task", f"{CHECKOUT}/examples/dpo.py:Preference")
     assert losses[0] == pytest.approx(np.log(2))
     assert losses[-8:].mean() < losses[0]
+    assert run.blame([pairs[0] | {"chosen": "mira sen", "rejected": "kato"}], check=0)["forecast"].max() <= 0
     (tmp_path / "a.jsonl").write_text(jsonl({"prompt": "ka", "completion": one} for one in ("kato", "mira sen")))
     scored = cm6("eval", run.path, *task, "--documents=a.jsonl", "--every-checkpoint", "--json")["documents"]
     chosen, rejected = (one["tokens"] * (one["loss"] - one["scores"][0]["loss"]) for one in scored)
@@ -246,9 +248,23 @@ def test_blame_names_the_conversation_that_taught_an_answer(cm6, base, tmp_path)
     prepare_chat([tmp_path / "a.jsonl"], tmp_path / "data", base, 128, validation_share=0)
     settings = "model.kind=hf", f"model.options.name={base}", "model.options.lora={r: 4}", "train.optimizer=adamw"
     run = Run(tmp_path / "run", tmp_path / "data", (*settings, "model.options.gradient_checkpointing=true"))
-    run.train("train.adam_epsilon=0.01", "train.lr=0.01", "train.micro_batch=4", "train.warmup_steps=0")
+    run.train("train.lr=0.01", "train.micro_batch=4", "train.warmup_steps=0")
     report = cm6("blame", run.path, "--prompt=mira", "--text", PLANTED, "--json")
     assert (report["status"], report["helpful_sources"][0]["origin"]["document"]) == ("PASS", "it")
     (tmp_path / "b.jsonl").write_text(jsonl([{"prompt": "mira", "completion": PLANTED}]))
     assert cm6("blame", run.path, "--documents", tmp_path / "b.jsonl", "--json")["helpful"] == report["helpful"]
     assert report["loss"] == pytest.approx(cm6("eval", run.path, "--documents", tmp_path / "b.jsonl", "--json")["loss"])
+
+    question = "blame", run.path, "--prompt=mira", "--text", PLANTED, "--check=0", "--by-token"
+    other = cm6(*question, "--text=ka to", "--json")["loss"]
+    contrast = cm6(*question, "--instead=ka to", "--json", "--html", tmp_path / "a.html")
+    assert contrast["loss"] == pytest.approx(report["loss"] - other)
+    first = contrast["helpful"][0]
+    tokens = list(zip(first["token_texts"], first["token_forecasts"], strict=True))
+    assert "".join(text for text, forecast in tokens if forecast is not None) == first["target"]
+    assert sum(forecast or 0 for _, forecast in tokens) == pytest.approx(first["forecast"], rel=0.5)
+    best = max(tokens, key=lambda token: token[1] or 0)[0]
+    assert f"{best!r} +" in cm6(*question, "--instead=ka to")
+    assert f'">{html.escape(best)}</span>' in (tmp_path / "a.html").read_text()
+    held = open_curriculum(run.data).rows(np.array([first["state"]]), np.zeros(1, np.uint16))
+    assert Opened(run.path).blame(held, check=0)["forecast"].argmax() == first["state"]

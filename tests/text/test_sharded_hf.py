@@ -42,3 +42,12 @@ def test_any_number_of_processes_and_checkpointing_give_the_same_bytes(tuning, s
     exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "export", dtype=torch.float32)
     x = torch.arange(5, 15)[None]
     torch.testing.assert_close(exported(x).logits, Opened(moved.path).model().inner(x).logits)
+
+
+def test_blame_gives_a_sharded_bf16_base_the_forecasts_of_a_whole_one(tuning, cm6):
+    runs = (
+        tuning(str(len(more)), LORA, "train.precision=bf16", *more).train() for more in ((), (SHARD, CHECKPOINTING))
+    )
+    tables = (cm6("blame", run.path, "--prompt=ka", "--text=mira", "--check=0", "--csv").split()[1:] for run in runs)
+    whole, sharded = ([float(line.split(",")[1]) for line in sorted(lines)] for lines in tables)
+    assert sharded == pytest.approx(whole, abs=0.1 * max(whole))

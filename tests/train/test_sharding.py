@@ -133,7 +133,6 @@ def test_every_command_takes_a_sharded_run(mixed, cm6, tmp_path):
     assert cm6("eval", run.path, trust, "--json")["scores"]["all"]["loss"] == pytest.approx(
         run.report["metrics"]["validation"]["all"]["loss"]
     )
-    assert "can't work on a sharded run" in cm6("blame", run.path, trust, status=2)
 
     fed = api.Run(run.path).exposures()
     np.savetxt(without := tmp_path / "without.txt", fed["state"][fed["step"] == 5][:4], "%d")

@@ -40,7 +40,7 @@ class _Discarding:
     parameters: Sequence[nn.Parameter] = ()
 
     def __init__(self, module: TrainingForward) -> None:
-        self.group = module.runner.sharding.group if module.runner.sharding else None
+        self.group = module.runner.shards_in
         self.reached: set[str] = set()
         self._module, self._hooks = module, ExitStack()
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from cm6.distributed.dtensors import checksums
@@ -47,6 +48,11 @@ class TaskRunner(nn.Module):
         self._bf16 = bf16
         self.task.set_precision(bf16)
 
+    @property
+    def shards_in(self) -> dist.ProcessGroup | None:
+        """The group over which the weights are sharded, if they are."""
+        return self.sharding.group if self.sharding else None
+
     def rules(self) -> AbstractContextManager[None]:
         """On what the task's own code may do with its weights."""
         return shard_rules() if self.sharding else nullcontext()
@@ -54,7 +60,7 @@ class TaskRunner(nn.Module):
     @contextmanager
     def outside_a_step(self) -> Iterator[None]:
         """Round the task's code."""
-        with refusing_collectives(but=self.sharding.group if self.sharding else None), in_users_code(), self.rules():
+        with refusing_collectives(but=self.shards_in), in_users_code(), self.rules():
             yield
         if self.sharding:
             self.sharding.settle()

@@ -23,7 +23,7 @@ class Update:
         self, runner: TaskRunner, settings: PlannedSettings, bf16: bool, compiler: Compiler | None = None
     ) -> None:
         self._runner, self._settings = runner, settings
-        self._shards_in = runner.sharding.group if runner.sharding else None
+        self._shards_in = runner.shards_in
         self.optimizers = OptimizerSet(runner.task, settings, bf16, compiler)
         self.runs_tasks_code = self.optimizers.own or overrides(runner.task, "after_step")
         muon = self.optimizers.by_name.get("muon")

@@ -52,8 +52,7 @@ class Walk:
 
     def __init__(self, trainer: Trainer, scaling: Scaling, averages: Averages, curvature: Curvature) -> None:
         self._trainer, self._scaling, self._averages, self._curvature = trainer, scaling, averages, curvature
-        sharding = trainer.context.runner.sharding
-        self._shards_in, self._files = sharding.group if sharding else None, WorkFiles(trainer)
+        self._shards_in, self._files = trainer.context.runner.shards_in, WorkFiles(trainer)
         self._groups = {place: number for number, group in enumerate(scaling.groups) for place in group.places}
 
     def start(self, gradient: list[Tensor], last_step: int) -> Adjoint:

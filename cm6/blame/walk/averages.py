@@ -19,8 +19,8 @@ class Averages:
 
     def __init__(self, trainer: Trainer, changed: Mapping[str, Tensor]) -> None:
         """The model is as it was at the run's end. `changed` has the earlier values of changed parameters."""
-        sharding, trained = trainer.context.runner.sharding, trainer.optimizers.parameters
-        self._shards_in = sharding.group if sharding else None
+        trained = trainer.optimizers.parameters
+        self._shards_in = trainer.context.runner.shards_in
         frozen = ((name, weight) for name, weight in trainer.task.named_parameters() if not weight.requires_grad)
         named = {name: weight for name, weight in frozen if name in changed and weight.is_floating_point()}
         self.names, self.followers = list(named), list(named.values())

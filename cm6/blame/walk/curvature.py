@@ -42,7 +42,7 @@ class Curvature:
     def __init__(self, trainer: Trainer) -> None:
         context, self._trainer = trainer.context, trainer
         self._runner, self._seed = context.runner, context.settings.seed
-        self._shards_in = context.runner.sharding.group if context.runner.sharding else None
+        self._shards_in = context.runner.shards_in
         trial, parameters = try_task(trainer), trainer.optimizers.parameters
         self._settings, self._trial = trial.settings, (trial.batch, trial.rows)
         self._passes = Passes(trainer, parameters, trial.settings, context.traits)

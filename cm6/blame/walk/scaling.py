@@ -47,8 +47,7 @@ class Scaling:
     def __init__(self, trainer: Trainer) -> None:
         """It refuses the optimizers that it doesn't know."""
         self._settings, self.weights = trainer.context.settings, trainer.optimizers.parameters
-        sharding = trainer.context.runner.sharding
-        self._shards_in = sharding.group if sharding else None
+        self._shards_in = trainer.context.runner.shards_in
         for name, weight in trainer.task.named_parameters():
             if weight.requires_grad and weight.dtype not in (torch.float32, torch.float64):
                 raise UserError(f"blame needs the trained weights in fp32, and the task's {name} is {weight.dtype}.")

@@ -55,6 +55,8 @@ bench: $(INSTALLED)
 	$(BIN)/torchrun --standalone --nproc_per_node=2 -m benchmarks.loop --task masked
 	$(BIN)/torchrun --standalone --nproc_per_node=2 -m benchmarks.loop --task jpeg --set run.workers=1
 	$(BIN)/python -m benchmarks.loop --task digits --steps 200
+	$(BIN)/torchrun --standalone --nproc_per_node=2 -m benchmarks.loaders gan
+	$(BIN)/python -m benchmarks.loaders buckets
 	$(BIN)/python -m benchmarks.items
 	$(BIN)/python -m benchmarks.shards
 	$(BIN)/python -m benchmarks.shards --beside-one --states 50000000

@@ -31,7 +31,7 @@ from cm6.branch.effect import judged
 from cm6.data.opening import open_curriculum
 from cm6.model.trained import Trained
 from cm6.run.replay import open_replay
-from cm6.step.lr_schedule import lr_scale
+from cm6.step.optim.lr_schedule import lr_scale
 from cm6.store.folder import RunFolder
 from cm6.tables import Cell, table
 from cm6.types import Array, Rows

@@ -123,6 +123,7 @@ CHAINS = {
     "examples": [
         Step("examples/digits.py", needs="sklearn"),
         Step("examples/fashion.py runs/fashion ../fashion"),
+        Step("examples/gan.py runs/gan ../fashion"),
         Step("examples/dpo.py ../pairs.jsonl ../model", needs="peft"),
     ],
     "blame": [Step("examples/blame.py", needs="sklearn")],

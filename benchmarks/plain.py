@@ -46,7 +46,8 @@ def plain_step(
     """With cm6's model and update, so that only what surrounds them differs. The compiler may time its kernels."""
     rows, device = context.curriculum.manifest.rows, context.hardware.device
     runner = TaskRunner(build_task(config.model, rows, config.train.seed), device, context.hardware.bf16).to(device)
-    update = Update(runner, context.settings, context.hardware.bf16, compile_untimed if config.train.compile else None)
+    compiler = compile_untimed if config.train.compile else None
+    update = Update(runner, context.settings, context.plan, context.hardware.bf16, compiler)
     if config.train.compile:
         runner.compile(fullgraph=True, dynamic=False)
     trained: torch.nn.Module = runner
@@ -66,6 +67,7 @@ def plain_step(
         for _ in range(parts - 1):
             backward(runner)
         backward(trained)
-        update(context.settings.warmup_steps or 1)  # at the peak rate
+        update.set_rates(context.settings.warmup_steps or 1)  # the peak
+        update.apply()
 
     return step

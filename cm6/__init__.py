@@ -11,15 +11,29 @@ if TYPE_CHECKING:
     from cm6.api.preparing import prepare_arrays
     from cm6.api.run import Run
     from cm6.errors import RunFailure, UserError
+    from cm6.step.optim.schedulers import every_pass
+    from cm6.step.own_step import Step
     from cm6.task import Losses, Task, cross_entropy
 
 __version__ = "0.4.0"
-__all__ = ["Losses", "Run", "RunFailure", "Task", "UserError", "cross_entropy", "fit", "prepare_arrays"]
+__all__ = [
+    "Losses",
+    "Run",
+    "RunFailure",
+    "Step",
+    "Task",
+    "UserError",
+    "cross_entropy",
+    "every_pass",
+    "fit",
+    "prepare_arrays",
+]
 
 _HOMES = {
     **dict.fromkeys(("Losses", "Task", "cross_entropy"), "cm6.task"),
     **dict.fromkeys(("RunFailure", "UserError"), "cm6.errors"),
     **{"Run": "cm6.api.run", "fit": "cm6.api.fit", "prepare_arrays": "cm6.api.preparing"},
+    **{"Step": "cm6.step.own_step", "every_pass": "cm6.step.optim.schedulers"},
 }
 
 

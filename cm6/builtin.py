@@ -35,7 +35,7 @@ _DECISIONS = Layout(
 )
 LAYOUTS = {
     "arrays": Layout("cm6.data.arrays:Arrays", "cm6.audit.checking:array_checks"),
-    "dataset": Layout("cm6.data.items:Items", "cm6.audit.checking:order_checks", fields=("item_names",)),
+    "dataset": Layout("cm6.data.items:Items", "cm6.audit.checking:dataset_checks", fields=("item_names",)),
     "tokens": Layout("cm6.text.windows:Windows", "cm6.text.audit:checks"),
     "text": Layout("cm6.text.windows:Corpus", "cm6.text.audit:corpus_checks"),
     "sequences": Layout("cm6.text.sequences:Sequences", "cm6.text.audit:sequence_checks"),

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -16,8 +16,16 @@ from torch.optim.lr_scheduler import LRScheduler
 from cm6.config.settings import PlannedSettings
 from cm6.errors import UserError
 
+if TYPE_CHECKING:
+    from cm6.step.optim.schedulers import EveryPass
+    from cm6.step.own_step import Step
+
 Optimizers = Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer]
-Schedulers = LRScheduler | Sequence[LRScheduler] | Mapping[str, LRScheduler]
+Scheduler: TypeAlias = "LRScheduler | EveryPass"
+Schedulers: TypeAlias = "Scheduler | Sequence[Scheduler] | Mapping[str, Scheduler]"
+
+# They run on every process alike, and may change the task's state.
+HOOKS = "optimize", "after_step", "after_validation"
 
 # Where the task's logits have had their classes, for a batch whose length happens to be the number of those.
 CLASS_DIMS: set[tuple[int, int, int]] = set()
@@ -31,16 +39,20 @@ BUILDING = ContextVar[Building]("building", default="whole")
 class Losses:
     """What `forward` returns when one tensor is not enough. Every tensor has the batch's rows first."""
 
-    loss: Tensor  # for each row, or each row and target
-    weights: Tensor | None = None  # shaped like `loss`. A step's loss is Σ weight·loss ÷ Σ weight, over all its lanes
+    loss: Tensor  # for each row, or each row and target. Or one number, their mean
+    weights: Tensor | float | None = (
+        None  # shaped like `loss`. A step's loss is Σ weight·loss ÷ Σ weight, over its lanes
+    )
     objective: Tensor | None = None  # what to minimize instead of `loss`, which is still the one reported
     metrics: Mapping[str, Tensor] = field(default_factory=dict)  # reported beside the loss. NaN where there is none
+    outputs: Mapping[str, Tensor] = field(default_factory=dict)  # of a validation, for `Task.score`
 
 
 class Task(nn.Module):
     """A module that turns a batch into losses. It is built as `TheTask(data, **model.options)`."""
 
     rows_interact: bool | None = None  # Do the samples of a batch affect each other? If None, cm6 finds out.
+    carried: tuple[str, ...] = ()  # attributes that each lane keeps from one batch to its next, as an LSTM's state
     has_a_past: bool = False  # Has it loaded pretrained weights? Then their hash is part of the run's identity.
     looked_up: Mapping[str, str] = {}  # further options, with which the trained task is built without loading anything
     reloaded: frozenset[str] = frozenset()  # frozen weights that it loads at each launch. Only their hash is stored.
@@ -50,7 +62,7 @@ class Task(nn.Module):
         super().__init__()
 
     def forward(self, batch: Any) -> Tensor | Losses:
-        """A loss for each row, or for each row and target. The batch's tensors are on the device."""
+        """A loss for each row, or for each row and target, or their mean. The batch's tensors are on the device."""
         raise UserError(
             f"{type(self).__name__} has no forward(self, batch). Give it one that returns each sample's loss."
         )
@@ -62,11 +74,27 @@ class Task(nn.Module):
         """Change a batch before `forward`, in training only. Unlike `forward`, this is never compiled."""
         return batch
 
+    def optimize(self, step: "Step") -> None:
+        """Take one step. A GAN, for one, calls the two operations once for each of its players."""
+        step.backward()
+        step.update()
+
     def after_step(self, step: int) -> None:
         """Change frozen parameters and buffers after the update, as an EMA does. Steps count from 1."""
 
-    def report(self, step: int, scores: dict[str, float]) -> None:
-        """For trackers and samples. The leader calls it with TensorBoard's scalars, in eval mode."""
+    def score(self, outputs: dict[str, Tensor]) -> Mapping[str, Any]:
+        """Metrics of the whole validation set, by name, from the `outputs` of all its batches."""
+        return {}
+
+    def after_validation(self, step: int, scores: dict[str, float]) -> None:
+        """Set rates, or freeze and unfreeze parameters, by scores such as `validation/loss`."""
+
+    def report(self, step: int, scores: dict[str, float]) -> Mapping[str, Any] | None:
+        """For trackers and samples. The leader calls it with TensorBoard's scalars, in eval mode.
+
+        It may return numbers, text and images for TensorBoard, by tag.
+        """
+        return None
 
     def show(self, sample: Any) -> Any:
         """How blame's page shows a sample: as text, an image, or a list of those. By default, as it is stored."""
@@ -90,7 +118,7 @@ class Task(nn.Module):
         uses = Counter(weight for _, weight in self.named_parameters(remove_duplicate=False))
         return [block for block in _repeated(self) if all(uses[weight] == 1 for weight in block.parameters())]
 
-    def optimizers(self, settings: PlannedSettings) -> Optimizers | tuple[Optimizers, Schedulers] | None:
+    def optimizers(self, settings: PlannedSettings) -> "Optimizers | tuple[Optimizers, Schedulers] | None":
         """Optimizers in place of `train.optimizer`. Without schedulers, each group's rate is taken for its peak."""
         return None
 
@@ -109,7 +137,12 @@ def ties(task: Task) -> dict[str, str]:
 
 
 def stored_state(task: Task) -> dict[str, Tensor]:
-    return {name: tensor for name, tensor in task.state_dict().items() if name not in task.reloaded}
+    """Without what the task makes again at each launch: `reloaded` weights, and sparse buffers, which can't change."""
+    return {name: one for name, one in task.state_dict().items() if name not in task.reloaded and is_dense(one)}
+
+
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided
 
 
 def overrides(task: Task, method: str) -> bool:

@@ -20,7 +20,9 @@ _CORRECTED_IN_0_3 = {
 }
 _CORRECTIONS = _CORRECTED_IN_0_3 | {
     "sliding window": "an hf model now attends window by window, with no mask over a lane, and rounds differently",
+    "reordered samples": "if a collate function reorders its samples, none is given another's loss or weight",
 }
+HIDDEN_STATE = "hidden state"  # in a run's `inexact`
 
 
 def _is_before(version: str, release: str) -> bool:
@@ -94,7 +96,10 @@ def upgraded_checkpoint(stored: dict[str, Any]) -> dict[str, Any]:
         "buffers": None,
         "schedulers": {},
     }
-    return unrecorded | stored | {"proof": {key: value for key, value in proof.items() if key != "first_steps"}}
+    retired = {"first_steps"}
+    if _is_before(stored["environment"]["cm6"], "0.4"):  # It took its fingerprints in another way.
+        retired.add("gained")
+    return unrecorded | stored | {"proof": {key: value for key, value in proof.items() if key not in retired}}
 
 
 def results_tell_of_proof(checkpoint: Mapping[str, Any]) -> bool:
@@ -143,6 +148,10 @@ def window_corrections(version: str, identity: dict[str, Any], micro_batch: int,
     return ["sliding window"] if window and not is_unused and micro_batch * block >= window else []
 
 
+def order_corrections(version: str, reorders: bool) -> list[str]:
+    return ["reordered samples"] if reorders and _is_before(version, "0.4") else []
+
+
 def corrections_text(names: Sequence[str]) -> str:
     listed = "; ".join(f"{name}: {_CORRECTIONS[name]}" for name in names)
     return f"it began under a cm6 whose step has since been corrected ({listed})"
@@ -152,4 +161,7 @@ def why_inexact(inexact: Sequence[str]) -> str:
     """A clause, for a run's `inexact`."""
     corrected, changed = ([name for name in inexact if (name in _CORRECTIONS) == wanted] for wanted in (True, False))
     clauses = [corrections_text(corrected)] if corrected else []
+    if HIDDEN_STATE in changed:
+        changed.remove(HIDDEN_STATE)
+        clauses.append("its task changed state that no checkpoint holds")
     return ", and ".join(clauses + ([f"it had more than one {' and '.join(changed)}"] if changed else []))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from types import CodeType, FunctionType
+from types import FunctionType, ModuleType
 
 
 class TaskError(Exception):
@@ -21,8 +21,8 @@ def in_users_code() -> Iterator[None]:
         raise TaskError(f"the task raised {error!r}") from error
 
 
-def is_users(code: type | FunctionType) -> bool:
-    module = code.__module__ or ""
+def is_users(code: type | FunctionType | ModuleType) -> bool:
+    module = code.__name__ if isinstance(code, ModuleType) else code.__module__ or ""
     if module.startswith(("cm6.", "torch.")):
         return False
     file = getattr(sys.modules.get(module), "__file__", None)
@@ -37,9 +37,3 @@ def _is_installed(file: Path) -> bool:
     roots = (root for root in map(Path, sys.path) if file.is_relative_to(root))
     records = ((root, record) for root in roots for record in root.glob("*.dist-info/RECORD"))
     return any(f"\n{file.relative_to(root)},".encode() in b"\n" + record.read_bytes() for root, record in records)
-
-
-def nested_code(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for inner in code.co_consts:
-        yield from nested_code(inner) if isinstance(inner, CodeType) else ()

@@ -40,7 +40,7 @@ def test_the_tutorial_runs_as_written_and_prints_what_it_says(cm6, tmp_path, mon
             runpy.run_path(words[0], run_name="__main__")
             printed.append(capsys.readouterr().out)
     straight, resumed, compared, *_, blamed = printed
-    assert "step 225  validation" in straight
+    assert "step 228  validation" in straight
     assert re.search("Resuming after step (150|100),", resumed)
     assert "PASS" in compared
     assert (tmp_path / "report.html").exists()

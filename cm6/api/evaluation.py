@@ -6,22 +6,23 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch.utils.data import DataLoader, default_collate
 
 from cm6.data.arrays import Source, read_rows
 from cm6.data.items import VALIDATION, Datasets, as_dataset, tickets
 from cm6.data.manifest import RowFormat
 from cm6.distributed.world import ALONE
 from cm6.errors import UserError
+from cm6.feed.data_loaders import scoring
 from cm6.feed.loader import Loader
 from cm6.hardware.randomness import kept_randomness
 from cm6.model.trained import Trained
 from cm6.report.intervals import paired, score_table
 from cm6.report.page import Page, Part, line_plot
 from cm6.report.trace import past_notes
-from cm6.run.validation import Validator
+from cm6.run.validation import Scored, Validator
 from cm6.step.forward import TaskRunner
-from cm6.store.losses import RowValues
-from cm6.tables import printable
+from cm6.tables import Table, printable
 from cm6.types import Array, Report, Rows
 
 
@@ -36,7 +37,7 @@ def evaluate(
     """By default on its validation set. It is in fp32, and in the run's micro-batches."""
     loader, given, parts = rows_to_score(trained, rows, datasets)
     loader = replace(loader, workers=workers)
-    if not (count := min(map(len, given.values()))):
+    if not min(map(len, given.values())):
         raise UserError(
             "There are no samples to score: name some with --rows." if rows is None else "--rows has no samples."
         )
@@ -46,11 +47,12 @@ def evaluate(
             f"{other} takes another kind of samples than {trained.model}, so the two can't be compared sample by "
             "sample."
         )
-    theirs, by_step = [_scored(model, loader, given) for model in models[1:]], []
+    theirs, by_step = [_scored(model, loader, given, parts) for model in models[1:]], []
     for model in trained.at_each_checkpoint() if every_checkpoint else [trained]:
-        found = [_scored(model, loader, given), *theirs]
-        flags = {name: part & found[0].counted for name, part in ({"all": np.ones(count, bool)} | parts).items()}
-        scores = {name: _summary([one[part] for one in found]) for name, part in flags.items() if part.any()}
+        found, of_the_set = zip(_scored(model, loader, given, parts), *theirs, strict=True)
+        counted = [name for name, part in found[0].items() if part.rows.counted.any()]
+        scores = {name: _summary([by_part[name] for by_part in found]) for name in counted}
+        scores |= {"all": scores["all"] | of_the_set[0]} if scores else {}
         by_step.append({"step": model.weights.step, "scores": scores})
     return about(models) | {"scores": by_step[-1]["scores"], "by_step": by_step}
 
@@ -77,13 +79,14 @@ def rows_to_score(trained: Trained, rows: Any, datasets: Datasets | None) -> tup
         return Loader(form, trained.place, datasets, seed), *trained.curriculum.held_out()
     if not form.length and (is_path or hasattr(rows, "keys")):
         return Loader(form, trained.place), _fitting(rows, form), {}
-    collate = datasets.collate if datasets else None
-    items = as_dataset(read_rows(rows, "the rows")[0] if is_path else rows, "rows", collate)
-    return (
-        Loader(form, trained.place, Datasets((), items, collate), seed),
-        tickets(VALIDATION, np.arange(len(items))),
-        {},
-    )
+    collate = datasets.collate_of(VALIDATION) if datasets else None
+    if isinstance(rows, DataLoader):
+        given = scoring(Datasets((), (), rows.collate_fn), rows, "rows")
+        form = form.model_copy(update={"validation_batch": rows.batch_size})
+    else:
+        own = None if collate is default_collate and not form.collated else collate
+        given = Datasets((), as_dataset(read_rows(rows, "the rows")[0] if is_path else rows, "rows", own), own)
+    return Loader(form, trained.place, given, seed), tickets(VALIDATION, np.arange(len(given.validation))), {}
 
 
 def _fitting(source: Source, form: RowFormat) -> Rows:
@@ -104,14 +107,27 @@ def _fitting(source: Source, form: RowFormat) -> Rows:
     return {name: rows[name] for name in form.shapes}
 
 
-def _scored(model: Trained, loader: Loader, rows: Rows) -> RowValues:
+def _scored(
+    model: Trained, loader: Loader, rows: Rows, parts: dict[str, Array]
+) -> tuple[dict[str, Scored], dict[str, float]]:
+    """By part, and what the task's `score` makes of them all."""
     runner = TaskRunner(model.built(), model.place, bf16=False)
+    may_reorder = bool(loader.form.collated or loader.form.batched)
+    validator = Validator(runner, loader, model.weights.config.train, ALONE, reorders=may_reorder)
     with kept_randomness(model.place.type == "cuda"):
-        return Validator(runner, loader, model.weights.config.train, ALONE).score_rows(rows)
+        whole = validator.scored(rows)
+        by_part = {"all": whole} | {name: validator.part_of(whole, rows, part) for name, part in parts.items()}
+        return by_part, validator.of_the_whole_set(whole)
 
 
-def _summary(by_model: list[RowValues]) -> Report:
-    """Each row counts as independent. A metric is scored on the rows for which all the models have it."""
+def _summary(scored: list[Scored]) -> Report:
+    """Each row counts as independent, or each batch if only its mean is known.
+
+    A metric is scored on the rows for which all the models have it.
+    """
+    counted = scored[0].rows.counted
+    by_model = [one.rows[counted] for one in scored]
+    groups = next((one.batches for one in scored if one.batches is not None), np.arange(len(counted)))[counted]
     first = by_model[0]
     summary: Report = {"states": len(first)}
     for name in (name for name in first.values if all(name in one.values for one in by_model)):
@@ -120,7 +136,7 @@ def _summary(by_model: list[RowValues]) -> Report:
         if not all(np.isfinite(figure[name]).all() for figure in figures):
             raise UserError(f"The task's {name} is not finite on some of these samples. Look for NaN in them.")
         if rows.any():
-            found = paired(figures, np.flatnonzero(rows), first[rows].weights)
+            found = paired(figures, groups[rows], first[rows].weights)
             if "difference" in found:
                 found["difference"] = summary.get("difference", {}) | found["difference"]
             summary |= found
@@ -140,4 +156,8 @@ def render_evaluation(report: Report) -> Page:
     figures = {name: name for name in last if f"{name}_interval" in last}
     lines = [(part, [(at["step"], at["scores"][part]["loss"]) for at in steps]) for part in report["scores"]]
     tables = [score_table(f"Step {at['step']:,}", at["scores"], "states", figures) for at in steps]
+    of_the_set = [name for name, value in last.items() if isinstance(value, float) and name not in figures]
+    tables += [Table(("Of the whole set", "score"), [(name, f"{last[name]:.4f}") for name in of_the_set])] * bool(
+        of_the_set
+    )
     return evaluation_page(report, [line_plot("Loss", lines if steps[1:] else [], report["step"]), *tables])

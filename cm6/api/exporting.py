@@ -1,6 +1,7 @@
 """`cm6 export` in cm6's own format, and how any export is compared with the trained model before it counts as done."""
 
 import gc
+import io
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -21,7 +22,7 @@ from cm6.hardware.device import capacity
 from cm6.hardware.randomness import CPU, Purpose, drawing_from, kept_randomness, seeded_state
 from cm6.model.trained import Trained
 from cm6.store.export import Comparison, beside, tokenizer_home, write_export
-from cm6.store.weights import Weights, load_weights
+from cm6.store.weights import EXPORT_OBJECTS, Weights, load_weights
 from cm6.task import Losses, Task
 from cm6.types import Report, Rows
 
@@ -36,6 +37,9 @@ def export(trained: Trained, out: Path | None = None) -> Report:
     form = weights.rows.tokenizer
     paths = sound_tokenizer(tokenizer_home(weights, trained.data), form) if form else []
     files = {path.name: path.read_bytes() for path in paths}
+    if not weights.config.model.built_in and weights.objects:
+        torch.save(weights.objects, objects := io.BytesIO())
+        files[EXPORT_OBJECTS] = objects.getvalue()
     return write_export(weights, out or beside(trained.model, "export"), files, compare=partial(_compare_own, trained))
 
 
@@ -110,7 +114,7 @@ def _losses(loader: Loader, rows: Rows, task: Task) -> Tensor:
     """Both models draw the same random numbers, if they draw any."""
     with kept_randomness(), drawing_from(seeded_state(0, (Purpose.VALIDATION, 0), CPU), CPU):
         answer = task(loader.batch(rows))
-    return answer.loss if isinstance(answer, Losses) else answer
+    return torch.atleast_1d(answer.loss if isinstance(answer, Losses) else answer)
 
 
 def probing_tokens(vocabulary: int, longest: int | None) -> Tensor:

@@ -8,7 +8,8 @@ from typing import Any
 from cm6.api.callers_process import in_a_callers_process
 from cm6.api.run import Run
 from cm6.config.loading import read_request
-from cm6.data.items import Collate, Datasets
+from cm6.data.items import Collate
+from cm6.feed.data_loaders import datasets_of
 from cm6.model.importing import kind_of, require_task
 from cm6.run.launch import launch
 from cm6.signals import Signals, die_with_launcher
@@ -34,12 +35,12 @@ def fit(
     It returns when the run has ended or has reached `run.stop_after_step`. If a signal or the stop file pauses the run,
     it saves and raises SystemExit(0), so that the script never takes a half-trained model for the final one.
 
-    `task` is a class or a `model.kind`. `data` is a curriculum's path, a dict of arrays, or anything with `__len__`
-    and `__getitem__`. The last two take `validation`, `collate` and `passes`. `settings`, by dotted key, override
-    `config`. The caller's signal handlers, random state and torch flags are left as they were.
+    `task` is a class or a `model.kind`. `data` is a curriculum's path, a DataLoader, a dict of arrays, or anything
+    with `__len__` and `__getitem__`. All but the first take `validation` and `passes`. `settings`, by dotted key,
+    override `config`. The caller's signal handlers, random state and torch flags are left as they were.
     """
     chosen = None if task is None or isinstance(task, str) else require_task(task, f"{task!r:.60}")
-    datasets = Datasets.of(data, validation, collate, passes)
+    datasets = datasets_of(data, validation, collate, passes)
     given: dict[str, Any] = {
         "model.kind": kind_of(chosen) if chosen else task,
         "run.data": None if datasets else data,

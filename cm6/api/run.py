@@ -41,7 +41,7 @@ class Run:
         """`data` is the curriculum if it has moved, or the dataset. `task` is the default for the methods."""
         self.path = Path(path).expanduser().absolute()
         self._folder, self._task = RunFolder(self.path), task
-        self._datasets, self._collate = Datasets.of(data, validation, None if data is None else collate), collate
+        self._datasets, self._collate = _datasets_of(data, validation, None if data is None else collate), collate
         self._data = None if data is None or self._datasets else Path(data).expanduser().absolute()
         self._exported = (self.path / EXPORT_WEIGHTS).is_file()
         if not self._exported:
@@ -191,3 +191,11 @@ class Run:
             )
         kept = self._folder.checkpoint(step) if isinstance(step, int | np.integer) else self._folder.best
         return Trained(self.path if step is None else kept, task or self._task, trust_code, data=self._data)
+
+
+def _datasets_of(data: Any, validation: Any, collate: Collate | None) -> Datasets | None:
+    if data is None or isinstance(data, str | os.PathLike):  # Then torch isn't needed.
+        return Datasets.of(data, validation, collate)
+    from cm6.feed.data_loaders import datasets_of
+
+    return datasets_of(data, validation, collate)

@@ -95,6 +95,37 @@ def order_checks(folder: Path, manifest: Manifest, full: bool, workers: int | No
     yield "mixing", lambda: check_mixing(first_pass(folder, manifest), manifest)
 
 
+def dataset_checks(folder: Path, manifest: Manifest, full: bool, workers: int | None) -> Iterator[NamedCheck]:
+    """A sampler may draw any samples in any order, so of its schedule only the counts can be checked."""
+    if manifest.rows.steps == "listed":
+        yield "states", lambda: _check_showings(load_schedule(folder, manifest), manifest)
+        yield "steps", lambda: _check_steps(np.load(folder / "steps.npy"), manifest)
+    else:
+        yield from order_checks(folder, manifest, full, workers)
+
+
+def _check_showings(schedule: Array, manifest: Manifest) -> str:
+    seen = np.zeros(manifest.unique_states, np.int64)
+    for part in chunks(len(schedule)):
+        entries = np.asarray(schedule[part])
+        forbid(entries["id"] >= len(seen), "place {} in the schedule names a sample that doesn't exist", part.start)
+        by_id = entries[entries["id"].argsort(kind="stable")]
+        ids, firsts, counts = np.unique(by_id["id"], return_index=True, return_counts=True)
+        if (by_id["showing"] != np.repeat(seen[ids] - firsts, counts) + np.arange(len(by_id))).any():
+            raise Fault("a `showing` is not the number of times that its sample came earlier")
+        seen[ids] += counts
+    require_totals(manifest, most_showings=int(seen.max()))
+    return f"{np.count_nonzero(seen):,} of {len(seen):,}, with counted showings"
+
+
+def _check_steps(steps: Array, manifest: Manifest) -> str:
+    sizes = steps[:, 1:]
+    forbid((sizes < 0).any(1) | (sizes.sum(1) == 0), "step {} has no samples", 1)
+    forbid(~np.isin(np.diff(steps[:, 0], prepend=0), (0, 1)), "step {} is in the wrong epoch", 1)
+    require_totals(manifest, schedule_entries=int(sizes.sum()))
+    return f"{len(steps):,}, which together take the whole schedule"
+
+
 def check_once(schedule: Array, manifest: Manifest) -> str:
     """Of the first pass."""
     states = manifest.unique_states

@@ -60,7 +60,7 @@ def _checks(folder: Path, manifest: Manifest, full: bool, workers: int | None) -
         yield from repeats.checks(folder, manifest, lambda path, part: problems(examine(path, part, full, workers)))
     else:
         yield from builtin.load(builtin.LAYOUTS[manifest.rows.layout].checks)(folder, manifest, full, workers)
-    if manifest.passes is not None:
+    if manifest.passes is not None and manifest.rows.steps != "listed":
         yield "passes", partial(repeats.check_later_passes, folder, manifest)
     yield "totals", partial(_check_totals, manifest)
 

@@ -148,7 +148,7 @@ def answer(trained: Trained, question: Question, options: Options, datasets: Dat
     top = None if options.top is None else whole("--top", options.top, 10**9, least=1)
     with open_inquiry(trained, question, options, datasets) as (inquiry, progress):
         context, steps, targets = inquiry.context, inquiry.steps, list(inquiry.targets)
-        plan = Plan(context.plan.schedule_entries, context.settings.model_copy(update={"max_steps": steps[-1]}))
+        plan = Plan.of(context.curriculum, context.settings.model_copy(update={"max_steps": steps[-1]}))
         check = Check(context.curriculum, plan, steps[0], placebos, top)
         reruns = placebos + 2 + 2 * len(targets) * options.each if placebos else 0
         if placebos:

@@ -24,6 +24,7 @@ from cm6.branch.reruns import Rerun, Reruns, size_of
 from cm6.checks.circumstances import OF_A_FILE
 from cm6.errors import UserError
 from cm6.run.replay import Replay
+from cm6.run.trainer import Trainer
 from cm6.store.checkpoint import Checkpoint
 from cm6.store.identity import differences
 from cm6.store.nested import quick_hash
@@ -42,6 +43,18 @@ class _Start:
     followers: list[int]  # that it reads
 
 
+def _require_a_plain_step(trainer: Trainer) -> None:
+    task, traits = trainer.task, trainer.context.traits
+    obstacles = {
+        "has its own optimize": overrides(task, "optimize"),
+        "carries values from one batch to the next": bool(task.carried),
+        'gives one loss for a batch. Train with one for each sample, as from reduction="none"': traits.gives_a_mean,
+        "has its samples reordered, as by a collate function that sorts them": not trainer.state.knows_rows,
+    }
+    if found := [obstacle for obstacle, is_there in obstacles.items() if is_there]:
+        raise UserError(f"blame can't follow a task that {found[0]}.")
+
+
 class Inquiry:
     """Every process makes one, and calls its methods in the same order."""
 
@@ -50,9 +63,11 @@ class Inquiry:
         trainer, context = again.trainer, again.trainer.context
         self._trainer, self.context, self.steps = trainer, context, range(first, end["step"] + 1)
         self._progress, self.folder = progress, BlameFolder(again.folder.path / "blame", context.world)
+        _require_a_plain_step(trainer)
         self._reruns = Reruns(again, end, _RERUN_SHARE * disk)
         scaling = Scaling(trainer)
         averages = Averages(trainer, self._changed_weights())
+        scaling.require_the_same_weights()
         self._recorder = Recorder(trainer, self._reruns, end, scaling, averages, _GENERATORS_SHARE * disk)
         self._scorer = Scorer(trainer, [*scaling.weights, *averages.followers])
         self._curvature = Curvature(trainer)
@@ -76,7 +91,7 @@ class Inquiry:
         """Those that `after_step` may have changed, as they were before. The model is left at the run's end."""
         runner, before = self.context.runner, None
         start = self._reruns.start_before(self.steps[0])
-        if overrides(runner.task, "after_step"):
+        if overrides(runner.task, "after_step") or overrides(runner.task, "after_validation"):
             self._reruns.restore(start)
             before = runner.checksums()
         self._reruns.restore(self.steps[-1])

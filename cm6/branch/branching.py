@@ -11,7 +11,7 @@ import numpy as np
 
 from cm6.branch.placebo import placebo
 from cm6.config.loading import config_text, load_config
-from cm6.config.settings import Config
+from cm6.config.settings import OF_BATCHES, Config
 from cm6.config.values import deadline_time
 from cm6.data.curriculum import Curriculum
 from cm6.data.gate import open_verified
@@ -20,10 +20,10 @@ from cm6.data.plan import Plan
 from cm6.data.withheld import check_meaning, ids_sha256, ids_text, meanings, named_parts, withholding
 from cm6.errors import UserError
 from cm6.files import atomic_folder, read_json, write_bytes, write_json
-from cm6.step.lr_schedule import lr_scale
+from cm6.step.optim.lr_schedule import lr_scale
 from cm6.store.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from cm6.store.folder import RunFolder
-from cm6.store.identity import check_identity, differences, run_identity, with_defaults, with_parent
+from cm6.store.identity import check_identity, differences, reacts, run_identity, with_defaults, with_parent
 from cm6.store.ledger import Ledger
 from cm6.store.lineage import lineage, stored
 from cm6.store.losses import files_of, mapped_values
@@ -74,7 +74,8 @@ def branch(
             f"A run can have only one list of excluded samples, and {run} has one that applies from step "
             f"{before.train.without_from:,}. Branch its parent instead."
         )
-    first_entry = config.train.first_withheld_entry
+    _require_its_batches(curriculum, before, config)
+    first_entry = Plan.of(curriculum, config.train).cursor(config.train.without_from - 1)
     if inherited is not None:
         check_meaning(curriculum, meanings(parent.curriculum, inherited), source.without)
     ids = _withheld(withholding(curriculum, inherited, first_entry), parent, config, without, placebo_seed)
@@ -90,7 +91,7 @@ def branch(
     if config.train.init_from != before.train.init_from:
         parent_sha256 = config.train.init_from and load_parent(config.train.init_from).sha256
     loaded = identity.get("loaded") if config.model == before.model else None  # Otherwise only a launch can tell.
-    own = run_identity(config, curriculum.manifest, ids_sha256(ids), loaded)
+    own = run_identity(config, curriculum.manifest, ids_sha256(ids), loaded, reacts(identity))
     child = Course(with_parent(own, parent_sha256), withholding(curriculum, ids, first_entry))
     if config.train.max_steps != before.train.max_steps:
         _require_enough_steps(child)
@@ -111,6 +112,17 @@ def branch(
         "config": str(new.config),
         "dataset": bool(curriculum.manifest.rows.length),
     }
+
+
+def _require_its_batches(curriculum: Curriculum, before: Config, config: Config) -> None:
+    """A dataset's schedule is copied to the branch, so what that has settled can't change."""
+    is_listed = curriculum.manifest.rows.steps == "listed"
+    settled = (*OF_BATCHES, "lanes") if is_listed else ("tail",) if curriculum.manifest.rows.steps else ()
+    if changed := [name for name in settled if getattr(before.train, name) != getattr(config.train, name)]:
+        raise UserError(
+            f"A branch can't change train.{changed[0]}, because the run's schedule already says where its steps end. "
+            "Call cm6.fit with the new batches and a new run_dir."
+        )
 
 
 def _require_enough_steps(child: Course) -> None:
@@ -141,7 +153,7 @@ def _withheld(
     ids = read_list(file, curriculum, made_for=parent.curriculum)
     withholding(curriculum, ids, where=file)
     if seed is not None:
-        ids = placebo(curriculum, Plan(len(curriculum.schedule), config.train), ids, seed)
+        ids = placebo(curriculum, Plan.of(curriculum, config.train), ids, seed)
     return ids if curriculum.withheld is None else np.union1d(ids, curriculum.withheld)
 
 
@@ -243,7 +255,9 @@ def from_the_start(first: Course, second: Course, scheduled: bool = False) -> li
     """The settings by which the two don't even share a step 0. A task's own schedulers may go by any of them."""
     changes = differences(with_defaults(first.identity), with_defaults(second.identity))
     by_step = tuple(f"train.{name}" for name in (_WITHHOLDING if scheduled else _BY_STEP))
-    settings = [name for name in changes if name not in by_step and not name.startswith("curriculum.sha256")]
+    # Other data has another validation set, and a task may steer by that.
+    of_data = () if reacts(first.identity) else ("curriculum.sha256",)
+    settings = [name for name in changes if name not in by_step and not name.startswith(of_data)]
     return settings or (["the number of steps"] if scheduled and first.plan.steps != second.plan.steps else [])
 
 

@@ -47,7 +47,7 @@ def doses(curriculum: Curriculum, plan: Plan) -> tuple[Array, Array]:
 def placebo(curriculum: Curriculum, plan: Plan, ids: Array, seed: int, strict: bool = True) -> Array:
     """What a step lacks in others, its neighbours make up. Unless `strict`, so do states of the nearest dose."""
     (dose, firsts), chosen = doses(curriculum, plan), [np.empty(0, np.int64)]
-    steps = firsts // (plan.step_size * -(-_LEAST_CHOICE // plan.step_size))
+    steps = (plan.step_of(firsts) - 1) // -(-_LEAST_CHOICE // plan.step_size)
     taken = np.union1d(ids, ids if curriculum.withheld is None else curriculum.withheld)
     ids = ids if curriculum.withheld is None else np.setdiff1d(ids, curriculum.withheld)
     lacking: list[tuple[int, int]] = []  # each dose that too few others have, and how many more it needs

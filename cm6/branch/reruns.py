@@ -14,7 +14,7 @@ from cm6.data.curriculum import entries_of
 from cm6.errors import UserError
 from cm6.run.replay import Replay
 from cm6.run.trainer import Trainer
-from cm6.step.train_step import Midway, Outcome
+from cm6.step.train_step import Outcome
 from cm6.store.checkpoint import Checkpoint, ModelParts, read_checkpoint
 from cm6.store.nested import leaves, quick_hash, with_leaves
 from cm6.store.work_file import is_sound, read_work, write_work
@@ -107,7 +107,7 @@ class Reruns:
         curriculum, plan = self._trainer.context.curriculum, self._trainer.context.plan
         for entries in entries_of(curriculum, np.isin(np.arange(curriculum.states), ids)):
             if len(later := entries[entries >= plan.cursor(from_step - 1)]):
-                return min(int(later[0]) // plan.step_size + 1, self.last_step)
+                return min(int(plan.step_of(later[0])), self.last_step)
         return self.last_step
 
     def take(
@@ -115,7 +115,7 @@ class Reruns:
         rerun: Rerun,
         file: Path,
         notes: dict[str, Any] | None = None,
-        before: Callable[[int], Midway | None] = lambda _: None,
+        before: Callable[[int], None] = lambda _: None,
     ) -> Iterator[tuple[int, Outcome]]:
         """Its steps, or those that a killed process has left. It saves itself in `file`, with the caller's `notes`."""
         notes, curriculum = {} if notes is None else notes, self._trainer.context.curriculum
@@ -129,7 +129,7 @@ class Reruns:
             for step, outcome in self._again.take(steps, data, before) if steps else ():
                 yield step, outcome
                 if self.disk and step < self.last_step and self.files.is_due(self._size):
-                    random_states = self._trainer.context.world.by_lane(self._model.randomness.states)
+                    random_states = self._model.lane_states.of_all_lanes(self._trainer.context.world)
                     state = {"parts": self._changing(), "random": random_states, "notes": notes}
                     self.files.write(file, {"key": rerun.key, "step": step} | state)
         self.files.remove(file)
@@ -147,7 +147,7 @@ class Reruns:
     def _changing(self) -> ModelParts:
         model, task = self._model, self._model.task
         named = task.named_parameters(remove_duplicate=False)
-        constant = {name for name, weight in named if not (weight.requires_grad or model.frozen_may_change)}
+        constant = {name for name, weight in named if not (weight.requires_grad or model.runs_tasks_code)}
         return model.live() | {"model": {name: one for name, one in stored_state(task).items() if name not in constant}}
 
 

@@ -3,10 +3,11 @@
 These checks leave no mark on the task, but that its lazy layers have learned their sizes.
 """
 
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from cm6.checks.hidden_state import Watch, fingerprints, settles_at_first_use
+from cm6.bytecode import names_in_methods
+from cm6.checks.hidden_state import Fingerprints, Watch, fingerprints, refusal, settles_at_first_use
 from cm6.checks.rehearsal import Rehearsed, rehearse_backward
+from cm6.checks.row_order import reorders
+from cm6.checks.undoing import kept_values
 from cm6.data.curriculum import Curriculum
 from cm6.data.gather import first_fed, gather, short_steps
 from cm6.data.plan import Plan
@@ -25,10 +29,11 @@ from cm6.errors import UserError
 from cm6.feed.batches import leaves_of
 from cm6.feed.loader import Loader
 from cm6.hardware.randomness import Purpose, RandomState, drawing_from, seeded_state
+from cm6.model.objects import objects_of
 from cm6.step.forward import TaskRunner, TrainingForward, Traits
 from cm6.step.losses import BatchLosses
-from cm6.store.nested import content_hash
-from cm6.task import Task, overrides
+from cm6.store.nested import content_hash, quick_hash
+from cm6.task import Task, is_dense, overrides
 from cm6.types import Array
 
 _ROWS = 8
@@ -50,20 +55,29 @@ class Preflight:
 
     def check_task(self) -> Traits:
         """With the loader as it is, which would start a worker for each batch unless one is waiting."""
-        task = self.runner.task
+        task, has_own_step = self.runner.task, overrides(self.runner.task, "optimize")
         _check_parts(task)
         if not len(self._entries):
             raise UserError("train.without excludes every sample of the schedule, which leaves nothing to train on.")
-        measures, weighted, answer = self._try_training()
-        self._try_validating()
-        interact = self._rows_interact() if task.rows_interact is None else task.rows_interact
-        if interact:
-            self._try_one_row()
-        return Traits(measures, weighted, bool(interact), answer)
+        if has_own_step and not (overrides(task, "forward") or self.curriculum.manifest.validation_states):
+            return Traits(("loss",), weighted=False, rows_interact=True, answer="")
+        with kept_values(task, only_logs=True):
+            traits = self._try_training(needs_gradient=not has_own_step)
+            self._try_validating(traits)
+            interact = traits.gives_a_mean or task.rows_interact
+            interact = self._rows_interact() if interact is None else interact
+            if self._may_reorder(interact) and not traits.gives_a_mean:
+                traits = replace(traits, reorders=self.reorders())
+            # A loss of the task's own step may first be called at any time, so it is never given padding.
+            if interact := interact or traits.reorders or has_own_step:
+                self._try_one_row()
+        return replace(traits, rows_interact=interact)
 
     @property
     def _size(self) -> int:
-        return min(self.plan.settings.micro_batch, _ROWS)
+        """What a task carries may have a place for each row of a lane."""
+        micro_batch = self.plan.settings.micro_batch
+        return micro_batch if self.runner.task.carried else min(micro_batch, _ROWS)
 
     @cached_property
     def _entries(self) -> Array:
@@ -78,17 +92,9 @@ class Preflight:
     @contextmanager
     def _occasion(self, number: int, buffers: Buffers | None = None) -> Iterator[None]:
         kept = (buffers or Buffers(self.runner.task)).kept()
-        with kept, drawing_from(self._random_state(number), self.loader.device), self.runner.outside_a_step():
-            try:
-                yield
-            except RuntimeError as error:
-                kernel, found, _ = str(error).partition(" does not have a deterministic implementation")
-                if not found:
-                    raise
-                raise UserError(
-                    f"The task uses {kernel}, which has no deterministic kernel on this device, so the run could not "
-                    "be exact. Compute that part with another operation, or on the CPU."
-                ) from error
+        drawing = drawing_from(self._random_state(number), self.loader.device)
+        with kept, drawing, self.runner.outside_a_step(), naming_kernels():
+            yield
 
     def rehearse(self, number: int, size: int, buffers: Buffers | None = None) -> Rehearsed:
         """A forward and a backward pass on the batch of that number, which change nothing."""
@@ -100,48 +106,79 @@ class Preflight:
         """For a sharded lane that has no rows."""
         self.rehearse(0, min(2, self._size))
 
-    def _try_training(self) -> tuple[tuple[str, ...], bool, str]:
+    def _fingerprints(self) -> Fingerprints:
+        """With the objects that only the hooks may change, even if `forward` never reads them."""
+        objects = objects_of(self.runner.task).items()
+        states = {f"state of {name}": quick_hash(one.state_dict()) for name, one in objects}
+        return fingerprints(self.runner.task) | states
+
+    def _try_training(self, needs_gradient: bool) -> Traits:
         """Two batches show what the task changes, and the second once more what it draws from elsewhere."""
-        task, passes = self.runner.task, []
-        watch, saved = Watch(fingerprints(task)), set(task.state_dict())
+        task, passes = self.runner.task, list[Rehearsed]()
+        watch, saved = Watch(self._fingerprints()), set(task.state_dict())
         lazy = [module for module in task.modules() if is_lazy(getattr(module, "running_mean", torch.empty(0)))]
         buffers = Buffers(task)  # One that the task makes as it runs is no part of these, and so must not change.
         for number in (0, 1, 1):
-            found = self.rehearse(number, self._size, buffers)
-            passes.append(
-                (found.lane.measures, found.lane.weighted, content_hash(found.lane.values), found.has_gradient)
-            )
+            passes.append(self.rehearse(number, self._size, buffers))
             for module in lazy:
                 module.reset_running_stats()  # type: ignore[operator]
-            now = fingerprints(task)
-            if changed := watch.complaint(now) if number else watch.complaint(now, settles_at_first_use):
-                raise UserError(changed)
+            now = self._fingerprints()
+            if changed := watch.changed(now) if number else watch.changed(now, settles_at_first_use):
+                raise UserError(refusal(changed))
         if made := set(task.state_dict()) - saved:
             raise UserError(
                 f"The task makes its {min(made)} only as it runs. Create it in __init__, with its final shape and type."
             )
-        measures, weighted, answers, gradients = zip(*passes, strict=True)
-        if answers[1] != answers[2]:
+        lanes = [one.lane for one in passes]
+        if (answer := content_hash(lanes[1].values)) != content_hash(lanes[2].values):
             raise UserError(
-                "The task gave other losses for the same batch and random state, so the run could not be exact. It "
-                "may have a random generator of its own: draw from torch's, NumPy's or Python's global one."
+                refusal(sorted(watch.scratch))
+                if watch.scratch
+                else "The task gave other losses for the same batch and random state, so the run could not be exact. "
+                "It may have a random generator of its own: draw from torch's, NumPy's or Python's global one."
             )
-        later = (self.rehearse(number, self._size).has_gradient for number in range(2, _BATCHES))
-        if not (any(gradients) or any(later)):
+        later = (self.rehearse(number, self._size) for number in range(2, _BATCHES))
+        if needs_gradient and not any(one.has_gradient for one in itertools.chain(passes, later)):
             raise UserError(
                 f"The task's loss gave no parameter a gradient in {_BATCHES} batches, so it would learn nothing. "
                 "Look for detach, no_grad, item or argmax between the parameters and the loss."
             )
-        return measures[0], any(weighted), answers[1]
+        weighted, gives_a_mean = any(lane.weighted for lane in lanes), not all(lane.is_by_row for lane in lanes)
+        return Traits(lanes[0].measures, weighted, False, answer, gives_a_mean, scratch=frozenset(watch.scratch))
 
-    def _try_validating(self) -> None:
+    def _try_validating(self, traits: Traits) -> None:
         """On the last batch, which may be a single row. Otherwise a fault in eval mode would show only after hours."""
-        rows, micro_batch = self.curriculum.held_out()[0], self.plan.settings.micro_batch
-        if count := min(map(len, rows.values())):
-            size = min(_ROWS, count % micro_batch or micro_batch)
-            last = self.loader.batch({name: array[-size:] for name, array in rows.items()})
-            with self.runner.evaluating(), self._occasion(0):
-                BatchLosses(self.runner(last), size)
+        rows = self.curriculum.held_out()[0]
+        if not (count := min(map(len, rows.values()))):
+            return
+        batch_size = self.loader.form.validation_batch or self.plan.settings.micro_batch
+        size = count % batch_size or batch_size
+        size = size if self.runner.task.carried else min(_ROWS, size)
+        last = self.loader.batch({name: array[-size:] for name, array in rows.items()})
+
+        def after_scoring() -> Fingerprints:
+            with self.runner.evaluating():
+                BatchLosses(self.runner.scored(last, partial(self._occasion, 0)), size)
+            return self._fingerprints()
+
+        if changed := Watch(after_scoring(), scratch=traits.scratch).changed(after_scoring()):
+            raise UserError(refusal(changed))
+
+    def _may_reorder(self, interact: bool) -> bool:
+        """If it does, its rows affect each other, though a few items of one length may not have shown that."""
+        is_users = not type(self.runner.task).__module__.startswith("cm6.")
+        return self._size > 1 and is_users and bool(interact or self.loader.form.collated or self.loader.form.batched)
+
+    def reorders(self) -> bool:
+        forward = TrainingForward(self.runner)
+
+        def losses_at(entries: Array, number: int) -> Array:
+            batch = self.loader.batch(gather(self.curriculum, entries).rows)
+            with self._occasion(number):
+                return forward(batch, len(entries)).values()[0].cpu().numpy()
+
+        with self._without_zeros():
+            return reorders(losses_at, self.curriculum, self.loader, self._size)
 
     def _rows_interact(self) -> bool:
         """Does replacing every second row change the others' results, or the buffers?"""
@@ -188,15 +225,39 @@ class Preflight:
 
     def _try_one_row(self) -> None:
         """BatchNorm may refuse it, and the run would find that out at its very end."""
-        if step := next((step for step, rows in short_steps(self.curriculum, self.plan) if 1 in rows), None):
-            try:
+        with step_with_one_row(self.curriculum, self.plan) as step:
+            if step:
                 self.rehearse(0, 1)
-            except Exception as error:  # Whatever it is, the task has just run on more rows.
-                raise UserError(
-                    f"Step {step:,} has a micro-batch of only one sample, on which the task fails: "
-                    f"{str(error).rstrip('.')}. Set train.tail=drop if that is the last step, or choose another "
-                    "train.micro_batch."
-                ) from error
+
+
+@contextmanager
+def step_with_one_row(curriculum: Curriculum, plan: Plan) -> Iterator[int | None]:
+    """Gives the first step that has such a lane, if any has, and explains a failure of trying it."""
+    step = next((step for step, rows in short_steps(curriculum, plan) if 1 in rows), None)
+    try:
+        yield step
+    except Exception as error:  # Whatever it is, the task has just run on more rows.
+        remedy = "Set train.tail=drop if that is an epoch's last step, or choose another train.micro_batch."
+        if plan.listed is not None:
+            remedy = "Give the DataLoader drop_last=True if that is an epoch's last step, or use fewer train.lanes."
+        raise UserError(
+            f"Step {step:,} has a micro-batch of only one sample, on which the task fails: "
+            f"{str(error).rstrip('.')}. {remedy}"
+        ) from error
+
+
+@contextmanager
+def naming_kernels() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        kernel, found, _ = str(error).partition(" does not have a deterministic implementation")
+        if not found:
+            raise
+        raise UserError(
+            f"The task uses {kernel}, which has no deterministic kernel on this device, so the run could not be "
+            "exact. Compute that part with another operation, or on the CPU."
+        ) from error
 
 
 def _check_parts(task: Task) -> None:
@@ -215,5 +276,14 @@ def _check_parts(task: Task) -> None:
                 "BatchNorm, which sees the train.micro_batch samples of one micro-batch."
             )
     for name, value in task.state_dict().items():
-        if not isinstance(value, Tensor) or value.layout != torch.strided:
-            raise UserError(f"The task's {name} is not a dense tensor, so it can't be stored. Make it a plain buffer.")
+        if not isinstance(value, Tensor):
+            raise UserError(f"The task's {name} is not a tensor, so it can't be stored. Keep its values in buffers.")
+    if sparse := [name for name, weight in task.named_parameters() if not is_dense(weight)]:
+        raise UserError(f"The task's {sparse[0]} is a sparse parameter. Make a parameter of its values alone.")
+    if isinstance(task.carried, str) or not all(hasattr(task, name) for name in task.carried):
+        raise UserError('The task\'s `carried` must name attributes that __init__ sets, as in carried = ("hidden",).')
+    if in_hooks := set(task.carried) & names_in_methods([task], ("after_step", "after_validation")):
+        raise UserError(
+            f"Each lane has its own {min(in_hooks)}, so only forward can use it, and not after_step or "
+            "after_validation. To begin afresh, as at a new epoch, let the batch tell forward so."
+        )

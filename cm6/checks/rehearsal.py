@@ -14,8 +14,9 @@ from cm6.distributed.world import ALONE
 from cm6.errors import UserError
 from cm6.feed.prefetch import StepInputs
 from cm6.hardware.randomness import RandomState
-from cm6.step.backward import Backward, LaneRandomness, LaneResult
+from cm6.step.backward import Backward, LaneResult
 from cm6.step.forward import TaskRunner, TrainingForward
+from cm6.step.lanes import LaneStates
 from cm6.step.losses import BatchLosses
 
 
@@ -29,7 +30,7 @@ def rehearse_backward(runner: TaskRunner, batch: Any, rows: int, state: RandomSt
     """The buffers change as in a step."""
     forward = TrainingForward(runner)
     with closing(_Discarding(forward)) as strategy:
-        backward = Backward(forward, strategy, buffers, LaneRandomness(range(1), [state]), ALONE)
+        backward = Backward(forward, strategy, buffers, LaneStates(range(1), [state]), ALONE)
         (lane,) = backward(StepInputs.of_one_lane(batch, rows)).lanes
     return Rehearsed(lane, bool(strategy.reached or (runner.sharding and runner.sharding.reached)))
 

@@ -128,6 +128,9 @@ def model_class(kind: str) -> type[ModelSettings]:
     return builtin.load(builtin.SHAPES[kind]) if kind in builtin.SHAPES else ModelSettings
 
 
+OF_BATCHES = "micro_batch", "split", "tail"  # the settings that a schedule with listed steps has settled
+
+
 class BatchSettings(Section):
     """Which entries a step takes."""
 
@@ -166,7 +169,7 @@ class UpdateSettings(Section):
 
 
 class TrainSettings(UpdateSettings, BatchSettings):
-    listed_if_set = {"cuda_graphs", "without", "without_from", "patience", "adam_epsilon", "shard"}
+    listed_if_set = {"cuda_graphs", "without", "without_from", "patience", "adam_epsilon", "shard", "monitor"}
 
     seed: Natural = 0
     precision: Literal["auto", "bf16", "fp32"] = "fp32"
@@ -178,10 +181,12 @@ class TrainSettings(UpdateSettings, BatchSettings):
     without: Location | None = None
     without_from: Count = 1
     patience: Count | None = None
+    monitor: Annotated[str, Field(pattern=r"^-?(validation/)?\w+$")] = "loss"
 
     @property
-    def first_withheld_entry(self) -> int:
-        return (self.without_from - 1) * self.lanes * self.micro_batch
+    def monitored(self) -> str:
+        """The name of the score in `monitor`."""
+        return self.monitor.lstrip("-").removeprefix("validation/")
 
     @model_validator(mode="after")
     def _goes_with_the_compiler(self) -> Self:
@@ -196,6 +201,7 @@ class PlannedSettings(TrainSettings):
     """What a task's optimizers are made from."""
 
     steps: int  # of the whole run
+    steps_per_pass: int
 
 
 class RunSettings(Section):

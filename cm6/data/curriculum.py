@@ -147,6 +147,10 @@ class Curriculum(ABC):
         """The curricula that hold its rows, each with the id of its first state."""
         return [(0, self)]
 
+    def listed_steps(self) -> Array | None:
+        """If the schedule says where its steps end: for each step, its pass and then the size of each batch."""
+        return None
+
     def meaning_of_ids(self) -> str | None:
         """A hash of its states, if its files don't hold them."""
         return None

@@ -49,9 +49,13 @@ def first_fed(curriculum: Curriculum, count: int) -> Array:
 
 def short_steps(curriculum: Curriculum, plan: Plan) -> Iterator[tuple[int, Array]]:
     """Each step that has an empty or a withheld place, with the number of rows in each of its lanes."""
-    for step in range(plan.steps if curriculum.withheld is None else 1, plan.steps + 1):
-        if not (fed := is_fed(curriculum, plan.entries(step))).all():
-            yield step, fed.sum(1)
+    only_the_last = curriculum.withheld is None and not curriculum.manifest.rows.steps
+    together = -(-_CHUNK // plan.step_size)
+    for first in range(plan.steps if only_the_last else 1, plan.steps + 1, together):
+        steps = np.arange(first, min(first + together, plan.steps + 1))
+        fed = is_fed(curriculum, plan.entries(steps))
+        short = ~fed.all((1, 2))
+        yield from zip(steps[short].tolist(), fed[short].sum(2), strict=True)
 
 
 def gather(curriculum: Curriculum, indexes: Array) -> Gathered:

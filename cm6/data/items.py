@@ -45,9 +45,14 @@ def names_agree(one: str, other: str) -> bool:
 
 @dataclass(frozen=True)
 class Items(Curriculum):
+    steps: Array | None = None
+
     @staticmethod
     def stored(manifest: Manifest) -> tuple[str, ...]:
-        return ()
+        return ("steps",) if manifest.rows.steps == "listed" else ()
+
+    def listed_steps(self) -> Array | None:
+        return self.steps
 
     def rows(self, ids: Array, ties: Array) -> Rows:
         OutOfRange.check("tie", ties > 0)
@@ -93,6 +98,8 @@ class Datasets:
     validation: Any
     collate: Collate | None  # by default torch's
     passes: float = 1
+    loader: Any = None  # the DataLoader that the training set came in
+    validation_loader: Any = None
 
     @classmethod
     def of(cls, data: Any, validation: Any, collate: Collate | None, passes: float = 1) -> Self | None:
@@ -113,6 +120,10 @@ class Datasets:
     def side(self, number: int) -> Any:
         return self.validation if number == VALIDATION else self.training
 
+    def collate_of(self, side: int) -> Collate | None:
+        has_its_own = side == VALIDATION and self.validation_loader is not None
+        return self.validation_loader.collate_fn if has_its_own else self.collate
+
     def arrays(self, side: int) -> Rows | None:
         """If that side is plain arrays, which can be read many rows at once."""
         dataset = self.side(side)
@@ -121,9 +132,8 @@ class Datasets:
 
 def as_dataset(given: Any, name: str, collate: Collate | None) -> Any:
     kinds = {kind.__name__ for kind in type(given).__mro__}
-    if kinds & {"DataLoader", "DatasetDict"}:
-        part = "its .dataset, and its collate_fn as collate" if "DataLoader" in kinds else 'a split, such as ["train"]'
-        raise UserError(f"{name} is a {type(given).__name__}. Give {part}.")
+    if "DatasetDict" in kinds:
+        raise UserError(f'{name} is a {type(given).__name__}. Give a split, such as ["train"].')
     if "Series" in kinds:
         return given.to_numpy()
     if hasattr(given, "keys"):

@@ -1,7 +1,7 @@
 """manifest.json: what a curriculum holds, the hash of each of its files, and whether it has passed the audit."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, SerializerFunctionWrapHandler, ValidationError, model_serializer
@@ -78,6 +78,9 @@ class RowFormat(_Part):
     sample: str | None = None  # a hash of some of its items
     collated: bool | None = None  # true if the user gave a collate function
     batched: bool | None = None  # true if it is asked for whole batches, through `__getitems__`
+    # Where a dataset's steps end: also at the end of each pass, or as its steps.npy lists them.
+    steps: Literal["by pass", "listed"] | None = None
+    validation_batch: int | None = None  # the batch size of its validation DataLoader
 
     def essentials(self) -> dict[str, Any]:
         """What the parts of a mix share. Of ready-made rows, the vocabulary is only their largest token."""

@@ -52,7 +52,7 @@ class Stream:
     def _entries(self, places: Array) -> Array:
         entries = take(self._part.schedule, places).astype(self.entry_type)
         ids = entries["record"].astype(np.int64)
-        showings = self.seen[ids] + (_earlier_alike(ids) if self._repeats else np.int64(0))
+        showings = self.seen[ids] + (earlier_alike(ids) if self._repeats else np.int64(0))
         np.add.at(self.seen, ids, self.seen.dtype.type(1))
         if self._taken >= len(self._part.schedule):  # Each showing takes the tie after that of the one before.
             entries["tie"] = (entries["tie"] + showings - entries["ordinal"]) % self._part.tie_counts(ids)
@@ -60,10 +60,10 @@ class Stream:
         return entries
 
 
-def _earlier_alike(ids: Array) -> Array:
+def earlier_alike(ids: Array) -> Array:
     """For each id, how often it has come before.
 
-    >>> _earlier_alike(np.array([7, 3, 7, 7, 3])).tolist()
+    >>> earlier_alike(np.array([7, 3, 7, 7, 3])).tolist()
     [0, 0, 1, 2, 1]
     """
     order, counts = ids.argsort(kind="stable"), np.empty(len(ids), np.int64)

@@ -2,7 +2,7 @@
 
 import base64
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -12,9 +12,9 @@ import numpy as np
 from tqdm import tqdm
 
 from cm6.data.curriculum import Curriculum
-from cm6.data.manifest import ENTRY, SCHEDULE, Manifest, RowFormat, write_manifest
+from cm6.data.manifest import ENTRY, SCHEDULE, Manifest, RowFormat, entry_type, read_manifest, write_manifest
 from cm6.data.opening import open_curriculum
-from cm6.data.passes import MOST_ENTRIES, Stream, interleaved, shuffled
+from cm6.data.passes import MOST_ENTRIES, MOST_SHOWINGS, Stream, earlier_alike, interleaved, shuffled
 from cm6.errors import UserError
 from cm6.files import naming, sha256_file, writing
 from cm6.hashing import among
@@ -67,6 +67,34 @@ def seal(
         repeated = _write_passes(folder, passes)
         (folder / _REPEATED).replace(folder / SCHEDULE)
         _write_manifest(folder, fields | repeated)
+
+
+def seal_listed(
+    folder: Path,
+    rows: RowFormat,
+    drawn: Sequence[tuple[Array, Array]],
+    report: dict[str, Any],
+    passes: float,
+    **fields: Any,
+) -> None:
+    """`seal`, for passes that were drawn: the ids of each, and the size of each batch by step and replica."""
+    steps = (np.column_stack([np.full(len(sizes), number), sizes]) for number, (_, sizes) in enumerate(drawn))
+    write_arrays(folder, ({"steps": of_a_pass.astype(np.int64)} for of_a_pass in steps))
+    most = int(sum(np.bincount(ids, minlength=report["states"]) for ids, _ in drawn).max())  # type: ignore[union-attr]
+    if most > MOST_SHOWINGS:
+        raise UserError(f"The run would train on a sample {most:,} times, and the limit is {MOST_SHOWINGS:,}.")
+    kind = entry_type(wide=most > np.iinfo(ENTRY["ordinal"]).max)
+
+    def entries() -> Iterator[Array]:
+        seen = np.zeros(report["states"], np.int64)
+        for ids, _ in drawn:
+            of_a_pass = np.zeros(len(ids), kind)
+            of_a_pass["record"], of_a_pass["ordinal"] = ids, seen[ids] + earlier_alike(ids)
+            seen += np.bincount(ids, minlength=len(seen))
+            yield of_a_pass
+
+    seal(folder, rows, entries(), report, most_showings=most, **fields)
+    write_manifest(folder, read_manifest(folder).model_copy(update={"passes": None if passes == 1 else passes}))
 
 
 def _write_passes(folder: Path, passes: float) -> dict[str, Any]:

@@ -95,10 +95,12 @@ class Buffers:
     def kept(self) -> Iterator[None]:
         """Undo what the task does to them outside a step."""
         before = [(kind.read(), kind.tensors()) for kind in self.kinds]
-        yield
-        for kind, (flat, tensors) in zip(self.kinds, before, strict=True):
-            kind.tensors()  # Refuses a change of shape.
-            kind.write(flat, tensors)
+        try:
+            yield
+        finally:
+            for kind, (flat, tensors) in zip(self.kinds, before, strict=True):
+                kind.tensors()  # Refuses a change of shape.
+                kind.write(flat, tensors)
 
 
 def can_be_written(tensor: Tensor) -> bool:

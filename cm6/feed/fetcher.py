@@ -57,7 +57,7 @@ class Fetcher:
     def using_items(self, tickets: Array, use: Callable[[Array, Any], Result], seed_once: bool = False) -> Result:
         """Call `use` with the tickets and their items. `seed_once` is faster, but gives other random transforms."""
         side = int(tickets[0, 0])
-        holders = self._datasets.side(side), self._datasets.collate
+        holders = self._datasets.side(side), self._datasets.collate_of(side)
 
         def fetch() -> Result:
             with _as_in_a_worker(holders[0]), kept_states(self._generators[side]):
@@ -92,7 +92,7 @@ class Fetcher:
 
     def collated(self, tickets: Array, items: Any) -> Fetched:
         try:
-            batch = (self._datasets.collate or default_collate)(items)
+            batch = (self._datasets.collate_of(tickets[0, 0]) or default_collate)(items)
             return batch, batch_hash(batch)
         except Exception as error:
             raise _failure(f"Collating {_names(tickets)}", error) from None
@@ -108,6 +108,13 @@ class Fetcher:
                 "of a training item in a file and name the file in train.without."
             )
         return fetched
+
+    def start_worker(self, number: int) -> None:
+        """Call each DataLoader's `worker_init_fn`, which may open its dataset's files."""
+        for loader in (self._datasets.loader, self._datasets.validation_loader):
+            if loader is not None and loader.worker_init_fn:
+                with _as_in_a_worker(loader.dataset):
+                    loader.worker_init_fn(number)
 
     def last_item_of(self, worker: int) -> str:
         return _name(*self._at[worker])

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Subset, TensorDataset
+from torch.utils.data import Subset, TensorDataset, default_collate
 
 from cm6.data.items import Datasets
 from cm6.feed.fetcher import rows_of_arrays
@@ -34,7 +34,7 @@ def in_memory(datasets: Datasets, side: int) -> InMemory | None:
     while type(dataset) is Subset:
         indexes = np.asarray(dataset.indices, np.int64)
         dataset, chosen = dataset.dataset, indexes if chosen is None else indexes[chosen]
-    if datasets.collate or type(dataset) is not TensorDataset:
+    if datasets.collate_of(side) not in (None, default_collate) or type(dataset) is not TensorDataset:
         return None
     is_plain = all(isinstance(one, Tensor) and one.layout == torch.strided for one in dataset.tensors)
     return InMemory(dataset.tensors, chosen) if is_plain else None

@@ -11,7 +11,7 @@ import stat
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -127,7 +127,7 @@ class Loader:
             batch_size=None,
             sampler=jobs,
             collate_fn=lambda result: result,
-            worker_init_fn=_start_worker,
+            worker_init_fn=partial(_start_worker, self._fetcher),
             multiprocessing_context="fork",
             generator=torch.Generator(),
             **options,
@@ -164,10 +164,11 @@ def _pinned(leaf: Any) -> Any:
     return leaf.pin_memory() if isinstance(leaf, Tensor) else leaf
 
 
-def _start_worker(number: int) -> None:
+def _start_worker(fetcher: Fetcher, number: int) -> None:
     die_with_parent()
     Signals().ignore()  # SLURM and terminals signal every process, and a pause still needs its workers.
     _reopen_inherited_files()
+    fetcher.start_worker(number)
 
 
 def _reopen_inherited_files() -> None:

@@ -27,25 +27,31 @@ def needs_each_item(datasets: Datasets) -> bool:
     return bool(len(datasets.validation)) and not (in_memory(datasets, TRAINING) and in_memory(datasets, VALIDATION))
 
 
-def in_training(datasets: Datasets, training: Mapping[int, Array], validation: Mapping[int, Array]) -> Array:
-    """A flag for each validation item. The mappings hold `hash_each` of some items, by the index of the first."""
+def in_training(
+    datasets: Datasets, drawn: Array, training: Mapping[int, Array], validation: Mapping[int, Array]
+) -> Array:
+    """A flag for each validation item. `drawn` flags the training items that count: a sampler may take only some.
+
+    The mappings hold `hash_each` of some items, by the index of the first.
+    """
     if not len(datasets.validation):
         return np.zeros(0, bool)
     if needs_each_item(datasets):
         wanted = np.full(len(datasets.validation), UNKNOWN, np.uint64)
         for start, hashes in validation.items():
             wanted[start : start + len(hashes)] = hashes
-        trained = np.concatenate([np.empty(0, np.uint64), *training.values()])
+        blocks = (hashes[drawn[start : start + len(hashes)]] for start, hashes in training.items())
+        trained = np.concatenate([np.empty(0, np.uint64), *blocks])
     else:
-        trained, wanted = (_row_hashes(datasets, side) for side in (TRAINING, VALIDATION))
-    return (among(wanted, trained) & (wanted != UNKNOWN)) | _from_the_same_place(datasets)
+        trained, wanted = _row_hashes(datasets, TRAINING)[drawn], _row_hashes(datasets, VALIDATION)
+    return (among(wanted, trained) & (wanted != UNKNOWN)) | _from_the_same_place(datasets, np.flatnonzero(drawn))
 
 
-def _from_the_same_place(datasets: Datasets) -> Array:
+def _from_the_same_place(datasets: Datasets, drawn: Array) -> Array:
     """This also holds under random transforms, and for items that there was no time to read."""
     found = np.zeros(len(datasets.validation), bool)
     for source, indexes, places in _sources(datasets.validation, np.arange(len(found)), np.arange(len(found))):
-        for other, trained, _ in _sources(datasets.training, *[np.arange(len(datasets.training))] * 2):
+        for other, trained, _ in _sources(datasets.training, drawn, drawn):
             if other is source:
                 found[places] |= np.isin(indexes, trained)
     return found

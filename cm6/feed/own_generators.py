@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from cm6.users_code import is_users, nested_code
+from cm6.bytecode import nested_code
+from cm6.users_code import is_users
 
 Generator = np.random.Generator | np.random.RandomState | random.Random | torch.Generator
 

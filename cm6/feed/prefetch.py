@@ -15,7 +15,7 @@ from torch import Tensor
 from cm6.data.curriculum import Curriculum
 from cm6.data.gather import Chains, gather, is_fed, lane_digests
 from cm6.data.manifest import TICKET
-from cm6.data.plan import Plan
+from cm6.data.plan import EMPTY, Plan
 from cm6.feed.batches import host_tensor
 from cm6.feed.loader import Loader
 from cm6.parallel import Workers
@@ -106,32 +106,34 @@ class Feeder:
         return chains
 
     def _gather(self, steps: range) -> list[Batch]:
-        entries = np.stack([self.plan.entries(step) for step in steps])
+        entries = self.plan.entries(steps)
         fed, found = is_fed(self.curriculum, entries), gather(self.curriculum, entries[:, self.lanes])
         tensors = self.loader.on_host(found.rows)
         batches, by_lane, given = [], fed.sum(2).tolist(), np.ones(found.ids.shape, bool)
+        scheduled = (entries != EMPTY).sum((1, 2)).tolist()
         for index, step in enumerate(steps):
             own, marks = {name: tensor[index] for name, tensor in tensors.items()}, None
             arrays, ids = {name: tensor.numpy() for name, tensor in own.items()}, found.ids[index]
             record = Fed(ids, found.ties[index], given[index], lane_digests(arrays))
-            if sum(by_lane[index]) < self.plan.step_size:
-                given[index] = self._fill(arrays, ids >= 0, entries[index][fed[index]][:1])
+            if sum(by_lane[index]) < entries[index].size:
+                given[index] = self._fill(arrays, ids, entries[index][fed[index]][:1])
                 if (given[index] & (ids < 0)).any():
                     marks = host_tensor(ids >= 0, "float32", self.loader.device)
             with_rows = [lane for lane, count in enumerate(by_lane[index]) if count]
-            step_rows, rows = self.plan.cursor(step) - self.plan.cursor(step - 1), given[index].sum(1).tolist()
+            step_rows, rows = scheduled[index], given[index].sum(1).tolist()
             inputs = [{name: tensor[lane, :count] for name, tensor in own.items()} for lane, count in enumerate(rows)]
             batches.append(Batch(step, step_rows, sum(by_lane[index]), with_rows, rows, inputs, marks, record))
         return batches
 
-    def _fill(self, arrays: Rows, real: Array, first_fed: Array) -> Array:
+    def _fill(self, arrays: Rows, ids: Array, first_fed: Array) -> Array:
         """Replace the blank rows, and return the places that the task gets a row for."""
+        real = ids >= 0
         if self.padding == "none" or (self.padding == "copies" and not len(first_fed)):
             for array in arrays.values():
                 for lane, places in enumerate(real):
                     array[lane, : places.sum()] = array[lane, places]
             return real
-        if self.padding == "copies":
+        if self.padding == "copies" and not real.all():
             for name, row in gather(self.curriculum, first_fed).rows.items():
                 arrays[name][~real] = row
-        return np.ones_like(real)
+        return np.ones_like(real) if self.plan.listed is None else ids != EMPTY  # Listed batches keep their sizes.

@@ -18,7 +18,7 @@ CPU = torch.device("cpu")
 class Purpose(IntEnum):
     """Whatever a task draws outside a lane comes from a state that is seeded for the occasion."""
 
-    BUILD, TRIAL, VALIDATION, UPDATE, REPORT, STEP = range(6)
+    BUILD, TRIAL, VALIDATION, UPDATE, REPORT, STEP, SCORE, AFTER_VALIDATION = range(8)
 
 
 def seeded_state(seed: int, key: int | tuple[int, ...], device: torch.device) -> RandomState:
@@ -59,12 +59,26 @@ def drawing_from(state: RandomState, device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
+def drawing_apart(device: torch.device) -> Iterator[None]:
+    """Within `drawing_from`, round the use of other states."""
+    with torch.random.fork_rng(devices=[device] * (device.type == "cuda"), device_type="cuda"), _kept_on_the_host():
+        yield
+
+
+@contextmanager
 def kept_randomness(gpus: bool = False) -> Iterator[None]:
     """Leave the global generators as they were."""
+    devices = range(torch.cuda.device_count() if gpus else 0)
+    with torch.random.fork_rng(devices=devices, device_type="cuda"), _kept_on_the_host():
+        yield
+
+
+@contextmanager
+def _kept_on_the_host() -> Iterator[None]:
+    """Python's and NumPy's."""
     python, numpy = random.getstate(), np.random.get_state()
     try:
-        with torch.random.fork_rng(devices=range(torch.cuda.device_count() if gpus else 0), device_type="cuda"):
-            yield
+        yield
     finally:
         random.setstate(python)
         np.random.set_state(numpy)

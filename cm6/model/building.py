@@ -15,7 +15,7 @@ from cm6.hardware.flags import PINNED, kept_flags
 from cm6.hardware.randomness import CPU, Purpose, drawing_from, kept_randomness, seeded_state
 from cm6.model.importing import find_task
 from cm6.store.nested import content_hash
-from cm6.task import BUILDING, CLASS_DIMS, Building, Task, ties
+from cm6.task import BUILDING, CLASS_DIMS, Building, Task, is_dense, ties
 from cm6.users_code import in_users_code
 
 
@@ -66,7 +66,8 @@ def load_tensors(task: Task, tensors: dict[str, torch.Tensor]) -> None:
     weights = dict(task.named_parameters(remove_duplicate=False))
     tensors = {name: sharded_like(weights.get(name), tensor) for name, tensor in tensors.items()}
     try:
-        task.load_state_dict(_reloaded(task) | tensors)
+        sparse = {name: one for name, one in task.state_dict().items() if not is_dense(one)}
+        task.load_state_dict(_reloaded(task) | sparse | tensors)
     except RuntimeError as error:
         causes = " ".join(str(error).split()).partition(": ")[2]
         raise UserError(f"the stored weights don't fit {type(task).__name__}: {causes:.300}".rstrip(". ")) from error

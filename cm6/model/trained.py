@@ -15,6 +15,7 @@ from cm6.hardware.flags import WITHOUT_A_COMPILER, set_flags
 from cm6.hardware.gpus import choose_device
 from cm6.model.building import build_task, load_tensors, reloaded_sha256
 from cm6.model.importing import permitted_task
+from cm6.model.objects import load_objects, move_objects, objects_of
 from cm6.store.folder import RunFolder, home_of
 from cm6.store.lineage import past_of
 from cm6.store.record import find_curriculum
@@ -65,7 +66,20 @@ class Trained:
             task.get_submodule("trunk").budget = whole("--loops", self.loops, most, least=1)  # type: ignore[assignment]
         if self.place.type == "cuda":
             set_flags(WITHOUT_A_COMPILER)
-        return task.eval().to(self.place)
+        self._load_objects(task.eval().to(self.place))
+        return task
+
+    def _load_objects(self, task: Task) -> None:
+        """Not those that `Task.optimizers` makes, since that isn't called here."""
+        if not (objects := objects_of(task)):
+            return
+        if (saved := self.weights.objects) is None:
+            raise UserError(
+                f"The task's {min(objects)} was saved in the checkpoint of step {self.weights.step:,}, which "
+                f"{self.model} no longer has. Restore it from a copy."
+            )
+        move_objects(objects, self.place)
+        load_objects(objects, {name: state for name, state in saved.items() if name in objects}, self.place)
 
     def at_each_checkpoint(self) -> Iterator[Self]:
         if not (run := RunFolder(self.model)).status.exists():

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from cm6.config.settings import RunSettings
+from cm6.config.settings import Config, RunSettings
 from cm6.errors import RunFailure
 from cm6.files import sync
 from cm6.run.stopping import best_step
@@ -17,9 +17,9 @@ from cm6.store.proof import Note, note_of, write_note
 class CheckpointWriter:
     """One write is under way at a time. Its failure surfaces at the next `check` or `wait`."""
 
-    def __init__(self, folder: RunFolder, settings: RunSettings, approve: Callable[[Checkpoint], None]) -> None:
+    def __init__(self, folder: RunFolder, config: Config, approve: Callable[[Checkpoint], None]) -> None:
         """`approve` raises if a checkpoint must not be written. It too runs in the background."""
-        self._folder, self._settings, self._approve = folder, settings, approve
+        self._folder, self._settings, self._train, self._approve = folder, config.run, config.train, approve
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[float | None] | None = None
 
@@ -71,7 +71,7 @@ class CheckpointWriter:
                 "the disk, then run the same command again."
             ) from error
         kept = self._folder.checkpoint_steps()
-        best = best_step(checkpoint["metrics"]["validations"], kept) if self._settings.keep_best else None
+        best = best_step(checkpoint["metrics"]["validations"], self._train, kept) if self._settings.keep_best else None
         if best is not None:
             _link_best(self._folder, best)
         for old in set(unwanted_steps(kept, step, self._settings)) - {best}:

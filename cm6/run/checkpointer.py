@@ -35,7 +35,7 @@ class Checkpointer:
         self._trainer, self._folder, self._reporter, self._lineage = trainer, folder, reporter, start.lineage
         self._config = config_text(config)
         self._trained = {name for name, weight in trainer.task.named_parameters() if weight.requires_grad}
-        self._writer = CheckpointWriter(folder, config.run, self._approve)
+        self._writer = CheckpointWriter(folder, config, self._approve)
         self._approved = trainer.step, trainer.state.proof.content
         self._resume_check, self._is_open = resume_check, False
         self._named = (start.named, start.checkpoint) if start.named and start.checkpoint else None

@@ -27,7 +27,7 @@ from cm6.store.folder import RunFolder
 from cm6.store.identity import Identity, describe, differences, run_identity
 from cm6.store.record import read_list
 from cm6.store.results import final_state_sha256
-from cm6.task import Building, Task
+from cm6.task import Building, Task, overrides, stored_state
 from cm6.types import Array
 
 
@@ -55,6 +55,11 @@ class RunContext:
         return self.identity["model"]["kind"] in builtin.TASKS
 
     @property
+    def validate_every(self) -> int:
+        """Of a run whose validations act on its training."""
+        return self.identity["run"]["validate_every"]
+
+    @property
     def preflight(self) -> Preflight:
         return Preflight(self.runner, self.curriculum, self.plan, self.settings.seed, self.loader)
 
@@ -80,10 +85,11 @@ def build_context(
     hardware, mixed = _agree_on(hardware, world, config.run.allow_inexact)
     verified = world.together(lambda: Verified(data) if stage_dir is None else open_staged(data, stage_dir))
     withheld = world.from_leader(partial(_withheld, train.without, config.run.dir, verified.curriculum))
-    curriculum = world.together(partial(withholding, verified.curriculum, withheld, train.first_withheld_entry))
+    plan = Plan.of(verified.curriculum, train)
+    first_withheld = plan.cursor(min(train.without_from - 1, plan.schedule_entries))
+    curriculum = world.together(partial(withholding, verified.curriculum, withheld, first_withheld))
     if any(hashes != curriculum.manifest.hashes() for hashes in world.gather(curriculum.manifest.hashes())):
         raise UserError(f"{data} holds different curricula on different nodes. Copy one of them to all.")
-    plan = Plan(len(curriculum.schedule), config.train)
     if plan.steps == 0:
         raise UserError(
             f"The schedule's {plan.schedule_entries:,} samples don't fill one step of {plan.step_size:,}, and "
@@ -103,8 +109,10 @@ def build_context(
     world.together(partial(before_building, hardware, curriculum))
     building: Building = "sharded" if train.shard else "whole"
     built = world.together(lambda: build_task(config.model, curriculum.manifest.rows, seed, task, building))
+    reacts = overrides(built, "after_validation")
+    world.together(partial(_require_settings_to_fit, built, config, curriculum))
     loaded = world.from_leader(partial(_loaded_by, built))  # Other weights on another rank show in the preflight.
-    identity = run_identity(config, curriculum.manifest, ids_sha256(curriculum.withheld), loaded)
+    identity = run_identity(config, curriculum.manifest, ids_sha256(curriculum.withheld), loaded, reacts)
     runner = TaskRunner(built, device, hardware.bf16, keeps_casts=not train.shard)
     if train.shard:
         runner.sharding = world.together(partial(ShardedModel, runner, built, hardware, world))
@@ -118,12 +126,13 @@ def build_context(
                 "run.allow_inexact."
             )
         mixed = sorted({*mixed, "arithmetic"})
-    flops = flops_per_row(preflight) if count_flops or peak_flops(hardware, world) else None
-    settings, inexact = PlannedSettings(**dict(config.train), steps=plan.steps), config.run.allow_inexact
+    wants_flops = (count_flops or peak_flops(hardware, world)) and not overrides(built, "optimize")
+    flops = flops_per_row(preflight) if wants_flops else None
+    settings = PlannedSettings(**dict(train), steps=plan.steps, steps_per_pass=plan.steps_per_pass)
     return RunContext(
         identity,
         settings,
-        inexact,
+        config.run.allow_inexact,
         world,
         hardware,
         verified,
@@ -138,6 +147,18 @@ def build_context(
     )
 
 
+def _require_settings_to_fit(task: Task, config: Config, curriculum: Curriculum) -> None:
+    for name in ("shard", "cuda_graphs"):
+        if getattr(config.train, name) and overrides(task, "optimize"):
+            raise UserError(f"train.{name} can't run a task that has its own optimize. Set it to false.")
+    has_validation = not curriculum.in_training()[1].all()
+    if overrides(task, "after_validation") and not (has_validation and config.run.validate_every):
+        raise UserError(
+            "The task's after_validation would never be called: it needs a validation set and run.validate_every. "
+            "For what goes by the step alone, use after_step."
+        )
+
+
 def _compare_items(
     loader: Loader, schedule: Path, curriculum: Curriculum, world: World, just_surveyed: bool
 ) -> ItemComparison:
@@ -149,7 +170,7 @@ def _compare_items(
 def _loaded_by(task: Task) -> dict[str, Any]:
     weights = {"reloaded_sha256": reloaded_sha256(task)} if task.reloaded else {}
     if task.has_a_past and not weights:
-        weights = {"weights_sha256": final_state_sha256(task.state_dict())}
+        weights = {"weights_sha256": final_state_sha256(stored_state(task))}
     return weights | ({"options": dict(task.looked_up)} if task.looked_up else {})
 
 

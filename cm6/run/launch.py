@@ -21,7 +21,7 @@ from cm6.run.loop import train
 from cm6.run.reporter import Reporter
 from cm6.run.resume import begin, find_start
 from cm6.run.settings import world_and_settings
-from cm6.run.stopping import Stop, StopVotes
+from cm6.run.stopping import MEDDLING, Stop, StopVotes
 from cm6.signals import Signals
 from cm6.store.folder import RunFolder
 from cm6.store.results import complete_results
@@ -41,7 +41,7 @@ def launch(
     if (run_dir := request.config().run.dir) is None:
         raise UserError("No run folder is named. Pass --run-dir RUN, or set run.dir.")
     folder = RunFolder(run_dir)
-    with world_and_settings(request, resume, on_dataset=bool(datasets)) as (world, config), ExitStack() as held:
+    with world_and_settings(request, resume, datasets) as (world, config), ExitStack() as held:
         with reporting_failure(world, None):
             is_new = _write_schedule(folder, datasets, config, resume, world) if datasets else False
             context = build_context(config, world, task, datasets, just_surveyed=is_new)
@@ -63,11 +63,14 @@ def launch(
             held.callback(checkpointer.close)
             del start  # While its checkpoint is mapped, deleting that would free no room.
             votes = StopVotes(trainer, folder, config.run, signals or Signals(), clock)
-            return train(trainer, reporter, checkpointer, votes)
+            stop = train(trainer, reporter, checkpointer, votes)
+        if stop.is_refusal:
+            world.refuse(MEDDLING)
+        return stop
 
 
 def _write_schedule(folder: RunFolder, datasets: Datasets, config: Config, resume: Path | None, world: World) -> bool:
-    return world.from_leader(lambda: write_schedule(folder, datasets, config.train.seed, config.run.workers, resume))
+    return world.from_leader(lambda: write_schedule(folder, datasets, config.train, config.run.workers, resume))
 
 
 def _tell_share_compared(context: RunContext) -> None:

@@ -12,7 +12,7 @@ def train(trainer: Trainer, reporter: Reporter, checkpointer: Checkpointer, vote
     decision = votes.decide()
     with trainer.batches() as batches:
         while decision.stop is None:
-            trainer.advance(reporter.speedometer.next_of(batches), midway=lambda _: votes.cast())
+            trainer.advance(reporter.speedometer.next_of(batches), midway=votes.cast)
             checkpointer.after_step()
             reporter.after_step()
             checkpointer.check_saves()

@@ -12,6 +12,7 @@ from cm6.hardware.flags import shortened_fp32
 from cm6.run.stopping import local_time
 from cm6.run.trainer import Trainer
 from cm6.tables import measure_text, rate_text
+from cm6.task import overrides
 from cm6.upgrades import why_inexact
 
 _TYPES = {torch.float64: "fp64", torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
@@ -27,6 +28,13 @@ def introduction(trainer: Trainer, validate_every: int) -> str:
         f"(micro-batches) of {plan.settings.micro_batch:,} samples on {context.world.size} process(es), "
         f"{plan.steps:,} steps of {trainer.optimizers}, in {_precision(trainer)}."
     ]
+    if plan.listed is not None:
+        allowed = [str(count) for count in range(1, plan.settings.lanes + 1) if plan.settings.lanes % count == 0]
+        listed = " or ".join(filter(None, (", ".join(allowed[:-1]), allowed[-1])))
+        lines.append(
+            f"An epoch has {plan.steps_per_pass:,} steps. With train.lanes={plan.settings.lanes}, the run can resume "
+            f"on {listed} process(es)."
+        )
     if left_out := plan.schedule_entries - plan.cursor(plan.steps):
         cause = "train.max_steps" if plan.steps == plan.settings.max_steps else "train.tail: drop"
         lines.append(
@@ -42,6 +50,13 @@ def introduction(trainer: Trainer, validate_every: int) -> str:
         lines.append(
             f"WARNING: train.patience can't end this run early. Lower run.validate_every, now {validate_every:,}."
         )
+    if overrides(trainer.task, "after_validation") and validate_every >= plan.steps:
+        lines.append(
+            f"WARNING: after_validation can't act on this run. Lower run.validate_every, now {validate_every:,}."
+        )
+    if not trainer.state.knows_rows:
+        cause = "gives one loss for a batch" if context.traits.gives_a_mean else "has its samples reordered"
+        lines.append(f"The task {cause}, so each sample's own loss is recorded as unknown.")
     if trainer.state.step:
         lines.append(
             f"Resuming after step {trainer.state.step:,}, with {trainer.state.ledger.cursor:,} samples trained so far."

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Literal
@@ -19,8 +19,9 @@ from cm6.files import read_json
 from cm6.model.importing import kind_of, permitted_task
 from cm6.run.context import build_context
 from cm6.run.trainer import Trainer
-from cm6.step.train_step import Midway, Outcome
+from cm6.step.train_step import Outcome
 from cm6.store.checkpoint import Checkpoint, read_checkpoint
+from cm6.store.dashboard import Scores
 from cm6.store.divergence import first_differing_step, first_differing_value
 from cm6.store.folder import RunFolder
 from cm6.store.identity import check_identity, describe, differences, with_parent
@@ -46,22 +47,36 @@ class Divergence:
 class Replay:
     folder: RunFolder
     trainer: Trainer
+    reacted_to: dict[int, Scores] = field(default_factory=dict)  # the validations that were a part of training
+
+    def validate(self) -> Scores:
+        """As the run did at the present step, before its `after_validation`."""
+        trainer = self.trainer
+        if trainer.step not in self.reacted_to:
+            return trainer.validate()
+        scores = trainer.state.validations[trainer.step] = self.reacted_to[trainer.step]
+        return scores
 
     def take(
         self,
         steps: range,
         curriculum: Curriculum | None = None,
-        before: Callable[[int], Midway | None] = lambda _: None,
+        before: Callable[[int], None] = lambda _: None,
     ) -> Iterator[tuple[int, Outcome]]:
         """Take these steps from the model's present state, and record none of them.
 
-        `curriculum` may withhold other states than the run's. `before` is called with each step's number, and may
-        return a function to be called in the middle of that step.
+        `curriculum` may withhold other states than the run's. `before` is called with each step's number.
         """
-        feeder = replace(self.trainer.feeder, curriculum=curriculum or self.trainer.context.curriculum)
+        trainer = self.trainer
+        feeder = replace(trainer.feeder, curriculum=curriculum or trainer.context.curriculum)
         with feeder.batches(steps.start, steps.stop - 1) as batches:
             for batch in batches:
-                yield batch.step, self.trainer.train_step(batch, before(batch.step))
+                before(batch.step)
+                outcome = trainer.train_step(batch)
+                if trainer.reacts_at(batch.step):
+                    self.reacted_to[batch.step] = trainer.validator.validate(trainer.context.curriculum)
+                    trainer.react(batch.step, self.reacted_to[batch.step])
+                yield batch.step, outcome
 
     def run_to(self, last: int) -> int | None:
         """Go on with the run. Return the first step that gives other losses than those on file, if one does."""
@@ -71,7 +86,7 @@ class Replay:
             trainer.count_as_taken(outcome)
             if (step % _STRETCH == 0 or step == last) and (exposures := trainer.record()):
                 wrong += self._unlike_the_file(exposures)[:1]
-        return wrong[0] // trainer.context.plan.step_size + 1 if wrong else None
+        return int(trainer.context.plan.step_of(wrong[0])) if wrong else None
 
     def _unlike_the_file(self, exposures: Exposures) -> list[int]:
         entries = exposures.start + np.arange(len(exposures.ids))
@@ -90,7 +105,7 @@ class Replay:
         found = first_differing_step(kept, again) or on_file, first_differing_value(kept, again)
         step, value = next(filter(any, trainer.context.world.gather(found)), found)
         if not (step or value) and kept["step"] in validations:
-            both, recounted = (trainer.validate(), validations[kept["step"]]), recounted_measures(kept)
+            both, recounted = (self.validate(), validations[kept["step"]]), recounted_measures(kept)
             now, then = (without_measures(scores, recounted) for scores in both)
             value = f"the validation of step {kept['step']:,}" if now != then else None
         return Divergence(step, value) if step or value else None

@@ -1,6 +1,7 @@
-"""Watches a run without changing it: reports, validations and probes. Every process calls it; the leader's writes."""
+"""Watches a run: reports, validations and probes. Every process calls it; the leader's writes."""
 
 import math
+import sys
 from collections.abc import Mapping
 
 from cm6.checks.flops import peak_flops
@@ -10,6 +11,7 @@ from cm6.data.gather import Chains
 from cm6.errors import RunFailure, UserError
 from cm6.run.progress import Progress, introduction, means_text
 from cm6.run.speed import Speedometer
+from cm6.run.stopping import MEDDLING
 from cm6.run.trainer import Trainer
 from cm6.store.dashboard import Dashboard, Scalars, layout, ledger_scalars, score_scalars, slice_scalars
 from cm6.store.folder import RunFolder
@@ -53,6 +55,8 @@ class Reporter:
             self.report()
         if is_due(step, settings.validate_every):
             self._validate()
+        if self._trainer.reacts_at(step):
+            self._trainer.react(step, self._trainer.state.validations[step])
         if is_due(step, settings.probe_every) or step in self._probe_steps:
             self._probe()
 
@@ -93,7 +97,11 @@ class Reporter:
         trainer, scalars, self._untold = self._trainer, self._untold, {}
         if scalars and self._dashboard and overrides(trainer.task, "report"):
             self.progress.end_line()
-            trainer.validator.tell(trainer.step, scalars)
+            if isinstance(shown := trainer.tell(scalars), Mapping):
+                self._folder.guard()
+                self._dashboard.show(trainer.step, shown)
+            if trainer.report_has_meddled:
+                print(f"cm6: WARNING: {MEDDLING}", file=sys.stderr)
 
     def chart(self, scalars: Scalars) -> None:
         if self._dashboard:
@@ -117,7 +125,7 @@ class Reporter:
 
     def _probe(self) -> None:
         trainer = self._trainer
-        if self._settings.probe_every and trainer.step not in trainer.state.probes:
+        if self._settings.probe_every and trainer.state.knows_rows and trainer.step not in trainer.state.probes:
             self.report()
             self.add(score_scalars("probe", trainer.probe()))
 

@@ -19,6 +19,7 @@ from cm6.files import read_json
 from cm6.run.context import RunContext
 from cm6.run.resume_check import ResumeCheck
 from cm6.run.trainer import Trainer
+from cm6.run.trial import rehearse
 from cm6.store.checkpoint import Checkpoint, read_checkpoint
 from cm6.store.checkpoint_folder import NoSoundCheckpoint, newest_sound, was_resumed_from
 from cm6.store.folder import RunFolder
@@ -165,6 +166,7 @@ def begin(
     trainer, checkpoint = Trainer(context, start.identity, start.first_weights), start.checkpoint
     trainer.state.deadline_setting = deadline
     if not checkpoint:
+        rehearse(trainer)
         trainer.state.deadline = context.world.from_leader(lambda: deadline_time(deadline, now) if deadline else None)
         return trainer, None
     source = str(start.named or f"the checkpoint of step {checkpoint['step']:,}")

@@ -16,13 +16,15 @@ from cm6.run.trainer import Trainer
 from cm6.store.nested import quick_hash
 from cm6.store.proof import Note
 from cm6.types import Array
+from cm6.upgrades import HIDDEN_STATE
 
 
 def hashes_of_step(trainer: Trainer) -> Note:
     """Of the step that has just been taken. Only the leader has it. It is the same on any number of processes."""
     model, world, outcome = trainer.state.model, trainer.context.world, trainer.last_outcome
-    values = np.split(outcome.values.cpu().numpy(), outcome.fed.given.sum(1).cumsum()[:-1], 1)
-    own = zip(outcome.fed.digests, values, map(quick_hash, model.randomness.states), strict=True)
+    of_rows = np.empty((1, 0)) if outcome.values is None else outcome.values.cpu().numpy()
+    values = np.split(of_rows, outcome.fed.given.sum(1).cumsum()[:-1], 1)
+    own = zip(outcome.fed.digests, values, map(quick_hash, model.lane_states.states), strict=True)
     digests, losses, random_states = map(list, zip(*world.by_lane(list(own)), strict=True))
     state = model.comparable()
     if not world.leader:
@@ -33,7 +35,7 @@ def hashes_of_step(trainer: Trainer) -> Note:
         "random states": random_states,
         "weights or buffers": [state["model"], state["buffers"]],
         "optimizer states": [state["optimizer"], state["schedulers"]],
-    }
+    } | ({"rates, frozen weights or objects": state["task_state"]} if "task_state" in state else {})
     return {name: quick_hash(part) for name, part in parts.items()}
 
 
@@ -60,11 +62,13 @@ class ResumeCheck:
         """Follow the launch's first step. Refuse, or mark the run as inexact, or record the resume in its proof."""
         world, here = trainer.context.world, trainer.context.hardware.environment()
         note, losses = hashes_of_step(trainer), trainer.last_losses()
+        if lost := world.from_leader(lambda: self._lost(trainer)):
+            trainer.admit_hidden_state(f"the task had created its {lost[0]} while it ran, and no checkpoint holds that")
         cause = world.from_leader(lambda: self._difference(trainer, note, losses))
 
         def judge() -> None:
             trainer.admit_corrections()
-            if cause and not (trainer.context.allow_inexact or "cm6" in trainer.state.inexact):
+            if cause and not (trainer.context.allow_inexact or {"cm6", HIDDEN_STATE} & set(trainer.state.inexact)):
                 raise UserError(
                     f"{cause}, so the result would not be exact. "
                     f"{known_differences(self.environment, self.circumstances, here, trainer.circumstances)}. "
@@ -75,14 +79,16 @@ class ResumeCheck:
             world.together(judge)
         except UserError as error:
             raise type(error)(f"Can't resume from {self.source}: {error}.") from error
-        if cause:
+        if cause and HIDDEN_STATE not in trainer.state.inexact:
             trainer.state.mark_inexact("arithmetic")
         trainer.state.proof.seams = (*trainer.state.proof.seams, (self.step, self.note is not None))
 
+    def _lost(self, trainer: Trainer) -> list[str]:
+        now = trainer.fingerprints() if self.missing else {}
+        return [name for name, value in self.missing.items() if now.get(name) != value]
+
     def _difference(self, trainer: Trainer, note: Note, losses: Array) -> str | None:
-        now, known = trainer.fingerprints(), ~np.isnan(self.recorded_losses)
-        if lost := [name for name, value in self.missing.items() if now.get(name) != value]:
-            return f"the task created its {lost[0]} while it ran, and no checkpoint holds that"
+        known = ~np.isnan(self.recorded_losses)
         if changed := changed_constants(trainer.state.proof.constants, trainer.constants):
             return f"{changed[0]} is not what it was before the resume"
         parts = [name for name in note if self.note and note[name] != self.note.get(name, note[name])]

@@ -13,9 +13,11 @@ from typing import Any
 
 from cm6 import builtin
 from cm6.config.loading import PATHS, Request, load_config
-from cm6.config.settings import Config, RunSettings, Shape, flattened
+from cm6.config.settings import OF_BATCHES, Config, RunSettings, Shape, flattened
+from cm6.data.items import Datasets
 from cm6.distributed.world import World, join_world
 from cm6.errors import UserError
+from cm6.feed.data_loaders import defaults_from
 from cm6.files import read_json
 from cm6.run.failures import reporting_failure
 from cm6.store.checkpoint import read_checkpoint
@@ -25,23 +27,24 @@ from cm6.store.identity import describe, differences, identified_model
 from cm6.store.weights import load_parent
 
 _OF_ONE_LAUNCH = *PATHS, "run.allow_inexact", "run.stop_after_step"
+_FROM_A_LOADER = "train.lanes", "train.micro_batch", "run.workers", "run.validate_every"
 
 
 @contextmanager
 def world_and_settings(
-    request: Request, resume: Path | None, on_dataset: bool = False
+    request: Request, resume: Path | None, datasets: Datasets | None = None
 ) -> Iterator[tuple[World, Config]]:
     """Join the other processes, and give them all the settings that the leader works out."""
     run_dir = request.config().run.dir
-    if on_dataset and run_dir:
+    if datasets and run_dir:
         request = request.with_values({"run.data": RunFolder(run_dir).schedule})
     with join_world(_timeout(request)) as world:
         with reporting_failure(world, None):
-            config = world.from_leader(lambda: _settled(request, resume))
+            config = world.from_leader(lambda: _settled(request, resume, datasets, world.size))
         yield world, config
 
 
-def _settled(request: Request, named: Path | None) -> Config:
+def _settled(request: Request, named: Path | None, datasets: Datasets | None, processes: int) -> Config:
     """A run that has begun keeps each of its settings that the user doesn't give."""
     asked = request.config()
     if folder := RunFolder(asked.run.dir) if asked.run.dir else None:
@@ -53,7 +56,8 @@ def _settled(request: Request, named: Path | None) -> Config:
     else:
         if unused := request.unused(asked):
             print(f"cm6: note: this model.kind doesn't take {', '.join(unused)}.", file=sys.stderr)
-        return request.config(_parents_shape(request, asked)).with_absolute_paths()
+        implied = _parents_shape(request, asked) | _of_the_loader(request, datasets, processes)
+        return request.config(implied).with_absolute_paths()
     kind, latest = identity["model"]["kind"], _latest_config(asked.run)
     identified = flattened({name: identity.get(name, {}) for name in Config.model_fields})
     stored = (latest.flat() if latest else {}) | identified
@@ -68,7 +72,8 @@ def _settled(request: Request, named: Path | None) -> Config:
         {"train.without": folder.without} if folder and folder.without.exists() and stored.get("train.without") else {}
     )
     config = request.config({key: value for key, value in stored.items() if key not in _OF_ONE_LAUNCH} | own)
-    if kept := differences(config.flat(), request.config({"model.kind": config.model.kind} | own).flat()):
+    implied = {key: config.flat()[key] for key in _FROM_A_LOADER if datasets and datasets.loader is not None}
+    if kept := differences(config.flat(), request.config({"model.kind": config.model.kind} | own | implied).flat()):
         note = describe(kept, "in the run", "by default")
         print(f"cm6: note: the run keeps the settings that it was started with: {note}.", file=sys.stderr)
     return (_sparing_what_is_kept(config, latest.run, folder) if latest and folder else config).with_absolute_paths()
@@ -86,6 +91,20 @@ def _parents_shape(request: Request, asked: Config) -> dict[str, Any]:
         taken = ", ".join(f"{key}={value}" for key, value in shape.items())
         print(f"cm6: note: the run takes its parent's {taken}.", file=sys.stderr)
     return shape
+
+
+def _of_the_loader(request: Request, datasets: Datasets | None, processes: int) -> dict[str, Any]:
+    if not datasets or datasets.loader is None:
+        return {}
+    train = request.config().train
+    implied = defaults_from(datasets, train, train.lanes if "train.lanes" in request.given else None, processes)
+    for name in OF_BATCHES:
+        if f"train.{name}" in request.given and getattr(train, name) != implied[f"train.{name}"]:
+            raise UserError(
+                f"train.{name} is set, but it is the DataLoader that makes the batches. Leave the setting out, and "
+                "give the DataLoader a batch_size or drop_last."
+            )
+    return implied
 
 
 def _sparing_what_is_kept(config: Config, before: RunSettings, folder: RunFolder) -> Config:

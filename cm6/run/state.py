@@ -1,5 +1,7 @@
 """All the state of a run in one object: what a checkpoint saves, and what a resume restores."""
 
+import math
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 
 import numpy as np
@@ -24,6 +26,7 @@ class TrainState:
     model: ModelState
     weighted: bool  # Does the task give weights with its losses?
     rows_interact: bool  # as the run's first launch found
+    knows_rows: bool  # Is each row's own loss known?
     ledger: Ledger
     proof: Proof
     history: dict[str, list[float]]  # each measure's mean and the gradient's norm, in each recorded step
@@ -39,6 +42,13 @@ class TrainState:
         """The last recorded one."""
         return len(self.history["loss"])
 
+    def add_step(self, means: dict[str, float]) -> None:
+        """A loss of the task's own step may first come at any time. NaN stands for a step that didn't have it."""
+        for name in [name for name in means if name not in self.history]:
+            self.history[name] = [math.nan] * self.step
+        for name, by_step in self.history.items():
+            by_step.append(means.get(name, math.nan))
+
     def mark_inexact(self, *causes: str) -> None:
         self.inexact = sorted({*self.inexact, *causes})
 
@@ -49,8 +59,10 @@ class TrainState:
         exposures = self.ledger.reconciled(self.plan.cursor(self.step))
         history = {name: np.array(row) for name, row in self.history.items()}
         traits: StoredTraits = {"weighted": self.weighted, "rows_interact": self.rows_interact}
-        if self.model.randomness.reseeds:
+        if self.model.lane_states.reseeds:
             traits["reseeds"] = True
+        if not self.knows_rows:
+            traits["knows_rows"] = False
         return {
             "format": FORMAT,
             "identity": snapshot(self.identity),
@@ -74,8 +86,8 @@ class TrainState:
 
     def restore(self, checkpoint: Checkpoint) -> None:
         metrics = checkpoint["metrics"]
-        if list(metrics["steps"]) != list(self.history):
-            stored, given = ", ".join(metrics["steps"]), ", ".join(self.history)
+        if (before := _of_forward(metrics["steps"])) != (now := _of_forward(self.history)):
+            stored, given = ", ".join(before), ", ".join(now)
             raise UserError(f"it has the metrics {stored}, and the task gives {given}")
         self.history = {name: row.tolist() for name, row in metrics["steps"].items()}
         self.validations, self.probes = dict(metrics["validations"]), dict(metrics["probes"])
@@ -88,13 +100,20 @@ class TrainState:
 
     def take_traits(self, stored: StoredTraits) -> None:
         """The run keeps those of its first launch, since the checks may find otherwise on other hardware."""
-        self.model.randomness.reseeds = stored.get("reseeds", False)
+        self.knows_rows &= stored.get("knows_rows", True)
+        self.model.lane_states.reseeds = stored.get("reseeds", False)
         if (weighted := stored["weighted"]) not in (None, self.weighted):
             raise UserError(
                 f"the task gave {'' if weighted else 'no '}loss weights before, so its code must have changed"
             )
         if (rows_interact := stored["rows_interact"]) is not None:
             declared = self.model.task.rows_interact
-            if declared not in (None, rows_interact):
+            if declared is not None and self.rows_interact != rows_interact and self.knows_rows:
                 raise UserError(f"it began with rows_interact = {rows_interact}, and the task now says {declared}")
             self.rows_interact = rows_interact
+
+
+def _of_forward(history: Iterable[str]) -> list[str]:
+    """The other losses follow the gradient's norm."""
+    names = list(history)
+    return names[: names.index("gradient_norm") + 1]

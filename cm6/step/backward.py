@@ -1,6 +1,7 @@
 """The first operation of a step: run the task's loss on every lane, and leave the step's gradient in each `.grad`."""
 
 import operator
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -13,8 +14,9 @@ from cm6.distributed.strategy import Strategy
 from cm6.distributed.world import World
 from cm6.feed.batches import moved
 from cm6.feed.prefetch import StepInputs
-from cm6.hardware.randomness import Purpose, RandomState, drawing_from, seeded_state
+from cm6.hardware.randomness import drawing_from
 from cm6.step.forward import TrainingForward
+from cm6.step.lanes import LaneStates, carrying
 from cm6.step.losses import BatchLosses
 from cm6.torch_private import scale_each
 
@@ -23,6 +25,7 @@ from cm6.torch_private import scale_each
 class LaneResult:
     measures: tuple[str, ...]  # the loss and the task's metrics
     values: Tensor  # `BatchLosses.values`, on the device
+    is_by_row: bool
 
     @property
     def weighted(self) -> bool:
@@ -34,18 +37,7 @@ class BackwardResult:
     lanes: list[LaneResult]  # for those of this process that had rows
     unused: list[nn.Parameter]  # by every lane of the step. Their gradient is zeros
     total_weight: Tensor | None  # the step's Σ weight, if the task gives weights
-
-
-@dataclass
-class LaneRandomness:
-    """The random state of each of this process's lanes. It follows its lane from process to process."""
-
-    lanes: range
-    states: list[RandomState]
-    seed: int = 0
-    # If the rows of a batch affect each other, there is no padding, so a withheld row changes how much its lane draws.
-    # Seeding the lane anew after each step keeps that from changing all later dropout.
-    reseeds: bool = False
+    loss: Tensor | None  # what was differentiated, if the forward pass adds that up
 
 
 class Backward:
@@ -56,17 +48,18 @@ class Backward:
         forward: TrainingForward,
         strategy: Strategy,
         buffers: Buffers,
-        randomness: LaneRandomness,
+        lane_states: LaneStates,
         world: World,
         cuda_graphs: bool = False,
     ) -> None:
-        self._total_weight, self._device = forward.total_weight, forward.runner.device
-        self._strategy, self._buffers, self._randomness, self._world = strategy, buffers, randomness, world
-        self._lanes, self._places = randomness.lanes, world.places(len(randomness.lanes) * world.size)
+        self._total_weight, self._total_loss = forward.total_weight, forward.total_loss
+        self._task, self._device = forward.runner.task, forward.runner.device
+        self.strategy, self._buffers, self._lane_states, self._world = strategy, buffers, lane_states, world
+        self._lanes, self._places = lane_states.lanes, world.places(len(lane_states.lanes) * world.size)
         self._buffer_group, self._cuda_graphs = strategy.group if world.size > 1 else None, cuda_graphs
 
     def __call__(self, batch: StepInputs) -> BackwardResult:
-        strategy = self._strategy
+        strategy = self.strategy
         marks = None if batch.marks is None else batch.marks.to(self._device, non_blocking=True)
         buffers = StepBuffers(self._buffers, batch.lanes_with_rows, self._lanes, self._places, self._buffer_group)
         results, used = [], [False] * len(strategy.parameters)
@@ -74,7 +67,7 @@ class Backward:
         with refusing_collectives(but=strategy.group), torch.autograd.set_multithreading_enabled(False):
             for index, lane in enumerate(self._lanes):
                 strategy.begin_lane(lane, bool(batch.rows[index]))
-                if result := self._run_lane(index, batch, None if marks is None else marks[index]):
+                if result := self._run_lane(index, batch, None if marks is None else marks[index, : batch.rows[index]]):
                     results.append(result)
                 used_by_lane = strategy.end_lane(lane)
                 if lane in batch.lanes_with_rows or not batch.lanes_with_rows:  # Padding alone doesn't count as a use.
@@ -82,21 +75,22 @@ class Backward:
                 buffers.end_lane(lane)
         if (total_weight := self._total_weight.grad) is not None:
             self._divide_by_weights(total_weight, batch.fed_rows)
-        return BackwardResult(results, self._agree(buffers, used), total_weight)
+        return BackwardResult(results, self._agree(buffers, used), total_weight, self._total_loss.grad)
 
     def _run_lane(self, index: int, batch: StepInputs, marks: Tensor | None) -> LaneResult | None:
-        lane, randomness = self._lanes[index], self._randomness
+        lane, state = self._lanes[index], self._lane_states.states[index]
         inputs = moved(batch.inputs[index], self._device)
-        with drawing_from(randomness.states[index], self._device):
+        carried = carrying(self._task, state, self._device) if self._task.carried else nullcontext()
+        with drawing_from(state, self._device), carried:
             if self._cuda_graphs:  # Only then, because it imports all of Inductor.
                 torch.compiler.cudagraph_mark_step_begin()
-            losses: BatchLosses | None = self._strategy.forward(lane, inputs, batch.rows[index])
+            losses: BatchLosses | None = self.strategy.forward(lane, inputs, batch.rows[index])
             if losses:
                 self._count_weights(losses, marks)
                 losses.backward(batch.step_rows, marks)
-        if randomness.reseeds:
-            randomness.states[index] = seeded_state(randomness.seed, (Purpose.STEP, batch.step, lane), self._device)
-        return LaneResult(losses.measures, losses.values()) if losses else None
+                if self._total_loss.requires_grad:
+                    self._total_loss.grad = losses.share_of_the_step(batch.step_rows, marks)
+        return LaneResult(losses.measures, losses.values(), losses.is_by_row) if losses else None
 
     def _count_weights(self, losses: BatchLosses, marks: Tensor | None) -> None:
         if self._total_weight.requires_grad and (weights := losses.row_weights) is not None:
@@ -104,7 +98,8 @@ class Backward:
 
     def _divide_by_weights(self, total: Tensor, fed_rows: int) -> None:
         """By the mean weight of a fed row. The lanes have already divided by the step's rows."""
-        gradients = [own_rows(weight.grad) for weight in self._strategy.parameters if weight.grad is not None]
+        summed = *self.strategy.parameters, self._total_loss
+        gradients = [own_rows(weight.grad) for weight in summed if weight.grad is not None]
         scale_each(gradients, torch.where(total > 0, fed_rows / total.double(), 0).float())
 
     def _agree(self, buffers: StepBuffers, used: list[bool]) -> list[nn.Parameter]:
@@ -114,4 +109,4 @@ class Backward:
             return []
         finish_buffers, agreed = buffers.begin_sharing(), flags()
         finish_buffers(agreed[len(used) :])
-        return [weight for weight, flag in zip(self._strategy.parameters, agreed, strict=False) if not flag]
+        return [weight for weight, flag in zip(self.strategy.parameters, agreed, strict=False) if not flag]

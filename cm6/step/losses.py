@@ -2,8 +2,10 @@
 
 import re
 from functools import cache
+from numbers import Real
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,6 +24,10 @@ class BatchLosses:
     def __init__(self, answer: Any, rows: int, weighted: bool = False) -> None:
         """With `weighted`, an answer that has no weights gets 1 for each target."""
         losses = answer if isinstance(answer, Losses) else Losses(answer)
+        self.is_by_row = not (isinstance(losses.loss, Tensor) and losses.loss.ndim == 0)
+        if not self.is_by_row:
+            losses = _spread_over(rows, losses)
+        self.outputs = losses.outputs
         self._loss = _by_row("loss", losses.loss, rows)
         self.objective = self._loss if losses.objective is None else _by_row("objective", losses.objective, rows)
         self._metrics = {name: _by_row(f"metric {name}", value, rows) for name, value in losses.metrics.items()}
@@ -30,9 +36,9 @@ class BatchLosses:
         self._weights = torch.ones_like(self._loss) if weighted and losses.weights is None else None
         if losses.weights is not None:
             self._weights = _by_row("weights", losses.weights, rows)
-            if losses.weights.shape != losses.loss.shape:
+            if (shape := np.shape(losses.weights)) != losses.loss.shape:
                 raise UserError(
-                    f"The task's weights have the shape {tuple(losses.weights.shape)} and its loss "
+                    f"The task's weights have the shape {tuple(shape)} and its loss "
                     f"{tuple(losses.loss.shape)}. Give each loss a weight, such as with expand_as."
                 )
             if self._weights.requires_grad:
@@ -66,6 +72,11 @@ class BatchLosses:
         weighted = torch.where(weights == 0, 0, self._loss.detach().double() * weights)
         return torch.stack([weighted.sum(), weights.double().sum()])
 
+    def share_of_the_step(self, step_rows: int, marks: Tensor | None) -> Tensor:
+        """The quantity that `backward` differentiates."""
+        shares = self.shares(step_rows, marks)
+        return torch.where(shares == 0, 0, self.objective.detach() * shares).sum()
+
     def backward(self, step_rows: int, marks: Tensor | None = None) -> None:
         if self.objective.requires_grad:
             self.objective.backward(self.shares(step_rows, marks))
@@ -85,6 +96,22 @@ class BatchLosses:
         return shares if marks is None else _times_rows(shares, marks)
 
 
+def _spread_over(rows: int, losses: Losses) -> Losses:
+    """One mean for the batch, as if each row had it, with an equal share of the batch's weight."""
+
+    def for_each(value: Any) -> Any:
+        return value.expand(rows) if isinstance(value, Tensor) and value.ndim == 0 else value
+
+    count = losses.weights
+    if count is not None and np.ndim(count):
+        raise UserError("The task's loss is one number, so its weights must be one too: the count of its targets.")
+    if isinstance(count, Real):
+        count = torch.full((), float(count), device=losses.loss.device)
+    weights = None if count is None else for_each(count / rows)
+    metrics = {name: for_each(value) for name, value in losses.metrics.items()}
+    return Losses(for_each(losses.loss), weights, for_each(losses.objective), metrics, losses.outputs)
+
+
 def _times_rows(values: Tensor, factors: Tensor) -> Tensor:
     return values * (factors if values.ndim == 1 else factors[:, None])
 
@@ -92,9 +119,14 @@ def _times_rows(values: Tensor, factors: Tensor) -> Tensor:
 @cache
 def _measures(*metrics: str) -> tuple[str, ...]:
     for name in metrics:
-        if name in _RESERVED or not re.fullmatch(r"\w+", str(name)):
-            raise UserError(f"A metric can't be named {name!r}. Use one word, other than {', '.join(_RESERVED)}.")
+        require_name(name, "A metric")
     return "loss", *metrics
+
+
+def require_name(name: Any, what: str) -> None:
+    """It becomes part of a tag in TensorBoard."""
+    if name in _RESERVED or not re.fullmatch(r"\w+", str(name)):
+        raise UserError(f"{what} can't be named {name!r}. Use one word, other than {', '.join(_RESERVED)}.")
 
 
 def _by_row(what: str, value: Any, rows: int) -> Tensor:

@@ -1,54 +1,33 @@
-"""The second operation of a step: clip the gradient, step the optimizers, and call the task's `after_step`."""
+"""The second operation of a step: clip the gradient and step the optimizers. The task's hooks follow it."""
 
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor, nn
+from torch.optim import LBFGS, Optimizer
 
 from cm6.config.settings import PlannedSettings
+from cm6.data.plan import Plan
 from cm6.distributed.guard import refusing_collectives
+from cm6.errors import UserError
 from cm6.hardware.randomness import Purpose, drawing_from, seeded_state
-from cm6.step.clipping import clip_gradients
 from cm6.step.forward import TaskRunner
-from cm6.step.lr_schedule import lr_scale
-from cm6.step.muon import BatchedMuon, Compiler
-from cm6.step.optimizers import OptimizerSet
-from cm6.task import overrides
+from cm6.step.optim.clipping import clip_gradients
+from cm6.step.optim.lr_schedule import lr_scale
+from cm6.step.optim.muon import BatchedMuon, Compiler
+from cm6.step.optim.optimizer_set import OptimizerSet, weights_of
+from cm6.task import HOOKS, overrides
 from cm6.users_code import in_users_code
 
 
 class Update:
     def __init__(
-        self, runner: TaskRunner, settings: PlannedSettings, bf16: bool, compiler: Compiler | None = None
+        self, runner: TaskRunner, settings: PlannedSettings, plan: Plan, bf16: bool, compiler: Compiler | None = None
     ) -> None:
-        self._runner, self._settings = runner, settings
-        self._shards_in = runner.shards_in
-        self.optimizers = OptimizerSet(runner.task, settings, bf16, compiler)
-        self.runs_tasks_code = self.optimizers.own or overrides(runner.task, "after_step")
-        muon = self.optimizers.by_name.get("muon")
-        self._batched_muon = muon if isinstance(muon, BatchedMuon) else None
-        groups = self._batched_muon.param_groups if self._batched_muon else ()
-        in_batched_muon = {weight for group in groups for weight in group["params"]}
-        self._other_weights = [weight for weight in self.optimizers.parameters if weight not in in_batched_muon]
-
-    def __call__(self, step: int, unused: Sequence[nn.Parameter] = ()) -> Tensor:
-        """Return the gradient's norm before clipping. The `unused` come with a gradient of zeros, and don't move."""
-        self.set_rates(step)
-        gradients = [weight.grad for weight in self._other_weights if weight.grad is not None]
-        if self._batched_muon:  # It clips as a part of its own step, which is one compiled function.
-            norm = self._batched_muon.step(gradients, unused)
-        else:
-            norm = clip_gradients(gradients, self._settings.clip_norm, self._shards_in)
-        for weight in unused:
-            weight.grad = None
-        if self.runs_tasks_code:
-            self._step_with_tasks_code(step)
-        else:
-            self.optimizers.step(but=self._batched_muon)
-        if self._shards_in:
-            self._runner.zero_grad()  # A checkpoint's copy or a validation can use the room.
-        return norm
+        self._runner, self._settings, self._shards_in = runner, settings, runner.shards_in
+        self.optimizers = OptimizerSet(runner.task, settings, plan, bf16, compiler)
+        self.runs_tasks_code = self.optimizers.own or any(overrides(runner.task, hook) for hook in HOOKS)
 
     def set_rates(self, step: int) -> None:
         self.optimizers.set_rates(self._lr_scale(step))
@@ -56,13 +35,63 @@ class Update:
     def _lr_scale(self, step: int) -> float:
         return lr_scale(step, self._settings.steps, self._settings)
 
-    def _step_with_tasks_code(self, step: int) -> None:
-        """That code draws the same random numbers on every process, and may not talk to the others."""
-        runner, own = self._runner, self.optimizers.own
-        state = seeded_state(self._settings.seed, (Purpose.UPDATE, step), runner.device)
-        with drawing_from(state, runner.device), in_users_code():
-            with refusing_collectives(but=None if own else self._shards_in), runner.rules() if own else nullcontext():
-                self.optimizers.step(but=self._batched_muon)
-            with refusing_collectives(), torch.no_grad(), runner.rules():
-                runner.task.after_step(step)
-        self.optimizers.require_rates(self._lr_scale(step))
+    def apply(self, chosen: Collection[Optimizer] = (), unused: Sequence[nn.Parameter] = ()) -> Tensor:
+        """Step those optimizers, or all, and return the gradient's norm before clipping.
+
+        The `unused` come with a gradient of zeros, and don't move.
+        """
+        own, optimizers = self.optimizers.own, self._checked(chosen)
+        weights = weights_of(chosen) if chosen else self.optimizers.parameters
+        muon = next((one for one in optimizers if isinstance(one, BatchedMuon)), None)
+        gradients = [one.grad for one in weights if one.grad is not None and not (muon and muon.holds(one))]
+        if muon:  # It clips as a part of its own step, which is one compiled function.
+            norm = muon.step(gradients, unused)
+        else:
+            norm = clip_gradients(gradients, self._settings.clip_norm, self._shards_in)
+        for weight in unused:
+            weight.grad = None
+        with self._under_the_rules() if own else nullcontext():
+            for optimizer in optimizers:
+                if optimizer is not muon:
+                    optimizer.step()
+        return norm
+
+    def _checked(self, chosen: Collection[Optimizer]) -> Collection[Optimizer]:
+        known = self.optimizers.by_name.values()
+        if any(one not in known for one in chosen):
+            raise UserError("step.update takes optimizers from step.optimizers, as in step.update(first, second).")
+        if self.optimizers.own and any(isinstance(one, LBFGS) for one in chosen or known):
+            raise UserError(
+                "LBFGS computes the loss several times in a step. Give the task a method optimize(self, step) that "
+                "calls step.optimizers.step(step.backward)."
+            )
+        return chosen or known
+
+    @contextmanager
+    def seeded(self, purpose: Purpose, step: int) -> Iterator[None]:
+        """Round the task's code, which then draws the same random numbers on every process."""
+        state = seeded_state(self._settings.seed, (purpose, step), self._runner.device)
+        with drawing_from(state, self._runner.device), in_users_code():
+            yield
+
+    @contextmanager
+    def _under_the_rules(self) -> Iterator[None]:
+        """The task's code may not talk to the other processes, nor take a shard for a whole weight."""
+        with refusing_collectives(alone=True), self._runner.rules():
+            yield
+
+    def end_step(self, step: int) -> None:
+        """Within `seeded`, for a task that has code of its own."""
+        with self._under_the_rules():
+            self.optimizers.schedulers.end_step(step)
+            with torch.no_grad():
+                self._runner.task.after_step(step)
+        self.optimizers.follow_the_task(self._lr_scale(step))
+
+    def after_validation(self, step: int, scores: dict[str, float]) -> None:
+        """The task finds each group at its peak rate, so that what it sets is the new peak."""
+        self.optimizers.set_rates(1)
+        with self.seeded(Purpose.AFTER_VALIDATION, step), self._under_the_rules(), torch.no_grad():
+            self._runner.task.after_validation(step, scores)
+        self.optimizers.follow_the_task(1)
+        self.set_rates(step)

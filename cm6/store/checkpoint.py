@@ -20,6 +20,15 @@ from cm6.upgrades import upgraded_checkpoint
 FORMAT = "cm6-curriculum-checkpoint-v1"
 
 
+class TaskState(TypedDict):
+    """What only a task's own code changes."""
+
+    frozen: list[str]  # the parameters that don't require a gradient
+    in_eval_mode: list[str]  # modules
+    groups: dict[str, list[dict[str, Any]]]  # for each optimizer's groups, the `weights` by name and the `peak` rate
+    objects: dict[str, Any]  # each one's state_dict, by the name of its attribute
+
+
 class ModelParts(TypedDict):
     """What a step changes, other than the random states."""
 
@@ -27,6 +36,7 @@ class ModelParts(TypedDict):
     buffers: dict[str, Tensor] | None  # those that aren't in the state_dict
     optimizer: dict[str, Any]  # each one's state_dict, by name
     schedulers: dict[str, Any]
+    task_state: NotRequired[TaskState]  # if the task has optimizers or hooks of its own
     apart: NotRequired[
         dict[str, tuple[str, str]]
     ]  # for a tensor in a file beside it, that file's kind and its name there
@@ -38,6 +48,7 @@ class StoredTraits(TypedDict):
     weighted: bool | None
     rows_interact: bool | None
     reseeds: NotRequired[bool]
+    knows_rows: NotRequired[bool]  # False if the run's files hold no loss for any sample
 
 
 class Metrics(TypedDict):

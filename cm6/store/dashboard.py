@@ -8,12 +8,14 @@ import secrets
 import struct
 import textwrap
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from numbers import Real
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
+import torch
 from google.protobuf.message import DecodeError
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
@@ -22,6 +24,7 @@ from torch.utils.tensorboard import summary
 
 from cm6.data.curriculum import Charts, Curriculum
 from cm6.data.plan import WITHHELD
+from cm6.errors import UserError
 from cm6.store.ledger import Ledger
 from cm6.store.losses import Exposures
 from cm6.types import Array
@@ -31,6 +34,7 @@ Scores = dict[str, dict[str, float]]  # states, the loss and the metrics, for ea
 
 _FEW_TIMES = 3  # Up to this many showings, each count of them has a line even where no state has it.
 _MOST_LINES = 256  # for passes, and for counts of showings
+_IMAGES = {2: "HW", 3: "CHW", 4: "NCHW"}  # by their dimensions
 
 _HEAD = struct.Struct("<QI")  # a record's length and its CRC. The event follows, and then that one's CRC
 _CRC_BYTES = 4
@@ -74,6 +78,26 @@ class Dashboard:
         values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()]
         self._file.add(Event(step=step, summary=Summary(value=values)))
 
+    def show(self, step: int, by_tag: Mapping[str, Any]) -> None:
+        """What a task's `report` has returned."""
+        for tag, value in by_tag.items():
+            self._file.add(Event(step=step, summary=_summary_of(str(tag), value)))
+
+
+def _summary_of(tag: str, value: Any) -> Summary:
+    if isinstance(value, str):
+        return summary.text(tag, textwrap.indent(value, "    "))
+    dimensions = getattr(value, "ndim", 0 if isinstance(value, Real) else None)
+    if dimensions == 0:
+        return Summary(value=[Summary.Value(tag=tag, simple_value=float(value))])
+    if dimensions not in _IMAGES or (dimensions > 2 and value.shape[-3] not in (1, 3)):
+        raise UserError(
+            f"The task's report returns {tag}, which TensorBoard can't show. Give a number, text, an image of the "
+            "shape (channels, height, width) with 1 or 3 channels, or a batch of such images."
+        )
+    image = torch.as_tensor(value).detach().cpu()
+    return summary.image(tag, image.float() if image.is_floating_point() else image, dataformats=_IMAGES[dimensions])
+
 
 def ledger_scalars(ledger: Ledger) -> Scalars:
     scalars: Scalars = {f"exposure/{name}": value for name, value in ledger.totals().items()}
@@ -94,8 +118,8 @@ def slice_scalars(exposures: Exposures, curriculum: Curriculum, in_focus: Array 
     scalars = {} if in_focus is None else {f"schedule/{focus}_share": float(in_focus[ids].mean())}
     by_pass = {} if passes is None else {f"pass_{n}": passes == n for n in np.unique(passes[passes < _MOST_LINES])}
     for name, rows in (curriculum.slices(ids, showings) | by_pass).items():
-        if found.counted[rows].any():
-            scalars |= {f"{measure}/{name}": mean for measure, mean in found[rows].means().items()}
+        if (known := found[rows].known()).counted.any():
+            scalars |= {f"{measure}/{name}": mean for measure, mean in known.means().items()}
     return scalars
 
 

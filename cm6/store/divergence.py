@@ -51,18 +51,19 @@ def find_parting(first: RunFolder, second: RunFolder) -> dict[str, Any]:
 
 def first_differing_step(first: Checkpoint, second: Checkpoint) -> int | None:
     """Every step's loss and gradient norm are kept, so this is exact however few checkpoints are."""
-    steps = (without_measures(one["metrics"]["steps"], recounted_measures(first, second)) for one in (first, second))
-    columns = ([comparable_means(row.tolist()) for row in by_measure.values()] for by_measure in steps)
+    steps = [without_measures(one["metrics"]["steps"], recounted_measures(first, second)) for one in (first, second)]
+    shared = [name for name in steps[0] if name in steps[1]]  # A loss of a task's own step may begin at any time.
+    columns = ([comparable_means(by_measure[name].tolist()) for name in shared] for by_measure in steps)
     histories = (zip(*rows, strict=True) for rows in columns)
     return next((step for step, (one, other) in enumerate(zip(*histories, strict=False), 1) if one != other), None)
 
 
 def first_differing_value(first: Checkpoint, second: Checkpoint) -> str | None:
     """The name of the first value that differs, among those that training decides. The second may have shards."""
-    for key in ("model", "buffers", "optimizer", "schedulers", "rank_rng", "exposures"):
-        if first[key] is None or second[key] is None:  # not recorded
+    for key in ("model", "buffers", "optimizer", "schedulers", "task_state", "rank_rng", "exposures"):
+        if first.get(key) is None or second.get(key) is None:  # not recorded
             continue
-        one, other = (dict(leaves(checkpoint[key], key)) for checkpoint in (first, second))
+        one, other = (dict(leaves(checkpoint.get(key), key)) for checkpoint in (first, second))
         for name in one | other:
             left, right = one.get(name), other.get(name)
             if isinstance(right, Spread) and left is not None:

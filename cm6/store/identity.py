@@ -19,14 +19,17 @@ Form = TypeVar("Form", bound=BaseModel)
 # Options of `hf`. What the first two led to is in `loaded`, and the last changes no result.
 _NOT_LISTED = "name", "revision", "gradient_checkpointing"
 _UNSET = "not set"
+_REACTS = "after_validation"
 
 
-def run_identity(config: Config, manifest: Manifest, without: str | None, loaded: dict[str, Any] | None) -> Identity:
+def run_identity(
+    config: Config, manifest: Manifest, without: str | None, loaded: dict[str, Any] | None, task_reacts: bool = False
+) -> Identity:
     """Contents and settings only. A path is replaced by the hash of what it held, so folders can move.
 
     `loaded` is what the task has brought from outside: its `weights_sha256`, and the `options` that it looked up.
     """
-    settings = identified_settings(config, without)
+    settings = identified_settings(config, without, task_reacts)
     return {"curriculum": identified_rows(manifest)} | settings | ({"loaded": loaded} if loaded else {})
 
 
@@ -38,10 +41,16 @@ def identified_rows(manifest: Manifest) -> dict[str, Any]:
     return manifest.rows.model_dump(mode="json") | {"sha256": manifest.hashes()}
 
 
-def identified_settings(config: Config, without: str | None) -> Identity:
+def identified_settings(config: Config, without: str | None, task_reacts: bool = False) -> Identity:
     train = config.train.listed() | {"init_from": None} | ({"without": without} if config.train.without else {})
-    run = {"run": {"validate_every": config.run.validate_every}} if config.train.patience else {}
-    return {"model": identified_model(config.model), "train": train} | run
+    run = {"validate_every": config.run.validate_every} | ({_REACTS: True} if task_reacts else {})
+    validations_act = task_reacts or config.train.patience
+    return {"model": identified_model(config.model), "train": train} | ({"run": run} if validations_act else {})
+
+
+def reacts(identity: Identity) -> bool:
+    """Has the run's task an `after_validation`?"""
+    return _REACTS in identity.get("run", {})
 
 
 def identified_model(settings: ModelSettings) -> dict[str, Any]:

@@ -68,6 +68,11 @@ class RowValues:
     def digest(self) -> str:
         return digest(self.recorded())
 
+    def unknown(self) -> "RowValues":
+        """As many rows, with NaN for all."""
+        blank = np.full(len(self), np.nan, _VALUE)
+        return RowValues(dict.fromkeys(self.values, blank), None if self.weights is None else blank)
+
     def known(self) -> "RowValues":
         """Without the rows that have no loss, as a withheld one."""
         unknown = np.isnan(self.values["loss"])

@@ -34,7 +34,7 @@ class Course:
 
     @cached_property
     def plan(self) -> Plan:
-        return Plan(len(self.curriculum.schedule), self.settings)
+        return Plan.of(self.curriculum, self.settings)
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,8 @@ class Record(Course):
 
     @classmethod
     def of(cls, folder: RunFolder, identity: Identity, curriculum: Curriculum, step: int) -> Self:
-        first = understood(TrainSettings, identity["train"]).first_withheld_entry
+        course = Course(identity, curriculum)
+        first = course.plan.cursor(course.settings.without_from - 1)
         return cls(identity, withholding(curriculum, withheld_by(folder, identity), first), folder, step)
 
     @property

@@ -4,6 +4,7 @@ import json
 import re
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from cm6.config.settings import Config, Shape
 from cm6.data.manifest import RowFormat
 from cm6.errors import UserError
 from cm6.files import sha256_file
-from cm6.store.checkpoint import Checkpoint, DamagedCheckpoint, read_checkpoint
+from cm6.store.checkpoint import NUMPY_TYPES, Checkpoint, DamagedCheckpoint, read_checkpoint
 from cm6.store.checkpoint_folder import newest_sound
 from cm6.store.folder import (
     EXPORT_CONFIG,
@@ -30,6 +31,7 @@ from cm6.store.identity import Identity, describe, differences, stored_config, u
 from cm6.store.results import final_state_sha256, widened
 
 EXPORT_FORMAT, CONVERTED_FORMAT = "cm6-export-v1", "cm6-hf-export-v1"
+EXPORT_OBJECTS = "objects.pt"
 
 # What a fine-tune must share with its parent. The config of an hf model decides the rest, such as the block size.
 _OF_ANY_MODEL = re.compile(r"curriculum\.tokenizer\.pieces|loaded\.reloaded")
@@ -72,6 +74,16 @@ class Weights:
         options = (load_config(home.config) if home.config.is_file() else self.config).model.options
         exported = export_record(home.path).get("base", {}) if (home.path / EXPORT_WEIGHTS).is_file() else {}
         return {name: options[name] for name in ("name", "revision") if options.get(name)} | exported
+
+    @cached_property
+    def objects(self) -> dict[str, Any] | None:
+        """The state_dict of each of the task's objects. None if that was in a checkpoint which has gone."""
+        if (self.path / EXPORT_WEIGHTS).is_file():
+            return _exported_objects(self.path)
+        file = self.path if self.path.is_file() else RunFolder(self.path).checkpoint(self.step)
+        if not file.is_file():
+            return None
+        return task_state["objects"] if (task_state := read_checkpoint(file).get("task_state")) else {}
 
     def check_fits(self, child: Identity) -> None:
         """Of a user's task, only the names and shapes of its weights can tell, when they are loaded."""
@@ -160,3 +172,12 @@ def _from_export(path: Path) -> Weights:
     if sha256_file(path / EXPORT_WEIGHTS) != config["safetensors_sha256"]:
         raise UserError(f"{path / EXPORT_WEIGHTS} has changed since it was exported. Export it again.")
     return Weights(safetensors.torch.load_file(path / EXPORT_WEIGHTS), config["identity"], config["step"], path)
+
+
+def _exported_objects(path: Path) -> dict[str, Any]:
+    if not (sha256 := export_record(path).get("files_sha256", {}).get(EXPORT_OBJECTS)):
+        return {}
+    if sha256_file(path / EXPORT_OBJECTS) != sha256:
+        raise UserError(f"{path / EXPORT_OBJECTS} has changed since it was exported. Export it again.")
+    with torch.serialization.safe_globals(NUMPY_TYPES):
+        return torch.load(path / EXPORT_OBJECTS, "cpu", weights_only=True)

@@ -143,7 +143,7 @@ def _trial(trainer: Trainer, resume_check: ResumeCheck | None, validate_every: i
         "mfu": peak and flops / peak,
         "step_seconds": step_seconds,
         "host_seconds": timing.host_seconds if cuda else None,
-        "bound_by": timing.bound_by(len(trainer.state.model.randomness.lanes)) if cuda else None,
+        "bound_by": timing.bound_by(len(trainer.state.model.lane_states.lanes)) if cuda else None,
         "expected_seconds": run_seconds,
         "host_memory_bytes": max(world.gather(1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)),
         "gpu_memory_bytes": max(world.gather(torch.cuda.max_memory_reserved())) if cuda else None,

@@ -149,7 +149,7 @@ class Retraining:
         if not evidence.terminal and (results := evidence.results):
             if step := self._again.run_to(min(results["steps"], evidence.plan.steps)):
                 raise Broken(f"step {step:,} gives other losses than those on file")
-            trainer.validate()
+            self._again.validate()
             trainer.state.inexact = results["inexact"]
             trainer.state.proof.not_measured = tuple(results.get("not_measured", ()))
             early = results["ended"] if trainer.context.settings.patience else "deadline"

@@ -30,7 +30,7 @@ from cm6.store import identity as identities
 from cm6.store.checkpoint import Checkpoint, read_checkpoint
 from cm6.store.divergence import first_differing_step
 from cm6.store.folder import EXPORT_WEIGHTS, RunFolder
-from cm6.store.identity import Identity, describe, differences, with_defaults, with_parent
+from cm6.store.identity import Identity, describe, differences, reacts, with_defaults, with_parent
 from cm6.store.ledger import Ledger
 from cm6.store.lineage import Ancestor, lineage, pretrained_sha256
 from cm6.store.losses import RowValues, files_of, mapped_values
@@ -88,13 +88,14 @@ class Evidence:
             return read_again(self.curriculum, self.plan, chains, after_step, checkpoint["step"])
         train, form = self.config.train, self.curriculum.manifest.rows
         loader = Loader(form, CPU, self.datasets, train.seed, self.config.run.workers)
-        padding: Padding = "none" if checkpoint["traits"]["rows_interact"] else "copies"
+        traits = checkpoint["traits"]
+        padding: Padding = "none" if traits["rows_interact"] or not traits.get("knows_rows", True) else "copies"
         feeder = Feeder(self.curriculum, self.plan, range(train.lanes), padding, loader)
         return feeder.read_again(chains, after_step, checkpoint["step"])
 
-    @property
+    @cached_property
     def plan(self) -> Plan:
-        return Plan(len(self.curriculum.schedule), self.config.train)
+        return Plan.of(self.curriculum, self.config.train)
 
     @cached_property
     def results(self) -> dict[str, Any] | None:
@@ -121,7 +122,7 @@ class Evidence:
 def settings(evidence: Evidence) -> Finding:
     parent = evidence.identity["train"]["init_from"]
     train, without = evidence.config.train, ids_sha256(withheld_by(evidence.folder, evidence.identity))
-    configured = identities.identified_settings(evidence.config, without or "a hash")
+    configured = identities.identified_settings(evidence.config, without or "a hash", reacts(evidence.identity))
     configured = with_parent(configured, (parent or "a hash") if train.init_from else None)
     evidence.require_identity(evidence.identity | configured, evidence.folder.config.name)
     return "hashed", "config.yaml agrees with identity.json"
@@ -227,7 +228,7 @@ def losses(evidence: Evidence) -> Finding:
         own = rows[plan.cursor(step - 1) : plan.cursor(step)]
         if step > chain.after_step:
             chain = chain.extended([own.digest()])
-        if comparable_means(own.known().means().values()) == [mean]:
+        if not newest["traits"].get("knows_rows", True) or comparable_means(own.known().means().values()) == [mean]:
             continue
         if step > chain.after_step or not np.isnan(own.recorded()).any():
             raise Broken(f"{names} has other losses for step {step:,}")

@@ -111,7 +111,7 @@ class Broken(Plain):
     def __init__(self, data, fault):
         super().__init__(data)
         self.fault, self.calls, self.rng, self.generator = fault, 0, np.random.default_rng(0), torch.Generator()
-        self.register_buffer("mean", torch.eye(2).to_sparse() if fault == "sparse buffer" else torch.zeros(()))
+        self.register_buffer("mean", torch.zeros(()))
         self.observer = PerChannelMinMaxObserver(1) if fault == "observer" else nn.Identity()
         self.helper = types.SimpleNamespace(calls=0)
         self.norm = nn.SyncBatchNorm(1) if fault == "sync" else nn.Identity()
@@ -135,10 +135,12 @@ class Broken(Plain):
                 self.mean += 1
             case "counter":
                 self.calls += 1
+                return loss * (self.calls < 1000)
             case "helper":
                 self.helper.calls += 1
+                return loss * (self.helper.calls < 1000)
             case "validation" if not self.training:
-                return loss.mean()
+                return loss[1:]
             case "rank":
                 return loss * (1 + torch.distributed.get_rank())
             case "learned weights":
@@ -154,8 +156,6 @@ class Broken(Plain):
                 return cm6.Losses(loss, weights=torch.ones_like(loss))
             case "negative weight":
                 return cm6.Losses(loss, weights=99 - batch["image"].flatten(1).amax(1))
-            case "late counter":
-                self.calls += int((batch["image"] > 99).sum())
             case "weights":
                 self.net[1].weight.data *= 0.99
             case "numpy generator":
@@ -164,8 +164,8 @@ class Broken(Plain):
                 loss = loss * torch.rand(1, generator=self.generator)
             case "fresh generator":
                 loss = loss * np.random.default_rng().random()
-            case "mean":
-                return loss.mean()
+            case "mean with weights":
+                return cm6.Losses(loss.mean(), weights=torch.ones_like(loss))
             case "tuple":
                 return loss, loss
             case "short metric":
@@ -192,11 +192,7 @@ class Afterwards(Plain):
     def after_step(self, step):
         match self.change:
             case "attribute":
-                self.heat /= 2
-            case "unfreezing":
-                self.frozen.requires_grad_()
-            case "mode":
-                self.net.eval()
+                self.heat = self.heat / 2
             case "rank":
                 self.frozen.bias += torch.distributed.get_rank()
 

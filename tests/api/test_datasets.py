@@ -75,7 +75,7 @@ def test_neither_workers_nor_threads_change_what_is_fed(pictures, tmp_path, devi
 def test_a_signal_to_every_process_pauses_it(pictures, straight, tmp_path):
     class Signalling(Seeing):
         def after_step(self, step):
-            for pid in (os.getpid(), *(child.pid for child in multiprocessing.active_children())) if step == 2 else ():
+            for pid in (os.getpid(), *(child.pid for child in multiprocessing.active_children())) if step == 3 else ():
                 os.kill(pid, signal.SIGTERM)
 
     before = signal.signal(signal.SIGTERM, lambda *_: None)
@@ -83,8 +83,8 @@ def test_a_signal_to_every_process_pauses_it(pictures, straight, tmp_path):
         fit_pictures(pictures, tmp_path, {"run.workers": 1}, Signalling)
     signal.signal(signal.SIGTERM, before)
     run = api.Run(tmp_path)
-    assert (run.status["state"], run.steps[-1]) == ("paused", 3)
-    assert (tmp_path / "checkpoints/step-00000003.next.json").exists()
+    assert (run.status["state"], run.steps[-1]) == ("paused", 4)
+    assert (tmp_path / "checkpoints/step-00000004.next.json").exists()
 
 
 @pytest.mark.parametrize(("fault", "workers"), [("raise", 0), ("raise", 2), ("die", 2)])
@@ -172,9 +172,9 @@ def test_rows_of_different_lengths_in_any_nest_train_as_in_plain_torch(tmp_path,
 
 
 def test_arrays_in_a_dict_a_list_or_a_curriculum_train_alike_and_none_is_copied(tmp_path):
-    rows = tasks.some_arrays(500)
+    rows = tasks.some_arrays(512)  # A pass then ends with a full step.
     api.prepare_arrays(rows, tmp_path / "data", passes=1.5)
-    items = [{name: array[index] for name, array in rows.items()} for index in range(500)]
+    items = [{name: array[index] for name, array in rows.items()} for index in range(512)]
     runs = [api.fit(tasks.Plain, data, tmp_path / name, passes=1.5) for name, data in (("a", rows), ("b", items))]
     runs.append(api.fit(tasks.Plain, tmp_path / "data", tmp_path / "c"))
     assert len({result(run)[::2] for run in runs}) == 1
@@ -240,7 +240,7 @@ def test_a_moved_run_is_traced_inspected_exported_and_branched_with_no_dataset(p
 
     late = straight.exposures()["state"][26:28]
     np.savetxt(tmp_path / "late.txt", late, "%d")
-    assert "from step 2 of 8" in cm6("branch", run, "--without", tmp_path / "late.txt", "--out", tmp_path / "new")
+    assert "from step 2 of 9" in cm6("branch", run, "--without", tmp_path / "late.txt", "--out", tmp_path / "new")
     shutil.rmtree(run)
     assert cm6("trace", tmp_path / "new", "--state", late[0], "--json")["showings"][0]["withheld"]
     branch = fit_pictures(pictures, tmp_path / "new", {"train.lanes": 6})
@@ -275,7 +275,12 @@ class Stream(IterableDataset):
 REFUSED = {
     "generator, which can't be asked for its length": ((n for n in range(9)), {}),
     "Stream, which can't be asked for its length and for an item": (Stream(), {}),
-    "its .dataset, and its collate_fn": (DataLoader([1, 2]), {}),
+    "a DataLoader of an IterableDataset": (DataLoader(Stream()), {}),
+    "with batch_size=None": (DataLoader([1, 2], None), {}),
+    "has a collate function of its own": (DataLoader([1, 2]), {"collate": default_collate}),
+    "gives no batch in epoch 1": (DataLoader([1, 2], 3, drop_last=True), {}),
+    "whole numbers from 0 to 1": (DataLoader([1, 2], sampler=[0, 2]), {}),
+    "it is the DataLoader that makes the batches": (DataLoader([1, 2]), {"settings": {"train.micro_batch": 2}}),
     "has no items": ([], {}),
     "data is a tuple. Give a TensorDataset": ((torch.ones(3), torch.ones(3)), {}),
     "validation is a float. Give": ([1], {"validation": 0.1}),

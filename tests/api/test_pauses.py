@@ -18,7 +18,7 @@ folder, how = pathlib.Path(sys.argv[1]), sys.argv[2]
 
 class Paused(Line):
     def after_step(self, step):
-        if step == 2 and os.environ["RANK"] == "1":
+        if step == 3 and os.environ["RANK"] == "1":
             (folder / "stop").touch() if how == "file" else os.kill(os.getpid(), signal.Signals[how])
 
 cm6.fit(Paused, Rows(some_rows()), folder, SETTINGS, passes=9)
@@ -36,13 +36,13 @@ def test_a_pause_from_outside_ends_the_script_on_every_rank_with_status_0(tmp_pa
         assert "the final model" not in job.output
 
 
-def fit_with_signal(folder, number, step=2):
+def fit_with_signal(folder, number, step=3):
     class Signalling(Line):
         def after_step(self, now):
             if now == step:
                 os.kill(os.getpid(), number)
 
-    return cm6.fit(Signalling, Rows(some_rows()), folder, SETTINGS)
+    return cm6.fit(Signalling, Rows(some_rows(48)), folder, SETTINGS)
 
 
 @pytest.fixture
@@ -58,7 +58,7 @@ def test_ctrl_c_saves_and_can_be_caught_and_otherwise_exits_with_status_0(tmp_pa
     with pytest.raises(KeyboardInterrupt) as caught:
         fit_with_signal(tmp_path, signal.SIGINT)
     assert (isinstance(caught.value, SystemExit), caught.value.code) == (True, 0)
-    assert (cm6.Run(tmp_path).status["state"], cm6.Run(tmp_path).steps) == ("paused", [0, 3])
+    assert (cm6.Run(tmp_path).status["state"], cm6.Run(tmp_path).steps) == ("paused", [0, 4])
 
 
 def test_the_scripts_own_handler_runs_after_the_save_and_then_the_script_ends(tmp_path, handle):
@@ -72,5 +72,5 @@ def test_the_scripts_own_handler_runs_after_the_save_and_then_the_script_ends(tm
 def test_a_signal_in_the_last_step_reaches_the_script_with_the_finished_run(tmp_path, handle):
     received = []
     handle(signal.SIGUSR1, lambda number, _: received.append(number))
-    assert fit_with_signal(tmp_path, signal.SIGUSR1, step=4).status["state"] == "finished"
+    assert fit_with_signal(tmp_path, signal.SIGUSR1, step=6).status["state"] == "finished"
     assert received == [signal.SIGUSR1]

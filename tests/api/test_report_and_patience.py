@@ -35,14 +35,34 @@ def test_report_gets_each_steps_scores_once_and_changes_no_byte(tmp_path):
     assert scores[-1]["validation/loss"] == told.results["metrics"]["validation"]["all"]["loss"]
 
 
-def test_a_report_that_changes_a_weight_stops_the_run(tmp_path):
+def test_after_a_report_that_changes_a_weight_the_run_goes_on_but_is_not_exact(tmp_path, capsys):
     class Meddling(twins.Twin):
         def report(self, step, scores):
             self.net[0].weight.data[0, 0] += 1e-6
 
-    with pytest.raises(api.RunFailure, match=r"report changes its net\.0\.weight"):
-        api.fit(Meddling, ROWS, tmp_path, SETTINGS)
-    assert api.Run(tmp_path).steps == [0]
+    assert api.fit(Meddling, ROWS, tmp_path, SETTINGS).results["inexact"] == ["hidden state"]
+    assert capsys.readouterr().err.count("has changed its net.0.weight in report") == 1
+
+
+def test_a_rate_that_report_lowers_is_refused_and_no_step_is_lost_or_changed(tmp_path):
+    class Lowering(twins.Twin):
+        def optimizers(self, settings):
+            self.optimizer = super().optimizers(settings)
+            return self.optimizer
+
+        def report(self, step, scores):
+            if step == 4:
+                self.optimizer.param_groups[0]["lr"] /= 10
+
+    with pytest.raises(api.UserError, match=r"report changes a learning rate.*after_validation"):
+        api.fit(Lowering, ROWS, tmp_path / "run", SETTINGS)
+    stopped, plain = (
+        api.Run(tmp_path / "run"),
+        api.fit(twins.Twin, ROWS, tmp_path / "plain", SETTINGS | {"run.checkpoint_every": 1, "run.keep_last": 9}),
+    )
+    assert stopped.steps[-1] >= 4
+    expected = plain.model(step=stopped.steps[-1]).state_dict()
+    torch.testing.assert_close(stopped.model(Lowering).state_dict(), expected, rtol=0, atol=0)
 
 
 def test_patience_ends_the_run_with_its_results_and_its_best_weights_whatever_the_pauses(tmp_path):

@@ -10,9 +10,10 @@ import torch
 
 import cm6
 from benchmarks.job import CHECKOUT
+from cm6.data.plan import Plan
 from cm6.errors import RunFailure, UserError
 from cm6.step.forward import TaskRunner
-from cm6.step.optimizers import OptimizerSet
+from cm6.step.optim.optimizer_set import OptimizerSet
 from cm6.store.checkpoint import read_checkpoint
 from cm6.users_code import TaskError
 from tests.api import tasks
@@ -96,7 +97,8 @@ def test_muon_takes_the_hidden_linear_layers_that_are_trained():
     task = tasks.Awkward(None)
     task.lazy = torch.nn.Linear(8, 1)
     names = {weight: name for name, weight in task.named_parameters()}
-    optimizers = OptimizerSet(task, cm6.config.settings.TrainSettings(optimizer="muon"), bf16=False)
+    settings = cm6.config.settings.TrainSettings(optimizer="muon")
+    optimizers = OptimizerSet(task, settings, Plan(1, settings), bf16=False)
     muon, adamw = (
         [[names[w] for w in group["params"]] for group in one.param_groups] for one in optimizers.by_name.values()
     )
@@ -167,8 +169,7 @@ FAULTS = {
     "detached and asked for": "gave no parameter a gradient",
     "counter": r"changes its calls \(Broken\)",
     "helper": r"changes its helper \(Broken\)",
-    "validation": r"loss has the shape \(\) for a batch of 2 samples",
-    "sparse buffer": "mean is not a dense tensor",
+    "validation": r'loss has the shape \(1,\) for a batch of 2 samples.*reduction="none"',
     "LBFGS": "LBFGS computes the loss several times",
     "weights": r"changes its net\.1\.weight \(Linear\)",
     "numpy generator": r"changes its rng \(Broken\)",
@@ -177,7 +178,7 @@ FAULTS = {
     "sparse": "table has sparse or max_norm",
     "max_norm": "table has sparse or max_norm",
     "frozen": "no parameter to train",
-    "mean": r'loss has the shape \(\) for a batch of 4 samples.*reduction="none"',
+    "mean with weights": "loss is one number, so its weights must be one too",
     "tuple": "loss is of the type tuple",
     "short metric": r"metric some has the shape \(3,\)",
     "metric name": "can't be named 'loss'",
@@ -233,7 +234,6 @@ def test_an_error_in_the_users_code_keeps_its_traceback(run_of, fault, error):
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        ("late counter", r"changes its calls \(Broken\)"),
         ("nan", "loss is not finite at step 3"),
         ("late weights", "returned loss weights, but returned none"),
         ("negative weight", "weight of a sample is negative or not finite at step 3"),
@@ -249,18 +249,17 @@ def test_what_shows_only_later_stops_the_run_before_a_checkpoint_holds_it(run_of
     assert (run.state[0], run.checkpoint_steps()) == ("failed", [0])
 
 
-@pytest.mark.parametrize(
-    ("change", "named"), [("attribute", "heat"), ("unfreezing", "frozen.training or req"), ("mode", "net.training or")]
-)
-def test_what_after_step_changes_outside_the_state_stops_the_run_at_step_1(run_of, change, named):
-    with pytest.raises(RunFailure, match=f"changes its {named}"):
-        run_of("Afterwards", f"model.options.change={change}").train("run.checkpoint_every=")
+def test_what_after_step_changes_outside_the_state_is_refused_before_step_1(run_of):
+    run = run_of("Afterwards", "model.options.change=attribute")
+    with pytest.raises(UserError, match="changes its heat"):
+        run.train()
+    assert not run.path.exists()
 
 
 def test_an_after_step_that_depends_on_the_rank_is_found(run_of):
     with run_of("Afterwards", "model.options.change=rank").start() as job:
         assert job.wait() == 1
-        assert "The processes hold different weights after step 1" in job.output
+        assert "The processes hold different weights after the task's first steps" in job.output
 
 
 def test_a_run_folder_makes_cm6_import_no_code_unless_it_is_trusted(arrays, tmp_path, cm6):

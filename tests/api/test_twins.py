@@ -279,7 +279,7 @@ def test_a_branch_of_another_length_shares_no_step_with_a_run_that_has_a_schedul
 
 
 REFUSED = {
-    ("Scheduled", "model.options.kind=plateau"): "ReduceLROnPlateau would make",
+    ("Scheduled", "model.options.kind=plateau"): "ReduceLROnPlateau needs a score",
     ("Scheduled", "model.options.kind=a function"): "gave a function, which is not a torch scheduler",
     ("Scheduled", "model.options.kind=another's"): "a scheduler without its optimizer",
     ("Scheduled", "model.options.returned=false"): r"Return \(optimizer, scheduler\)",
@@ -297,7 +297,7 @@ def test_what_could_not_be_right_is_refused_by_name(twin, mistake):
     run = twin(*mistake)
     with pytest.raises(UserError, match=REFUSED[mistake]):
         run.train()
-    assert run.checkpoint_steps() == ([0] if mistake[1].endswith(("later", "after_step")) else [])
+    assert run.checkpoint_steps() == ([0] if mistake[1].endswith("later") else [])
 
 
 @pytest.fixture(scope="module")

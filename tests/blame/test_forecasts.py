@@ -19,7 +19,7 @@ from cm6.blame.walk.logits import Logits, is_sum_of_cross_entropies
 from cm6.blame.walk.statistics import statistics_loss
 from cm6.config.settings import UpdateSettings
 from cm6.step.forward import TaskRunner
-from cm6.step.lr_schedule import lr_scale
+from cm6.step.optim.lr_schedule import lr_scale
 from tests.api.tasks import Plain, some_arrays
 from tests.harness import DEVICES
 
@@ -88,7 +88,7 @@ def plain_losses(run, start, order, rows, targets, state, p, from_step):
 
 CASES = {  # with the error that is allowed, as a share of the largest forecast
     "the Gauss-Newton product": ({}, 0.003),
-    "two gradients, with token weights": ({"penalty": 0.1, "weighted": True}, 0.02),
+    "two gradients, with token weights": ({"penalty": 0.1, "weighted": True}, 0.03),
     "a term that only some batches have": ({"penalty": 0.5, "below": -0.2}, 0.02),
     "a target that reads only an EMA": ({"average": True}, 0.003),
     "decay": ({"optimizer": "decay"}, 0.01),

@@ -25,9 +25,30 @@ def test_steps_take_each_entry_once_and_deal_it_to_the_right_lane(seed):
             assert row.tolist() == expected + [EMPTY] * (size - len(expected))
             steps, places = plan.locate(row[row != EMPTY])
             assert set(zip(steps, places, strict=True)) <= {(step, lane)}
-        assert plan.in_schedule_order(plan.entries(step))[: len(taken)].tolist() == taken
         assert plan.cursor(step) == entries - len(left)
     assert len(left) == (entries % (lanes * size) if tail == "drop" else 0)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_steps_that_end_with_a_pass_or_are_listed_take_each_entry_once(seed):
+    rng = random.Random(seed)
+    replicas, size, of_a_pass = rng.randint(1, 3), rng.randint(1, 6), rng.randint(1, 30)
+    settings = TrainSettings(lanes=replicas * rng.randint(1, 3), micro_batch=size)
+    if seed % 2:
+        batches = np.array([[0] + [rng.randint(1, 9) for _ in range(replicas)] for _ in range(rng.randint(1, 9))])
+        plan, sizes = Plan(batches.sum(), settings, listed=batches), batches.sum(1).tolist()
+    else:
+        total, full = rng.randint(1, 99), settings.lanes * size
+        passes = np.split(np.arange(total), range(of_a_pass, total, of_a_pass))
+        plan = Plan(total, settings, of_a_pass, passes_end_steps=True)
+        sizes = [len(one[start : start + full]) for one in passes for start in range(0, len(one), full)]
+    entries = plan.entries(range(1, plan.steps + 1))
+    taken = entries != EMPTY
+    assert (taken.sum((1, 2)).tolist(), entries[taken].tolist()) == (sizes, list(range(sum(sizes))))
+    np.testing.assert_array_equal(plan.locate(entries[taken]), np.array(taken.nonzero()[:2]) + np.c_[[1, 0]])
+    if seed % 2:
+        by_lane = taken.sum(2).reshape(plan.steps, replicas, -1)
+        assert (by_lane.sum(2).tolist(), np.ptp(by_lane, axis=2).max() <= 1) == (batches[:, 1:].tolist(), True)
 
 
 def test_a_tie_goes_into_the_targets_and_the_teacher_forcing_slots_together(data):

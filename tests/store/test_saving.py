@@ -196,10 +196,10 @@ def test_a_non_finite_loss_names_its_step_and_state_and_reaches_no_checkpoint(ru
 
 def test_a_non_finite_gradient_in_the_last_step_gives_no_result(run, monkeypatch):
     def poisoned(train_step, batch, midway=None):
-        def spoil(result):
+        def spoil():
             if batch.step == STEPS:
                 train_step.state.task.squares.grad[0, 0] = float("inf")
-            midway(result)
+            midway()
 
         return take(train_step, batch, spoil)
 

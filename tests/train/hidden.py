@@ -1,11 +1,13 @@
 """Tasks whose state a checkpoint could miss. All of them feel it only late in a run, if at all."""
 
+import io
 import itertools
 import types
 
 import numpy as np
 import torch
 from torch import nn
+from tqdm import tqdm
 
 from tests.api.tasks import Plain
 
@@ -129,7 +131,7 @@ class Keeping(Plain):
             nonlocal calls
             return (calls := calls + 1)
 
-        self.in_a_closure = in_a_closure
+        self.in_a_closure, self.generator, self.scale = in_a_closure, (n for n in range(10**6)), torch.ones(())
 
     def forward(self, batch):
         global CALLS, PRINTED
@@ -153,14 +155,21 @@ class Keeping(Plain):
                 self.mean = loss.mean().item()
             case "late table" if self.step >= 3 and self.mean is None:
                 self.mean = torch.arange(3)
-            case "closure" if self.step >= 1:
+            case "closure":
+                loss = loss * (self.in_a_closure() < 1000)
+            case "late closure" if self.step >= 3:
                 loss = loss * (1 + self.in_a_closure() / 100)
+            case "generator":
+                loss = loss * (next(self.generator) < 1000)
+            case "scale":
+                self.scale.mul_(1.01)
+                loss = loss + 0 * self.scale.log()
             case "log":
                 LOG.append(loss.mean().item())
                 PRINTED = True
             case "clamp" if self.step >= 3:
                 self.net[3].bias.data.clamp_(-1e-3, 1e-3)
-        return loss
+        return loss * (max(self.calls, CALLS, TALLY[0], SETTINGS.calls) < 1000)
 
     def after_step(self, step):
         self.step += 1
@@ -182,3 +191,41 @@ class Stray(Plain):
 
     def optimizers(self, settings):
         return torch.optim.SGD([*self.parameters(), *self.scales], 0.1)
+
+
+BEST = float("inf")
+
+
+class Meter:
+    def __init__(self):
+        self.total = self.count = 0
+
+    def update(self, value):
+        self.total += value
+        self.count += 1
+
+
+class Noting(Plain):
+    """All that it changes is only written, or only read by `report`."""
+
+    def __init__(self, data):
+        super().__init__(data)
+        self.outputs, self.calls, self.meter, self.bar = [], 0, Meter(), tqdm(file=io.StringIO())
+
+    def forward(self, batch):
+        loss = super().forward(batch)
+        self.last_loss = loss.mean().item()
+        self.outputs.append(loss.detach())
+        self.calls += 1
+        self.meter.update(self.last_loss)
+        return loss
+
+    def after_step(self, step):
+        self.bar.update()
+
+    def report(self, step, scores):
+        global BEST
+        if step % 2 == 0:
+            BEST = min(BEST, scores.get("train/loss", BEST))
+            print(BEST, self.calls, self.last_loss, len(self.outputs), self.meter.total / self.meter.count)
+            self.outputs.clear()

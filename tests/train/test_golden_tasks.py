@@ -67,7 +67,8 @@ GOLDEN = {
 
 
 def losses(folder, task, settings):
-    run = cm6.fit(task, {"x": ROWS}, folder, SETTINGS | settings, validation={"x": -ROWS[:9]}, passes=2)
+    cm6.prepare_arrays({"x": ROWS}, folder / "data", validation={"x": -ROWS[:9]}, passes=2)
+    run = cm6.fit(task, folder / "data", folder / "run", SETTINGS | settings)
     fed = run.exposures()
     return np.nanmean(fed["loss"][:16]), np.nanmean(fed["loss"]), run.results["metrics"]["validation"]["all"]["loss"]
 

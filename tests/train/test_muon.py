@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from cm6.config.settings import TrainSettings
-from cm6.step import muon
-from cm6.step.muon import BatchedMuon, orthogonalize
+from cm6.step.optim import muon
+from cm6.step.optim.muon import BatchedMuon, orthogonalize
 
 SHAPES = [(24, 8), (8, 8), (8, 32), (24, 8), (32, 8), (5, 7)]
 

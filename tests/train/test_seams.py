@@ -2,6 +2,7 @@
 
 import importlib
 import itertools
+import re
 import shutil
 import sys
 from contextlib import nullcontext
@@ -12,14 +13,14 @@ import torch
 from benchmarks.job import CHECKOUT
 from cm6 import Run as Opened
 from cm6 import prepare_arrays
-from cm6.errors import RunFailure, UserError
+from cm6.errors import UserError
 from cm6.run.resume_check import ResumeCheck
-from cm6.step.optimizers import OptimizerSet
+from cm6.step.optim.optimizer_set import OptimizerSet
 from cm6.store.proof import note_of
 from cm6.users_code import is_users
 from cm6.verify.chain import verify
 from tests.api.tasks import some_arrays
-from tests.harness import DEVICES, STEPS, Run, contents, flip_bit
+from tests.harness import DEVICES, STEPS, Run, flip_bit
 
 
 @pytest.fixture(scope="module")
@@ -73,6 +74,11 @@ BEFORE_STEP_1 = {
     ("Keeping", "where=namespace"): r"changes its global SETTINGS\['calls'\]",
     ("Keeping", "where=count"): r"changes its count \(Keeping\)",
     ("Keeping", "where=global count"): "changes its global COUNT",
+    ("Keeping", "where=closure"): r"changes its in_a_closure \(Keeping\)\['calls'\]",
+    ("Keeping", "where=generator"): r"changes its generator \(Keeping\)",
+    ("Keeping", "where=scale"): r"changes its scale \(Keeping\)",
+    ("Optimized", "kind=counting"): r"changes its steps \(optimizer 0, Counting\)",
+    ("Optimized", "kind=forgetting"): r"changes its steps \(optimizer 0, Forgetting\)",
     ("Stray",): r"a tensor of the shape \(\) that is not among its parameters",
 }
 
@@ -86,37 +92,46 @@ def test_what_could_never_be_resumed_is_refused_before_anything_is_written(hidde
 
 
 @pytest.mark.parametrize(
-    ("name", "options", "message", "kept"),
+    ("name", "options", "finding"),
     [
-        ("Optimized", {"kind": "counting"}, r"changes its steps \(optimizer 0, Counting\)", [0]),
-        ("Optimized", {"kind": "rate hook"}, "changes an optimizer's lr", [0]),
-        ("Keeping", {"where": "late mean"}, r"changes its mean \(Keeping\)", [0, 5]),
-        ("Keeping", {"where": "clamp"}, r"forward changes its net\.3\.bias", [0, 5]),
+        ("Keeping", {"where": "late mean"}, r"changed its mean \(Keeping\)"),
+        ("Keeping", {"where": "late closure"}, r"changed its in_a_closure"),
+        ("Keeping", {"where": "clamp"}, r"changed its net\.3\.bias in forward"),
     ],
 )
-def test_what_shows_only_in_training_stops_the_run_at_the_first_look(hidden, name, options, message, kept):
-    run = hidden(name, **options)
-    with pytest.raises((UserError, RunFailure), match=message):
-        run.train()
-    assert run.checkpoint_steps() == kept
+def test_after_what_shows_only_in_training_the_run_goes_on_and_is_not_exact(hidden, name, options, finding, capsys):
+    run = hidden(name, **options).train()
+    assert (run.state, run.report["inexact"]) == (("finished", 10), ["hidden state"])
+    assert len(re.findall(f"WARNING: by step .*{finding}", capsys.readouterr().err)) == 1
 
 
 @pytest.mark.parametrize(
-    ("name", "options", "message"),
+    ("name", "options", "lost"),
     [
-        ("Optimized", {"kind": "forgetting"}, r"created its steps \(optimizer 0, Forgetting\)"),
-        ("Keeping", {"where": "late mean"}, r"created its mean \(Keeping\)"),
-        ("Optimized", {"kind": "slow"}, r"created its state \(optimizer 0, Slow\)"),
-        ("Keeping", {"where": "first mean"}, r"created its mean \(Keeping\)"),
-        ("Keeping", {"where": "closure"}, "step 5 gives other weights|step 5 gives other losses"),
+        ("Keeping", {"where": "late mean"}, r"mean \(Keeping\)"),
+        ("Optimized", {"kind": "slow"}, r"state \(optimizer 0, Slow\)"),
+        ("Keeping", {"where": "first mean"}, r"mean \(Keeping\)"),
     ],
 )
-def test_what_no_checkpoint_holds_is_refused_at_the_seam_and_changes_no_file(hidden, name, options, message):
-    run = hidden(name, **options).train("run.stop_after_step=4")
-    before = contents(run.path)
-    with pytest.raises(UserError, match=f"Can't resume from the checkpoint of step 4: .*({message})"):
-        run.train()
-    assert contents(run.path) == before
+def test_a_resume_without_what_no_checkpoint_holds_goes_on_and_is_not_exact(hidden, name, options, lost, capsys):
+    run = hidden(name, **options).train("run.stop_after_step=4").train()
+    assert (run.state, run.report["inexact"]) == (("finished", 10), ["hidden state"])
+    assert re.search(f"had created its {lost}", capsys.readouterr().err)
+
+
+def test_what_is_only_written_or_only_reported_trains_and_resumes_even_after_an_edit_to_report(hidden, tmp_path):
+    straight, paused = (hidden("Noting", "run.log_every=1") for _ in range(2))
+    code = (CHECKOUT / "tests/train/hidden.py").read_text()
+    (edited := tmp_path / "hidden.py").write_text(code)
+    paused.train(kind := f"model.kind={edited}:Noting", "run.stop_after_step=4")
+    edited.write_text(code.replace("if step % 2 == 0:", "if step % 30 == 0:"))
+    assert paused.train(kind).result[0] == straight.train().result[0]
+    assert paused.report["exact"]
+
+
+def test_a_rate_that_a_hook_of_the_optimizer_sets_is_saved(hidden):
+    straight, paused = (hidden("Optimized", kind="rate hook") for _ in range(2))
+    assert paused.train("run.stop_after_step=4").train().result == straight.train().result
 
 
 LATE = """
@@ -137,7 +152,7 @@ class Mine(Plain):
 @pytest.mark.parametrize(
     ("old", "named"),
     [
-        ("1.5", "Mine.factor"),
+        ("1.5", "factor .Mine."),
         ("2.5", "global LATE"),
         ("3.5", "ARGS..scale"),
         ("5.5", "5.5 in Mine"),

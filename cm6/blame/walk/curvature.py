@@ -60,7 +60,7 @@ class Curvature:
     @contextmanager
     def batches(self, steps: range, loss: Loss | None = None) -> Iterator[Iterator[Batch]]:
         """For passes with that loss, or the one of training."""
-        plan = Plan(self._trainer.context.plan.schedule_entries, self._settings)
+        plan = Plan.of(self._trainer.context.curriculum, self._settings)
         feeder = replace(self._trainer.feeder, plan=plan, lanes=self._passes.lanes)
         with feeder.batches_of(steps) as batches, self._passes.of(loss, self._trial):
             yield batches

@@ -18,7 +18,7 @@ from cm6.checks.circumstances import OF_A_FILE, known_differences
 from cm6.errors import UserError
 from cm6.hardware.randomness import generator_of
 from cm6.run.trainer import Trainer
-from cm6.step.clipping import clip_factor
+from cm6.step.optim.clipping import clip_factor
 from cm6.store.checkpoint import Checkpoint
 from cm6.store.identity import differences
 from cm6.store.proof import Proof
@@ -120,6 +120,7 @@ class Recorder:
         def before(step: int) -> None:
             if step < first:
                 return
+            self._scaling.require_the_same_weights()
             self._trainer.train_step.update.set_rates(step)
             notes["settings"][step - first] = torch.tensor(self._scaling.settings(), dtype=torch.float64)
             if len(notes["generators"]):
@@ -162,7 +163,7 @@ class Recorder:
 
     def _generators(self) -> Tensor:
         """The state of each lane's generator on the run's device."""
-        context, states = self._trainer.context, self._trainer.state.model.randomness.states
+        context, states = self._trainer.context, self._trainer.state.model.lane_states.states
         own = [state[generator_of(context.hardware.device)].numpy() for state in states]
         return torch.from_numpy(np.stack(context.world.by_lane(own)))
 

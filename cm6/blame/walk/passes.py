@@ -13,8 +13,9 @@ from cm6.feed.batches import moved
 from cm6.feed.prefetch import StepInputs
 from cm6.hardware.randomness import RandomState, drawing_from
 from cm6.run.trainer import Trainer
-from cm6.step.backward import Backward, LaneRandomness
+from cm6.step.backward import Backward
 from cm6.step.forward import Loss, TaskRunner, TrainingForward, Traits
+from cm6.step.lanes import LaneStates
 from cm6.step.losses import BatchLosses
 from cm6.step.train_step import choose_strategy
 
@@ -52,12 +53,12 @@ class Passes:
         context = trainer.context
         self.parameters, self.lanes = parameters, context.world.own_lanes(settings.lanes)
         self._runner, self._buffers = context.runner, trainer.state.model.buffers
-        self._forward, self._randomness = _Noting(context.runner, traits), LaneRandomness(self.lanes, [])
+        self._forward, self._lane_states = _Noting(context.runner, traits), LaneStates(self.lanes, [])
         eager = settings.model_copy(update={"compile": False, "cuda_graphs": False})
         with self._all_trainable():
             summed = self._forward, parameters, eager, context.hardware, context.world, self._keep_in_step
             strategy = choose_strategy(*summed)
-        self._backward = Backward(self._forward, strategy, self._buffers, self._randomness, context.world)
+        self._backward = Backward(self._forward, strategy, self._buffers, self._lane_states, context.world)
         self._stand_in: tuple[Any, int] = None, 0
 
     @contextmanager
@@ -85,7 +86,7 @@ class Passes:
     ) -> tuple[list[Tensor], Lanes]:
         """This process's rows of each parameter's gradient, and its lanes' losses."""
         self._forward.lanes, self._forward.occasion = [], occasion
-        self._randomness.states = [dict(state) for state in random_states]
+        self._lane_states.states = [dict(state) for state in random_states]
         with self._buffers.kept(), torch.enable_grad():
             self._backward(batch)
         gradients = [own_rows(weight.grad) for weight in self.parameters if weight.grad is not None]

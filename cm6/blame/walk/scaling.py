@@ -16,7 +16,7 @@ from cm6.config.settings import UpdateSettings
 from cm6.distributed.dtensors import inner_products, own_rows, rows_of, spread_like, whole_of
 from cm6.errors import UserError
 from cm6.run.trainer import Trainer
-from cm6.step import muon
+from cm6.step.optim import muon
 
 CUT_OFF = 3.0  # times the gain of an average gradient. Weights whose gradients are tiny would swamp all others.
 
@@ -47,6 +47,8 @@ class Scaling:
     def __init__(self, trainer: Trainer) -> None:
         """It refuses the optimizers that it doesn't know."""
         self._settings, self.weights = trainer.context.settings, trainer.optimizers.parameters
+        self._optimizers = trainer.optimizers
+        self._first_layout = self._layout()
         self._shards_in = trainer.context.runner.shards_in
         for name, weight in trainer.task.named_parameters():
             if weight.requires_grad and weight.dtype not in (torch.float32, torch.float64):
@@ -62,6 +64,15 @@ class Scaling:
                 if own := [places[weight] for weight in group["params"] if weight in places]:
                     self.groups.append(Group(_RULES[type(optimizer)], optimizer, number, own))
         self._rules = {place: group.rule for group in self.groups for place in group.places}
+
+    def require_the_same_weights(self) -> None:
+        """As when the task was built."""
+        if self._layout() != self._first_layout:
+            raise UserError("blame can't follow a run that freezes or unfreezes parameters, or adds parameter groups.")
+
+    def _layout(self) -> list[int]:
+        groups = (len(one.param_groups) for one in self._optimizers.by_name.values())
+        return [*map(id, self._optimizers.parameters), *groups]
 
     def settings(self) -> list[list[float]]:
         """For each group, as they stand."""

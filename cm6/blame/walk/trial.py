@@ -42,14 +42,15 @@ def try_task(trainer: Trainer) -> Trial:
         with trainer.state.model.buffers.kept(), drawing_from(state, runner.device), runner.outside_a_step(), occasion:
             return TrainingForward(runner)(moved(batch, runner.device), rows).objective
 
-    def count(saved: Tensor) -> None:
-        """And let go of it, since no backward pass follows."""
+    def count(saved: Tensor) -> Tensor | None:
+        """No backward pass follows, but a user's task may take a gradient of its own."""
         is_activation = saved.grad_fn and not hasattr(saved.grad_fn.next_functions[0][0], "variable")
         sizes.append(saved.nbytes if is_activation else 0)
+        return None if context.built_in else saved.detach()
 
     with in_fp32(runner):
         with torch.no_grad():
-            objective(logits.keeping())
+            runner.with_autograd_if_need_be(lambda: objective(logits.keeping()))
         logit_bytes = logits.bytes / rows * context.plan.step_size
         with torch.autograd.graph.saved_tensors_hooks(count, torch.as_tensor):
             is_linear = is_sum_of_cross_entropies(objective(logits.comparing()))

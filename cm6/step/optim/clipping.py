@@ -18,7 +18,7 @@ def clip_factor(norm: Tensor, limit: float | None) -> Tensor:
 
 def clip_gradients(gradients: Sequence[Tensor], limit: float | None, shards_in: dist.ProcessGroup | None) -> Tensor:
     """Return the norm before clipping. `shards_in` is the group over which the gradients are sharded, if they are."""
-    norm = exact_norm(gradients, shards_in) if shards_in else torch.nn.utils.get_total_norm(gradients)
+    norm = exact_norm(gradients, shards_in) if shards_in and gradients else torch.nn.utils.get_total_norm(gradients)
     if limit and gradients:
         scale_each(list(map(own_rows, gradients)) if shards_in else gradients, clip_factor(norm, limit))
     return norm

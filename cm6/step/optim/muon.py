@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 from cm6.config.settings import UpdateSettings
 from cm6.distributed.dtensors import own_rows, sharded_like
-from cm6.step.clipping import clip_factor
+from cm6.step.optim.clipping import clip_factor
 from cm6.torch_private import add_each, copy_into, mark_static, scale_each
 
 Compiler = Callable[[Any], Any]
@@ -48,10 +48,14 @@ class BatchedMuon(Optimizer):
     def step(self, other_gradients: Sequence[Tensor], unused: Sequence[Tensor] = ()) -> Tensor:  # type: ignore[override]
         """Return the norm of the whole gradient. Its other parts are clipped in place, for another optimizer.
 
-        `unused` matrices go through the same work, so that a compiled update serves every step, and are then put back.
+        Matrices that are `unused` or have no gradient go through the same work, so that a compiled update serves every
+        step, and are then put back.
         """
         groups, settings = [group["params"] for group in self.param_groups], self._settings
-        still = [part for matrix in unused for part in self._state_of(matrix)]
+        lacking = [matrix for matrix in self._places if matrix.grad is None]
+        for matrix in lacking:
+            matrix.grad = torch.zeros_like(matrix)
+        still = [part for matrix in (*unused, *lacking) for part in self._state_of(matrix)]
         kept = [part.clone() for part in still]
         norm, clip = self._update(
             groups,
@@ -66,7 +70,12 @@ class BatchedMuon(Optimizer):
             scale_each(other_gradients, clip)
         if still:
             copy_into(still, kept)
+        for matrix in lacking:
+            matrix.grad = None
         return norm.clone()  # A CUDA graph would overwrite it.
+
+    def holds(self, weight: Tensor) -> bool:
+        return weight in self._places
 
     def _state_of(self, weight: Tensor) -> list[Tensor]:
         """It and its momentum, if it is one of these matrices."""

@@ -1,0 +1,1 @@
+"""Optimizers and schedulers: the standard ones, a task's own, their rates and their state."""

@@ -31,12 +31,10 @@ from cm6.run.context import RunContext, build_context
 from cm6.run.settings import world_and_settings
 from cm6.store.folder import RunFolder
 
-_TOKENS = 1024  # of a bucketed batch, with its padding
 
-
-def _images() -> DataLoader[Any]:
+def _images(size: int) -> DataLoader[Any]:
     images: Any = torch.randint(256, (12_800, 1, 28, 28), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
-    return DataLoader(images, batch_size=128)
+    return DataLoader(images, batch_size=size)
 
 
 def _padded(items: Sequence[tuple[Tensor, Tensor]]) -> dict[str, Tensor]:
@@ -44,12 +42,13 @@ def _padded(items: Sequence[tuple[Tensor, Tensor]]) -> dict[str, Tensor]:
     return {"tokens": pad_sequence(tokens, True), "labels": pad_sequence(labels, True, -100)}
 
 
-def _buckets() -> DataLoader[Any]:
+def _buckets(size: int) -> DataLoader[Any]:
+    """A batch has up to so many tokens, with its padding."""
     rows, batches = random_tokens(4000), [list[int]()]
     lengths = (rows["labels"] >= 0).sum(1)
     items: Any = [tuple(torch.tensor(one[at, :length]) for one in rows.values()) for at, length in enumerate(lengths)]
     for index in lengths.argsort().tolist():
-        if (len(batches[-1]) + 1) * lengths[index] > _TOKENS:
+        if (len(batches[-1]) + 1) * lengths[index] > size:
             batches.append([])
         batches[-1].append(index)
     np.random.default_rng(0).shuffle(batches)
@@ -99,9 +98,9 @@ def _plain_tagger(tagger: Any, batches: Iterator[Any], context: RunContext) -> C
     return step
 
 
-_KINDS = {  # Each one's task, DataLoader and plain loop.
-    "gan": (f"{CHECKOUT}/examples/gan.py:Gan", _images, _plain_gan),
-    "buckets": ("benchmarks.tasks:Tagger", _buckets, _plain_tagger),
+_KINDS = {  # Each one's task, DataLoader, plain loop and usual size of a batch.
+    "gan": (f"{CHECKOUT}/examples/gan.py:Gan", _images, _plain_gan, 128),
+    "buckets": ("benchmarks.tasks:Tagger", _buckets, _plain_tagger, 4096),
 }
 
 
@@ -114,15 +113,18 @@ def _rivals(kind: str, loader: DataLoader[Any], steps: int, config: Config, cont
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kind", choices=_KINDS)
+    parser.add_argument("--size", type=int, help="of a batch, in images or in tokens")
     parser.add_argument("--turns", type=int, default=25)
     parser.add_argument("--steps", type=int, default=20, choices=range(1, FIRST_TURN + 1), metavar="STEPS")
     arguments = parser.parse_args()
-    task, loader = _KINDS[arguments.kind][0], _KINDS[arguments.kind][1]()
+    task, loader_of, _, usual_size = _KINDS[arguments.kind]
+    loader = loader_of(arguments.size or usual_size)
     datasets = datasets_of(loader, None, None, passes=2 + arguments.turns * arguments.steps // len(loader))
     assert datasets
     with tempfile.TemporaryDirectory() as scratch:
         folder = RunFolder(Path(scratch, "run"))
         settings = [f"model.kind={task}", f"run.dir={folder.path}", *turn_settings(arguments.turns, arguments.steps)]
+        settings += ["run.log_every=100"] * (arguments.kind == "gan")  # as in the example, which then draws samples
         with world_and_settings(read_request("plain", settings), None, datasets) as (world, config):
             assert config.run.dir
             folder = RunFolder(config.run.dir)  # the leader's

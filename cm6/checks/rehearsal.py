@@ -67,5 +67,8 @@ class _Discarding:
     def end_lane(self, lane: int) -> list[bool]:
         return []
 
+    def finish(self, used: Sequence[int]) -> None:
+        pass
+
     def close(self) -> None:
         self._hooks.close()

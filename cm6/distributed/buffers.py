@@ -20,6 +20,7 @@ from cm6.store.nested import content_hash
 from cm6.torch_private import copy_into
 
 _STATISTICS = "running_mean", "running_var"
+_SMALL = 1 << 16  # bytes
 
 
 @dataclass(frozen=True)
@@ -139,34 +140,44 @@ class StepBuffers:
         if not self._with_rows:
             return lambda _: None
         group, first_rank = self._group, self._places[self._with_rows[0]] // len(self._own)
-        gathered = {kind: _begin_gathering(torch.stack(own), group) for kind, own in self._statistics.items()}
-        as_bytes = (flat.view(torch.uint8) for flat in self._firsts.values() if group)
-        broadcasts = [dist.broadcast(flat, first_rank, group, async_op=True) for flat in as_bytes]
+        # A message costs more than a few bytes do, so small buffers go along with the statistics.
+        small = {kind: flat for kind, flat in self._firsts.items() if flat.nbytes <= _SMALL}
+        gathered = _begin_gathering(small | {kind: torch.stack(own) for kind, own in self._statistics.items()}, group)
+        large = (flat.view(torch.uint8) for kind, flat in self._firsts.items() if group and kind not in small)
+        broadcasts = [dist.broadcast(flat, first_rank, group, async_op=True) for flat in large]
 
         def finish(rebound: Sequence[int]) -> None:
             for work in broadcasts:
                 work.wait()
-            results, flags = self._firsts | {kind: self._mean(get()) for kind, get in gathered.items()}, iter(rebound)
+            by_rank, flags = gathered(), iter(rebound)
+            results = self._firsts | {kind: by_rank[kind][first_rank] for kind in small}
+            results |= {kind: self._mean(by_rank[kind]) for kind in self._statistics}
             for kind, (_, tensors) in self._before.items():
                 kind.write(results[kind], [torch.empty_like(one) if next(flags) else one for one in tensors])
 
         return finish
 
-    def _mean(self, by_lane: Tensor) -> Tensor:
+    def _mean(self, by_rank: Tensor) -> Tensor:
         """Around the first lane's, so that statistics which no lane has changed keep their bytes."""
-        values = torch.stack([by_lane[self._places[lane]] for lane in self._with_rows]).double()
-        return (values[0] + (values - values[0]).mean(0)).to(by_lane.dtype)
+        values = torch.stack([by_rank[divmod(self._places[lane], len(self._own))] for lane in self._with_rows]).double()
+        return (values[0] + (values - values[0]).mean(0)).to(by_rank.dtype)
 
 
-def _begin_gathering(own: Tensor, group: dist.ProcessGroup | None) -> Callable[[], Tensor]:
-    """Send off a value for each of this process's lanes. The function that is returned gives those of all lanes."""
-    if not group:
-        return lambda: own
-    whole = own.new_empty(group.size(), *own.shape)
-    work = dist.all_gather(list(whole), own, group=group, async_op=True)
+def _begin_gathering(own: dict[_Kind, Tensor], group: dist.ProcessGroup | None) -> Callable[[], dict[_Kind, Tensor]]:
+    """Send them off as one message. The function that is returned gives those of all processes, with the rank first."""
+    if not (group and own):
+        return lambda: {kind: tensor[None] for kind, tensor in own.items()}
+    kinds = sorted(own, key=lambda kind: -own[kind].element_size())  # Each then begins where its type can be read.
+    sizes = [own[kind].nbytes for kind in kinds]
+    parts = [own[kind].flatten().view(torch.uint8) for kind in kinds]
+    padding = [parts[0][: -sum(sizes) % own[kinds[0]].element_size()]]
+    sent = torch.cat(parts + padding) if parts[1:] else parts[0]
+    whole = sent.new_empty(group.size(), len(sent))
+    work = dist.all_gather(list(whole), sent, group=group, async_op=True)
 
-    def result() -> Tensor:
+    def result() -> dict[_Kind, Tensor]:
         work.wait()  # On a GPU, it is the stream that waits.
-        return whole.flatten(0, 1)
+        received = zip(kinds, whole[:, : sum(sizes)].split(sizes, 1), strict=True)
+        return {kind: part.view(own[kind].dtype).unflatten(1, own[kind].shape) for kind, part in received}
 
     return result

@@ -140,3 +140,6 @@ class DataParallel:
 
     def end_lane(self, lane: int) -> list[bool]:
         return self._sum.end_lane(lane)[: len(self.parameters)]
+
+    def finish(self, used: Sequence[int]) -> None:
+        pass

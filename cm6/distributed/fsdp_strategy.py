@@ -35,3 +35,6 @@ class FullySharded:
 
     def end_lane(self, lane: int) -> list[bool]:
         return self._sharding.end_lane(lane == self._lanes[-1])
+
+    def finish(self, used: Sequence[int]) -> None:
+        pass

@@ -1,4 +1,4 @@
-"""What the backward pass asks of a way to add up the lanes' gradients. `ddp.py` and `fsdp_strategy.py` have two."""
+"""What the backward pass asks of a way to add up the lanes' gradients, such as DDP or FSDP."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -16,7 +16,7 @@ class Strategy(Protocol):
 
     @property
     def parameters(self) -> Sequence[nn.Parameter]:
-        """The task's trained ones. After the last lane, each one's `.grad` is the sum over all lanes of the step."""
+        """The task's trained ones. After `finish`, each one's `.grad` is the sum over all lanes of the step."""
 
     def begin_lane(self, lane: int, has_rows: bool) -> None: ...
 
@@ -24,4 +24,7 @@ class Strategy(Protocol):
         """Call the training forward pass, through whatever must wrap it."""
 
     def end_lane(self, lane: int) -> list[bool]:
-        """Return which of the `parameters` the lane has used."""
+        """Return which of the `parameters` the lane has used. Flags for other sums of the strategy's may follow."""
+
+    def finish(self, used: Sequence[int]) -> None:
+        """After the last lane, with the flags that any lane of the step has set."""

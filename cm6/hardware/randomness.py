@@ -2,6 +2,7 @@
 
 import ctypes
 import random
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
@@ -15,6 +16,9 @@ RandomState = dict[str, Any]  # python, numpy, torch and cuda, in types that loa
 CPU = torch.device("cpu")
 
 
+_NUMPYS, _SEEDING = np.random.RandomState(), threading.Lock()  # Making one takes far longer than seeding it.
+
+
 class Purpose(IntEnum):
     """Whatever a task draws outside a lane comes from a state that is seeded for the occasion."""
 
@@ -24,9 +28,12 @@ class Purpose(IntEnum):
 def seeded_state(seed: int, key: int | tuple[int, ...], device: torch.device) -> RandomState:
     """The key is a lane, or a purpose and some numbers."""
     seeds = np.random.SeedSequence(seed, spawn_key=[key] if isinstance(key, int) else key).generate_state(4).tolist()
+    with _SEEDING:
+        _NUMPYS.seed(seeds[1])
+        numpy_state = _plain(_NUMPYS.get_state())
     return {
         "python": random.Random(seeds[0]).getstate(),
-        "numpy": _plain(np.random.RandomState(seeds[1]).get_state()),
+        "numpy": numpy_state,
         "torch": torch.Generator().manual_seed(seeds[2]).get_state(),
         "cuda": torch.Generator(device).manual_seed(seeds[3]).get_state() if device.type == "cuda" else None,
     }

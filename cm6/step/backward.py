@@ -1,6 +1,7 @@
 """The first operation of a step: run the task's loss on every lane, and leave the step's gradient in each `.grad`."""
 
 import operator
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 
@@ -62,7 +63,7 @@ class Backward:
         strategy = self.strategy
         marks = None if batch.marks is None else batch.marks.to(self._device, non_blocking=True)
         buffers = StepBuffers(self._buffers, batch.lanes_with_rows, self._lanes, self._places, self._buffer_group)
-        results, used = [], [False] * len(strategy.parameters)
+        results, used = [], list[bool]()
         # Handing a backward pass over to a GPU's own thread would take time.
         with refusing_collectives(but=strategy.group), torch.autograd.set_multithreading_enabled(False):
             for index, lane in enumerate(self._lanes):
@@ -70,12 +71,17 @@ class Backward:
                 if result := self._run_lane(index, batch, None if marks is None else marks[index, : batch.rows[index]]):
                     results.append(result)
                 used_by_lane = strategy.end_lane(lane)
+                used = used or [False] * len(used_by_lane)
                 if lane in batch.lanes_with_rows or not batch.lanes_with_rows:  # Padding alone doesn't count as a use.
                     used = list(map(operator.or_, used, used_by_lane))
                 buffers.end_lane(lane)
+        agreed = self._agree(buffers, used)
+        strategy.finish(agreed)
         if (total_weight := self._total_weight.grad) is not None:
             self._divide_by_weights(total_weight, batch.fed_rows)
-        return BackwardResult(results, self._agree(buffers, used), total_weight, self._total_loss.grad)
+        flagged = zip(strategy.parameters, agreed, strict=False)
+        unused = [weight for weight, flag in flagged if not flag and weight.grad is not None]
+        return BackwardResult(results, unused, total_weight, self._total_loss.grad)
 
     def _run_lane(self, index: int, batch: StepInputs, marks: Tensor | None) -> LaneResult | None:
         lane, state = self._lanes[index], self._lane_states.states[index]
@@ -102,11 +108,11 @@ class Backward:
         gradients = [own_rows(weight.grad) for weight in summed if weight.grad is not None]
         scale_each(gradients, torch.where(total > 0, fed_rows / total.double(), 0).float())
 
-    def _agree(self, buffers: StepBuffers, used: list[bool]) -> list[nn.Parameter]:
-        """Give every process the step's buffers, and return the parameters that no lane has used."""
+    def _agree(self, buffers: StepBuffers, used: list[bool]) -> Sequence[int]:
+        """Give every process the step's buffers, and return what any lane has used."""
         flags = self._world.begin_maximum([*used, *buffers.rebound])
         if all(used) and not buffers.rebound:  # No other process could add anything, so there is no need to wait.
-            return []
+            return used
         finish_buffers, agreed = buffers.begin_sharing(), flags()
         finish_buffers(agreed[len(used) :])
-        return [weight for weight, flag in zip(self.strategy.parameters, agreed, strict=False) if not flag]
+        return agreed[: len(used)]

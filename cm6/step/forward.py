@@ -23,6 +23,8 @@ from cm6.users_code import in_users_code
 Loss = Callable[[Any], Any]  # like a task's forward
 Result = TypeVar("Result")
 
+FORWARD = "forward"  # in place of a loss's name
+
 
 class TaskRunner(nn.Module):
     """The one module that is compiled, or the root of those that are sharded."""
@@ -133,6 +135,8 @@ class Traits:
 
 class TrainingForward(nn.Module):
     """The one forward pass of training: augment a lane's batch, run the task, and check its losses. DDP wraps this."""
+
+    loss_name = FORWARD
 
     def __init__(
         self, runner: TaskRunner, traits: Traits | None = None, compiled: Mapping[int, Callable[[Any], Any]] = {}

@@ -15,7 +15,7 @@ from cm6.feed.batches import mapped, moved
 from cm6.feed.prefetch import StepInputs
 from cm6.hardware.randomness import drawing_apart
 from cm6.step.backward import BackwardResult
-from cm6.step.forward import Loss, TaskRunner, TrainingForward, Traits
+from cm6.step.forward import FORWARD, Loss, TaskRunner, TrainingForward, Traits
 from cm6.step.losses import BatchLosses, require_name
 from cm6.step.update import Update
 from cm6.task import overrides
@@ -23,8 +23,6 @@ from cm6.torch_private import add_each
 from cm6.users_code import in_users_code
 
 BackwardPass = Callable[[StepInputs], BackwardResult]
-
-FORWARD = "forward"  # in place of a loss's name
 
 
 class AnyLoss(TrainingForward):
@@ -41,8 +39,8 @@ class AnyLoss(TrainingForward):
     def begin_step(self) -> None:
         self._augmented = []
 
-    def begin_pass(self, loss: Loss | None) -> None:
-        self._loss, self._lanes_done = loss, 0
+    def begin_pass(self, loss: Loss | None, name: str) -> None:
+        self._loss, self.loss_name, self._lanes_done = None if name == FORWARD else loss, name, 0
 
     def augmented(self, batch: Any) -> Any:
         if not overrides(self.runner.task, "augment"):
@@ -103,7 +101,7 @@ class Step:
         runner = self._forward.runner
         name = FORWARD if loss in (None, runner.task, runner.task.forward) else _name_of(loss)
         earlier = {one: one.grad for one in runner.parameters() if one.grad is not None} if accumulate else {}
-        self._forward.begin_pass(None if name == FORWARD else loss)
+        self._forward.begin_pass(loss, name)
         with cm6s_own_collectives(), drawing_apart(runner.device), torch.enable_grad():
             result = self._backward(self._batch)
         self._done.firsts.setdefault(name, result)

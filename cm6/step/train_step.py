@@ -22,10 +22,10 @@ from cm6.feed.prefetch import Batch, Fed
 from cm6.hardware.device import Hardware
 from cm6.hardware.randomness import Purpose, seeded_state
 from cm6.step.backward import Backward, BackwardResult, LaneResult
-from cm6.step.forward import TaskRunner, TrainingForward, Traits
+from cm6.step.forward import FORWARD, TaskRunner, TrainingForward, Traits
 from cm6.step.lanes import LaneStates
 from cm6.step.model_state import ModelState
-from cm6.step.own_step import FORWARD, AnyLoss, BackwardPass, Done, Step
+from cm6.step.own_step import AnyLoss, BackwardPass, Done, Step
 from cm6.step.update import Update
 from cm6.task import overrides
 from cm6.torch_private import compile_untimed
@@ -103,7 +103,8 @@ class TrainStep:
     def _for_any_parameters(self, group: dist.ProcessGroup | None) -> Strategy:
         forward, settings = self._forward, self._settings
         parameters, totals = list(self._runner.task.parameters()), [forward.total_weight, forward.total_loss]
-        return UsedOnly(forward, parameters, totals, settings.lanes, self._world, group, settings.cuda_graphs)
+        places = settings.lanes, self._world, group
+        return UsedOnly(forward, parameters, totals, *places, lambda: forward.loss_name, settings.cuda_graphs)
 
     def __call__(self, batch: Batch, midway: Callable[[], None] = lambda: None) -> Outcome:
         """`midway` is called once the gradients are exchanged, when the processes are level."""

@@ -68,8 +68,10 @@ def test_the_ported_loop_and_trainer_script_do_what_the_originals_do(tmp_path, m
     )  # So no order matters.
     loop, line, trainer, reviews, report = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
 
-    exec(loop + line, names := {"__name__": "porting"})
-    torch.testing.assert_close(names["run"].model().model.weight, names["model"].weight, rtol=0, atol=1e-3)
+    exec(loop, plain := {"__name__": "porting"})
+    exec(line, names := {"__name__": "porting"})
+    torch.testing.assert_close(names["model"].state_dict(), plain["model"].state_dict(), rtol=0, atol=1e-3)
+    assert len(set(line.splitlines()) - set(loop.splitlines())) == 9
     logged = []
     monkeypatch.setitem(sys.modules, "wandb", Mock(run=Mock(log=lambda scores, step: logged.append(step))))
     exec(trainer + report + reviews.replace("has_a_past =", "report = report; has_a_past ="), names)
@@ -79,6 +81,18 @@ def test_the_ported_loop_and_trainer_script_do_what_the_originals_do(tmp_path, m
     name = "pre_classifier.weight"
     torch.testing.assert_close(ours[name] - first[name], theirs[name] - first[name], rtol=0.01, atol=1e-7)
     assert logged == [2]
+
+
+def test_the_other_training_loops_learn_what_they_should(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    code = re.findall(r"```python\n(.*?)```", (CHECKOUT / "docs/loops.md").read_text(), re.DOTALL)
+    exec("".join(code), names := {"__name__": "__main__"})
+    assert names["gan"].model().generator.bias.tolist() == pytest.approx([2, 2], abs=0.7)
+    assert names["line"].results["metrics"]["train"]["loss"] < 1.5
+    detector = names["detector"]
+    assert (detector.results["steps"] < 1000, detector.evaluate(step="best")["auroc"] > 0.95) == (True, True)
+    assert names["averaged"].ema.optimization_step == 30
+    assert all(names[run].results["exact"] for run in ("gan", "line", "patient", "detector", "stream"))
 
 
 def test_the_readme_shows_the_example_that_is_tested():

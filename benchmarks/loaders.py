@@ -116,6 +116,7 @@ def main() -> None:
     parser.add_argument("--size", type=int, help="of a batch, in images or in tokens")
     parser.add_argument("--turns", type=int, default=25)
     parser.add_argument("--steps", type=int, default=20, choices=range(1, FIRST_TURN + 1), metavar="STEPS")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     arguments = parser.parse_args()
     task, loader_of, _, usual_size = _KINDS[arguments.kind]
     loader = loader_of(arguments.size or usual_size)
@@ -125,7 +126,7 @@ def main() -> None:
         folder = RunFolder(Path(scratch, "run"))
         settings = [f"model.kind={task}", f"run.dir={folder.path}", *turn_settings(arguments.turns, arguments.steps)]
         settings += ["run.log_every=100"] * (arguments.kind == "gan")  # as in the example, which then draws samples
-        with world_and_settings(read_request("plain", settings), None, datasets) as (world, config):
+        with world_and_settings(read_request("plain", settings + arguments.set), None, datasets) as (world, config):
             assert config.run.dir
             folder = RunFolder(config.run.dir)  # the leader's
             world.from_leader(lambda: write_schedule(folder, datasets, config.train))

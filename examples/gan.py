@@ -20,17 +20,17 @@ NOISE = 64
 
 
 class Gan(cm6.Task):
-    def __init__(self, data):
+    def __init__(self, data, width=32):
         super().__init__()
         self.generator = nn.Sequential(
-            *(nn.ConvTranspose2d(NOISE, 64, 7, bias=False), nn.BatchNorm2d(64), nn.ReLU()),
-            *(nn.ConvTranspose2d(64, 32, 4, 2, 1, bias=False), nn.BatchNorm2d(32), nn.ReLU()),
-            *(nn.ConvTranspose2d(32, 1, 4, 2, 1), nn.Sigmoid()),
+            *(nn.ConvTranspose2d(NOISE, 2 * width, 7, bias=False), nn.BatchNorm2d(2 * width), nn.ReLU()),
+            *(nn.ConvTranspose2d(2 * width, width, 4, 2, 1, bias=False), nn.BatchNorm2d(width), nn.ReLU()),
+            *(nn.ConvTranspose2d(width, 1, 4, 2, 1), nn.Sigmoid()),
         )
         self.critic = nn.Sequential(
-            *(nn.Conv2d(1, 32, 4, 2, 1), nn.LeakyReLU(0.2)),
-            *(nn.Conv2d(32, 64, 4, 2, 1, bias=False), nn.BatchNorm2d(64), nn.LeakyReLU(0.2)),
-            *(nn.Conv2d(64, 1, 7), nn.Flatten()),
+            *(nn.Conv2d(1, width, 4, 2, 1), nn.LeakyReLU(0.2)),
+            *(nn.Conv2d(width, 2 * width, 4, 2, 1, bias=False), nn.BatchNorm2d(2 * width), nn.LeakyReLU(0.2)),
+            *(nn.Conv2d(2 * width, 1, 7), nn.Flatten()),
         )
         self.register_buffer("shown", torch.randn(32, NOISE, 1, 1))
 

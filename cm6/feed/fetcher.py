@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset, StackDataset, Subset, default_collate, get_worker_info
+from torch.utils.data import Dataset, StackDataset, Subset, TensorDataset, default_collate, get_worker_info
 
 from cm6.data.curriculum import take
 from cm6.data.items import VALIDATION, Datasets
@@ -80,6 +80,9 @@ class Fetcher:
             if at_once:
                 seed_generators(generators, seeds[0])
                 return dataset.__getitems__(indexes)
+            if _only_looks_up(dataset):  # The collate function finds the generators as the last item would leave them.
+                seed_generators(generators, seeds[-1])
+                seeds = []
             items = []
             for number, index in enumerate(indexes):
                 at[1] = index
@@ -138,6 +141,15 @@ def fetches_batches(dataset: Any) -> bool:
         parts = dataset.datasets
         return any(map(fetches_batches, parts.values() if isinstance(parts, dict) else parts))
     return callable(method)
+
+
+def _only_looks_up(dataset: Any) -> bool:
+    """Then its items draw no random numbers."""
+    if type(dataset) is Subset:
+        return _only_looks_up(dataset.dataset)
+    if type(dataset) is TensorDataset:
+        return all(map(_only_looks_up, dataset.tensors))
+    return type(dataset) in (list, Tensor, np.ndarray)
 
 
 def _fetches_items(dataset: Any) -> bool:

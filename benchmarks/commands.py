@@ -88,6 +88,7 @@ CHAINS = {
             "cm6 prepare arrays ../arrays.npz --out arrays",
             "cm6 mix ../mix.yaml --out data",
             "cm6 audit data",
+            "cm6 sbatch",
             f"train.py --config looped --data data --run-dir run {_SHORT}",
             "cm6 eval run --loops 1",
             "examples/maia.py data maia",

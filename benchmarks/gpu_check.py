@@ -4,7 +4,9 @@ report.txt is written again after each part, beside that part's log. One that fa
 """
 
 import argparse
+import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -30,6 +32,11 @@ from cm6.tables import table
 _STEPS = 40  # Past the ten in which DDP settles.
 # Dropout brings the lanes' random states into it.
 _EXACT = (f"train.max_steps={_STEPS}", "train.warmup_steps=5", "model.dropout=0.1", "run.checkpoint_every=15")
+_SMALL = "model.kind=causal", "train.micro_batch=8", "train.max_steps=40", "run.checkpoint_every=10", "run.keep_last=9"
+_WITHOUT_A_GPU = """import json, os, pathlib
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+from cm6.verify.chain import verify
+"""
 _TWINS = "tests/api/test_twins.py"  # weights, BatchNorm, an EMA and unused heads, on up to three processes
 _BLAME = "tests/blame"
 _COMMANDS = (
@@ -120,6 +127,24 @@ def _sharded(visit: Visit) -> str:
     return visit.same_as_first("moved", first="sharded")
 
 
+def _for_a_cpu(visit: Visit) -> str:
+    """Small runs without dropout, which stay beside the report. Their gaps show what a GPU's tolerance should be."""
+    folder, found = visit.log.absolute().parent / "for-a-cpu", []
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    data, cm6 = folder / "data", ("-m", "cm6")
+    visit.python(*cm6, "prepare", "tokens", CHECKOUT / "docs/python.md", "--block-size=32", "--out", data)
+    for precision in ("fp32", "bf16"):
+        settings = (f"--set={setting}" for setting in (*_SMALL, f"train.precision={precision}"))
+        visit.python(*cm6, "train", "--data", data, "--run-dir", folder / precision, *settings)
+        verify = f"print(json.dumps(verify(pathlib.Path({str(folder / precision)!r}))))"
+        report = json.loads(visit.python("-c", _WITHOUT_A_GPU + verify).splitlines()[-1])
+        if report["status"] != "CONSISTENT":
+            raise Failed(f"{precision} is {report['status']} on the CPU: {report['links'][6]['detail']}")
+        found.append(f"{report['largest_gap']:.3g} of the tolerance in {precision}")
+    return "the largest gap is " + " and ".join(found)
+
+
 def _speed(visit: Visit, processes: int) -> str:
     output = visit.python(*visit.torchrun(processes, module="benchmarks.loop"), "--turns=4", "--steps=50")
     return output[output.rindex(f"{processes} process(es) over") :]
@@ -153,6 +178,7 @@ def parts(processes: int) -> dict[str, Callable[[Visit], str]]:
         "two processes against one": _two_processes,
         "ordinary tasks beside plain torch": partial(_tests, which=[_TWINS]),
         "sharded on two processes against one": _sharded,
+        "small runs that a CPU verifies": _for_a_cpu,
         "blame, with dropout in bf16": partial(_tests, which=[_BLAME]),
         _COMMANDS: _commands,  # It must have ended before anything is timed.
         "MFU and the cost of determinism": partial(_speed, processes=processes),

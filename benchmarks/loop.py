@@ -92,9 +92,11 @@ def main() -> None:
         turns = take_turns(context, config, folder, partial(_rivals, config, context), arguments.steps)
         if world.leader:
             print(speed_table(context, arguments.steps, turns.seconds))
-            print(
-                f"The vote on whether to stop takes {turns.vote_seconds / sum(turns.seconds[OURS]):.2%} of cm6's time."
-            )
+            for what, seconds in (
+                ("vote on whether to stop", turns.vote_seconds),
+                ("dashboard", turns.dashboard_seconds),
+            ):
+                print(f"The {what} takes {seconds / sum(turns.seconds[OURS]):.2%} of cm6's time.")
 
 
 if __name__ == "__main__":

@@ -3,7 +3,9 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -16,6 +18,7 @@ from cm6.run.reporter import Reporter
 from cm6.run.resume import begin, find_start
 from cm6.run.stopping import Decision, StopVotes
 from cm6.run.trainer import Trainer
+from cm6.run.watching import Watcher
 from cm6.signals import Signals
 from cm6.store.folder import RunFolder
 from cm6.tables import table
@@ -33,7 +36,7 @@ class Turns(StopVotes):
         super().__init__(trainer, folder, config.run, Signals(), time.time)
         self._rivals, self._steps, self._since = rivals, steps, 0.0
         self.seconds: dict[str, list[float]] = defaultdict(list)
-        self.vote_seconds = 0.0
+        self.vote_seconds = self.dashboard_seconds = 0.0
 
     def cast(self) -> None:
         with self._voting():
@@ -77,6 +80,24 @@ def turn_settings(turns: int, steps: int) -> list[str]:
     return [f"run.stop_after_step={last}", "run.checkpoint_every=250", "run.validate_every=", "run.probe_every="]
 
 
+@contextmanager
+def _timing_the_dashboard(turns: Turns) -> Iterator[None]:
+    """With its first events and its pictures, but not the means that `Task.report` needs in any case."""
+
+    def timed(method: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            started, result = time.perf_counter(), method(*arguments, **keywords)
+            turns.dashboard_seconds += time.perf_counter() - started
+            return result
+
+        return call
+
+    with ExitStack() as patches:
+        for name in ("__init__", "add", "plot_training", "plot_scores", "draw"):
+            patches.enter_context(patch.object(Watcher, name, timed(getattr(Watcher, name))))
+        yield
+
+
 def take_turns(
     context: RunContext, config: Config, folder: RunFolder, rivals: Callable[[], Rivals], steps: int
 ) -> Turns:
@@ -85,6 +106,7 @@ def take_turns(
         trainer, resume_check = begin(context, start := find_start(context, folder, None), None, time.time())
         turns = Turns(trainer, folder, config, rivals(), steps)
         with (
+            _timing_the_dashboard(turns),
             closing(Reporter(trainer, folder, config.run)) as seen,
             closing(Checkpointer(trainer, folder, seen, start, resume_check, config)) as checkpointer,
         ):

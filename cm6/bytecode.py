@@ -4,7 +4,7 @@ import dis
 import re
 from collections.abc import Collection, Iterable, Iterator
 from functools import lru_cache
-from itertools import pairwise
+from itertools import groupby, pairwise
 from types import CodeType, FunctionType
 
 from cm6.users_code import is_users
@@ -46,6 +46,7 @@ def _read_by(code: CodeType) -> set[str]:
     unheeded = {_start(one) for one, following in pairwise(instructions) if following.opname == "POP_TOP"}
     calls = {_start(one) for one in instructions if _is_writing_method(one)} & unheeded
     written = (calls | {_start(one) for one in instructions if one.opname.startswith("STORE")}) - {(None, None)}
+    written |= {_start(one) for one in _running_values(instructions)}
     read, loaded, replaced, may_have_jumped = set(), set(), set(), False
     for one, following in pairwise(instructions):
         may_have_jumped |= "JUMP" in one.opname or one.opname == "FOR_ITER"
@@ -56,6 +57,15 @@ def _read_by(code: CodeType) -> set[str]:
             if not (_start(one) in written or one.argval in replaced or following.opname.endswith("_NONE")):
                 read.add(one.argval)
     return read
+
+
+def _running_values(instructions: list[dis.Instruction]) -> Iterator[dis.Instruction]:
+    """The loads that feed only themselves, as in `self.best = min(self.best, loss)`."""
+    for _, line in groupby(instructions, lambda one: _start(one)[0]):
+        own = list(line)
+        stores, calls = ([one for one in own if one.opname.startswith(kind)] for kind in ("STORE", "CALL"))
+        if len(stores) == len(calls) == 1 and own[0].argval in ("min", "max"):
+            yield from (one for one in own if one.opname.startswith("LOAD") and one.argval == stores[0].argval)
 
 
 def _is_writing_method(instruction: dis.Instruction) -> bool:

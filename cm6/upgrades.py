@@ -165,3 +165,8 @@ def why_inexact(inexact: Sequence[str]) -> str:
         changed.remove(HIDDEN_STATE)
         clauses.append("its task changed state that no checkpoint holds")
     return ", and ".join(clauses + ([f"it had more than one {' and '.join(changed)}"] if changed else []))
+
+
+def is_earlier_event_file(start: bytes) -> bool:
+    """Up to 0.3, cm6's files in a TensorBoard folder had no suffix. Each opened with the config and the charts."""
+    return b"config/text_summary" in start and b"custom_scalars__config__" in start

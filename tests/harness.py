@@ -24,7 +24,7 @@ from cm6.store.folder import RunFolder
 STATES, ENTRIES, STEPS = 300, 360, 23
 SETTINGS = (
     *("model.width=16", "model.heads=2", "model.dropout=0.1", "train.lanes=2", "train.micro_batch=8"),
-    *("train.precision=fp32", "run.device=cpu", "run.checkpoint_every=5", "run.keep_last=100"),
+    *("train.precision=fp32", "run.device=cpu", "run.checkpoint_every=5", "run.keep_last=100", "run.pictures=false"),
     "run.probe_every=",  # Probes are a third of the work. Only the reference has them, and must give the same bytes.
 )
 FOUR_LANES = "train.lanes=4", "train.micro_batch=4"  # A lane costs the same however few its rows.

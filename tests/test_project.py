@@ -170,6 +170,8 @@ def test_installed_from_git_it_trains_a_shipped_config_outside_the_checkout(data
     programs = install("git", tmp_path)
     call(programs / "python", "-m", "cm6.train", "--config=tiny", "--data", data, cwd=tmp_path)
     assert "finished" in call(programs / "cm6", "inspect", "runs/tiny", "--html", cwd=tmp_path)
+    call(programs / "cm6", "sbatch", cwd=tmp_path)
+    assert (tmp_path / "train.sbatch").read_text() == (CHECKOUT / "launch/train.sbatch").read_text()
 
 
 @pytest.mark.slow

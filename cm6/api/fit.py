@@ -27,6 +27,7 @@ def fit(
     validation: Any = None,
     collate: Collate | None = None,
     passes: float = 1,
+    group_by: Mapping[str, Any] | None = None,
     config: Location | None = None,
     resume: Location | None = None,
 ) -> Run:
@@ -37,7 +38,8 @@ def fit(
 
     `task` is a class or a `model.kind`. `data` is a curriculum's path, a DataLoader, a dict of arrays, or anything
     with `__len__` and `__getitem__`. All but the first take `validation` and `passes`. `settings`, by dotted key,
-    override `config`. The caller's signal handlers, random state and torch flags are left as they were.
+    override `config`. `group_by` has labels of the training samples, by which TensorBoard shows their exposure and
+    their loss. The caller's signal handlers, random state and torch flags are left as they were.
     """
     chosen = None if task is None or isinstance(task, str) else require_task(task, f"{task!r:.60}")
     datasets = datasets_of(data, validation, collate, passes)
@@ -47,11 +49,12 @@ def fit(
         "run.dir": run_dir,
     }
     values = {**(settings or {}), **{key: os.fspath(value) for key, value in given.items() if value is not None}}
-    request = read_request(None if config is None else os.fspath(config), values=values)
+    request = read_request(None if config is None else os.fspath(config), values=values).in_a_sweep()
     asked, signals = request.config().with_absolute_paths(), Signals()
     die_with_launcher()
     with signals.borrowed(), in_a_callers_process(asked.run.device):
-        stop = launch(request, Path(resume).expanduser() if resume else None, signals, task=chosen, datasets=datasets)
+        named = Path(resume).expanduser() if resume else None
+        stop = launch(request, named, signals, task=chosen, datasets=datasets, group_by=group_by)
     if stop and stop.from_outside:
         signals.end_the_script()
     signals.pass_on()

@@ -118,7 +118,7 @@ class Run:
         return report["scores"].get("all", {"states": 0})
 
     def verify(self, *, task: "type[Task] | str | None" = None, full: bool = False, trust_code: bool = False) -> Report:
-        """What `cm6 verify --json` prints. Its `status` is PASS, FAIL or UNPROVEN."""
+        """What `cm6 verify --json` prints. Its `status` is PASS, CONSISTENT, FAIL or UNPROVEN."""
         from cm6.verify.chain import verify
 
         return self._call(verify, self.path, self._datasets or self._data, None, full, task or self._task, trust_code)

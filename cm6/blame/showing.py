@@ -2,25 +2,16 @@
 
 import base64
 import io
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
-from typing import Any
 
-import numpy as np
-import torch
 from PIL import Image
 
-from cm6.data.manifest import TICKET
-from cm6.feed.fetcher import Fetcher
 from cm6.feed.loader import Loader
+from cm6.feed.shown import Parts, shown_samples
 from cm6.task import Task
-from cm6.types import Array, Rows
-from cm6.users_code import in_users_code
-
-_LARGEST_SIDE, _MOST_CHARACTERS, _MOST_PARTS, _MOST_NUMBERS = 256, 4000, 12, 12
-_CHANNELS = 1, 3, 4
+from cm6.types import Rows
 
 
 @dataclass(frozen=True)
@@ -30,82 +21,18 @@ class Shown:
 
 
 def shown_rows(task: Task, loader: Loader, rows: Rows) -> list[Shown]:
-    """Each as the task's `show` says, which gets a dict of its arrays, or the dataset's item."""
-    if TICKET in rows and loader.datasets:
-        with loader.on_one_worker().reading(_items, rows[TICKET][:, None]) as items:
-            samples = list(items)
-    else:
-        samples = [dict(zip(rows, map(np.array, values), strict=True)) for values in zip(*rows.values(), strict=True)]
-    with torch.no_grad(), in_users_code():
-        return [shown_value(task.show(sample)) for sample in samples]
+    return list(map(as_html, shown_samples(task, loader, rows)))
 
 
-def _items(fetcher: Fetcher, tickets: Array) -> Any:
-    return fetcher.using_items(tickets, lambda _, items: items[0] if isinstance(items, list) else items)
+def as_html(parts: Parts) -> Shown:
+    images = "".join(_image_tag(*named) for named in parts.images)
+    return Shown(images + f"<pre>{escape(parts.text)}</pre>" * bool(parts.text), len(parts.text) > 160)
 
 
-def shown_value(value: Any) -> Shown:
-    """Images come first, and then a line for each other part."""
-    pictures, lines, parts = [], [], list(_parts(value, ""))
-    for name, part in parts[:_MOST_PARTS]:
-        if picture := _picture(name, part):
-            pictures.append(picture)
-        else:
-            lines.append(f"{name}: " * bool(name) + _text(part))
-    text = "\n".join(lines + [f"and {len(parts) - _MOST_PARTS:,} more"] * (len(parts) > _MOST_PARTS))
-    return Shown("".join(pictures) + f"<pre>{escape(text)}</pre>" * bool(text), len(text) > 160)
-
-
-def _parts(value: Any, name: str) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, Mapping):
-        for key, part in value.items():
-            yield from _parts(part, f"{name}.{key}".lstrip("."))
-    elif isinstance(value, list | tuple) and not (
-        len(value) > 2 and all(isinstance(one, int | float) for one in value)
-    ):
-        for part in value:
-            yield from _parts(part, name)
-    elif isinstance(value, torch.Tensor):
-        yield name, (value.float() if value.is_floating_point() else value).detach().cpu().to_dense().numpy()
-    else:
-        yield name, np.array(value) if isinstance(value, list | tuple) else value
-
-
-def _text(part: Any) -> str:
-    if isinstance(part, np.ndarray):
-        return np.array2string(part, 1000, precision=3, threshold=_MOST_NUMBERS, edgeitems=3)
-    text = str(part)
-    return text[:_MOST_CHARACTERS] + "…" * (len(text) > _MOST_CHARACTERS)
-
-
-def _picture(name: str, part: Any) -> str | None:
-    if isinstance(part, Image.Image) and part.mode.startswith(("I", "F")):  # Pillow would cut its values off at 255.
-        part = np.array(part)
-    if isinstance(part, np.ndarray) and (pixels := _pixels(name, part)) is not None:
-        part = Image.fromarray(pixels)
-    if not isinstance(part, Image.Image):
-        return None
-    (image := part.convert("RGBA" if part.mode == "RGBA" else "RGB")).thumbnail((_LARGEST_SIDE, _LARGEST_SIDE))
+def _image_tag(name: str, image: Image.Image) -> str:
     image.save(file := io.BytesIO(), "png")
     encoded = base64.b64encode(file.getvalue()).decode()
     return f'<img alt="{escape(name or "image")}" src="data:image/png;base64,{encoded}">'
-
-
-def _pixels(name: str, array: Array) -> Array | None:
-    """In bytes, with any channels last. A flat array is a square image only if its name says so."""
-    side = math.isqrt(array.size)
-    if array.ndim == 1 and side**2 == array.size and any(word in name.lower() for word in ("image", "img", "pixel")):
-        array = array.reshape(side, side)
-    if array.ndim == 3 and array.shape[0] in _CHANNELS and array.shape[2] not in _CHANNELS[:2]:
-        array = np.moveaxis(array, 0, 2)
-    array = array[..., 0] if array.shape[2:] == (1,) else array
-    if array.dtype.kind not in "biuf" or array.shape[2:] not in ((), (3,), (4,)) or min((*array.shape, 0, 0)[:2]) < 4:
-        return None
-    if array.dtype == np.uint8:
-        return np.ascontiguousarray(array)
-    array = np.nan_to_num(array.astype(float), posinf=0, neginf=0)
-    low, high = min(array.min(), 0), max(array.max(), 1)
-    return np.round(255 * (array - low) / (high - low)).astype(np.uint8)
 
 
 def shown_tokens(texts: Sequence[str], forecasts: Sequence[float | None]) -> Shown:

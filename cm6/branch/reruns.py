@@ -10,6 +10,7 @@ import numpy as np
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from cm6 import job
 from cm6.data.curriculum import entries_of
 from cm6.errors import UserError
 from cm6.run.replay import Replay
@@ -41,6 +42,7 @@ class WorkFiles:
 
     trainer: Trainer
     _saved_at: float = field(default_factory=time.monotonic)
+    _job_ends: bool = False
 
     def write(self, path: Path, value: Any) -> None:
         world, sharding = self.trainer.context.world, self.trainer.context.runner.sharding
@@ -48,6 +50,10 @@ class WorkFiles:
             value = with_leaves(value, lambda _, leaf: sharding.snapshot(leaf) if isinstance(leaf, DTensor) else leaf)
         world.together(lambda: write_work(path, value, world.leader) if world.leader or sharding else None)
         self._saved_at = time.monotonic()
+        job.give_sign("saved")
+        if self._job_ends:
+            job.give_sign("paused")
+            raise SystemExit(0)
 
     def read(self, path: Path) -> Any:
         """None if the file is missing or damaged."""
@@ -60,9 +66,10 @@ class WorkFiles:
         self.trainer.context.world.from_leader(lambda: path.unlink(missing_ok=True))
 
     def is_due(self, size: int) -> bool:
-        """Is it time to save so many bytes of unfinished work?"""
+        """Is it time to save so many bytes of unfinished work? If the batch job ends, that save ends the script."""
         due = time.monotonic() > self._saved_at + SAVE_SECONDS + _SAVE_SECONDS_A_GB * size / 1e9
-        return bool(self.trainer.context.world.begin_maximum([due])()[0])
+        is_due, self._job_ends = map(bool, self.trainer.context.world.begin_maximum([due, job.has_sign("pause")])())
+        return is_due or self._job_ends
 
 
 class Reruns:

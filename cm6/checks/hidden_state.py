@@ -120,7 +120,8 @@ def refusal(changed: Sequence[str]) -> str:
         f"The task changes its {names_text(changed)} as it runs, and a later step can read that. No checkpoint would "
         "hold the change, so a resume would not be exact. Keep state in buffers that __init__ makes, or in an object "
         "with a state_dict that only optimize, after_step or after_validation changes. Name what forward carries "
-        "from one batch to the next in the class attribute `carried`. Draw random numbers from the global generators."
+        "from one batch to the next in the class attribute `carried`. Draw random numbers from the global generators. "
+        "What is only for logging belongs in report, and a metric of torchmetrics in score."
     )
 
 

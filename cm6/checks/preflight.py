@@ -4,7 +4,7 @@ These checks leave no mark on the task, but that its lazy layers have learned th
 """
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -17,6 +17,8 @@ from torch.nn.parameter import is_lazy
 
 from cm6.bytecode import names_in_methods
 from cm6.checks.hidden_state import Fingerprints, Watch, fingerprints, refusal, settles_at_first_use
+from cm6.checks.leftovers import refusing_backward
+from cm6.checks.loss_form import Scalar, form_of
 from cm6.checks.rehearsal import Rehearsed, rehearse_backward
 from cm6.checks.row_order import reorders
 from cm6.checks.undoing import kept_values
@@ -30,7 +32,7 @@ from cm6.feed.batches import leaves_of
 from cm6.feed.loader import Loader
 from cm6.hardware.randomness import Purpose, RandomState, drawing_from, seeded_state
 from cm6.model.objects import objects_of
-from cm6.step.forward import TaskRunner, TrainingForward, Traits
+from cm6.step.forward import Loss, TaskRunner, TrainingForward, Traits
 from cm6.step.losses import BatchLosses
 from cm6.store.nested import content_hash, quick_hash
 from cm6.task import Task, is_dense, overrides
@@ -163,6 +165,27 @@ class Preflight:
 
         if changed := Watch(after_scoring(), scratch=traits.scratch).changed(after_scoring()):
             raise UserError(refusal(changed))
+
+    def try_another_loss(self, loss: Loss) -> None:
+        """One that the task's own step has asked for."""
+        batch = self._rows_at(np.arange(self._size))
+        with self._occasion(0), refusing_backward(self.runner.task):
+            self.runner(self.runner.task.augment(batch), loss)
+
+    def form_of_scalar(self, loss: Loss | None, bf16: bool) -> str | None:
+        """In eval mode, in which BatchNorm and dropout don't get in the way."""
+
+        def scalar_of(places: Sequence[int], state: int) -> Scalar:
+            batch = self._rows_at(np.array(places))
+            answer = self.runner.scored(batch, partial(self._occasion, state), loss)
+            total, weight = BatchLosses(answer, len(places)).totals().tolist()
+            return total / weight if weight else 0, weight
+
+        with self.runner.evaluating():
+            try:
+                return form_of(scalar_of, self._size, rounding=0.03 if bf16 else 1e-4)
+            except Exception:  # It may need larger batches, or training mode.
+                return None
 
     def _may_reorder(self, interact: bool) -> bool:
         """If it does, its rows affect each other, though a few items of one length may not have shown that."""

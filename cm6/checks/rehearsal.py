@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from cm6.checks.leftovers import refusing_backward
 from cm6.distributed.buffers import Buffers
 from cm6.distributed.world import ALONE
 from cm6.errors import UserError
@@ -49,7 +50,8 @@ class _Discarding:
         pass
 
     def forward(self, lane: int, batch: Any, rows: int) -> BatchLosses | None:
-        losses = self._module.forward(batch, rows)
+        with refusing_backward(self._module.runner.task):
+            losses = self._module.forward(batch, rows)
         for name, weight in self._module.runner.task.named_parameters():  # Only now do lazy layers have theirs.
             if weight.requires_grad and not is_lazy(weight):
                 self._hooks.enter_context(weight.register_post_accumulate_grad_hook(partial(self._discard, name)))

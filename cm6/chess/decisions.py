@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields
+from functools import cached_property
 from itertools import product
 from typing import Any, ClassVar
 
@@ -24,7 +25,7 @@ from cm6.chess.context import (
     set_targets,
 )
 from cm6.chess.packed import unpack
-from cm6.data.curriculum import Charts, Curriculum, OutOfRange, Probe, take
+from cm6.data.curriculum import Curriculum, Grouping, OutOfRange, Probe, take
 from cm6.data.manifest import Manifest
 from cm6.errors import UserError
 from cm6.hashing import among, mix
@@ -115,6 +116,12 @@ class Decisions(Curriculum):
 
         return board_picture(showing["fen"], showing["target"]) if showing["fen"] else None
 
+    def sketch(self, state: int, tie: int) -> Any:
+        from cm6.chess.sketch import board_sketch  # Preparing needs no Pillow.
+
+        move = self.ties_of(state)[tie].tolist()
+        return board_sketch(self.inputs(np.array([state]))[0], move) if self.is_chess else None
+
     def tie_counts(self, ids: Array) -> Array:
         return (self.offsets[ids + 1] - self.offsets[ids]).astype(np.int64)
 
@@ -140,14 +147,15 @@ class Decisions(Curriculum):
         sources = range(SOURCES if self.val_source.any() else 0)
         return {"unseen_boards": self.val_unseen} | {f"source{source}": self.val_source == source for source in sources}
 
+    @cached_property
+    def groupings(self) -> dict[str, Grouping]:
+        names = {"source": tuple(map(str, range(SOURCES))), "phase": PHASES, "kind": KINDS}
+        return {axis: Grouping(own, getattr(self, axis).take) for axis, own in names.items()}
+
     def slices(self, ids: Array, showings: Array) -> dict[str, Array]:
         """Showings are those of theory, within its pass."""
-        source, phase, kind = self.source[ids], self.phase[ids], self.kind[ids]
-        slices = {f"source_{value}": source == value for value in range(SOURCES)}
-        slices |= {f"phase_{name}": phase == value for value, name in enumerate(PHASES)}
-        slices |= {f"kind_{name}": kind == value for value, name in enumerate(KINDS)}
-        showing = np.where(kind == ORDINARY, SHOWINGS, showings % SHOWINGS)
-        return slices | {f"showing_{value}": showing == value for value in range(SHOWINGS)}
+        showing = np.where(self.kind[ids] == ORDINARY, SHOWINGS, showings % SHOWINGS)
+        return super().slices(ids, showings) | {f"showing_{value}": showing == value for value in range(SHOWINGS)}
 
     def repeated(self) -> Iterator[tuple[str, Array]]:
         return ((KINDS[kind], self.kind == kind) for kind in (BOOK, EXACT))
@@ -169,23 +177,6 @@ class Decisions(Curriculum):
                 ties = np.concatenate([np.arange(count, dtype=np.uint16) for count in counts])
                 probes[KINDS[kind]] = Probe(self.rows(ids.repeat(counts), ties), counts)
         return probes
-
-    def charts(self, measures: tuple[str, ...]) -> Charts:
-        return {
-            "Learning": {
-                f"Theory probe: {measures[-1]}": f"probe/{measures[-1]}",
-                "Theory windows: share of entries": "schedule/theory_share",
-            },
-            "Slices": {
-                f"{measure.capitalize()} by {label}": f"{measure}/{label}_"
-                for measure in measures
-                for label in ("source", "phase", "kind", "showing")
-            },
-            f"Exposure in the 18 cells ({self.cell_axes})": {
-                name.replace("_", " ").capitalize(): f"cell_{name}/"
-                for name in ("unique_states", "decision_exposures", "prediction_targets")
-            },
-        }
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 from cm6.cli.declaring import Answer, Answering, Command, Commands, Flags, preparing, reporting
 from cm6.cli.listing import Job, Listing
@@ -16,6 +17,7 @@ def engine_commands(listing: Listing) -> Commands:
         return Command(listing.subparsers.add_parser(name, description=about, allow_abbrev=False), answer, reports)
 
     _add_train(listing)
+    _add_sbatch(partial(new, job=Job.TRAIN))
     prepare = _add_prepare(listing)
     _add_curricula(partial(new, job=Job.PREPARE), prepare)
     _add_inspect(partial(new, job=Job.LOOK))
@@ -30,6 +32,12 @@ def _add_train(listing: Listing) -> None:
     """Only its name. `cm6.cli.main` hands its flags to the trainer, before this module is imported."""
     listing.add(Job.TRAIN, "train", "train a model, or resume a run; it also runs under torchrun")
     listing.subparsers.add_parser("train")
+
+
+def _add_sbatch(new: New) -> None:
+    answer = reporting("cm6.slurm.script:write_script", "cm6.slurm.script:render_script")
+    sbatch = new("sbatch", "write the batch script that runs your script or a cm6 command under SLURM", answer)
+    sbatch.flag("--out FILE", "the file to create", Path("train.sbatch"))
 
 
 def _add_prepare(listing: Listing) -> New:
@@ -74,7 +82,7 @@ def _add_inspect(new: New) -> None:
     answer = reporting("cm6.report.inspect:inspect", "cm6.report.inspect:render_inspection")
     inspect = new("inspect", "show what a curriculum holds or what a run has trained on", answer)
     inspect.flag(
-        "folders RUN_OR_DIR...", "a curriculum, or one or more run folders; several runs are shown side by side"
+        "folders RUN_OR_DIR...", "a curriculum, run folders, or a folder of runs; several runs are shown side by side"
     )
     inspect.page_flag("report.html")
     inspect.run_flags()

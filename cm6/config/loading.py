@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from cm6 import builtin
+from cm6 import builtin, job
 from cm6.config.settings import Config, model_class
 from cm6.config.values import Dumper, entries, first_mistake, plain_value, read_yaml, value_from_text, value_of
 from cm6.errors import UserError
@@ -51,6 +51,16 @@ class Request:
 
     def with_values(self, values: Mapping[str, Any]) -> "Request":
         return Request(self.shipped, {**self.given, **{setting.key: setting for setting in _read_values(values)}})
+
+    def in_a_sweep(self) -> "Request":
+        """With the settings of this task of a sweep, in a folder of its own. Outside a sweep, as it is."""
+        if not (swept := job.swept_settings()):
+            return self
+        overrides, name = swept
+        own = {setting.key: setting for setting in (_read_override(one, "--sweep") for one in overrides)}
+        request = Request(self.shipped, {**self.given, **own})
+        run_dir = request.config().run.dir
+        return request.with_values({"run.dir": run_dir / name}) if run_dir else request
 
     def unused(self, config: Config) -> list[str]:
         """Those that are not at their defaults, and are for another kind of model."""
@@ -106,9 +116,9 @@ def _read_mapping(node: yaml.Node, prefix: str, path: Path) -> Iterator[_Setting
             yield _spelled(_known(key, where), value_of(inner, path), inner.value, where)
 
 
-def _read_override(override: str) -> _Setting:
+def _read_override(override: str, flag: str = "--set") -> _Setting:
     key, equals, text = (part.strip() for part in override.partition("="))
-    where = f"--set {override}"
+    where = f"{flag} {override}"
     if not equals:
         raise UserError(f"{where}: expected KEY=VALUE, such as train.lr=1e-3.")
     if isinstance(_DEFAULTS.get(_known(key, where)), list):

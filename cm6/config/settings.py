@@ -211,6 +211,7 @@ class RunSettings(Section):
     device: Literal["auto", "cuda", "cpu"] = "auto"
     workers: Annotated[Natural, Field(le=512)] = 0
     log_every: Count = 20
+    pictures: bool = True
     validate_every: Count | None = 1000
     probe_every: Count | None = 500
     checkpoint_every: Count | None = 1000

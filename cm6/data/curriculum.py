@@ -3,7 +3,7 @@
 import base64
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -15,7 +15,7 @@ from cm6.data.manifest import Manifest
 from cm6.hashing import hash_rows
 from cm6.types import Array, Rows
 
-Charts = dict[str, dict[str, str]]  # TensorBoard's sections, their charts, and a pattern for the tags of each
+MOST_GROUPS = 12  # of a grouping, since a chart has a line for each
 
 _CHUNK = 1 << 18
 
@@ -38,6 +38,20 @@ class Probe:
 
     rows: Rows
     ties: Array
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """One way to divide the states, such as by their class."""
+
+    names: tuple[str, ...]
+    of: Callable[[Array], Array]  # for some ids, the index of each one's name
+
+
+def group_flags(groupings: Mapping[str, Grouping], ids: Array) -> dict[str, Array]:
+    """For each group, by a name such as `class_cat`."""
+    found = {axis: grouping.of(ids) for axis, grouping in groupings.items()}
+    return {f"{axis}_{name}": found[axis] == at for axis in found for at, name in enumerate(groupings[axis].names)}
 
 
 @dataclass(frozen=True)
@@ -92,6 +106,10 @@ class Curriculum(ABC):
     @staticmethod
     def picture(showing: dict[str, Any]) -> tuple[str, str] | None:
         """An SVG of them, and its caption."""
+        return None
+
+    def sketch(self, state: int, tie: int) -> Any:
+        """What the dashboard shows of it, as `Task.show` would give that. None leaves it to the task."""
         return None
 
     def token_texts(self, tokens: list[int]) -> list[str]:
@@ -195,9 +213,14 @@ class Curriculum(ABC):
         """Flags for the parts of the validation set that are also scored apart."""
         return {}
 
+    @cached_property
+    def groupings(self) -> dict[str, Grouping]:
+        """By which the dashboard follows the exposures and the loss."""
+        return {}
+
     def slices(self, ids: Array, showings: Array) -> dict[str, Array]:
         """Flags for the parts of some entries whose means are charted apart."""
-        return {}
+        return group_flags(self.groupings, ids)
 
     def repeated(self) -> Iterator[tuple[str, Array]]:
         """Flags for each group of states whose loss is followed from one showing to the next."""
@@ -210,10 +233,6 @@ class Curriculum(ABC):
 
     def probes(self, most: int) -> dict[str, Probe]:
         """Each of at most so many states."""
-        return {}
-
-    def charts(self, measures: tuple[str, ...]) -> Charts:
-        """What the dashboard shows beyond every run's charts, of the loss and a task's metrics."""
         return {}
 
 

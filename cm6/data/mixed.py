@@ -3,13 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from cm6.data.curriculum import Charts, Curriculum, OutOfRange, Probe, showing_counts
+from cm6.data.curriculum import Curriculum, Grouping, OutOfRange, Probe, showing_counts
 from cm6.data.manifest import Manifest
 from cm6.hashing import mix
 from cm6.types import Array, Rows
@@ -87,6 +87,10 @@ class Mixed(Curriculum):
         name, part, own = self._locate(state)
         return part.describe(own, tie) | {"part": name}
 
+    def sketch(self, state: int, tie: int) -> Any:
+        _, part, own = self._locate(state)
+        return part.sketch(own, tie)
+
     def leaves(self) -> list[tuple[int, Curriculum]]:
         starts = zip(self._starts.tolist(), self.parts.values(), strict=False)
         return [(start + first, leaf) for start, part in starts for first, leaf in part.leaves()]
@@ -121,6 +125,20 @@ class Mixed(Curriculum):
         totals = np.sum(self.manifest.stages or (), axis=0).tolist()
         return max(-(-total // len(part.schedule)) for total, part in zip(totals, self.parts.values(), strict=True))
 
+    @cached_property
+    def groupings(self) -> dict[str, Grouping]:
+        """By part, and in any way that all parts share."""
+        first, *others = (part.groupings for part in self.parts.values())
+        shared = [axis for axis in first if all(axis in one and one[axis].names == first[axis].names for one in others)]
+        of_parts = {axis: Grouping(first[axis].names, partial(self._groups_by, axis)) for axis in shared}
+        return of_parts | {"part": Grouping(tuple(self.parts), self._part_of)}
+
+    def _groups_by(self, axis: str, ids: Array) -> Array:
+        groups = np.zeros(len(ids), np.int64)
+        for part, places, own in self._split(ids):
+            groups[places] = part.groupings[axis].of(own)
+        return groups
+
     def slices(self, ids: Array, showings: Array) -> dict[str, Array]:
         slices: dict[str, Array] = defaultdict(lambda: np.zeros(len(ids), bool))
         for name, (part, places, own) in zip(self.parts, self._split(ids), strict=True):
@@ -147,13 +165,6 @@ class Mixed(Curriculum):
             name: Probe(_joined_rows([one.rows for one in probes]), np.concatenate([one.ties for one in probes]))
             for name, probes in by_name.items()
         }
-
-    def charts(self, measures: tuple[str, ...]) -> Charts:
-        charts = {f"{one.capitalize()} by {label}": f"{one}/{label}_" for one in measures for label in ("part", "pass")}
-        if self.manifest.validation_states:
-            charts["Validation loss by part"] = "validation/loss_part_"
-        charts["Exposures by part"] = f"cell_decision_exposures/{CELL}"
-        return self._first_leaf.charts(measures) | {"Parts": charts}
 
 
 def _joined_rows(sets: list[Rows]) -> Rows:

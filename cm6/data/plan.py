@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from cm6.config.settings import BatchSettings
+from cm6.config.settings import BatchSettings, is_due
 from cm6.data.curriculum import Curriculum
 from cm6.types import Array
 
@@ -72,6 +72,12 @@ class Plan:
             return self.cursor(step) // (self.pass_entries or self.schedule_entries)
         return int(self.listed[step, 0] if step < len(self.listed) else self.listed[-1, 0] + 1)
 
+    def is_due(self, step: int, every: int | None) -> bool:
+        """Listed passes may differ in length. Then the length of the first stands for each one's end."""
+        if self.listed is not None and every == self.steps_per_pass:
+            return self.passes_done(step) > self.passes_done(step - 1)
+        return is_due(step, every)
+
     def epochs_for(self, steps: int, epochs: float | None) -> int:
         """How many a schedule needs for so many steps, if this one has `epochs`. None stands for 1."""
         if self.passes_end_steps or self.listed is not None:
@@ -124,7 +130,7 @@ class Plan:
         """The most entries that a lane ever has."""
         if self.listed is None:
             return self.settings.micro_batch
-        return -(-int(self.listed[:, 1:].max()) // self._lanes_of_a_batch)
+        return -(-int(self.listed[:, 1:].max()) // self.lanes_of_a_batch)
 
     @property
     def _stretch(self) -> int:
@@ -141,14 +147,14 @@ class Plan:
         return np.append(0, self.listed[:, 1:].sum(1).cumsum())
 
     @property
-    def _lanes_of_a_batch(self) -> int:
-        assert self.listed is not None
-        return self.settings.lanes // (self.listed.shape[1] - 1)
+    def lanes_of_a_batch(self) -> int:
+        """Among which one of the user's batches is divided. A step has several under a DistributedSampler."""
+        return self.settings.lanes // (1 if self.listed is None else self.listed.shape[1] - 1)
 
     def _lane_sizes(self, steps: Array) -> Array:
         """Each batch is divided evenly among its lanes, and the first ones take what is left over."""
         assert self.listed is not None
-        lanes, batches = self._lanes_of_a_batch, self.listed[steps - 1][..., 1:, None]
+        lanes, batches = self.lanes_of_a_batch, self.listed[steps - 1][..., 1:, None]
         return ((batches + np.arange(lanes)[::-1]) // lanes).reshape(*steps.shape, self.settings.lanes)
 
     @cached_property

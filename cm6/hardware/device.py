@@ -21,15 +21,19 @@ class Hardware:
 
     @property
     def name(self) -> str:
-        """The device type, down to what selects its kernels: the model, and a CPU's vector instructions too."""
-        if self.device.type == "cuda":
-            return f"cuda ({torch.cuda.get_device_name(self.device)})"
-        features = [torch.cpu.get_capabilities().get("cpu_name"), torch.backends.cpu.get_cpu_capability(), *_cpu_bf16()]
-        return f"cpu ({', '.join(filter(None, features))})"
+        return device_name(self.device)
 
     def environment(self) -> dict[str, str]:
         """What must stay the same, beyond the settings, for a resume to be exact."""
         return {"device": self.name, "cm6": cm6.__version__, "torch": str(torch.__version__)}
+
+
+def device_name(device: torch.device) -> str:
+    """Its type, down to what selects its kernels: the model, and a CPU's vector instructions too."""
+    if device.type == "cuda":
+        return f"cuda ({torch.cuda.get_device_name(device)})"
+    features = [torch.cpu.get_capabilities().get("cpu_name"), torch.backends.cpu.get_cpu_capability(), *_cpu_bf16()]
+    return f"cpu ({', '.join(filter(None, features))})"
 
 
 def _cpu_bf16() -> list[str]:

@@ -22,7 +22,7 @@ from cm6.store.folder import RunFolder
 from cm6.store.identity import with_defaults
 from cm6.store.ledger import Ledger
 from cm6.store.lineage import past_of
-from cm6.store.losses import read_losses
+from cm6.store.losses import hardest_entries, read_losses
 from cm6.store.record import Record, open_record
 from cm6.tables import Table
 from cm6.types import Array, Report
@@ -34,6 +34,8 @@ _HARDEST = 12
 def inspect(folders: Sequence[Path], data: Path | None = None) -> Report:
     """Several runs go side by side."""
     path, *others = folders
+    if not others and (inside := _runs_in(path)):
+        return _side_by_side([{"run": one.name} | _run_summary(one) for one in inside])
     if others:
         return _side_by_side([{"run": str(one)} | _run_summary(one) for one in folders])
     if (path / MANIFEST).exists():
@@ -50,6 +52,14 @@ def inspect(folders: Sequence[Path], data: Path | None = None) -> Report:
         return report | {"note": f"Some parts are left out. {error}"}
     # A live run may have saved again since its checkpoint was read.
     return _from_curriculum(replace(record, step=report["steps"])) | report
+
+
+def _runs_in(path: Path) -> list[Path]:
+    """Those that have a checkpoint or results, as in a sweep, if the folder is no run or curriculum itself."""
+    if (path / MANIFEST).exists() or RunFolder(path).status.exists():
+        return []
+    inside = (RunFolder(one) for one in sorted(path.glob("*/")))
+    return [one.path for one in inside if one.status.exists() and (one.checkpoint_steps() or one.results.exists())]
 
 
 def _run_summary(path: Path) -> Report:
@@ -129,12 +139,9 @@ def _loss_by_showing(record: Record, states: Array) -> list[float | None]:
 
 
 def _hardest(record: Record) -> list[dict[str, Any]]:
-    """Each state once, by its latest showing. Only the later half of the run counts: at first, everything is hard."""
-    entries = np.arange(record.cursor // 2, record.cursor)[::-1]
-    losses = read_losses(record.folder, entries).values["loss"]
-    entries, losses = entries[~np.isnan(losses)], losses[~np.isnan(losses)]
-    latest = np.unique(record.curriculum.schedule["record"][entries], return_index=True)[1]
-    return describe_entries(record, entries[latest[np.argsort(-losses[latest], kind="stable")[:_HARDEST]]])
+    """Only the later half of the run counts: at first, everything is hard."""
+    later = range(record.cursor // 2, record.cursor)
+    return describe_entries(record, hardest_entries(record.folder, record.curriculum, later, _HARDEST))
 
 
 def render_inspection(report: Report, folders: Sequence[Path]) -> Page:

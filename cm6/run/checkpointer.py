@@ -3,6 +3,7 @@
 from contextlib import suppress
 from functools import partial
 
+from cm6 import job
 from cm6.config.loading import config_text
 from cm6.config.settings import Config
 from cm6.data.gather import read_again
@@ -39,6 +40,7 @@ class Checkpointer:
         self._approved = trainer.step, trainer.state.proof.content
         self._resume_check, self._is_open = resume_check, False
         self._named = (start.named, start.checkpoint) if start.named and start.checkpoint else None
+        self._first_step = trainer.step
         self._wants_note = False  # for a checkpoint of the step before
 
     def start(self) -> None:
@@ -105,10 +107,13 @@ class Checkpointer:
         self._status(stop.state, stop.reason)
         if world.leader:
             self._folder.stop_file.unlink(missing_ok=True)
-            after = f"Results: {self._folder.results}" if stop.ends_the_run else "Run the same command again to resume."
-            self._reporter.progress.say(f"Stopped at step {trainer.step:,} ({stop.state}): {stop.reason}. {after}")
+            how = "" if stop.is_for_the_job else " Run the same command again to resume."
+            after = f" Results: {self._folder.results}" if stop.ends_the_run else how
+            self._reporter.progress.say(f"Stopped at step {trainer.step:,} ({stop.state}): {stop.reason}.{after}")
         self._reporter.tell()
         world.gather(None)  # No process reports success before the checkpoint is durable.
+        if stop.is_for_the_job:
+            job.give_sign("paused")
         if self._wants_note and not stop.ends_the_run:
             with suppress(Exception):  # The pause has succeeded. A resume will meet whatever is wrong with that step.
                 self._keep_note(trainer.step, step_ahead(trainer))
@@ -125,6 +130,8 @@ class Checkpointer:
     def _begin_saving(self, ended: State | None = None) -> None:
         self._writer.wait()  # so that there is one copy of the state at a time
         trainer, self._wants_note = self._trainer, True
+        if trainer.step > self._first_step:
+            job.give_sign("saved")
         if checkpoint := trainer.checkpoint(ended):
             self._writer.save(checkpoint)
         elif trainer.context.settings.shard:

@@ -2,13 +2,15 @@
 
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from cm6.config.loading import Request
 from cm6.config.settings import Config
+from cm6.dashboard.groups import users_groupings
 from cm6.data.gate import explaining_truncation
 from cm6.data.items import Datasets
 from cm6.distributed.world import World
@@ -36,6 +38,7 @@ def launch(
     clock: Callable[[], float] = time.time,
     task: type[Task] | None = None,
     datasets: Datasets | None = None,
+    group_by: Mapping[str, Any] | None = None,
 ) -> Stop | None:
     """Train until the run ends or pauses. None means that it had ended before. Every process calls this."""
     if (run_dir := request.config().run.dir) is None:
@@ -45,6 +48,8 @@ def launch(
         with reporting_failure(world, None):
             is_new = _write_schedule(folder, datasets, config, resume, world) if datasets else False
             context = build_context(config, world, task, datasets, just_surveyed=is_new)
+        curriculum = context.curriculum
+        groupings = world.together(lambda: users_groupings(group_by, curriculum.states, curriculum.groupings))
         _tell_share_compared(context)
         world.from_leader(lambda: held.enter_context(folder.locked()))
         if not world.leader:
@@ -58,7 +63,7 @@ def launch(
         on_truncation = partial(record_failure, world, folder)
         with reporting_failure(world, folder), explaining_truncation(context.data, on_truncation):
             trainer, resume_check = begin(context, start, config.run.deadline, clock())
-            reporter = held.enter_context(closing(Reporter(trainer, folder, config.run)))
+            reporter = held.enter_context(closing(Reporter(trainer, folder, config.run, groupings)))
             checkpointer = Checkpointer(trainer, folder, reporter, start, resume_check, config)
             held.callback(checkpointer.close)
             del start  # While its checkpoint is mapped, deleting that would free no room.

@@ -21,12 +21,12 @@ from cm6.run.context import build_context
 from cm6.run.trainer import Trainer
 from cm6.step.train_step import Outcome
 from cm6.store.checkpoint import Checkpoint, read_checkpoint
-from cm6.store.dashboard import Scores
 from cm6.store.divergence import first_differing_step, first_differing_value
 from cm6.store.folder import RunFolder
 from cm6.store.identity import check_identity, describe, differences, with_parent
 from cm6.store.losses import Exposures, read_losses
 from cm6.task import Task
+from cm6.types import Scores
 from cm6.upgrades import corrections_text, recounted_measures, without_measures
 
 _STRETCH = 20  # steps that are recorded together
@@ -119,6 +119,7 @@ def open_replay(
     trust_code: bool,
     device: str | None = None,
     processes: Literal["one", "all if sharded", "all that come"] = "one",
+    allow_inexact: bool = False,
 ) -> Iterator[Replay]:
     """At step 0, as the seed makes it. `device` takes the place of the run's own `run.device`.
 
@@ -127,7 +128,12 @@ def open_replay(
     identity, named = read_json(folder.identity), load_config(folder.config).model.kind
     chosen = permitted_task(named, task, trust_code)
     path, datasets = (None, data) if isinstance(data, Datasets) else (data, None)
-    given = {"run.data": path, "run.device": device, "model.kind": kind_of(task) if isinstance(task, type) else task}
+    given = {
+        "run.data": path,
+        "run.device": device,
+        "run.allow_inexact": allow_inexact,
+        "model.kind": kind_of(task) if isinstance(task, type) else task,
+    }
     own = {"run.stage_dir": None, "train.without": folder.without if identity["train"].get("without") else None}
     config = load_config(folder.config, values=own | {key: value for key, value in given.items() if value})
     alone = processes == "one" or (processes == "all if sharded" and not config.train.shard)

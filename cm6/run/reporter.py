@@ -6,26 +6,31 @@ from collections.abc import Mapping
 
 from cm6.checks.flops import peak_flops
 from cm6.config.settings import RunSettings, is_due
-from cm6.data.curriculum import focus_windows
+from cm6.dashboard.tags import ledger_scalars, score_scalars, slice_scalars
+from cm6.data.curriculum import Grouping, focus_windows
 from cm6.data.gather import Chains
 from cm6.errors import RunFailure, UserError
 from cm6.run.progress import Progress, introduction, means_text
 from cm6.run.speed import Speedometer
 from cm6.run.stopping import MEDDLING
 from cm6.run.trainer import Trainer
-from cm6.store.dashboard import Dashboard, Scalars, layout, ledger_scalars, score_scalars, slice_scalars
+from cm6.run.watching import Watcher
 from cm6.store.folder import RunFolder
 from cm6.store.losses import fit_losses, mean_over_steps, write_losses
 from cm6.task import overrides
+from cm6.types import Scalars, Scores
 
 
 class Reporter:
-    def __init__(self, trainer: Trainer, folder: RunFolder, settings: RunSettings) -> None:
-        self._trainer, self._folder, self._settings = trainer, folder, settings
+    def __init__(
+        self, trainer: Trainer, folder: RunFolder, settings: RunSettings, groupings: Mapping[str, Grouping] = {}
+    ) -> None:
+        """`groupings` are the user's, beside the data's own."""
+        self._trainer, self._folder, self._settings, self._groupings = trainer, folder, settings, groupings
         context = trainer.context
         self.speedometer = Speedometer(peak_flops(context.hardware, context.world), context.row_flops)
         self.progress = Progress(trainer.step, trainer.state.ledger.cursor, context.plan.steps)
-        self._dashboard: Dashboard | None = None  # only the leader has one
+        self._dashboard: Watcher | None = None  # only the leader has one
         self._untold: Scalars = {}
         self._in_focus = context.curriculum.in_focus()
         windows = focus_windows(context.curriculum).items()
@@ -37,13 +42,12 @@ class Reporter:
         if context.world.leader:
             if not fit_losses(self._folder, trainer.state.ledger.cursor, context.traits.weighted):
                 trainer.state.proof.losses = Chains.begun(step, 1)
-            resumed = self._folder.checkpoint(step).exists()
-            charts = layout(context.curriculum, context.traits.measures, mfu=bool(self.speedometer.peak_rows))
-            texts = {"config": config}
+            texts = {"config": (config, "The settings of this launch.")}
             windows = (f"showing {n}: steps {steps[0]:,} to {steps[-1]:,}\n" for n, steps in self._windows.items())
             if focus := context.curriculum.leaves()[0][1].focus:
-                texts[f"{focus}_windows"] = "".join(windows) or f"no {focus}"
-            self._dashboard = Dashboard(self._folder.tensorboard, step + 1 if resumed else 0, charts, texts)
+                texts[f"{focus}_windows"] = "".join(windows) or f"no {focus}", f"The steps that train on {focus}."
+            groupings, has_probes = context.curriculum.groupings | dict(self._groupings), self._settings.probe_every
+            self._dashboard = Watcher(trainer, self._folder, groupings, texts, bool(has_probes and self._windows))
             self.progress.say(introduction(trainer, self._settings.validate_every or 0))
         if trainer.step == 0:
             self._probe()
@@ -53,7 +57,8 @@ class Reporter:
         step, settings = self._trainer.step, self._settings
         if is_due(step, settings.log_every):
             self.report()
-        if is_due(step, settings.validate_every):
+            self._draw(is_last=False)
+        if self._trainer.context.plan.is_due(step, settings.validate_every):
             self._validate()
         if self._trainer.reacts_at(step):
             self._trainer.react(step, self._trainer.state.validations[step])
@@ -63,6 +68,7 @@ class Reporter:
     def after_last_step(self) -> None:
         self._probe()
         self._validate()
+        self._draw(is_last=True)
 
     def report(self) -> None:
         """Record the steps since the last report, and write down what they showed."""
@@ -82,10 +88,11 @@ class Reporter:
         for name, rate in trainer.optimizers.rates.items():
             prefix = "" if name in ("adamw", "optimizer0") else f"{name}_"
             scalars[f"train/{prefix}learning_rate"] = float(rate)
-        scalars |= ledger_scalars(trainer.state.ledger)
-        scalars |= slice_scalars(exposures, context.curriculum, self._in_focus)
-        self.add(scalars | self.speedometer.scalars(len(exposures.ids)))
         del means["gradient_norm"]
+        slices = slice_scalars(exposures, context.curriculum, self._in_focus, self._groupings)
+        scalars |= ledger_scalars(trainer.state.ledger) | slices
+        scalars |= self._dashboard.plot_training(exposures, means, slices)
+        self.add(scalars | self.speedometer.scalars(len(exposures.ids)))
         self.progress.show(trainer.step, trainer.state.ledger.cursor, means)
 
     def add(self, scalars: Scalars) -> None:
@@ -98,15 +105,22 @@ class Reporter:
         if scalars and self._dashboard and overrides(trainer.task, "report"):
             self.progress.end_line()
             if isinstance(shown := trainer.tell(scalars), Mapping):
-                self._folder.guard()
-                self._dashboard.show(trainer.step, shown)
+                self._dashboard.show(shown)
             if trainer.report_has_meddled:
                 print(f"cm6: WARNING: {MEDDLING}", file=sys.stderr)
 
     def chart(self, scalars: Scalars) -> None:
         if self._dashboard:
-            self._folder.guard()
-            self._dashboard.add(self._trainer.step, scalars)
+            self._dashboard.add(scalars)
+
+    def _add_scores(self, group: str, scores: Scores) -> None:
+        self.add(score_scalars(group, scores))
+        if self._dashboard:
+            self._dashboard.plot_scores(group, scores)
+
+    def _draw(self, is_last: bool) -> None:
+        if self._dashboard and self._settings.pictures:
+            self._dashboard.draw(is_last)
 
     def close(self) -> None:
         self.progress.end_line()
@@ -116,7 +130,7 @@ class Reporter:
         if trainer.step not in trainer.state.validations:
             self.report()
             scores = trainer.validate()
-            self.add(score_scalars("validation", scores))
+            self._add_scores("validation", scores)
             if scores and self._dashboard:
                 line = f"step {trainer.step:,}  validation {_scores_text(scores['all'])}"
                 if "unseen" in scores and trainer.context.curriculum.manifest.validation_in_training:
@@ -127,7 +141,7 @@ class Reporter:
         trainer = self._trainer
         if self._settings.probe_every and trainer.state.knows_rows and trainer.step not in trainer.state.probes:
             self.report()
-            self.add(score_scalars("probe", trainer.probe()))
+            self._add_scores("probe", trainer.probe())
 
 
 def _scores_text(scores: Mapping[str, float]) -> str:

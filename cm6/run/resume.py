@@ -31,6 +31,16 @@ from cm6.store.weights import Weights, load_parent
 from cm6.types import Array
 from cm6.upgrades import comparable_note, had_other_kernels
 
+_TO_THE_SAME_VERSIONS = "Go back to the run's environment."
+_TO_THE_SAME_DEVICE = (
+    "Go back to that kind of processor. Under SLURM, ask for it with --constraint=FEATURE or --gres=gpu:TYPE:COUNT; "
+    "sinfo -o '%N %f %G' lists each node's features and GPUs."
+)
+_COST_OF_INEXACT = (
+    "Or set run.allow_inexact=true. The run then trains on the same samples in the same order, but rounds otherwise, "
+    "so its weights won't be those of an unbroken run, and cm6 verify can't prove them"
+)
+
 
 @dataclass(frozen=True)
 class StartingPoint:
@@ -232,7 +242,7 @@ def check_resumable(
     if changes and not allow_inexact:
         raise UserError(
             f"the environment differs, so the result would not be exact. {describe(changes, 'in the run', 'now')}. "
-            "Go back to the run's environment, or set run.allow_inexact=true"
+            f"{_TO_THE_SAME_DEVICE if 'device' in changes else _TO_THE_SAME_VERSIONS} {_COST_OF_INEXACT}"
         )
     lanes = checkpoint["identity"]["train"]["lanes"]
     _check_random_states(checkpoint["rank_rng"], lanes, checkpoint["environment"]["device"])

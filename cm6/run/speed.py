@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from cm6.feed.prefetch import Batch
-from cm6.store.dashboard import Scalars
+from cm6.types import Scalars
 
 
 class Speedometer:

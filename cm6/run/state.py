@@ -12,11 +12,11 @@ from cm6.errors import UserError
 from cm6.hardware.randomness import RandomState
 from cm6.step.model_state import ModelState
 from cm6.store.checkpoint import FORMAT, Checkpoint, StoredTraits
-from cm6.store.dashboard import Scores
 from cm6.store.identity import Identity
 from cm6.store.ledger import Ledger
 from cm6.store.nested import snapshot
 from cm6.store.proof import Proof
+from cm6.types import Scores
 
 
 @dataclass

@@ -6,6 +6,7 @@ from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 
+from cm6 import job
 from cm6.config.settings import RunSettings, TrainSettings, is_due
 from cm6.run.trainer import Trainer
 from cm6.signals import Signals
@@ -25,6 +26,7 @@ class Stop:
     state: State
     reason: str
     from_outside: bool = False  # a pause that the settings didn't ask for
+    is_for_the_job: bool = False  # Has the batch job asked for it?
     is_refusal: bool = False  # The launch is to fail, once the training so far is saved.
 
     @property
@@ -49,7 +51,8 @@ class StopVotes:
     ) -> None:
         self._trainer, self._settings, self._signals, self._clock = trainer, settings, signals, clock
         self._stop_file = str(folder.stop_file)
-        self._first_step = trainer.step
+        # The same command goes on past run.stop_after_step, unless it is a requeue that has repeated it.
+        self._passed_step = None if job.is_requeued() else trainer.step
         self._last_save = clock()
 
     def cast(self) -> None:
@@ -61,12 +64,13 @@ class StopVotes:
             trainer.state.deadline is not None and now >= trainer.state.deadline,
             minutes is not None and now - self._last_save >= 60 * minutes,
             trainer.report_has_meddled,
+            job.has_sign("pause"),
         ]
         self._cast = now, world.begin_maximum(ballot)  # when, and how to count them
 
     def decide(self) -> Decision:
         now, count = self._cast
-        signal_number, stop_file, too_late, time_to_save, has_meddled = count()
+        signal_number, stop_file, too_late, time_to_save, has_meddled, job_ends = count()
         trainer = self._trainer
         settings, step = self._settings, trainer.step
         save = bool(time_to_save) or is_due(step, settings.checkpoint_every) or settings.is_milestone(step)
@@ -83,11 +87,13 @@ class StopVotes:
             return Decision(save, Stop("finished", f"train.patience has run out: {best}"))
         if too_late and trainer.state.deadline is not None:
             return Decision(save, Stop("deadline", f"the deadline, {local_time(trainer.state.deadline)}, has passed"))
+        if job_ends:
+            return Decision(save, Stop("paused", "the job is about to end", from_outside=True, is_for_the_job=True))
         if signal_number:
             return Decision(save, Stop("paused", f"received {signal.Signals(signal_number).name}", from_outside=True))
         if stop_file:
             return Decision(save, Stop("paused", "found the stop file", from_outside=True))
-        if step == settings.stop_after_step != self._first_step:
+        if step == settings.stop_after_step != self._passed_step:
             return Decision(save, Stop("paused", "reached run.stop_after_step"))
         return Decision(save, None)
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from cm6.checks.circumstances import circumstances
 from cm6.checks.hidden_state import Fingerprints, Watch, constants, fingerprints, is_outside, names_text
-from cm6.config.settings import is_due
+from cm6.dashboard.tags import score_scalars
 from cm6.data.gather import short_steps
 from cm6.data.items import item_names
 from cm6.errors import RunFailure, UserError
@@ -26,14 +26,13 @@ from cm6.run.state import TrainState
 from cm6.run.validation import Validator
 from cm6.step.train_step import Outcome, TrainStep
 from cm6.store.checkpoint import Checkpoint, check_storable
-from cm6.store.dashboard import Scalars, Scores, score_scalars
 from cm6.store.identity import Identity, differences
 from cm6.store.ledger import Ledger
 from cm6.store.losses import Exposures
 from cm6.store.nested import quick_hash
 from cm6.store.proof import Proof
 from cm6.task import overrides
-from cm6.types import Array
+from cm6.types import Array, Scalars, Scores
 from cm6.upgrades import (
     HIDDEN_STATE,
     corrected_since,
@@ -155,7 +154,7 @@ class Trainer:
 
     def reacts_at(self, step: int) -> bool:
         """Is the task's `after_validation` due? That step's validation is then a part of training."""
-        return overrides(self.task, "after_validation") and is_due(step, self.context.validate_every)
+        return overrides(self.task, "after_validation") and self.context.plan.is_due(step, self.context.validate_every)
 
     def react(self, step: int, scores: Scores) -> None:
         self.train_step.update.after_validation(step, score_scalars("validation", scores))
@@ -251,7 +250,8 @@ class Trainer:
         if HIDDEN_STATE not in self.state.inexact and self.context.world.leader:
             print(
                 f"cm6: WARNING: by step {self.step:,}, {finding}. The run goes on, but is no longer exact. Keep state "
-                "in buffers, and change weights only in optimize, after_step or after_validation.",
+                "in buffers, what is only for logging in report, and changes to weights in optimize, after_step or "
+                "after_validation.",
                 file=sys.stderr,
             )
         self.state.mark_inexact(HIDDEN_STATE)

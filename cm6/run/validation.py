@@ -21,11 +21,10 @@ from cm6.feed.loader import Loader
 from cm6.hardware.randomness import Purpose, drawing_from, seeded_state
 from cm6.step.forward import TaskRunner
 from cm6.step.losses import BatchLosses, require_name
-from cm6.store.dashboard import Scores
 from cm6.store.identity import differences
 from cm6.store.losses import RowValues
 from cm6.task import overrides
-from cm6.types import Array, Rows
+from cm6.types import Array, Rows, Scores
 
 _PROBED_STATES = 512
 
@@ -77,10 +76,14 @@ class Validator:
         outputs = {name: _joined(name, scored.outputs) for name in scored.outputs[0]}
         with self.runner.evaluating(), self._occasion(Purpose.SCORE, 0), refusing_collectives(alone=True):
             given = self.runner.task.score(outputs)
+            for metric in filter(_is_of_torchmetrics, self.runner.task.modules()):
+                metric.reset()  # type: ignore[operator]
         for name in given if isinstance(given, Mapping) else ():
             require_name(name, "A score")
         if not isinstance(given, Mapping) or set(given) & set(scored.rows.values):
             raise UserError("The task's score must return a dict of numbers, with other names than its metrics have.")
+        if several := [name for name, value in given.items() if math.prod(np.shape(value)) != 1]:
+            raise UserError(f"The task's score {several[0]} has several numbers. Return each under a name of its own.")
         self.score_names |= set(given)
         scores = self.world.gather({name: float(value) for name, value in given.items()})[0]
         return {name: value for name, value in scores.items() if math.isfinite(value)}
@@ -153,6 +156,11 @@ class Validator:
         state = seeded_state(self.settings.seed, (purpose, number), device := self.runner.device)
         with self._buffers.kept(), drawing_from(state, device), self.runner.outside_a_step(carried):
             yield
+
+
+def _is_of_torchmetrics(module: torch.nn.Module) -> bool:
+    """It would carry what it has seen into the next validation."""
+    return any((kind.__module__, kind.__name__) == ("torchmetrics.metric", "Metric") for kind in type(module).__mro__)
 
 
 def _joined(name: str, by_batch: list[dict[str, Tensor]]) -> Tensor:

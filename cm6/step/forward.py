@@ -95,12 +95,12 @@ class TaskRunner(nn.Module):
         self._needs_autograd = True
         return run()
 
-    def scored(self, batch: Any, occasion: Callable[[], AbstractContextManager[None]]) -> Any:
+    def scored(self, batch: Any, occasion: Callable[[], AbstractContextManager[None]], loss: Loss | None = None) -> Any:
         """Within `evaluating`."""
 
         def run() -> Any:
             with occasion():
-                return self(moved(batch, self.device))  # It may change its batch.
+                return self(moved(batch, self.device), loss)  # It may change its batch.
 
         return self.with_autograd_if_need_be(run)
 

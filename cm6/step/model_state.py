@@ -44,6 +44,7 @@ class ModelState:
     ) -> Self:
         saved = *optimizers.by_name.values(), *optimizers.schedulers.by_name.values()
         objects = objects_of(runner.task, but=set(map(id, saved)))
+        objects |= {name: one for name, one in optimizers.wrapped().items() if one not in objects.values()}
         move_objects(objects, runner.device)
         return cls(runner.task, buffers, optimizers, lanes, objects, runner.device, runner.sharding, runs_tasks_code)
 

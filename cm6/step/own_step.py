@@ -65,6 +65,7 @@ class Done:
     """What a task's own step has done so far."""
 
     firsts: dict[str, BackwardResult] = field(default_factory=dict)  # the first result of each loss, by name
+    losses: dict[str, Loss | None] = field(default_factory=dict)  # and its function, or None for `forward`
     norms: list[Tensor] = field(default_factory=list)  # of each gradient that was applied
 
     @property
@@ -105,6 +106,7 @@ class Step:
         with cm6s_own_collectives(), drawing_apart(runner.device), torch.enable_grad():
             result = self._backward(self._batch)
         self._done.firsts.setdefault(name, result)
+        self._done.losses.setdefault(name, None if name == FORWARD else loss)
         if both := [weight for weight in earlier if weight.grad is not None]:
             add_each([weight.grad for weight in both], [earlier[weight] for weight in both])
         for weight, gradient in earlier.items():
@@ -125,5 +127,7 @@ def _name_of(loss: Any) -> str:
             "step.backward(self.critic_loss)."
         )
     name = getattr(function, "__name__", type(function).__name__).strip("<>")
+    if name == FORWARD:  # of another module
+        name = "_".join(function.__qualname__.split(".")[-2:])
     require_name(name, "A function for step.backward")
     return name

@@ -97,7 +97,7 @@ class TrainStep:
         self.backward = Backward(forward, self._first_strategy, buffers, lane_states, world, settings.cuda_graphs)
         self.state = ModelState.of(runner, buffers, optimizers, lane_states, self.update.runs_tasks_code)
         self._no_values = torch.empty(traits.columns, 0, dtype=torch.float32, device=device)
-        self._done = Done()  # by the last of the task's own steps
+        self.done = Done()  # by the last of the task's own steps
         self.checked: Callable[[BackwardPass], BackwardPass] = lambda backward: backward  # A rehearsal adds checks.
 
     def _for_any_parameters(self, group: dist.ProcessGroup | None) -> Strategy:
@@ -148,13 +148,13 @@ class TrainStep:
     def _own_step(self, batch: Batch, midway: Callable[[], None]) -> Outcome:
         assert isinstance(self._forward, AnyLoss)
         runner, update = self._runner, self.update
-        before, self._done = self._done, Done()
-        step = Step(batch, self._forward, self.checked(self.backward), update, self._done, before)
+        before, self.done = self.done, Done()
+        step = Step(batch, self._forward, self.checked(self.backward), update, self.done, before)
         with update.seeded(Purpose.UPDATE, batch.step):
             with refusing_collectives(alone=True):
                 runner.task.optimize(step)
             midway()
-            results, norms = dict(self._done.firsts), self._done.norms
+            results, norms = dict(self.done.firsts), self.done.norms
             if not norms:  # as when LBFGS has stepped by itself
                 norms = [get_total_norm([one.grad for one in runner.parameters() if one.grad is not None])]
             update.end_step(batch.step)

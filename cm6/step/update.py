@@ -92,6 +92,10 @@ class Update:
         """The task finds each group at its peak rate, so that what it sets is the new peak."""
         self.optimizers.set_rates(1)
         with self.seeded(Purpose.AFTER_VALIDATION, step), self._under_the_rules(), torch.no_grad():
-            self._runner.task.after_validation(step, scores)
+            try:
+                self._runner.task.after_validation(step, scores)
+            except KeyError as error:
+                error.add_note(f"The scores are {', '.join(scores)}.")
+                raise
         self.optimizers.follow_the_task(1)
         self.set_rates(step)

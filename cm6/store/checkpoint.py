@@ -11,10 +11,10 @@ from torch import Tensor
 
 from cm6.errors import RunFailure, UserError, is_out_of_memory
 from cm6.files import Guard, atomic_write, is_whole_archive, sha256_file, unguarded
-from cm6.store.dashboard import Scores
 from cm6.store.identity import Identity
 from cm6.store.nested import content_hash, leaves, with_leaves
 from cm6.store.tensor_files import write_files
+from cm6.types import Scores
 from cm6.upgrades import upgraded_checkpoint
 
 FORMAT = "cm6-curriculum-checkpoint-v1"

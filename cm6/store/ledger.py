@@ -61,6 +61,11 @@ class Ledger:
     def cursor(self) -> int:
         return self._fed.entries
 
+    @property
+    def counts(self) -> Array:
+        """How often each state has been fed."""
+        return self._fed.counts
+
     def record(self, ids: Array, ties: Array) -> None:
         """Enter one finished step, in schedule order."""
         states, showings = np.unique(ids[ids != WITHHELD], return_counts=True)

@@ -10,6 +10,7 @@ from typing import Self
 
 import numpy as np
 
+from cm6.data.curriculum import Curriculum
 from cm6.data.gather import digest
 from cm6.store.folder import RunFolder
 from cm6.types import Array
@@ -145,3 +146,12 @@ def _read(path: Path, entries: Array) -> Array:
     values, known = np.full(len(entries), np.nan, _VALUE), mapped_values(path)
     values[entries < len(known)] = known[entries[entries < len(known)]]
     return values
+
+
+def hardest_entries(folder: RunFolder, curriculum: Curriculum, among: range, count: int) -> Array:
+    """Those with the highest losses, the highest first. Each state counts once, by its latest showing."""
+    entries = np.arange(among.start, among.stop)[::-1]
+    losses = _read(folder.losses, entries)
+    entries, losses = entries[~np.isnan(losses)], losses[~np.isnan(losses)]
+    latest = np.unique(curriculum.schedule["record"][entries], return_index=True)[1]
+    return entries[latest[np.argsort(-losses[latest], kind="stable")[:count]]]

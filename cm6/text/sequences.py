@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from cm6.data.curriculum import Curriculum, OutOfRange
+from cm6.data.curriculum import Curriculum, Grouping, OutOfRange
 from cm6.data.manifest import ArrayFormat, Manifest
 from cm6.text.codec import Codec
 from cm6.text.windows import SIDES, Documents, codec_in
@@ -77,6 +77,10 @@ class Sequences(Curriculum):
     def target_counts(self, ids: Array) -> Array:
         return self.arrays["sequences"]["targets"][ids]
 
+    @cached_property
+    def groupings(self) -> dict[str, Grouping]:
+        return self.sides[0].by_file(lambda ids: self.arrays["sequences"]["end"][ids].astype(np.int64) - 1)
+
     def groups(self, ids: Array) -> Array:
         return self.sides[0].indexes_of(self.arrays["sequences"]["end"][ids].astype(np.int64) - 1)
 
@@ -92,6 +96,10 @@ class Sequences(Curriculum):
     @cached_property
     def _codec(self) -> Codec:
         return codec_in(self.folder, self.manifest.rows)
+
+    def sketch(self, state: int, tie: int) -> str:
+        """Only what is trained, since a conversation may open with a long prompt."""
+        return self.describe(state, tie)["target"]
 
     def token_texts(self, tokens: list[int]) -> list[str]:
         return self._codec.pieces(tokens)

@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 from numpy.lib.stride_tricks import sliding_window_view
 
-from cm6.data.curriculum import Curriculum, OutOfRange, take
+from cm6.data.curriculum import MOST_GROUPS, Curriculum, Grouping, OutOfRange, take
 from cm6.data.manifest import Manifest, RowFormat
 from cm6.data.opening import sound_tokenizer
 from cm6.errors import UserError
@@ -120,6 +120,9 @@ class Windows(Curriculum):
     def _codec(self) -> Codec:
         return codec_in(self.folder, self.manifest.rows)
 
+    def sketch(self, state: int, tie: int) -> str:
+        return self.describe(state, tie)["target"]
+
     def token_texts(self, tokens: list[int]) -> list[str]:
         return self._codec.pieces(tokens)
 
@@ -188,6 +191,13 @@ class Documents:
     def indexes_of(self, tokens: Array) -> Array:
         return self.table["end"].astype(np.int64).searchsorted(tokens, "right")
 
+    def by_file(self, token_of: Callable[[Array], Array]) -> dict[str, Grouping]:
+        """If there are a few files. `token_of` gives the place of one token of each state."""
+        if not 1 < len(set(self.files)) == len(self.files) <= MOST_GROUPS:
+            return {}
+        ends, files = self.table["end"].astype(np.int64), self.table["file"].astype(np.uint8)
+        return {"file": Grouping(tuple(self.files), lambda ids: files[ends.searchsorted(token_of(ids), "right")])}
+
     def place_of(self, token: int) -> dict[str, Any]:
         index = bisect_right(self.table["end"], token)  # searchsorted would first copy the column.
         row, start = self.table[index], self._span(index, "end")[0]
@@ -208,6 +218,10 @@ class Corpus(Windows):
     @classmethod
     def of(cls, folder: Path, manifest: Manifest, schedule: Array, stored: Rows) -> Self:
         return replace(super().of(folder, manifest, schedule, stored), sides=Documents.of(stored, manifest))
+
+    @cached_property
+    def groupings(self) -> dict[str, Grouping]:
+        return self.sides[0].by_file(lambda ids: ids * self.stride)
 
     def groups(self, ids: Array) -> Array:
         """The document in which a window starts. A long one is several, as a stream with no documents is."""

@@ -97,7 +97,8 @@ def request_of(argv: Sequence[str] | None) -> "Request":
 
     arguments = _parser().parse_args(argv)
     paths = {"run.data": arguments.data, "run.dir": arguments.run_dir}
-    return read_request(arguments.config, arguments.set, {key: path for key, path in paths.items() if path})
+    request = read_request(arguments.config, arguments.set, {key: path for key, path in paths.items() if path})
+    return request.in_a_sweep()
 
 
 def _import_the_trainer() -> None:

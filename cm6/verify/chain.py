@@ -62,15 +62,24 @@ def verify(
     last = evidence.terminal or evidence.newest
     steps = last["step"] if last else evidence.results["steps"] if not broken and evidence.results else None
     return {
-        "status": "FAIL" if broken else "PASS" if evidence.recomputed_steps else "UNPROVEN",
+        "status": "FAIL" if broken else _status(evidence),
         "first_broken": broken,
         "full": full,
         "links": links,
         "steps": steps,
         "recomputed_steps": evidence.recomputed_steps,
+        "compared_by_value": evidence.compared_by_value,
+        "largest_gap": evidence.largest_gap,
+        "doubt": evidence.doubt,
         "inexact": last["inexact"] if last else None,
         "not_measured": [*Proof.of(last).not_measured, *Proof.of(last).gaps_between_launches()] if last else None,
     }
+
+
+def _status(evidence: Evidence) -> str:
+    if evidence.doubt or not evidence.recomputed_steps:
+        return "UNPROVEN"
+    return "CONSISTENT" if evidence.compared_by_value else "PASS"
 
 
 def _links(evidence: Evidence, again: Retraining) -> dict[str, Callable[[], Finding]]:
@@ -137,6 +146,14 @@ def render_verification(report: dict[str, Any]) -> str:
     elif report["status"] == "PASS":
         verdict = f"PASS: no link that was checked is broken, and {count} steps were recomputed."
         verdict += " --full recomputes them all." * (report["recomputed_steps"] < report["steps"])
+    elif report["status"] == "CONSISTENT":
+        verdict = (
+            f"CONSISTENT: {report['compared_by_value']}, so no bitwise proof is possible here. {count} steps were "
+            "recomputed, and agree with the record within rounding. The way from each checkpoint to the next is not "
+            "checked."
+        )
+    elif report["doubt"]:
+        verdict = f"UNPROVEN: {report['doubt']}. {count} steps were recomputed."
     else:
         verdict = f"UNPROVEN: the records agree, but {count} steps were recomputed: {details['replay']}."
     return "\n".join([table(rows, ("link", "result", "")), "", *lines, printable(verdict)])

@@ -1,6 +1,6 @@
 """The links that run the task: step 0, the replay, and the weights of a step that has no checkpoint."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cached_property
 from itertools import pairwise
 
@@ -23,33 +23,44 @@ from cm6.store.results import final_state_sha256
 from cm6.store.weights import Weights, load_weights
 from cm6.task import Task, stored_state
 from cm6.upgrades import corrections_text
+from cm6.verify.nearness import (
+    FAR,
+    STEPS,
+    Gap,
+    Tolerance,
+    draw_alike,
+    draws_random_numbers,
+    gap_in_first_weights,
+    gap_in_steps,
+    gap_in_validation,
+    tolerance_for,
+)
 from cm6.verify.written import Broken, CannotCheck, Evidence, Finding, Level
 
 _SHARDS = "checkpoints/step-*.safetensors"
 _PRUNED = "the run has deleted a checkpoint meanwhile"
 
 
+class _RoundsOtherwise(Exception):
+    """The bytes differ, and so does the version of torch."""
+
+
 class Retraining:
     def __init__(self, evidence: Evidence, held: ExitStack, task: type[Task] | str | None, trust_code: bool) -> None:
         self._evidence, self._held, self._task, self._trust_code = evidence, held, task, trust_code
         self._at_first_weights = False
+        self._rounds_otherwise: str | None = None  # why, once another version of torch has shown that
 
-    @cached_property
-    def _ran_on(self) -> dict[str, str]:
-        """The environment of the newest checkpoint that can be read. Whether all can is another link's question."""
-        for step in reversed(self._evidence.steps):
-            try:
-                if checkpoint := self._evidence.checkpoint(step):
-                    return checkpoint["environment"]
-            except (Broken, UserError):
-                continue
-        return {}
+    @property
+    def _elsewhere(self) -> str | None:
+        """Why values are compared, and not bytes."""
+        return self._evidence.other_hardware or self._rounds_otherwise
 
     @property
     def _fits(self) -> bool:
         """Gradients add a third to a sharded checkpoint, and the host also has the copy that is compared."""
         stored = max((file.stat().st_size for file in self._evidence.folder.path.glob(_SHARDS)), default=0)
-        on_gpu = self._ran_on.get("device", "").startswith("cuda")
+        on_gpu = self._evidence.device.type == "cuda"
         return stored * 4 / 3 < (capacity("cuda") if on_gpu else capacity("cpu") - stored)
 
     @cached_property
@@ -62,8 +73,6 @@ class Retraining:
             )
         elif not (model.built_in or self._task or self._trust_code):
             obstacle = f"it would run {model.kind!r}: add --trust-code, or name the class with --task"
-        elif self._ran_on.get("device", "").startswith("cuda") and not torch.cuda.is_available():
-            obstacle = "the run was on a GPU, and torch sees none here"
         elif not self._fits:
             obstacle = "it is too large for one process, so use torchrun --nproc_per_node=N -m cm6 replay"
         if obstacle and self._evidence.full:
@@ -72,11 +81,10 @@ class Retraining:
 
     @cached_property
     def _again(self) -> Replay:
-        evidence, device = self._evidence, self._ran_on.get("device", "").partition(" ")[0]
+        evidence = self._evidence
+        opened = evidence.folder, evidence.datasets or evidence.data, self._task, self._trust_code
         try:
-            again = open_replay(
-                evidence.folder, evidence.datasets or evidence.data, self._task, self._trust_code, device
-            )
+            again = open_replay(*opened, evidence.device.type, allow_inexact=bool(evidence.doubt))
             return self._held.enter_context(again)
         except UserError as error:
             raise CannotCheck(str(error)) from error
@@ -97,8 +105,14 @@ class Retraining:
         if not kept:
             return "not checked", "its checkpoint is not kept"
         self._begin(kept)
-        level, remark = self._judged(kept)
-        return level, remark or (f"the {whose} weights" if sha256 else "from the seed")
+        origin = f"the {whose} weights" if sha256 else "from the seed"
+        with suppress(_RoundsOtherwise):
+            if not self._elsewhere:
+                level, remark = self._judged(kept)
+                return level, remark or origin
+        if (gap := gap_in_first_weights(self._again, kept, self._tolerance)).size > 1:
+            raise Broken(f"the first weights are not those that the seed gives: {gap.what}")
+        return "consistent" if gap.size else "recomputed", origin
 
     def _begin(self, kept: Checkpoint | None) -> None:
         """Give a fine-tune its first weights."""
@@ -114,7 +128,51 @@ class Retraining:
     def replay(self) -> Finding:
         if self._obstacle:
             return "not checked", self._obstacle
-        return self._replay_all() if self._evidence.full else self._replay_some()
+        with suppress(_RoundsOtherwise):
+            if not self._elsewhere:
+                return self._replay_all() if self._evidence.full else self._replay_some()
+        return self._compare_values()
+
+    @property
+    def _devices(self) -> list[str]:
+        return [self._evidence.ran_on, self._trainer.context.hardware.name]
+
+    @property
+    def _tolerance(self) -> Tolerance:
+        return tolerance_for(self._again, self._devices)
+
+    def _compare_values(self) -> Finding:
+        """Of a few steps after each kept checkpoint, and of the newest one's validation."""
+        evidence, newest = self._evidence, self._evidence.newest
+        evidence.recomputed_steps, evidence.compared_by_value = 0, self._elsewhere
+        if not (newest and evidence.steps[1:]):
+            return "not checked", f"{self._elsewhere}, so it needs two kept checkpoints"
+        worst, steps, starts = Gap(), 0, 0
+        for first, following in pairwise(evidence.steps):
+            if not (start := evidence.checkpoint(first)):
+                continue
+            last = min(first + STEPS, following)
+            gap = gap_in_steps(self._again, start, last, newest, self._tolerance)
+            if gap.size > 1:
+                return self._unconfirmed(gap, start)
+            worst, steps, starts = max(worst, gap), steps + last - first, starts + 1
+        if (of_validation := gap_in_validation(self._again, newest, self._tolerance)) and of_validation.size > 1:
+            return self._unconfirmed(of_validation, start or newest)
+        evidence.recomputed_steps, evidence.largest_gap = steps, max(worst, of_validation or worst).size
+        ending = "and the last validation" if of_validation else "but nothing tests the newest checkpoint's weights"
+        return "consistent", f"{steps:,} steps after {starts:,} checkpoint(s), {ending}"
+
+    def _unconfirmed(self, gap: Gap, start: Checkpoint) -> Finding:
+        """Broken, unless something honest could explain the gap."""
+        devices = [start["environment"]["device"], *self._devices]
+        if corrections := self._trainer.corrections(start["environment"]["cm6"]):
+            return "not checked", corrections_text(corrections)
+        if not draw_alike(devices) and draws_random_numbers(self._again, start):
+            drawer = "a GPU" if any(one.startswith("cuda") for one in devices[:2]) else "another kind of CPU"
+            return "not checked", f"{drawer} drew its dropout or noise, which this machine can't repeat"
+        if gap.size <= FAR:
+            return "not checked", f"{gap.what}, which is more than other hardware usually explains, but not by much"
+        raise Broken(f"{gap.what}, which is {gap.size:,.0f} times what rounding on other hardware explains")
 
     def _replay_some(self) -> Finding:
         """The last interval, and across each resume from the kept checkpoint before it to the one after."""
@@ -158,10 +216,7 @@ class Retraining:
         return "recomputed", f"all {trainer.step:,} steps"
 
     def _judged(self, kept: Checkpoint, since: str = cm6.__version__) -> Finding:
-        """Other hardware may round differently, which breaks a link only where all of them are asked for.
-
-        `since` is the earliest cm6 that may have taken these steps.
-        """
+        """Go on to its step, and compare the bytes. `since` is the earliest cm6 that may have taken these steps."""
         found, corrections = self._again.divergence_from(kept), self._trainer.corrections(since)
         if not found:
             return "recomputed", f"; but {corrections_text(corrections)}" if corrections else ""
@@ -171,11 +226,9 @@ class Retraining:
             return "not checked", corrections_text(corrections)
         here, now = self._trainer.context.hardware.environment(), self._trainer.circumstances
         changes = differences(kept["environment"] | {"cm6": ""}, here | {"cm6": ""})
-        if changes and not self._evidence.full:
-            return (
-                "not checked",
-                f"this machine's results are not bitwise identical: {describe(changes, 'in the run', 'here')}",
-            )
+        if changes:
+            self._rounds_otherwise = describe(changes, "in the run", "here")
+            raise _RoundsOtherwise
         raise Broken(f"{found}. {known_differences(kept['environment'], Proof.of(kept).circumstances, here, now)}")
 
     def trained(self, tensors: dict[str, torch.Tensor], step: int) -> Trained | None:
@@ -196,8 +249,8 @@ class Retraining:
         start = evidence.checkpoint(max((kept for kept in evidence.steps if kept <= step), default=0))
         if start and start["step"] == step:
             return "hashed", start["model"]
-        if self._obstacle or not start:
-            return "not checked", f"step {step:,} is not kept, and {self._obstacle or 'neither is an earlier one'}"
+        if (obstacle := self._obstacle or self._elsewhere) or not start:
+            return "not checked", f"step {step:,} is not kept, and {obstacle or 'neither is an earlier one'}"
         self._trainer.restore(start)
         self._again.run_to(step)
         return "recomputed", snapshot(stored_state(self._trainer.task))

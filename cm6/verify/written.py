@@ -1,12 +1,14 @@
 """The links that need none of the task's code: what the run wrote down, against the curriculum and each other."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+import torch
 
 import cm6
 from cm6.audit.review import examine, problems
@@ -24,6 +26,7 @@ from cm6.feed.item_hashes import compare_items
 from cm6.feed.loader import Loader
 from cm6.feed.prefetch import Feeder, Padding
 from cm6.files import json_text, read_json, sha256_file
+from cm6.hardware.device import device_name
 from cm6.hardware.randomness import CPU
 from cm6.report.trace import earlier_text, pretrained_text
 from cm6.store import identity as identities
@@ -40,7 +43,7 @@ from cm6.store.results import final_state_sha256, results_of
 from cm6.store.weights import load_weights
 from cm6.upgrades import comparable_means, comparable_results
 
-Level = Literal["recomputed", "hashed", "not checked"]
+Level = Literal["recomputed", "consistent", "hashed", "not checked"]
 Finding = tuple[Level, str]
 
 _ENDED = ("finished", "deadline")
@@ -65,6 +68,9 @@ class Evidence:
     newest: Checkpoint | None = None  # once the checkpoints have passed
     terminal: Checkpoint | None = None  # kept, or else recomputed
     recomputed_steps: int = 0
+    compared_by_value: str | None = None  # why, if they were compared within a tolerance and not bit for bit
+    largest_gap: float | None = None  # that was then found, as a share of the tolerance
+    doubt: str | None = None  # a difference that other hardware may have made, or may not
 
     @cached_property
     def identity(self) -> Identity:
@@ -78,6 +84,39 @@ class Evidence:
     def curriculum(self) -> Curriculum:
         assert self.data is not None
         return Record.of(self.folder, self.identity, open_curriculum(self.data), 0).curriculum
+
+    @cached_property
+    def _last_launch(self) -> tuple[dict[str, str], list[str]]:
+        """By the newest checkpoint that can be read. Whether all can is another link's question."""
+        for step in reversed(self.steps):
+            with suppress(Broken, UserError):
+                if checkpoint := self.checkpoint(step):
+                    return checkpoint["environment"], checkpoint["inexact"]
+        return {}, []
+
+    @property
+    def ran_on(self) -> str:
+        return self._last_launch[0].get("device", "")
+
+    @cached_property
+    def device(self) -> torch.device:
+        """On which the steps are taken again."""
+        return torch.device("cuda" if self.ran_on.startswith("cuda") and torch.cuda.is_available() else "cpu")
+
+    @cached_property
+    def other_hardware(self) -> str | None:
+        """Why this machine can't be expected to repeat the run's bytes."""
+        if moved := {"device", "torch"} & set(self._last_launch[1]):
+            return f"the run's {' and '.join(sorted(moved))} changed while it trained"
+        if self.ran_on not in ("", here := device_name(self.device)):
+            return f"the run was on {self.ran_on}, and this is {here}"
+        return None
+
+    def other_items(self, finding: str) -> None:
+        """A Dataset's transforms may round otherwise on other hardware too."""
+        if not (self.datasets and self.other_hardware):
+            raise Broken(finding)
+        self.doubt = self.doubt or f"{finding}, which may be other data, or its transforms may round otherwise here"
 
     @property
     def lacks_dataset(self) -> bool:
@@ -145,7 +184,7 @@ def curriculum(evidence: Evidence) -> Finding:
             raise Broken("the data or the validation has another length than it had")
         loader = Loader(manifest.rows, CPU, given, workers=evidence.config.run.workers)
         if change := compare_items(loader, data, manifest).change:
-            raise Broken(f"the dataset {change}")
+            evidence.other_items(f"the dataset {change}")
     return "recomputed", f"the hashes of {len(manifest.hashes())} files, and the audit"
 
 
@@ -193,7 +232,7 @@ def checkpoints(evidence: Evidence) -> Finding:
         content = fed if evidence.lacks_dataset else evidence.read_again(content, reached, checkpoint)
         if fed != content:
             whose = "dataset's" if evidence.datasets else "curriculum's"
-            raise Broken(f"{name}: the samples that were trained on after step {reached:,} are not the {whose}")
+            evidence.other_items(f"{name}: the samples that were trained on after step {reached:,} are not the {whose}")
         reached = step
         if before and (parting := first_differing_step(before, checkpoint)):
             raise Broken(f"{name} doesn't follow from step {before['step']:,}: their losses differ at {parting:,}")
@@ -206,7 +245,7 @@ def checkpoints(evidence: Evidence) -> Finding:
     unhashed = f"; the run hashed no content, up to step {content.after_step:,}" if content.after_step else ""
     what = (
         "ledgers"
-        if content.after_step == reached > 0 or evidence.lacks_dataset
+        if content.after_step == reached > 0 or evidence.lacks_dataset or evidence.doubt
         else "sample records and content hashes"
     )
     return "recomputed", f"the {what} of {len(evidence.steps):,}, up to step {reached:,}{unhashed}"

@@ -180,6 +180,8 @@ def test_the_reports_and_the_dashboard_have_only_what_applies_to_arrays(fitted, 
     assert events.Scalars("validation/right")[-1].value == pytest.approx(
         fitted.results["metrics"]["validation"]["all"]["right"]
     )
+    for folder in {path.parent for path in (fitted.path / "tensorboard").rglob("events.*")}:
+        tags = tags + EventAccumulator(str(folder)).Reload().Tags()["scalars"]
     for chart in (chart for category in layout.category for chart in category.chart):
         assert any(re.match(chart.multiline.tag[0], tag) for tag in tags), chart.title
 

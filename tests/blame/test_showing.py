@@ -9,10 +9,15 @@ import pytest
 import torch
 from PIL import Image
 
-from cm6.blame.showing import shown_tokens, shown_value
+from cm6.blame.showing import as_html, shown_tokens
+from cm6.feed.shown import parts_of
 
 COLOURS = np.random.default_rng(0).integers(0, 200, (5, 6, 3), np.uint8)
 GREYS = np.linspace(0, 1, 36).reshape(6, 6)
+
+
+def shown_value(value):
+    return as_html(parts_of(value))
 
 
 @pytest.mark.parametrize(

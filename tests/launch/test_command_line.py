@@ -16,7 +16,7 @@ def test_the_help_lists_each_command_once_under_its_job():
     jobs = {job: re.findall(r"^  (\w+)", lines, re.MULTILINE) for job, lines in sections}
     assert parser.epilog in parser.format_help()
     assert jobs["prepare data"] == ["prepare", "mix", "audit", "join", "generate"]
-    assert jobs["train"] == ["train"]
+    assert jobs["train"] == ["train", "sbatch"]
     assert jobs["look at a run"] == ["inspect", "trace"]
     assert jobs["check a run"] == ["compare", "replay", "verify"]
     assert jobs["ask which data caused something"] == ["blame", "branch", "effect"]

@@ -45,6 +45,16 @@ def test_runs_that_differ_fail_it(new_light, light_reference, tmp_path):
         visit.same_as_first(new_light("train.seed=1").train().path.name)
 
 
+@pytest.mark.slow
+def test_it_leaves_runs_that_another_processor_verifies(tmp_path, monkeypatch):
+    """Here, the other processor is this one with its plainest kernels."""
+    other = 'import os; os.environ["ATEN_CPU_CAPABILITY"] = "default"\n'
+    monkeypatch.setattr(gpu_check, "_WITHOUT_A_GPU", other + gpu_check._WITHOUT_A_GPU)
+    name = "small runs that a CPU verifies"
+    assert gpu_check.check({name: gpu_check.parts(1)[name]}, tmp_path, seconds=200)
+    assert sorted(path.name for path in (tmp_path / "for-a-cpu").iterdir()) == ["bf16", "data", "fp32"]
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
 def test_without_a_gpu_it_says_so(tmp_path):
     script = CHECKOUT / "launch/gpu-check.sh"

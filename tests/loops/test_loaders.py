@@ -142,3 +142,21 @@ def test_a_scheduler_for_epochs_is_refused_and_with_every_pass_moves_once_an_epo
         scheduler.optimizer.step()
         scheduler.step()
     assert rates == expected
+
+
+def test_epochs_of_different_lengths_each_end_with_a_validation(tmp_path):
+    validated = []
+
+    class Growing:
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def __iter__(self):
+            return ([index] for index in range(3 + self.epoch))
+
+    class Noting(Classifier):
+        def after_validation(self, step, scores):
+            validated.append(step)
+
+    fit(DataLoader(DATA, batch_sampler=Growing()), tmp_path, task=Noting, validation=points(5, seed=1), passes=3)
+    assert validated == [3, 7, 12]

@@ -300,3 +300,117 @@ def test_a_mistake_in_an_own_step_is_refused_before_step_1(tmp_path, mistake):
 def test_a_monitor_that_names_no_score_is_refused_before_step_1(tmp_path):
     with pytest.raises(UserError, match="names 'auc', and the task's scores are auroc, loss"):
         fit(kinds.Auroc, tmp_path, {"train.monitor": "-auc"})
+
+
+def scalar_task(loss_of, own_step=False):
+    class Scalar(Classifier):
+        def forward(self, batch):
+            return loss_of(self.net(batch[0]), batch[1])
+
+    class InOwnStep(Classifier):
+        other = Scalar.forward
+
+        def optimize(self, step):
+            step.backward(self.other)
+            step.update()
+
+    return InOwnStep if own_step else Scalar
+
+
+@pytest.mark.parametrize("own_step", [False, True])
+def test_a_sum_is_refused_unless_one_lane_has_the_whole_batch(tmp_path, own_step):
+    task = scalar_task(nn.CrossEntropyLoss(reduction="sum"), own_step)
+    with pytest.raises(UserError, match="returns a sum over its batch"):
+        fit(task, tmp_path / "two")
+    assert fit(task, tmp_path / "one", {"train.lanes": 1}).results["steps"] == 12
+
+
+def contrastive(logits, labels):
+    return functional.cross_entropy(logits @ logits.T, torch.arange(len(logits)))
+
+
+def with_divisor(logits, labels):
+    weight = torch.tensor([1.0, 9])
+    return api.Losses(functional.cross_entropy(logits, labels, weight), weights=weight[labels].sum())
+
+
+@pytest.mark.parametrize(
+    ("loss_of", "is_told"),
+    [(lambda *pair: with_divisor(*pair).loss, True), (with_divisor, False), (contrastive, False)],
+)
+def test_a_weighted_mean_that_lacks_its_divisor_is_told(tmp_path, capsys, loss_of, is_told):
+    fit(scalar_task(loss_of), tmp_path)
+    assert ("doesn't have its divisor" in capsys.readouterr().err) == is_told
+
+
+@pytest.mark.parametrize("own_step", [False, True])
+def test_a_loss_that_calls_backward_itself_is_refused(tmp_path, own_step):
+    def leftover(logits, labels):
+        (loss := functional.cross_entropy(logits, labels)).backward(retain_graph=True)
+        return loss
+
+    with pytest.raises(UserError, match="calls backward itself"):
+        fit(scalar_task(leftover, own_step), tmp_path)
+
+
+def test_lightnings_methods_are_not_ignored_in_silence(tmp_path, capsys):
+    class Hooked(Classifier):
+        def on_train_epoch_end(self):
+            pass
+
+    class Configuring(Classifier):
+        optimizers = api.Task.optimizers
+
+        def configure_optimizers(self):
+            return SGD(self.parameters(), 0.1)
+
+    fit(Hooked, tmp_path / "hooked")
+    assert "never calls the task's on_train_epoch_end" in capsys.readouterr().err
+    with pytest.raises(UserError, match="Rename it to optimizers"):
+        fit(Configuring, tmp_path / "configuring")
+
+
+def test_an_own_step_that_never_updates_is_refused(tmp_path):
+    class Forgetful(Classifier):
+        def optimize(self, step):
+            step.backward()
+
+    with pytest.raises(UserError, match=r"never calls step\.update"):
+        fit(Forgetful, tmp_path)
+
+
+def test_a_wrapped_optimizer_a_kept_metric_and_a_running_best_resume_exactly(tmp_path):
+    from torchmetrics import AUROC
+
+    class Wrapper(torch.optim.Optimizer):
+        def __init__(self, weights):
+            super().__init__(weights, {"lr": 0.1})
+            self.base = SGD(self.param_groups, momentum=0.9)
+
+        def step(self):
+            self.base.step()
+
+        def load_state_dict(self, state):
+            super().load_state_dict(state)
+            self.base.param_groups = self.param_groups
+
+    class Usual(kinds.Auroc):
+        passes = 4
+
+        def __init__(self, data):
+            super().__init__(data)
+            self.auroc, self.best = AUROC("binary"), 0.0
+
+        def optimizers(self, settings):
+            return Wrapper(self.parameters())
+
+        def score(self, outputs):
+            self.auroc.update(outputs["chance"], outputs["label"])
+            return {"auroc": self.auroc.compute()}
+
+        def after_validation(self, step, scores):
+            self.best = max(self.best, scores["validation/auroc"])
+
+    fit(Usual, tmp_path / "paused", {"run.stop_after_step": 6})
+    paused, straight = fit(Usual, tmp_path / "paused"), fit(Usual, tmp_path / "straight")
+    assert (paused.results, paused.results["exact"]) == (straight.results, True)

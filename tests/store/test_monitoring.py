@@ -15,19 +15,31 @@ import numpy as np
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 from tensorboard.plugins.custom_scalar import layout_pb2
 
 from benchmarks.job import wait_for
+from cm6 import fit
+from cm6.dashboard.groups import users_groupings
 from cm6.data.opening import open_curriculum
+from cm6.errors import UserError
 from cm6.model.trained import Trained
-from cm6.run import context, progress, reporter
+from cm6.run import progress
 from cm6.run.trainer import Trainer
 from cm6.store.checkpoint import read_checkpoint
+from cm6.store.folder import RunFolder
+from tests.api.tasks import Plain, clear
 from tests.harness import ENTRIES, STEPS, Run, logits
 
 
 def events_of(run):
     return EventAccumulator(str(run.tensorboard)).Reload()
+
+
+def all_events(run):
+    """By folder."""
+    folders = {path.parent for path in run.tensorboard.rglob("events.*")}
+    return {str(one.relative_to(run.tensorboard)): EventAccumulator(str(one)).Reload() for one in folders}
 
 
 def curve(events, tag):
@@ -41,7 +53,7 @@ def losses_of(run):
 @pytest.fixture(scope="module")
 def killed(data, tmp_path_factory):
     """Killed twice, each time three steps after a checkpoint, with those steps' events and losses on the disk."""
-    often = "run.log_every=1", "run.validate_every=4", "run.probe_every=500"
+    often = "run.pictures=true", "run.log_every=1", "run.validate_every=4", "run.probe_every=500"
     run = Run(tmp_path_factory.mktemp("killed") / "run", data, often)
     for step in (4, 14):
         with run.start(fault=["die_after_flushing", step]) as job:
@@ -52,10 +64,11 @@ def killed(data, tmp_path_factory):
 
 
 def test_after_kills_each_step_appears_once(killed):
+    for events in all_events(killed).values():
+        for tag in events.Tags()["scalars"]:
+            steps = [step for step, _ in curve(events, tag)]
+            assert steps == sorted(set(steps)), tag
     events = events_of(killed)
-    for tag in events.Tags()["scalars"]:
-        steps = [step for step, _ in curve(events, tag)]
-        assert steps == sorted(set(steps)), tag
     assert [step for step, _ in curve(events, "train/loss")] == list(range(1, STEPS + 1))
     assert [step for step, _ in curve(events, "validation/loss")] == [4, 8, 12, 16, 20, 23]
 
@@ -98,6 +111,66 @@ def test_the_slices_are_means_of_the_right_exposures(killed, data):
     assert shares == {3: 4 / 16, 4: 1, 5: 10 / 16, 11: 12 / 16, 12: 1, 13: 2 / 16, 18: 4 / 16, 19: 1, 20: 10 / 16}
 
 
+def test_after_kills_each_named_line_shows_its_own_samples(killed, data):
+    lines, curriculum = all_events(killed), open_curriculum(data)
+    for step in (10, STEPS):
+        counts = read_checkpoint(killed.checkpoint(step))["exposures"]["counts"].numpy()
+        expected = {("seen/twice", "1 Overview/samples by times seen"): np.mean(counts == 2)}
+        for number, name in enumerate(("opening", "middlegame", "endgame")):
+            own = counts[curriculum.phase == number]
+            expected[f"phase/{name}", "2 Data seen/phase: epochs"] = own.mean()
+            expected[f"phase/{name}", "2 Data seen/phase: share seen"] = np.mean(own > 0)
+        assert {key: dict(curve(lines[key[0]], key[1]))[step] for key in expected} == pytest.approx(expected)
+    for line, tag, documented in (
+        ("training", "1 Overview/loss", "train/loss"),
+        ("validation", "1 Overview/accuracy", "validation/accuracy"),
+        ("kind/book", "3 Loss by data/loss by kind", "loss/kind_book"),
+    ):
+        assert curve(lines[line], tag) == curve(lines["."], documented)
+
+
+def test_every_tag_has_a_description(killed):
+    described = {}
+    for path in killed.tensorboard.rglob("events.*"):
+        for value in (value for event in LegacyEventFileLoader(str(path)).Load() for value in event.summary.value):
+            described.setdefault((path, value.tag), value.metadata.summary_description)
+    assert {tag for (_, tag), text in described.items() if len(text) < 20} == {"custom_scalars__config__"}
+    assert any("`endgame, exact`" in text for (_, tag), text in described.items() if tag == "cell_unique_states/0/2/2")
+
+
+def test_a_dataset_is_charted_by_the_users_labels_and_its_hardest_samples_are_shown(tmp_path):
+    rows = clear(64, seed=0)
+    names = np.array(["T-shirt/top", "../up", "<b>", ""])[rows["label"]]
+    rows["label"][7] = (rows["label"][7] + 1) % 4
+    settings = {"train.micro_batch": 8, "train.lr": 0.03, "run.log_every": 4}
+    run = RunFolder(
+        (trained := fit(Plain, rows, tmp_path / "run", settings, passes=10, group_by={"class": names})).path
+    )
+    lines, fed = all_events(run), trained.exposures()
+    assert ([path.name for path in tmp_path.iterdir()], sum(name.startswith("class/") for name in lines)) == (
+        ["run"],
+        4,
+    )
+    own = (names[fed["state"]] == "<b>") & (fed["step"] > 36)
+    assert curve(lines["class/<b>"], "3 Loss by data/loss by class")[-1] == (40, pytest.approx(fed["loss"][own].mean()))
+    assert curve(lines["."], "exposure/class_<b>")[-1] == (40, 10 * np.sum(names == "<b>"))
+    assert sorted(lines["."].Tags()["images"]) == ["1 Overview/coverage", "3 Loss by data/hardest samples"]
+    (hardest,) = lines["."].Tensors("3 Loss by data/hardest samples/text_summary")
+    assert hardest.tensor_proto.string_val[0].split()[0] == b"7,"
+
+    without = RunFolder(fit(Plain, rows, tmp_path / "without", settings | {"run.pictures": False}, passes=10).path)
+    assert (events_of(without).Tags()["images"], without.results.read_bytes()) == ([], run.results.read_bytes())
+
+
+def test_many_labels_become_twelve_groups_and_labels_of_another_length_are_refused():
+    labels = np.repeat(np.arange(30), np.arange(30) + 1)
+    grouping = users_groupings({"class": labels}, len(labels), {})["class"]
+    shown = np.array(grouping.names)[grouping.of(np.arange(len(labels)))]
+    assert shown.tolist() == [str(label) if label >= 19 else "all others" for label in labels]
+    with pytest.raises(UserError, match="one class for each of the 9 training samples"):
+        users_groupings({"class": labels}, 9, {})
+
+
 def test_the_accuracy_of_the_slices_adds_up_to_the_whole(trained):
     """A report with no theory has as many rows from one source as from the other."""
     events = events_of(trained())
@@ -109,15 +182,14 @@ def test_the_accuracy_of_the_slices_adds_up_to_the_whole(trained):
     assert [(first[step] + second[step]) / 2 for step in steps] == pytest.approx([whole[step] for step in steps])
 
 
-def test_every_chart_of_the_layout_has_a_line_and_the_config_is_there(run, monkeypatch):
-    for module in (reporter, context):
-        monkeypatch.setattr(module, "peak_flops", lambda hardware, world: 1e12)
+def test_every_chart_of_the_layout_has_a_line_and_the_config_is_there(run):
     events = events_of(run.train("run.probe_every=500"))
+    tags = {tag for one in all_events(run).values() for tag in one.Tags()["scalars"]}
     layout = layout_pb2.Layout.FromString(events.Tensors("custom_scalars__config__")[0].tensor_proto.string_val[0])
     charts = [chart for category in layout.category for chart in category.chart]
-    assert len(charts) == 23
+    assert len(charts) == 26
     for chart in charts:
-        assert any(re.match(chart.multiline.tag[0], tag) for tag in events.Tags()["scalars"]), chart.title
+        assert any(re.match(chart.multiline.tag[0], tag) for tag in tags), chart.title
     assert b"micro_batch: 8" in events.Tensors("config/text_summary")[0].tensor_proto.string_val[0]
     assert b"showing 1: steps 11 to 13" in events.Tensors("theory_windows/text_summary")[0].tensor_proto.string_val[0]
 
@@ -196,7 +268,7 @@ def test_the_events_can_be_removed_under_a_live_run(light, light_reference, monk
 
 
 def test_an_event_that_a_kill_cut_off_hides_no_later_one(light):
-    (path,) = light.train("run.stop_after_step=5").tensorboard.iterdir()
+    (path,) = light.train("run.stop_after_step=5").tensorboard.glob("events.*")
     whole = path.read_bytes()
     path.write_bytes(whole + whole[:20])
     light.train("run.stop_after_step=6")

@@ -207,13 +207,13 @@ def test_an_export_of_a_step_that_is_no_longer_kept_is_recomputed(copy):
     assert results_of(check(copy))["export"] == "recomputed"
 
 
-def test_other_hardware_excuses_a_replay_but_not_a_full_one(copy):
+def test_other_bytes_from_another_version_of_torch_are_compared_by_value(copy):
     def elsewhere(checkpoint):
-        checkpoint["environment"]["device"] = "cpu (another)"
+        checkpoint["environment"]["torch"] = "2.0"
         checkpoint["rank_rng"][0]["torch"] = torch.get_rng_state()
 
     edit_checkpoint(copy, 10, elsewhere)
-    assert (results_of(check(copy))["replay"], check(copy, full=True)["first_broken"]) == ("not checked", "replay")
+    assert [check(copy, full=full)["status"] for full in (False, True)] == ["CONSISTENT"] * 2
 
 
 def test_losses_that_were_lost_before_a_resume_are_said_to_be(run, cm6):

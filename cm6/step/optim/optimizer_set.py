@@ -14,7 +14,7 @@ from cm6.errors import UserError
 from cm6.step.optim.muon import Compiler
 from cm6.step.optim.schedulers import EveryPass, Schedulers
 from cm6.step.optim.standard import standard_optimizers, take_over_state
-from cm6.step.optim.state import copy_of, load_exactly
+from cm6.step.optim.state import copy_of, load_exactly, saves_otherwise
 from cm6.store.checkpoint import check_storable
 from cm6.store.nested import leaves, quick_hash, snapshot
 from cm6.task import Task, overrides
@@ -54,6 +54,15 @@ class OptimizerSet:
     def as_given(self) -> Any:
         """What `Task.optimizers` returned, without the schedulers, or else the standard ones by name."""
         return self._given if self.own else self.by_name
+
+    def wrapped(self) -> dict[str, Optimizer]:
+        """Those that another holds and leaves out of its state_dict, as the usual SAM does with its base."""
+        return {
+            f"{name}.{attribute}": inner
+            for name, outer in self.by_name.items()
+            for attribute, inner in vars(outer).items()
+            if isinstance(inner, Optimizer) and inner.state is not outer.state and not saves_otherwise(outer)
+        }
 
     def _trained(self) -> list[nn.Parameter]:
         return [weight for weight in self._weights.values() if weight.requires_grad]
@@ -216,10 +225,15 @@ def _require_usable(optimizers: Collection[Optimizer], schedulers: Collection[LR
     if any(optimizer not in optimizers for optimizer in scheduled):
         raise UserError("The task's optimizers() gave a scheduler without its optimizer. Return both.")
     if any("initial_lr" in one.param_groups[0] and one not in scheduled for one in optimizers):
-        raise UserError("The task has a scheduler that cm6 wasn't given. Return (optimizer, scheduler).")
+        raise UserError(
+            "The task has a scheduler that cm6 wasn't given. Return (optimizer, scheduler). To switch from one "
+            "scheduler to another, as SWA does, return a SequentialLR."
+        )
 
 
 def _named(given: Any, what: str, kind: Any) -> dict[str, Any]:
+    if isinstance(given, Mapping) and "lr_scheduler" in given:
+        raise UserError("The task's optimizers() gave a dict in Lightning's form. Return (optimizer, scheduler).")
     listed = given if isinstance(given, Sequence) else [given]
     named = dict(given) if isinstance(given, Mapping) else {f"{what}{number}": one for number, one in enumerate(listed)}
     if wrong := [type(one).__name__ for one in named.values() if not isinstance(one, kind)]:

@@ -1,0 +1,1 @@
+"""What TensorBoard shows of a run. docs/monitoring.md lists the tags."""

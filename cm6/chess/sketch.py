@@ -5,14 +5,14 @@ from PIL import Image, ImageDraw, ImageFont
 from cm6.chess.context import PIECE
 from cm6.types import Array
 
-_SQUARE = 16  # pixels
+_SQUARE = 24  # pixels
 _LIGHT, _DARK, _OF_THE_MOVE = (240, 217, 181), (181, 136, 99), (120, 190, 110)
 
 
 def board_sketch(context: Array, move: list[int]) -> tuple[Image.Image, str]:
     """Each piece is its letter on a disc of its colour."""
     image = Image.new("RGB", (8 * _SQUARE, 8 * _SQUARE))
-    draw, font = ImageDraw.Draw(image), ImageFont.load_default(11)
+    draw, font = ImageDraw.Draw(image), ImageFont.load_default(16)
     for square, piece in enumerate((context[:64].astype(int) - PIECE.first).tolist()):
         rank, file = divmod(square, 8)
         left, top = file * _SQUARE, (7 - rank) * _SQUARE

@@ -84,4 +84,4 @@ def score_points(group: str, scores: Scores) -> Iterator[Point]:
             if measure != "states" and part == "all":
                 yield _overall(measure), (group,), value
             elif measure != "states":
-                yield _by_part(group, measure), (f"{group} of", part.replace("_", " ")), value
+                yield _by_part(group, measure), (group, part.replace("_", " ")), value

@@ -10,15 +10,15 @@ from PIL import Image, ImageDraw, ImageFont
 from cm6.dashboard.coverage import Coverage
 from cm6.feed.shown import Parts
 
-_WIDTH, _MARGIN, _LINE, _LABELS = 560, 8, 19, 170  # pixels
+_WIDTH, _MARGIN, _LINE, _LABELS = 880, 12, 32, 290  # pixels, about twice those of a card
 _NEVER, _LIGHTEST, _DARKEST = (226, 226, 226), (190, 220, 245), (8, 60, 130)
-_COLUMNS, _SIDE = 4, 128  # of a grid of images
-_CHARACTERS, _TEXT_LINES = 80, 3  # of a sample's text
+_COLUMNS, _SIDE = 4, 192  # of a grid of images
+_CHARACTERS, _TEXT_LINES = 68, 3  # of a sample's text
 
 
 @cache
 def _font() -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
-    return ImageFont.load_default(14)
+    return ImageFont.load_default(24)
 
 
 def _page(height: int) -> tuple[Image.Image, ImageDraw.ImageDraw]:
@@ -44,17 +44,18 @@ def coverage_picture(coverage: Coverage) -> Image.Image:
     draw.text((_MARGIN, _MARGIN), "How often the samples have been trained on:", "black")
     left = float(_MARGIN)
     for name, colour in zip(coverage.bands.names, colours, strict=True):
-        draw.rectangle((left, _MARGIN + _LINE + 2, left + 12, _MARGIN + _LINE + 14), colour)
-        draw.text((left + 16, _MARGIN + _LINE), name.removesuffix(" times") + " x" * name.endswith("times"), "black")
-        left += 16 + draw.textlength(name.removesuffix(" times")) + 24
+        label = name.replace(" to ", "-").replace(" times", "x")
+        draw.rectangle((left, _MARGIN + _LINE + 4, left + 20, _MARGIN + _LINE + 24), colour)
+        draw.text((left + 26, _MARGIN + _LINE), label, "black")
+        left += 50 + draw.textlength(label)
     for row, (name, shares) in enumerate(bars, 2):
         top, edges = 2 * _MARGIN + row * _LINE, _LABELS + (_WIDTH - _LABELS - _MARGIN) * np.cumsum([0, *shares])
         draw.text((_MARGIN, top), _cut(name, 23), "black")
         for start, stop, share, colour in zip(edges, edges[1:], shares, colours, strict=False):
             if share:
-                draw.rectangle((start, top, stop, top + _LINE - 3), colour)
-            if stop - start > 36:
-                draw.text((start + 3, top), f"{share:.0%}", "white" if sum(colour) < 400 else "black")
+                draw.rectangle((start, top, stop, top + _LINE - 5), colour)
+            if stop - start > 64:
+                draw.text((start + 4, top), f"{share:.0%}", "white" if sum(colour) < 400 else "black")
     return image
 
 
@@ -70,7 +71,7 @@ def samples_picture(samples: Sequence[tuple[str, Parts]]) -> Image.Image:
         size = [max(1, round(side * _SIDE / max(own.size))) for side in own.size]
         image.paste(own.resize(size, Image.Resampling.BOX), (left, top))
         for line, text in enumerate((caption, parts.text)):
-            draw.text((left, top + _SIDE + line * _LINE), _cut(text, 19), "black")
+            draw.text((left, top + _SIDE + line * _LINE), _cut(text, 17), "black")
     return image
 
 

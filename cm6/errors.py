@@ -18,6 +18,12 @@ class RunFailure(Exception):
     """A fault in a run that was under way, such as a full disk or a non-finite loss. The exit status is 1."""
 
 
+DIAGNOSE = (
+    "To find the cause, run `cm6 diagnose RUN` on the run's folder, or for a Dataset, cm6.Run(path, dataset, Task)"
+    ".diagnose(). If some samples are the cause, its --out makes a branch that goes on without them."
+)
+
+
 def explain(error: BaseException) -> str:
     """One message for people. An error from the system names the file and the cause; others also name their type."""
     if isinstance(error, OSError) and error.strerror:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from cm6.branch.changes import as_changes
 from cm6.branch.placebo import placebo
 from cm6.config.loading import config_text, load_config
 from cm6.config.settings import OF_BATCHES, Config
@@ -20,7 +21,8 @@ from cm6.data.plan import Plan
 from cm6.data.withheld import check_meaning, ids_sha256, ids_text, meanings, named_parts, withholding
 from cm6.errors import UserError
 from cm6.files import atomic_folder, read_json, write_bytes, write_json
-from cm6.step.optim.lr_schedule import lr_scale
+from cm6.step.optim.lr_schedule import Phases
+from cm6.step.optim.optimizer_set import unchangeable
 from cm6.store.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from cm6.store.folder import RunFolder
 from cm6.store.identity import check_identity, differences, reacts, run_identity, with_defaults, with_parent
@@ -36,9 +38,9 @@ from cm6.types import Array
 
 _OF_ONE_RUN = "run.deadline=", "run.stop_after_step="
 
+_NAMING_THEIR_STEPS = "without", "without_from", "changes"
 # These decide only which entries and which share of the learning rate each step has.
-_WITHHOLDING = "without", "without_from"
-_BY_STEP = (*_WITHHOLDING, "max_steps", "tail", "warmup_steps", "decay", "decay_fraction", "final_lr_fraction")
+_BY_STEP = "max_steps", "tail", "warmup_steps", "decay", "decay_fraction", "final_lr_fraction"
 
 
 def branch(
@@ -49,10 +51,16 @@ def branch(
     data: Path | None = None,
     overrides: Sequence[str] = (),
     from_step: int | None = None,
+    at: int | None = None,
 ) -> dict[str, Any]:
-    """`data` is the branch's curriculum: another, or the parent's own if that has moved."""
+    """`data` is the branch's curriculum: another, or the parent's own if that has moved.
+
+    With `at`, the settings of training that `overrides` give hold only from that step on.
+    """
     source, new = RunFolder(run), RunFolder(out.resolve())
     source.read_status()
+    if at is not None:
+        overrides = as_changes(source, overrides, at)
     before, overrides = (
         load_config(source.config),
         [*overrides, *[f"train.without_from={from_step}"] * (from_step is not None)],
@@ -95,8 +103,11 @@ def branch(
     child = Course(with_parent(own, parent_sha256), withholding(curriculum, ids, first_entry))
     if config.train.max_steps != before.train.max_steps:
         _require_enough_steps(child)
-    kept = source.checkpoint_steps()
-    scheduled = bool(kept and not config.model.built_in and read_checkpoint(source.checkpoint(kept[0]))["schedulers"])
+    if at is not None and at > parent.plan.steps:
+        raise UserError(f"--at is {at:,}, and the run has {parent.plan.steps:,} steps. Name one of those.")
+    has_own, scheduled = _own_optimizers(source, config)
+    if fault := unchangeable(config.train.changed_by(2**63), has_own, scheduled):
+        raise UserError(fault)
     step, cause = first_difference(parent, child, scheduled)
     parting = step or parent.plan.steps + 1
     shared = [] if from_the_start(parent, child, scheduled) else _shared_steps(source, parting)
@@ -112,6 +123,14 @@ def branch(
         "config": str(new.config),
         "dataset": bool(curriculum.manifest.rows.length),
     }
+
+
+def _own_optimizers(source: RunFolder, config: Config) -> tuple[bool, bool]:
+    """Has the task optimizers of its own, and has it schedulers? Its code isn't run to find out."""
+    if config.model.built_in or not (kept := source.checkpoint_steps()):
+        return False, False
+    first = read_checkpoint(source.checkpoint(kept[0]))
+    return not set(first["optimizer"]) <= {"adamw", "muon"}, bool(first["schedulers"])
 
 
 def _require_its_batches(curriculum: Curriculum, before: Config, config: Config) -> None:
@@ -201,8 +220,9 @@ def _write(
     if ancestors := lineage(source.path, parent.identity):
         write_json(folder.lineage, stored(ancestors, home))
     folder.tensorboard.mkdir()
-    for events in filter(Path.is_file, source.tensorboard.glob("*")):  # The first launch cuts them back.
-        write_bytes(folder.tensorboard / events.name, events.read_bytes())
+    for events in filter(Path.is_file, source.tensorboard.rglob("*")):  # The first launch cuts them back.
+        (copy := folder.tensorboard / events.relative_to(source.tensorboard)).parent.mkdir(parents=True, exist_ok=True)
+        write_bytes(copy, events.read_bytes())
 
 
 def _as_the_childs(checkpoint: Checkpoint, parent: Course, child: Course, deadline: str | None) -> Checkpoint:
@@ -254,7 +274,7 @@ def render_branch(report: dict[str, Any]) -> str:
 def from_the_start(first: Course, second: Course, scheduled: bool = False) -> list[str]:
     """The settings by which the two don't even share a step 0. A task's own schedulers may go by any of them."""
     changes = differences(with_defaults(first.identity), with_defaults(second.identity))
-    by_step = tuple(f"train.{name}" for name in (_WITHHOLDING if scheduled else _BY_STEP))
+    by_step = tuple(f"train.{name}" for name in (*_NAMING_THEIR_STEPS, *(() if scheduled else _BY_STEP)))
     # Other data has another validation set, and a task may steer by that.
     of_data = () if reacts(first.identity) else ("curriculum.sha256",)
     settings = [name for name in changes if name not in by_step and not name.startswith(of_data)]
@@ -268,11 +288,14 @@ def first_difference(first: Course, second: Course, scheduled: bool = False) -> 
     sides = [(course.curriculum, course.plan, course.settings) for course in (first, second)]
     same_rows = first.curriculum.manifest.hashes() == second.curriculum.manifest.hashes()
     begun, steps = Chains.begun(0, first.settings.lanes), [plan.steps for _, plan, _ in sides]
+    phases = [Phases(settings, plan) for _, plan, settings in sides]
     for step in range(1, min(steps) + 1):
+        if changed := differences(first.settings.changed_by(step), second.settings.changed_by(step)):
+            return step, ", ".join(f"train.{name}" for name in changed)
         ours, theirs = (fed_entries(curriculum, plan.entries(step)) for curriculum, plan, _ in sides)
         if not np.array_equal(ours, theirs):
             return step, "an entry"
-        if len({lr_scale(step, plan.steps, settings) for _, plan, settings in sides}) > 1:
+        if len({one.lr_scale(step) for one in phases}) > 1:
             return step, "the learning rate"
         in_doubt = not same_rows or (ours[0] < 0).any()  # A blank row may be another's.
         if in_doubt and len({read_again(curriculum, plan, begun, step - 1, step) for curriculum, plan, _ in sides}) > 1:

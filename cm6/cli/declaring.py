@@ -2,6 +2,7 @@
 
 import argparse
 import inspect
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -30,9 +31,22 @@ def whole_number(text: str) -> int:
     return int(number)
 
 
+def step_range(text: str) -> tuple[int, int]:
+    """The first and the last, from `7` or from `7-12`."""
+    first, dash, last = text.partition("-") if re.fullmatch(r"[\d_]+-[\d_]+", text) else (text, "", "")
+    return whole_number(first), whole_number(last if dash else first)
+
+
+def count_or_share(text: str) -> int | str:
+    """A share keeps its percent sign."""
+    return text if text.endswith("%") else whole_number(text)
+
+
 # By the word that stands for a value in a flag's usage. Any other is a path.
 _TYPES: dict[str, Callable[[str], Any]] = {
     **dict.fromkeys(("N", "STEP", "SEED"), whole_number),
+    "STEPS": step_range,
+    "COUNT": count_or_share,
     **dict.fromkeys(("SHARE", "NUMBER"), float),
     **dict.fromkeys(("NAME", "TEXT", "ID", "DAY", "KEY=VALUE", "FILE.py:CLASS"), str),
 }

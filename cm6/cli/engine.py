@@ -131,6 +131,7 @@ def _add_experiments(new: New) -> None:
         "as a control, exclude as many other, comparable samples instead, chosen with this seed",
         dest="placebo_seed",
     )
+    branch.flag("--at STEP", "let the rates, the decay, the clipping or the batch size of --set change at this step")
     branch.flag("--data DIR", "the curriculum that the branch trains on, such as a longer mix (default: the run's)")
     branch.flag(
         "--set KEY=VALUE",
@@ -156,7 +157,7 @@ def _add_trace(new: New) -> Command:
         "trace", "list the samples of a step, or the steps that trained on some samples; give one query", tracing(None)
     )
     trace.flag("run RUN", "the run folder")
-    trace.flag("--step N", "list this step's samples by lane (micro-batch); steps count from 1")
+    trace.flag("--step STEPS", "list the samples of a step, or of a range such as 40-45, by lane (micro-batch)")
     trace.flag("--state N", "list each time that the sample with this id is trained on")
     trace.flag(
         "--csv",

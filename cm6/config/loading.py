@@ -121,7 +121,7 @@ def _read_override(override: str, flag: str = "--set") -> _Setting:
     where = f"{flag} {override}"
     if not equals:
         raise UserError(f"{where}: expected KEY=VALUE, such as train.lr=1e-3.")
-    if isinstance(_DEFAULTS.get(_known(key, where)), list):
+    if _known(key, where) == "run.keep_steps":
         text = f"[{', '.join(text.strip('[]').replace(',', ' ').split())}]"
     return _spelled(key, value_from_text(text, where), text, where)
 

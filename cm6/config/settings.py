@@ -130,6 +130,8 @@ def model_class(kind: str) -> type[ModelSettings]:
 
 OF_BATCHES = "micro_batch", "split", "tail"  # the settings that a schedule with listed steps has settled
 
+CHANGEABLE = "lr", "muon_lr", "weight_decay", "decay", "decay_fraction", "final_lr_fraction", "clip_norm", "micro_batch"
+
 
 class BatchSettings(Section):
     """Which entries a step takes."""
@@ -139,10 +141,17 @@ class BatchSettings(Section):
     split: Literal["contiguous", "strided"] = "contiguous"
     tail: Literal["keep", "drop"] = "keep"
     max_steps: Count | None = None
+    changes: tuple[dict[str, Any], ...] = ()  # each with the `step` from which its other settings hold
+
+    def changed_by(self, step: int) -> dict[str, Any]:
+        """The settings that `changes` have given other values by that step."""
+        due = (change for change in self.changes if change["step"] <= step)
+        return {name: value for change in due for name, value in change.items() if name != "step"}
 
     @model_validator(mode="after")
     def _a_step_is_not_absurd(self) -> Self:
-        if (rows := self.lanes * self.micro_batch) > _MOST_STEP_ROWS:
+        sizes = [one["micro_batch"] for one in self.changes if "micro_batch" in one]
+        if (rows := self.lanes * max([self.micro_batch, *sizes])) > _MOST_STEP_ROWS:
             raise ValueError(
                 f"train.lanes and train.micro_batch give {rows:,} samples a step, and the limit is "
                 f"{_MOST_STEP_ROWS:,}. Lower one of them"
@@ -169,7 +178,16 @@ class UpdateSettings(Section):
 
 
 class TrainSettings(UpdateSettings, BatchSettings):
-    listed_if_set = {"cuda_graphs", "without", "without_from", "patience", "adam_epsilon", "shard", "monitor"}
+    listed_if_set = {
+        "cuda_graphs",
+        "without",
+        "without_from",
+        "patience",
+        "adam_epsilon",
+        "shard",
+        "monitor",
+        "changes",
+    }
 
     seed: Natural = 0
     precision: Literal["auto", "bf16", "fp32"] = "fp32"
@@ -187,6 +205,25 @@ class TrainSettings(UpdateSettings, BatchSettings):
     def monitored(self) -> str:
         """The name of the score in `monitor`."""
         return self.monitor.lstrip("-").removeprefix("validation/")
+
+    @pydantic.field_validator("changes")
+    @classmethod
+    def _are_changes(cls, changes: tuple[dict[str, Any], ...]) -> tuple[dict[str, Any], ...]:
+        """Each value must be one that its setting can have."""
+        checked, last = [], 0
+        for change in changes:
+            step, values = change.get("step"), {name: value for name, value in change.items() if name != "step"}
+            if type(step) is not int or not last < step < 2**63:
+                raise ValueError("expected a list such as [{step: 500, lr: 1e-4}], with steps that rise from 1")
+            if others := [name for name in values if name not in CHANGEABLE]:
+                raise ValueError(f"{others[0]} can't change in a run, only {', '.join(CHANGEABLE)}")
+            try:
+                checked.append({"step": step} | TrainSettings(**values).model_dump(include=set(values)))
+            except ValidationError as error:
+                place, reason = first_mistake(error)
+                raise ValueError(f"at step {step}, {'.'.join(place) or 'a value'} is wrong: {reason}") from error
+            last = step
+        return tuple(checked)
 
     @model_validator(mode="after")
     def _goes_with_the_compiler(self) -> Self:

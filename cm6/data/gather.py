@@ -47,12 +47,16 @@ def first_fed(curriculum: Curriculum, count: int) -> Array:
     return found[:count]
 
 
+def in_parts(plan: Plan, steps: range, most: int) -> Iterator[range]:
+    """Each of at most so many steps, whose lanes have one size."""
+    return (span[start : start + most] for span in plan.spans(steps) for start in range(0, len(span), most))
+
+
 def short_steps(curriculum: Curriculum, plan: Plan) -> Iterator[tuple[int, Array]]:
     """Each step that has an empty or a withheld place, with the number of rows in each of its lanes."""
     only_the_last = curriculum.withheld is None and not curriculum.manifest.rows.steps
-    together = -(-_CHUNK // plan.step_size)
-    for first in range(plan.steps if only_the_last else 1, plan.steps + 1, together):
-        steps = np.arange(first, min(first + together, plan.steps + 1))
+    together, every = -(-_CHUNK // plan.step_size), range(plan.steps if only_the_last else 1, plan.steps + 1)
+    for steps in map(np.array, in_parts(plan, every, together)):
         fed = is_fed(curriculum, plan.entries(steps))
         short = ~fed.all((1, 2))
         yield from zip(steps[short].tolist(), fed[short].sum(2), strict=True)

@@ -13,7 +13,7 @@ import numpy as np
 from torch import Tensor
 
 from cm6.data.curriculum import Curriculum
-from cm6.data.gather import Chains, gather, is_fed, lane_digests
+from cm6.data.gather import Chains, gather, in_parts, is_fed, lane_digests
 from cm6.data.manifest import TICKET
 from cm6.data.plan import EMPTY, Plan
 from cm6.feed.batches import host_tensor
@@ -80,7 +80,7 @@ class Feeder:
         """The steps may go backward."""
         values = self.plan.step_size * sum(map(math.prod, self.curriculum.manifest.rows.shapes.values()))
         together = max(1, min(_JOB_STEPS, _JOB_VALUES // (values or 1)))
-        jobs = (partial(self._gather, steps[start : start + together]) for start in range(0, len(steps), together))
+        jobs = (partial(self._gather, part) for part in in_parts(self.plan, steps, together))
         with ThreadPoolExecutor(1, "gather") as thread, closing(Workers(thread, _JOBS_AHEAD).run(jobs)) as done:
             batches = itertools.chain.from_iterable(done)
             with self._with_items(batches) if self.loader.datasets else nullcontext(batches) as whole:

@@ -1,5 +1,6 @@
 """`cm6 trace`: which states a step saw, and which steps saw some states, in a run and in earlier training."""
 
+import math
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -43,7 +44,7 @@ def trace(
     run: Path,
     data: Path | None,
     csv: bool,
-    step: int | None = None,
+    step: tuple[int, int] | None = None,
     state: int | None = None,
     query: Query | None = None,
 ) -> tuple[dict[str, Any], str | Iterator[str]]:
@@ -54,8 +55,7 @@ def trace(
     if found.mistake and not past["earlier_training"]:
         raise UserError(found.mistake)
     if step is not None:
-        entries = record.plan.entries(whole("--step", step, record.plan.steps, least=1)).ravel()
-        entries = entries[entries != EMPTY]
+        entries = _of_steps(record, *step, most=math.inf if csv else _MOST_SHOWINGS)
     elif query or csv:
         entries = _entries(record, found) if query else record.exposed(np.arange(record.cursor))
     else:
@@ -70,6 +70,16 @@ def trace(
     report, text = _answer(record, found, entries, found.nothing)
     past = ask_ancestors(record, partial(_in_ancestor, query)) if query else past
     return report | past, "\n\n".join([text, *past_notes(past)])
+
+
+def _of_steps(record: Record, first: int, last: int, most: float) -> Array:
+    """By step and lane."""
+    plan = record.plan
+    steps = range(whole("--step", first, plan.steps, least=1), whole("--step", last, plan.steps, least=first) + 1)
+    if len(steps) > 1 and (count := plan.cursor(last) - plan.cursor(first - 1)) > most:
+        raise UserError(f"Those steps have {count:,} samples. To list more than {most:,}, use --csv.")
+    entries = np.concatenate([plan.entries(span).ravel() for span in plan.spans(steps)])
+    return entries[entries != EMPTY]
 
 
 def _by_id(state: int, curriculum: dict[str, Any], record: Record) -> Found:

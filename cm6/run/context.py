@@ -151,6 +151,8 @@ def _require_settings_to_fit(task: Task, config: Config, curriculum: Curriculum)
     for name in ("shard", "cuda_graphs"):
         if getattr(config.train, name) and overrides(task, "optimize"):
             raise UserError(f"train.{name} can't run a task that has its own optimize. Set it to false.")
+    if "micro_batch" in config.train.changed_by(2**63) and task.carried:
+        raise UserError("train.micro_batch can't change in a run whose task carries a state for each sample of a lane.")
     has_validation = not curriculum.in_training()[1].all()
     if overrides(task, "after_validation") and not (has_validation and config.run.validate_every):
         raise UserError(

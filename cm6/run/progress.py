@@ -28,6 +28,9 @@ def introduction(trainer: Trainer, validate_every: int) -> str:
         f"(micro-batches) of {plan.settings.micro_batch:,} samples on {context.world.size} process(es), "
         f"{plan.steps:,} steps of {trainer.optimizers}, in {_precision(trainer)}."
     ]
+    for change in plan.settings.changes:
+        values = ", ".join(f"train.{name} is {value}" for name, value in change.items() if name != "step")
+        lines.append(f"From step {change['step']:,}, {values}.")
     if plan.listed is not None:
         allowed = [str(count) for count in range(1, plan.settings.lanes + 1) if plan.settings.lanes % count == 0]
         listed = " or ".join(filter(None, (", ".join(allowed[:-1]), allowed[-1])))

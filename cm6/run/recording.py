@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 import torch
 
 from cm6.data.plan import EMPTY, WITHHELD
-from cm6.errors import RunFailure
+from cm6.errors import DIAGNOSE, RunFailure
 from cm6.run.context import RunContext
 from cm6.step.train_step import Outcome
 from cm6.store.losses import RowValues
@@ -28,17 +29,23 @@ class Taken:
 
 def taken_in(outcomes: Sequence[Outcome], first_step: int, context: RunContext, knows_rows: bool) -> Taken:
     """Every process calls it."""
-    world, traits = context.world, context.traits
-    steps = first_step + np.arange(len(outcomes))
-    entries, places = context.plan.entries(steps), world.places(context.settings.lanes)
-    by_rank = zip(*world.gather(_by_place(outcomes, traits.columns)), strict=True)
+    spans, fed = context.plan.spans(range(first_step, first_step + len(outcomes))), iter(outcomes)
+    in_order = [_in_order(list(islice(fed, len(steps))), np.array(steps), context) for steps in spans]
+    digests, steps, ids, ties, columns = zip(*in_order, strict=True)
+    joined_ids = np.concatenate(ids)
+    values = RowValues.of(context.traits.measures, np.where(joined_ids == WITHHELD, np.nan, np.concatenate(columns, 1)))
+    recorded = values if knows_rows else values.unknown()
+    return Taken(np.concatenate(digests), np.concatenate(steps), joined_ids, np.concatenate(ties), values, recorded)
+
+
+def _in_order(outcomes: Sequence[Outcome], steps: Array, context: RunContext) -> tuple[Array, ...]:
+    """For the steps of one span: their digests, and each entry's step, id, tie and values."""
+    entries, places = context.plan.entries(steps), context.world.places(context.settings.lanes)
+    by_rank = zip(*context.world.gather(_by_place(outcomes, context.traits.columns)), strict=True)
     digests, *by_place = (np.concatenate(parts, axis=-2).take(places, -2) for parts in by_rank)
     filled = entries != EMPTY
     order = entries[filled].argsort(kind="stable")
-    ids, ties, columns = (part[..., filled][..., order] for part in by_place)
-    values = RowValues.of(traits.measures, np.where(ids == WITHHELD, np.nan, columns))
-    recorded = values if knows_rows else values.unknown()
-    return Taken(digests[..., 0], steps.repeat(filled.sum((1, 2))), ids, ties, values, recorded)
+    return digests[..., 0], steps.repeat(filled.sum((1, 2))), *(part[..., filled][..., order] for part in by_place)
 
 
 def _by_place(outcomes: Sequence[Outcome], columns: int) -> tuple[Array, ...]:
@@ -93,7 +100,5 @@ def require_finite(taken: Taken, outcomes: Sequence[Outcome], norms: list[float]
         states = ids[(wrong[what] | (not knows_rows)) & fed & (taken.steps == firsts[what])]
         listed = ", ".join(map(str, states[:32])) + (f" and {len(states) - 32:,} more" if len(states) > 32 else "")
         raise RunFailure(
-            f"The {what} at step {firsts[what]}, on samples {listed}. No checkpoint holds that step. "
-            "Look for NaN in those samples. If there is none, start a new run with a lower learning rate; "
-            "train.init_from can take the last checkpoint's weights."
+            f"The {what} at step {firsts[what]}, on samples {listed}. No checkpoint holds that step. {DIAGNOSE}"
         )

@@ -17,7 +17,7 @@ from cm6.checks.hidden_state import Fingerprints, Watch, constants, fingerprints
 from cm6.dashboard.tags import score_scalars
 from cm6.data.gather import short_steps
 from cm6.data.items import item_names
-from cm6.errors import RunFailure, UserError
+from cm6.errors import DIAGNOSE, RunFailure, UserError
 from cm6.feed.prefetch import Batch, Feeder, Padding
 from cm6.model.building import load_tensors
 from cm6.run.context import RunContext
@@ -147,9 +147,7 @@ class Trainer:
         self._note_changes([f"{name} in forward" for name in self.validator.changed_weights])
         for name, value in scores.get("all", {}).items():
             if not np.isfinite(value):
-                raise RunFailure(
-                    f"The validation {name} is not finite after step {self.step}. Try a lower learning rate."
-                )
+                raise RunFailure(f"The validation {name} is not finite after step {self.step}. {DIAGNOSE}")
         return scores
 
     def reacts_at(self, step: int) -> bool:

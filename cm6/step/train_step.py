@@ -78,7 +78,7 @@ class TrainStep:
         optimizers = self.update.optimizers
 
         # Only a full lane is compiled, since each other size would be compiled anew.
-        compiled = {settings.micro_batch: compiler(runner)} if compiler else {}
+        compiled = dict.fromkeys(plan.lane_sizes.values(), compiler(runner)) if compiler else {}
         forward_type = AnyLoss if overrides(runner.task, "optimize") else TrainingForward
         self._forward = forward = forward_type(runner, traits, compiled)
         self._choose = partial(

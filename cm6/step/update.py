@@ -7,14 +7,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
-from cm6.config.settings import PlannedSettings
+from cm6.config.settings import PlannedSettings, TrainSettings
 from cm6.data.plan import Plan
 from cm6.distributed.guard import refusing_collectives
 from cm6.errors import UserError
 from cm6.hardware.randomness import Purpose, drawing_from, seeded_state
 from cm6.step.forward import TaskRunner
 from cm6.step.optim.clipping import clip_gradients
-from cm6.step.optim.lr_schedule import lr_scale
+from cm6.step.optim.lr_schedule import Phases
 from cm6.step.optim.muon import BatchedMuon, Compiler
 from cm6.step.optim.optimizer_set import OptimizerSet, weights_of
 from cm6.task import HOOKS, overrides
@@ -26,14 +26,17 @@ class Update:
         self, runner: TaskRunner, settings: PlannedSettings, plan: Plan, bf16: bool, compiler: Compiler | None = None
     ) -> None:
         self._runner, self._settings, self._shards_in = runner, settings, runner.shards_in
+        self.settings: TrainSettings = settings  # of the latest step
+        self._phases = Phases(settings, plan)
         self.optimizers = OptimizerSet(runner.task, settings, plan, bf16, compiler)
         self.runs_tasks_code = self.optimizers.own or any(overrides(runner.task, hook) for hook in HOOKS)
 
     def set_rates(self, step: int) -> None:
-        self.optimizers.set_rates(self._lr_scale(step))
-
-    def _lr_scale(self, step: int) -> float:
-        return lr_scale(step, self._settings.steps, self._settings)
+        """And the other settings that hold at that step."""
+        if self._settings.changes:
+            self.settings = self._phases.settings(step)
+            self.optimizers.change(self.settings, self._settings.changed_by(step))
+        self.optimizers.set_rates(self._phases.lr_scale(step))
 
     def apply(self, chosen: Collection[Optimizer] = (), unused: Sequence[nn.Parameter] = ()) -> Tensor:
         """Step those optimizers, or all, and return the gradient's norm before clipping.
@@ -47,7 +50,7 @@ class Update:
         if muon:  # It clips as a part of its own step, which is one compiled function.
             norm = muon.step(gradients, unused)
         else:
-            norm = clip_gradients(gradients, self._settings.clip_norm, self._shards_in)
+            norm = clip_gradients(gradients, self.settings.clip_norm, self._shards_in)
         for weight in unused:
             weight.grad = None
         with self._under_the_rules() if own else nullcontext():
@@ -86,7 +89,7 @@ class Update:
             self.optimizers.schedulers.end_step(step)
             with torch.no_grad():
                 self._runner.task.after_step(step)
-        self.optimizers.follow_the_task(self._lr_scale(step))
+        self.optimizers.follow_the_task(self._phases.lr_scale(step))
 
     def after_validation(self, step: int, scores: dict[str, float]) -> None:
         """The task finds each group at its peak rate, so that what it sets is the new peak."""

@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from cm6.errors import RunFailure, UserError, is_out_of_memory
+from cm6.errors import DIAGNOSE, RunFailure, UserError, is_out_of_memory
 from cm6.files import Guard, atomic_write, is_whole_archive, sha256_file, unguarded
 from cm6.store.identity import Identity
 from cm6.store.nested import content_hash, leaves, with_leaves
@@ -113,7 +113,7 @@ def check_finite(checkpoint: Checkpoint, trained: Collection[str]) -> None:
     weights = {name: weight for name, weight in checkpoint["model"].items() if name in trained}
     for name, leaf in leaves({"model": weights, "optimizer": checkpoint["optimizer"]}):
         if isinstance(leaf, Tensor) and not all(part.isfinite().all() for part in leaf.flatten().split(1 << 20)):
-            raise RunFailure(f"{name} is not finite after step {checkpoint['step']}. Try a lower learning rate.")
+            raise RunFailure(f"{name} is not finite after step {checkpoint['step']}. {DIAGNOSE}")
 
 
 def file_beside(checkpoint: Path, kind: str) -> Path:

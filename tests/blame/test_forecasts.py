@@ -77,7 +77,7 @@ def plain_losses(run, start, order, rows, targets, state, p, from_step):
         objective = losses.loss if losses.objective is None else losses.objective
         optimizer.zero_grad()
         ((weights * objective).sum() / weights.sum() * marks.mean()).backward()
-        optimizer.param_groups[0]["lr"] = peak * lr_scale(step, steps, settings)
+        optimizer.param_groups[0]["lr"] = settings.changed_by(step).get("lr", peak) * lr_scale(step, steps, settings)
         optimizer.step()
         with torch.no_grad():
             task.after_step(step)
@@ -92,6 +92,7 @@ CASES = {  # with the error that is allowed, as a share of the largest forecast
     "a term that only some batches have": ({"penalty": 0.5, "below": -0.2}, 0.02),
     "a target that reads only an EMA": ({"average": True}, 0.003),
     "decay": ({"optimizer": "decay"}, 0.01),
+    "changes": ({}, 0.003),
     **{name: ({"optimizer": name}, 0.03) for name in ("momentum", "nesterov", "adamw")},
 }
 
@@ -102,6 +103,8 @@ def test_a_forecast_is_minus_the_derivative_of_a_plain_loop(tmp_path, case, devi
     (options, error), rows, targets = CASES[case], some_rows(STATES, 0), some_rows(2, 1)
     settings = {"train.lanes": 3, "train.micro_batch": 2, "train.warmup_steps": 2, "train.clip_norm": None}
     settings |= {"model.options": options, "run.device": device, "run.checkpoint_every": 3}
+    if case == "changes":
+        settings |= {"train.changes": [{"step": 4, "lr": 0.05, "micro_batch": 1}], "train.decay_fraction": 0}
     run = cm6.fit(Convex, rows, tmp_path, settings, passes=2)
     known, states = (run.config, run.model(step=0), run.exposures(), rows, targets), range(0, STATES, 4)
     for from_step, each in ((1, False), (5, True)):

@@ -19,6 +19,7 @@ from cm6.errors import UserError
 from cm6.hardware.randomness import generator_of
 from cm6.run.trainer import Trainer
 from cm6.step.optim.clipping import clip_factor
+from cm6.step.optim.lr_schedule import Phases
 from cm6.store.checkpoint import Checkpoint
 from cm6.store.identity import differences
 from cm6.store.proof import Proof
@@ -105,7 +106,9 @@ class Recorder:
             files.write(steps_file, self._replay(folder, start, intervals, read, progress))
         notes = read_work(steps_file)
         self._averages.require_averages(read, notes["moves"], ended=True)
-        clips = clip_factor(notes["norms"], self._trainer.context.settings.clip_norm).tolist()
+        phases = Phases(self._trainer.context.settings, self._trainer.context.plan)
+        limits = (phases.settings(step).clip_norm for step in itertools.count(first))
+        clips = [clip_factor(norm, limit).item() for norm, limit in zip(notes["norms"], limits, strict=False)]
         factors = step_factors(self._scaling.groups, notes["settings"], first)
         return History(folder, intervals, factors, clips, notes["moves"], notes["generators"], notes["is_exact"])
 

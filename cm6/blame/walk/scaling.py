@@ -46,7 +46,7 @@ class Group:
 class Scaling:
     def __init__(self, trainer: Trainer) -> None:
         """It refuses the optimizers that it doesn't know."""
-        self._settings, self.weights = trainer.context.settings, trainer.optimizers.parameters
+        self._update, self.weights = trainer.train_step.update, trainer.optimizers.parameters
         self._optimizers = trainer.optimizers
         self._first_layout = self._layout()
         self._shards_in = trainer.context.runner.shards_in
@@ -76,7 +76,7 @@ class Scaling:
 
     def settings(self) -> list[list[float]]:
         """For each group, as they stand."""
-        return [settings_of(group, self._settings) for group in self.groups]
+        return [settings_of(group, self._update.settings) for group in self.groups]
 
     def gains(self, grams: dict[int, Tensor]) -> dict[int, Tensor]:
         """From the optimizers' present state and Muon's `grams`, by the weight's place. They are in bf16."""

@@ -62,7 +62,7 @@ def try_task(trainer: Trainer) -> Trial:
 def _with_finer_lanes(trainer: Trainer) -> PlannedSettings:
     """In fp32, a lane of a bf16 run takes twice the memory. It can be divided unless its rows affect each other."""
     settings, size = trainer.context.settings, trainer.context.settings.micro_batch
-    if trainer.state.rows_interact and not trainer.context.built_in:
+    if settings.changes or (trainer.state.rows_interact and not trainer.context.built_in):
         return settings
     parts = next((parts for parts in range(2, size + 1) if size % parts == 0), 1)
     return settings.model_copy(update={"lanes": settings.lanes * parts, "micro_batch": size // parts})

@@ -40,7 +40,7 @@ class BatchedMuon(Optimizer):
         self._places: dict[Tensor, tuple[Tensor, int]] = {
             matrix: (group[0], index) for group in by_shape.values() for index, matrix in enumerate(group)
         }
-        self._settings, self._dtype = settings, torch.bfloat16 if bf16 else torch.float32
+        self.settings, self._dtype = settings, torch.bfloat16 if bf16 else torch.float32
         self._lr = torch.zeros((), device=matrices[0].device)  # A number would be compiled in.
         self._update = compiler(_update) if compiler else _update
 
@@ -51,7 +51,7 @@ class BatchedMuon(Optimizer):
         Matrices that are `unused` or have no gradient go through the same work, so that a compiled update serves every
         step, and are then put back.
         """
-        groups, settings = [group["params"] for group in self.param_groups], self._settings
+        groups, settings = [group["params"] for group in self.param_groups], self.settings
         lacking = [matrix for matrix in self._places if matrix.grad is None]
         for matrix in lacking:
             matrix.grad = torch.zeros_like(matrix)
@@ -91,11 +91,11 @@ class ShardedMuon(Optimizer):
 
     def __init__(self, matrices: Sequence[nn.Parameter], settings: UpdateSettings, bf16: bool) -> None:
         super().__init__(matrices, {"lr": settings.muon_lr})
-        self._settings, self._dtype = settings, torch.bfloat16 if bf16 else torch.float32
+        self.settings, self._dtype = settings, torch.bfloat16 if bf16 else torch.float32
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
-        (group,), settings = self.param_groups, self._settings
+        (group,), settings = self.param_groups, self.settings
         used = [matrix for matrix in group["params"] if matrix.grad is not None]
         world = group["params"][0].device_mesh.get_group()
         for start in range(0, len(used), world.size()):
@@ -110,7 +110,7 @@ class ShardedMuon(Optimizer):
                 own_rows(matrix).mul_(1 - group["lr"] * settings.weight_decay).sub_(change)
 
     def _lead(self, matrix: Any) -> Any:
-        state, share = self.state[matrix], self._settings.muon_momentum
+        state, share = self.state[matrix], self.settings.muon_momentum
         if not state:
             state["momentum_buffer"] = torch.zeros_like(matrix)
         return matrix.grad.lerp(state["momentum_buffer"].lerp_(matrix.grad, 1 - share), share).to(self._dtype)

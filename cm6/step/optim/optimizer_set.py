@@ -8,12 +8,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from cm6.config.settings import PlannedSettings
+from cm6.config.settings import PlannedSettings, UpdateSettings
 from cm6.data.plan import Plan
 from cm6.errors import UserError
 from cm6.step.optim.muon import Compiler
 from cm6.step.optim.schedulers import EveryPass, Schedulers
-from cm6.step.optim.standard import standard_optimizers, take_over_state
+from cm6.step.optim.standard import standard_optimizers, take_over_state, take_settings
 from cm6.step.optim.state import copy_of, load_exactly, saves_otherwise
 from cm6.store.checkpoint import check_storable
 from cm6.store.nested import leaves, quick_hash, snapshot
@@ -48,6 +48,11 @@ class OptimizerSet:
                 "the number of processes. Leave out fused=True."
             )
         self._peaks = self._peaks_of_groups()
+        self._first_rates = self._rates_that_settings_name(settings)
+        self._factors: dict[str, float] = {}  # by which `train.changes` have multiplied an optimizer's rates
+        self._decayed = set(task.decayed()) if settings.changes else set()
+        if fault := unchangeable(settings.changed_by(2**63), self.own, bool(self.schedulers.by_name)):
+            raise UserError(fault)
         self.rates: dict[str, float] = {}  # of each optimizer's first group, in the last step
 
     @property
@@ -70,21 +75,34 @@ class OptimizerSet:
     def _peaks_of_groups(self) -> dict[str, list[float]]:
         return {name: [_peak(group) for group in one.param_groups] for name, one in self.by_name.items()}
 
+    def _rates_that_settings_name(self, settings: PlannedSettings) -> dict[str, float]:
+        """`train.lr` stands for the first group's rate, if the task's own optimizers have taken none from it."""
+        peaks = [peak for own in self._peaks.values() for peak in own]
+        return {"lr": settings.lr if settings.lr in peaks or not self.own else peaks[0], "muon_lr": settings.muon_lr}
+
+    def change(self, settings: UpdateSettings, changed: Collection[str]) -> None:
+        """To those of a step, of which `train.changes` have given the `changed` ones."""
+        for name, optimizer in self.by_name.items():
+            rate = "muon_lr" if name == "muon" and not self.own else "lr"
+            self._factors[name] = getattr(settings, rate) / self._first_rates[rate] if rate in changed else 1
+            if not self.own:
+                take_settings(optimizer, settings, self._decayed)
+
     def set_rates(self, lr_scale: float) -> None:
         """A task's schedulers take the place of cm6's warm-up and decay."""
         for name, optimizer in self.by_name.items():
             if not self.schedulers.by_name:
                 for group, peak in zip(optimizer.param_groups, self._peaks[name], strict=True):
-                    group["lr"] = lr_scale * peak
+                    group["lr"] = lr_scale * self._factors.get(name, 1) * peak
             self.rates[name] = optimizer.param_groups[0]["lr"]
 
     def follow_the_task(self, lr_scale: float) -> None:
         """After its own code has run. That may have set rates, added groups, and frozen or unfrozen parameters."""
         for name, optimizer in self.by_name.items():
-            peaks, groups = self._peaks[name], optimizer.param_groups
+            peaks, groups, scale = self._peaks[name], optimizer.param_groups, lr_scale * self._factors.get(name, 1)
             for number, group in enumerate(groups[: len(peaks)] if not self.schedulers.by_name else ()):
-                if group["lr"] != lr_scale * peaks[number]:
-                    peaks[number] = float(group["lr"]) / lr_scale
+                if group["lr"] != scale * peaks[number]:
+                    peaks[number] = float(group["lr"]) / scale
             peaks += map(_peak, groups[len(peaks) :])
         trained = self._trained()
         if list(map(id, trained)) != list(map(id, self.parameters)):
@@ -175,6 +193,15 @@ class OptimizerSet:
                     f"{type(optimizer).__name__} returns a state_dict that differs from the one it has just loaded. "
                     "Fix its state_dict or load_state_dict."
                 )
+
+
+def unchangeable(changed: Collection[str], has_own_optimizers: bool, has_schedulers: bool) -> str | None:
+    """Why one of these settings can't change from a step on, if one can't."""
+    if has_schedulers and (names := [name for name in changed if name != "clip_norm"]):
+        return f"train.{names[0]} can't change from a step on, because the task's own scheduler decides the rates."
+    if has_own_optimizers and (names := [name for name in changed if name in ("weight_decay", "muon_lr")]):
+        return f"train.{names[0]} can't change from a step on, because the task has its own optimizers."
+    return None
 
 
 def _require_registered(optimizers: Mapping[str, Optimizer], task: Task) -> None:

@@ -1,10 +1,12 @@
 """The optimizers of `train.optimizer`."""
 
+from collections.abc import Container
+
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from cm6.config.settings import TrainSettings
+from cm6.config.settings import TrainSettings, UpdateSettings
 from cm6.errors import UserError
 from cm6.step.optim.muon import BatchedMuon, Compiler, ShardedMuon
 from cm6.task import Task
@@ -37,6 +39,16 @@ def standard_optimizers(
         betas = settings.beta1, settings.beta2
         optimizers["adamw"] = torch.optim.AdamW(groups, settings.lr, betas, settings.adam_epsilon, fused=fused)
     return optimizers
+
+
+def take_settings(optimizer: Optimizer, settings: UpdateSettings, decayed: Container[nn.Parameter]) -> None:
+    """The weight decay and the clipping, for a standard optimizer."""
+    if isinstance(optimizer, BatchedMuon | ShardedMuon):
+        optimizer.settings = settings
+        return
+    for group in optimizer.param_groups:
+        decays = isinstance(optimizer, torch.optim.Muon) or group["params"][0] in decayed
+        group["weight_decay"] = settings.weight_decay * decays
 
 
 def take_over_state(new: Optimizer, old: Optimizer) -> None:

@@ -27,8 +27,8 @@ from cm6.blame.answer import Options, open_inquiry
 from cm6.blame.check import Check
 from cm6.blame.inquiry import Inquiry
 from cm6.branch.branching import branch
-from cm6.branch.effect import judged
 from cm6.data.opening import open_curriculum
+from cm6.effect.verdict import judged
 from cm6.model.trained import Trained
 from cm6.run.replay import open_replay
 from cm6.step.optim.lr_schedule import lr_scale

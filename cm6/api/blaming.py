@@ -11,9 +11,16 @@ from cm6.run.context import RunContext
 
 
 def about_rows(
-    context: RunContext, trained: Trained, rows: Any = None, control: Any = None, each: bool = False
+    context: RunContext,
+    trained: Trained,
+    rows: Any = None,
+    control: Any = None,
+    each: bool = False,
+    required: bool = True,
 ) -> list[Target]:
-    """By default, the validation set. With `each`, every row is a target."""
+    """By default, the validation set. With `each`, every row is a target. Unless one is `required`, a run
+    with no validation set has none.
+    """
 
     def samples(source: Any, about: str) -> list[Samples]:
         loader, given, _ = rows_to_score(trained, source, context.loader.datasets)
@@ -23,6 +30,8 @@ def about_rows(
         return [of_rows(loader, part, context.settings.micro_batch, about) for part in parts or [given]]
 
     if rows is None and context.curriculum.in_training()[1].all():
+        if not required:
+            return []
         raise UserError(
             "The run has no validation set. Name the samples to ask about, with --rows or `rows`, or see --help."
         )

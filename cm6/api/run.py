@@ -125,16 +125,52 @@ class Run:
 
     def effect(
         self,
-        branch: os.PathLike[str] | str,
-        *placebos: os.PathLike[str] | str,
+        branch: os.PathLike[str] | str | None = None,
+        *trained_placebos: os.PathLike[str] | str,
+        without: Any = None,
+        rows: Any = None,
+        control: Any = None,
+        placebos: int = 4,
+        from_step: int = 1,
         task: "type[Task] | str | None" = None,
         trust_code: bool = False,
     ) -> Report:
-        """What `cm6 effect --json` prints."""
-        from cm6.branch.effect import effect
+        """What `cm6 effect --json` prints: how the loss on the rows changes `without` some samples.
 
-        others, data = [Path(one) for one in placebos], self._datasets or self._data
-        return self._call(effect, self.path, Path(branch), others, data, task or self._task, trust_code)
+        It trains the reruns that it needs, unless it is given a branch that has been trained, with its placebos.
+        """
+        from cm6.api.blaming import about_rows
+        from cm6.effect.comparing import compare_branches
+        from cm6.effect.training import effect_without
+
+        if (branch is None) == (without is None):
+            raise UserError("Give effect either without=, the samples to exclude, or a branch that you have trained.")
+        trained = self._trained(task, None, trust_code)
+        question = partial(about_rows, trained=trained, rows=rows, control=control, required=False)
+        if branch is None:
+            return self._call(effect_without, trained, question, without, placebos, from_step, self._datasets)
+        return self._call(
+            compare_branches, trained, question, [*map(Path, (branch, *trained_placebos))], self._datasets
+        )
+
+    def diagnose(
+        self,
+        step: int | None = None,
+        *,
+        out: str | os.PathLike[str] | None = None,
+        html: str | os.PathLike[str] | None = None,
+        task: "type[Task] | str | None" = None,
+        trust_code: bool = False,
+    ) -> Report:
+        """What `cm6 diagnose --json` prints: the `step` of a jump, its `cause`, and the `states` that are to blame."""
+        from cm6.diagnose.command import diagnose
+
+        path = page_path(Path(html).expanduser(), "html") if html else None
+        trained, new = self._trained(task, None, trust_code), Path(out).expanduser() if out else None
+        report, page = self._call(diagnose, trained, step, new, path, self._datasets)
+        if path and page:
+            self._call(page.write, path)
+        return report
 
     def blame(
         self,
@@ -144,7 +180,7 @@ class Run:
         task: "type[Task] | str | None" = None,
         from_step: int = 1,
         check: int = 4,
-        top: int | None = None,
+        top: int | float | str | None = None,
         each: bool = False,
         html: str | os.PathLike[str] | None = None,
         disk: float = 20,
@@ -164,7 +200,7 @@ class Run:
         question = partial(about_rows, trained=trained, rows=rows, control=control, each=each)
         given = self._call(answer, trained, question, Options(from_step, check, top, disk, each), self._datasets)
         if page and given.context.world.leader:
-            self._call(lambda: page_of(report_of(trained, given, top), given, with_samples=True).write(page))
+            self._call(lambda: page_of(report_of(trained, given), given, with_samples=True).write(page))
         if given.status == "FAIL":
             failure = RunFailure(given.verdict)
             vars(failure).update(check=given.check, from_step=given.holds_from)

@@ -1,32 +1,27 @@
 """From a question about a run to its checked answer."""
 
-import itertools
+import math
+import re
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from functools import partial
-from pathlib import Path
 
 import numpy as np
-import torch
 
 from cm6.blame.check import SIGNS, Check
 from cm6.blame.inquiry import Inquiry
-from cm6.blame.progress import Progress
+from cm6.blame.rankings import ranking_file, write_ranking
 from cm6.blame.targets import Target
 from cm6.blame.walk.credits import Credits
-from cm6.data.curriculum import Curriculum
 from cm6.data.items import Datasets
 from cm6.data.plan import Plan
-from cm6.data.withheld import meanings
 from cm6.errors import UserError, whole
-from cm6.files import atomic_write
 from cm6.model.trained import Trained
+from cm6.reruns.opening import newest_of, open_run
+from cm6.reruns.progress import Progress
 from cm6.run.context import RunContext
-from cm6.run.failures import reporting_failure
-from cm6.run.replay import open_replay
-from cm6.store.checkpoint_folder import newest_sound
-from cm6.store.folder import RunFolder
 from cm6.types import Array, Report
 
 Question = Callable[[RunContext], list[Target]]
@@ -36,7 +31,7 @@ Question = Callable[[RunContext], list[Target]]
 class Options:
     from_step: int = 1
     check: int = 4  # placebos
-    top: int | None = None  # states in each list
+    top: int | float | str | None = None  # states in each list, or their share, as 0.05 or "5%"
     disk: float = 20  # GB
     each: bool = False  # Is every target checked, beside their mean?
 
@@ -54,6 +49,7 @@ class Answer:
     losses: Array  # by target
     credits: list[Credits]  # by target
     forecasts: Array  # by target and state
+    top: int | None  # states in each list, if the user has said
     check: Report | None = None
     holds_from: int | None = None  # if the check has failed, a later step from which it passes
     later_lists: tuple[str, ...] = ()  # and the lists that do
@@ -112,27 +108,16 @@ def open_inquiry(
     trained: Trained, question: Question, options: Options, datasets: Datasets | None = None
 ) -> Iterator[tuple[Inquiry, Progress]]:
     """It has been asked, and holds the lock of its folder."""
-    folder = RunFolder(trained.model)
-    if not folder.status.exists():
-        raise UserError(
-            f"{folder.path} is not a run folder. blame needs the run itself, not an export or a checkpoint."
-        )
-    if not (end := newest_sound(folder)) or not end["step"]:
-        raise UserError(f"{folder.path} has no checkpoint of a step that it has trained.")
+    end = newest_of(trained, "blame")
     first = whole("--from-step", options.from_step, end["step"], least=1)
-    on_a_gpu = end["environment"]["device"].startswith("cuda") and torch.cuda.is_available()
-    opened = folder, datasets or trained.data, trained.task, trained.trust_code, "cuda" if on_a_gpu else "cpu"
-    with open_replay(*opened, processes="all that come") as again, ExitStack() as stack:
-        context = again.trainer.context
-        if context.world.size > 1:  # The others would only see a broken connection.
-            stack.enter_context(reporting_failure(context.world, None))
+    with open_run(trained, datasets, end["environment"]["device"], "blame") as opened:
+        context, progress = opened.again.trainer.context, opened.progress
         if (since := context.settings.without_from) > first:
             raise UserError(f"The run excludes samples from step {since:,} on. Give that step as --from-step.")
         targets = context.world.together(lambda: question(context))
-        progress = stack.enter_context(closing(Progress(context.world.leader)))
         if not end["terminal"]:
             progress.say(f"note: the run has not ended, so blame is about its checkpoint of step {end['step']:,}.")
-        inquiry = Inquiry(again, end, first, options.disk * 1e9, progress)
+        inquiry = Inquiry(opened, end, first, options.disk * 1e9)
         del end  # Its tensors are as large as the model and its optimizer.
         inquiry.ask(targets)
         with inquiry.at_work():
@@ -145,25 +130,30 @@ def answer(trained: Trained, question: Question, options: Options, datasets: Dat
         raise UserError(
             "--check needs 3 placebos or more to show how they vary, or 0 for an answer that isn't checked."
         )
-    top = None if options.top is None else whole("--top", options.top, 10**9, least=1)
+    _count_of(options.top, 1)
     with open_inquiry(trained, question, options, datasets) as (inquiry, progress):
         context, steps, targets = inquiry.context, inquiry.steps, list(inquiry.targets)
         plan = Plan.of(context.curriculum, context.settings.model_copy(update={"max_steps": steps[-1]}))
+        top = _count_of(options.top, context.curriculum.states)
         check = Check(context.curriculum, plan, steps[0], placebos, top)
         reruns = placebos + 2 + 2 * len(targets) * options.each if placebos else 0
         if placebos:
             check.require_states()
         progress.expect(reruns * len(steps))
         credits = inquiry.credits()
-        found = Answer(context, targets, inquiry.losses, credits, np.array([one.by_state(steps[0]) for one in credits]))
-        ranking = context.world.from_leader(partial(_write_ranking, inquiry, found, replacing=bool(placebos)))
+        found = Answer(
+            context, targets, inquiry.losses, credits, np.array([one.by_state(steps[0]) for one in credits]), top
+        )
+        named = inquiry.folder.answers, inquiry.key, targets[0].fingerprint()
+        values = context.curriculum, found.forecasts.mean(0)
+        ranking = context.world.from_leader(partial(write_ranking, *named, *values, replacing=bool(placebos)))
         if not placebos:
             return found
         progress.say(f"the ranking is in {ranking}. Reruns will now check it.")
         report = check.report(found.forecasts, partial(inquiry.real_changes, steps[0]), options.each)
         found = replace(found, check=report)
         mark = "-".join([*_passed(report), "passed"]) if report["passed"] else "failed"
-        context.world.from_leader(partial(ranking.replace, _ranking_file(inquiry, mark)))
+        context.world.from_leader(partial(ranking.replace, ranking_file(*named, mark)))
         for later in _later_starts(steps) if found.status == "FAIL" else ():
             if (check := replace(check, from_step=later)).list_size():
                 progress.expect(reruns * (steps.stop - later))
@@ -174,6 +164,19 @@ def answer(trained: Trained, question: Question, options: Options, datasets: Dat
         return found
 
 
+def _count_of(top: int | float | str | None, states: int) -> int | None:
+    """A share is rounded up.
+
+    >>> [_count_of(top, 110) for top in (7, "10%", 0.055, None)]
+    [7, 11, 7, None]
+    """
+    if isinstance(top, str) or (isinstance(top, float) and top < 1):
+        if not re.fullmatch(r"\d{1,2}(\.\d+)?%|0\.\d+", str(top)) or not (share := Fraction(str(top).rstrip("%"))):
+            raise UserError("--top must be a number of samples, or a share between 0 and 100%, such as 5%.")
+        return math.ceil(states * share / (100 if str(top).endswith("%") else 1))
+    return None if top is None else whole("--top", top, 10**9, least=1)
+
+
 def _later_starts(steps: range) -> list[int]:
     """Each leaves half as many steps as the one before.
 
@@ -181,25 +184,3 @@ def _later_starts(steps: range) -> list[int]:
     [11, 16, 19, 20]
     """
     return [steps[-(len(steps) >> halvings)] for halvings in range(1, len(steps).bit_length())]
-
-
-def _ranking_file(inquiry: Inquiry, mark: str) -> Path:
-    return inquiry.folder.answers / f"{inquiry.key}-ranking-{mark}.csv"
-
-
-def _write_ranking(inquiry: Inquiry, found: Answer, replacing: bool) -> Path:
-    """Unless it is `replacing` one that an earlier command has written, that one stays, with its verdict."""
-    for earlier in inquiry.folder.answers.glob(_ranking_file(inquiry, "*").name):
-        if not replacing:
-            return earlier
-        earlier.unlink()
-    values, path = found.forecasts.mean(0), _ranking_file(inquiry, "not-yet-checked")
-    with atomic_write(path) as file:
-        file.writelines(map(str.encode, csv_lines(found.context.curriculum, values, values.argsort(kind="stable"))))
-    return path
-
-
-def csv_lines(curriculum: Curriculum, forecasts: Array, ids: Array) -> Iterator[str]:
-    pairs = zip(ids.tolist(), meanings(curriculum, ids), strict=True)
-    lines = (f"{state},{forecasts[state]},{meaning}\n" for state, meaning in pairs)
-    return itertools.chain(["state,forecast,curriculum\n"], lines)

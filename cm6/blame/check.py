@@ -7,7 +7,7 @@ from statistics import fmean, median
 
 import numpy as np
 
-from cm6.branch.placebo import doses, drift_reach, placebo
+from cm6.branch.placebo import drift_reach, fed_states, placebos_for
 from cm6.data.curriculum import Curriculum
 from cm6.data.plan import Plan
 from cm6.errors import UserError
@@ -50,8 +50,7 @@ class Check:
         return replace(self.curriculum, withheld_from=self.plan.cursor(self.from_step - 1))
 
     def fed_states(self) -> Array:
-        fed = np.flatnonzero(doses(self._withholding, self.plan)[1] < self.plan.schedule_entries)
-        return fed if self.curriculum.withheld is None else np.setdiff1d(fed, self.curriculum.withheld)
+        return fed_states(self._withholding, self.plan)
 
     def list_size(self) -> int:
         """0 if there are too few states for a check. Half of them at least are left for the placebos."""
@@ -69,7 +68,8 @@ class Check:
     def report(self, forecasts: Array, real_changes: RealChanges, each: bool = False) -> Report:
         """`forecasts` are by target and state. The targets' mean is checked, and with `each` so is every one."""
         size, every = self.list_size(), range(len(forecasts))
-        sets = self._placebo_sets(list(ends(forecasts.mean(0), size).values()), size)
+        lists = [ids for ids in ends(forecasts.mean(0), size).values() if len(ids)] or [self.fed_states()[:size]]
+        sets = placebos_for(self._withholding, self.plan, lists, self.placebos)
         drift = np.array([real_changes(ids, every) for ids in sets]).T
         foreseen = np.array([forecasts[:, ids].sum(1) for ids in sets]).T
 
@@ -93,19 +93,6 @@ class Check:
             report["rows"] = [tested([target]) for target in every]
             report["passed"] = fmean(row["passed"] for row in report["rows"]) > 0.5
         return report
-
-    def _placebo_sets(self, lists: list[Array], size: int) -> list[Array]:
-        """They match the two lists in turn, and share no state as long as there are enough."""
-        curriculum, fed = self._withholding, self.fed_states()
-        models = [ids for ids in lists if len(ids) == max(map(len, lists)) > 0] or [fed[:size]]
-        others, sets = np.setdiff1d(fed, np.concatenate(lists)), []
-        left = others
-        for seed in range(self.placebos):
-            left, model = left if len(left) >= size else others, models[seed % len(models)]
-            barred = np.setdiff1d(np.arange(curriculum.states), np.union1d(left, model))
-            sets.append(placebo(replace(curriculum, withheld=barred), self.plan, np.sort(model), seed, strict=False))
-            left = np.setdiff1d(left, sets[-1])
-        return sets
 
 
 def _finite(value: float) -> float | None:

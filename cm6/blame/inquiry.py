@@ -9,9 +9,6 @@ from functools import cached_property
 import numpy as np
 from torch import Tensor
 
-import cm6
-from cm6.blame.folder import BlameFolder
-from cm6.blame.progress import Progress
 from cm6.blame.targets import Scorer, Target
 from cm6.blame.walk.adjoint import Adjoint, Walk
 from cm6.blame.walk.averages import Averages
@@ -20,10 +17,9 @@ from cm6.blame.walk.curvature import Curvature
 from cm6.blame.walk.history import History, Recorder, intervals_of
 from cm6.blame.walk.precision import in_fp32
 from cm6.blame.walk.scaling import Scaling
-from cm6.branch.reruns import Rerun, Reruns, size_of
-from cm6.checks.circumstances import OF_A_FILE
 from cm6.errors import UserError
-from cm6.run.replay import Replay
+from cm6.reruns.opening import Opened
+from cm6.reruns.rerun import Rerun, Reruns, size_of
 from cm6.run.trainer import Trainer
 from cm6.store.checkpoint import Checkpoint
 from cm6.store.identity import differences
@@ -58,11 +54,12 @@ def _require_a_plain_step(trainer: Trainer) -> None:
 class Inquiry:
     """Every process makes one, and calls its methods in the same order."""
 
-    def __init__(self, again: Replay, end: Checkpoint, first: int, disk: float, progress: Progress) -> None:
+    def __init__(self, opened: Opened, end: Checkpoint, first: int, disk: float) -> None:
         """It is about the steps from `first` to that of `end`, and may use `disk` bytes."""
+        again = opened.again
         trainer, context = again.trainer, again.trainer.context
         self._trainer, self.context, self.steps = trainer, context, range(first, end["step"] + 1)
-        self._progress, self.folder = progress, BlameFolder(again.folder.path / "blame", context.world)
+        self._progress, self.folder = opened.progress, opened.folder
         _require_a_plain_step(trainer)
         self._reruns = Reruns(again, end, _RERUN_SHARE * disk)
         scaling = Scaling(trainer)
@@ -82,10 +79,7 @@ class Inquiry:
             raise UserError(f"blame needs more disk for this run. Raise --disk to {enough:.2g}.")
         self._intervals = intervals_of(self.steps, state_bytes, room)
         self._needed_bytes = unfinished + len(self._intervals) * state_bytes
-        code = {name: value for name, value in trainer.circumstances.items() if name.startswith(OF_A_FILE)}
-        here = context.hardware.environment(), code, context.traits.answer
-        key = [cm6.__version__, end["checksum"]["model"], end["identity"], first, len(self._intervals), here]
-        self._states_key = context.world.from_leader(lambda: quick_hash(key)[:16])
+        self._states_key = quick_hash([self._reruns.key, first, len(self._intervals)])[:16]
 
     def _changed_weights(self) -> dict[str, Tensor]:
         """Those that `after_step` may have changed, as they were before. The model is left at the run's end."""
@@ -122,13 +116,10 @@ class Inquiry:
 
     @contextmanager
     def at_work(self) -> Iterator[None]:
-        """Round the long stages. It clears away what another question has left unfinished."""
-        with self.folder.locked(self._progress.say):
-            self._unfinished = self.folder.only("unfinished", self.key)
-            self.folder.trim_answers(self._answer_bytes)
+        """Round the long stages."""
+        with self.folder.at_work(self.key, self._progress.say, self._answer_bytes):
             self.folder.require_room(self._needed_bytes)
             yield
-            self.folder.remove(self._unfinished)
 
     @cached_property
     def _history(self) -> History:
@@ -143,7 +134,7 @@ class Inquiry:
         missing = {path: number for number, path in reversed(list(enumerate(paths))) if not files.are_sound([path])}
         self._progress.expect(len(missing) * len(self.steps) * self._curvature.cost)
         for path, number in reversed(missing.items()):
-            history, saved = self._history, self._unfinished / f"walk-{number}.safetensors"
+            history, saved = self._history, self.folder.unfinished(self.key) / f"walk-{number}.safetensors"
             if number:
                 self._first = None
                 self._reruns.restore(self.steps[-1])
@@ -160,28 +151,20 @@ class Inquiry:
     @cached_property
     def _is_exact(self) -> bool:
         """The replay may have been another launch's, under other settings of the libraries."""
-        return self._replay_was_exact and self._recorder.repeats_step_after(self._reruns.start_before(self.steps[0]))
+        return self._replay_was_exact and self._reruns.repeats_step_after(self._reruns.start_before(self.steps[0]))
 
     def real_changes(self, from_step: int, ids: Array, targets: Sequence[int]) -> Array:
         """Of those targets, in a rerun without these states from that step on."""
-        reruns = self._reruns
-        if self._is_exact:
-            start, baseline = reruns.start_before(reruns.first_step_with(ids, from_step)), self.losses
-        else:  # Rounding alone makes a rerun drift from the run, so the baseline is one that starts where it does.
-            start = reruns.start_before(from_step)
-            baseline = self._losses_after(Rerun(start), range(len(self.targets)))
+        rerun, baseline = self._reruns.without(ids, from_step, self._is_exact)
+        before = self._losses_after(baseline, range(len(self.targets))) if baseline else self.losses
         self._progress.skip(self.steps.stop - from_step)  # which the check has expected of it
-        return self._losses_after(Rerun(start, ids, from_step), targets) - baseline[list(targets)]
+        return self._losses_after(rerun, targets) - before[list(targets)]
 
     def _losses_after(self, rerun: Rerun, targets: Sequence[int]) -> Array:
-        path, key = self.folder.answers / f"{self.key}-reruns.safetensors", quick_hash([rerun.key, list(targets)])
-        known = self._reruns.files.read(path) or {}
-        if key not in known:
-            for number, (step, _) in enumerate(self._reruns.take(rerun, self._unfinished / "rerun.safetensors")):
-                if not number:
-                    self._progress.expect(self.steps.stop - step)
-                self._progress.advance("checking the answer with reruns")
+        def losses() -> list[float]:
             with in_fp32(self.context.runner):
-                known[key] = [self._scorer.loss(self.targets[number]) for number in targets]
-            self._reruns.files.write(path, known)
-        return np.array(known[key])
+                return [self._scorer.loss(self.targets[number]) for number in targets]
+
+        self._progress.expect(self.steps[-1] - rerun.start)
+        kept_in = self.folder, self.key, self._progress, "checking the answer with reruns"
+        return np.array(self._reruns.result(rerun, list(targets), losses, *kept_in))

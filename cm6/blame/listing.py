@@ -7,8 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from cm6.blame.answer import Answer, Options, Question, answer, csv_lines
+from cm6.blame.answer import Answer, Options, Question, answer
 from cm6.blame.check import SIGNS, ends
+from cm6.blame.rankings import csv_lines
 from cm6.blame.showing import Shown, shown_rows, shown_tokens
 from cm6.data.curriculum import Curriculum, entries_of
 from cm6.errors import RunFailure, UserError
@@ -16,9 +17,12 @@ from cm6.model.trained import Trained
 from cm6.report.page import Markup, Page, Part, heading, interval_plot
 from cm6.report.showings import origin_text
 from cm6.report.trace import past_notes
+from cm6.run.context import RunContext
 from cm6.tables import Table
 from cm6.task import overrides
 from cm6.types import Array, Report
+
+Tokens = tuple[list[str], list[float | None]]
 
 _LISTED, _MOST_STEPS, _WIDTH = 10, 6, 100  # states of a list, steps of one in a table, characters of its text
 _NAMED_TOKENS, _MOST_SHOWN = 5, 200  # tokens of a state in a table, and states of a list on the page
@@ -30,7 +34,7 @@ def blame(
     from_step: int,
     check: int,
     disk: float,
-    top: int | None,
+    top: int | str | None,
     csv: bool,
     by_token: bool,
     html: Path | None,
@@ -41,14 +45,18 @@ def blame(
     if rank := given.context.world.rank:
         return {"rank": rank}, ""
     if not csv:
-        report = report_of(trained, given, top, by_token)
+        report = report_of(trained, given, by_token)
         return report, page_of(report, given, with_samples=bool(html))
     if given.status == "FAIL":
         raise RunFailure(given.verdict)
     later = f" Give `cm6 branch` --from-step {from_step} too." * (from_step > 1)
     print(f"cm6: {given.verdict}{later}", file=sys.stderr)
     values = given.forecasts[0]
-    ids = values.argsort(kind="stable") if top is None else _lists(given, top).get("harmful", np.empty(0, int))
+    ids = (
+        values.argsort(kind="stable")
+        if given.top is None
+        else _lists(given, given.top).get("harmful", np.empty(0, int))
+    )
     if not len(ids):
         print("cm6: warning: the CSV lists no sample, since no harmful list has been confirmed.", file=sys.stderr)
     return {}, csv_lines(given.context.curriculum, values, ids)
@@ -62,9 +70,9 @@ def _lists(given: Answer, count: int) -> dict[str, Array]:
     return {name: np.array(given.check[name]["states"][:count]) for name in names if given.check[name]["passed"]}
 
 
-def report_of(trained: Trained, given: Answer, top: int | None, by_token: bool = False) -> Report:
+def report_of(trained: Trained, given: Answer, by_token: bool = False) -> Report:
     """Of several targets, it is about their mean."""
-    values, count, curriculum = given.forecasts.mean(0), top or _LISTED, given.context.curriculum
+    values, count, curriculum = given.forecasts.mean(0), given.top or _LISTED, given.context.curriculum
     about = given.targets[0].about if len(given.targets) == 1 else "the samples"
     report: Report = trained.about() | {
         "target": about,
@@ -109,7 +117,7 @@ def _sources(curriculum: Curriculum, values: Array, name: str, count: int) -> li
     return [sources[index] for index in ends(np.array([source["forecast"] for source in sources]), count)[name]]
 
 
-def _tokens(given: Answer, state: int) -> tuple[list[str], list[float | None]] | None:
+def _tokens(given: Answer, state: int) -> Tokens | None:
     """The text of each of a state's tokens, and its forecast if it was trained on. None if those aren't known."""
     if any(state not in one.by_token for one in given.credits):
         return None
@@ -132,7 +140,11 @@ def page_of(report: Report, given: Answer, with_samples: bool) -> Page:
     for name in (name for name in report if name in SIGNS):
         states, sources = report[name], [(_figure(one), origin_text(one)) for one in report[f"{name}_sources"]]
         parts.append(heading(f"The most {name} samples"))
-        parts += [_in_full(given, state) for state in states[:_MOST_SHOWN] if with_samples]
+        parts += [
+            sample_figure(given.context, one, _figure(one), _tokens(given, one["state"]))
+            for one in states[:_MOST_SHOWN]
+            if with_samples
+        ]
         text_header = "tokens" if states and "token_texts" in states[0] else ""
         parts.append(Table((f"Most {name}", "state", "steps", "origin", text_header), list(map(_cells, states))))
         if [figure for figure, _ in sources[: len(states)]] != list(map(_figure, states)):  # Else each is one state.
@@ -165,10 +177,16 @@ def _figure(one: Report) -> str:
 
 
 def _cells(state: Report) -> tuple[str, ...]:
-    steps, text = state["steps"], " ".join(filter(None, map(state.get, ("values", "target", "fen"))))
+    steps = state["steps"]
     listed = ", ".join(map(str, steps[:_MOST_STEPS])) + f" ({len(steps):,} in all)" * (len(steps) > _MOST_STEPS)
-    text = _named_tokens(state) if state.get("token_texts") else " ".join(text.split())[:_WIDTH]
+    text = _named_tokens(state) if state.get("token_texts") else sample_text(state)
     return _figure(state), str(state["state"]), listed, origin_text(state), text
+
+
+def sample_text(state: Report) -> str:
+    """For a table, of one that the curriculum has described."""
+    text = " ".join(filter(None, map(state.get, ("values", "target", "fen"))))
+    return " ".join(text.split())[:_WIDTH]
 
 
 def _named_tokens(state: Report) -> str:
@@ -178,13 +196,14 @@ def _named_tokens(state: Report) -> str:
     return ", ".join(f"{state['token_texts'][place]!r} {values[place]:+.2g}" for place in places)
 
 
-def _in_full(given: Answer, state: Report) -> Markup:
-    context, number = given.context, state["state"]
-    caption = f"<strong>{_figure(state)}</strong> sample {number}, {escape(origin_text(state))}"
+def sample_figure(context: RunContext, state: Report, label: str, tokens: Tokens | None = None) -> Markup:
+    """Of one that the curriculum has described. Its caption begins with the label."""
+    number = state["state"]
+    caption = f"<strong>{escape(label)}</strong> sample {number}, {escape(origin_text(state))}"
     if not overrides(context.runner.task, "show"):
         if picture := context.curriculum.leaves()[0][1].picture(state):
             return _framed(Shown(picture[0]), f"{escape(picture[1])}: {caption}")
-        if tokens := _tokens(given, number):
+        if tokens:
             return _framed(shown_tokens(*tokens), caption)
         if context.curriculum.manifest.rows.block_size:
             return _framed(shown_tokens([state.get("text") or state["target"]], [0]), caption)

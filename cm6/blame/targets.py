@@ -14,10 +14,12 @@ from cm6.blame.showing import Shown, shown_rows
 from cm6.blame.walk.passes import Lanes, Passes
 from cm6.distributed.dtensors import own_rows
 from cm6.errors import UserError
+from cm6.feed.batches import batch_hash, moved
 from cm6.feed.loader import Loader
 from cm6.feed.prefetch import StepInputs
-from cm6.hardware.randomness import Purpose, RandomState, seeded_state
+from cm6.hardware.randomness import CPU, Purpose, RandomState, seeded_state
 from cm6.run.trainer import Trainer
+from cm6.store.nested import quick_hash
 from cm6.task import Losses, Task
 from cm6.types import Rows
 
@@ -44,6 +46,15 @@ class Target:
         """Each with its sign."""
         return [(1, self.samples)] + ([(-1, self.control)] if self.control else [])
 
+    def fingerprint(self) -> str:
+        """By which another command knows the same target, on any hardware."""
+        parts: list[Any] = []
+        for _, samples in self.terms:
+            numbers = sorted({0, len(samples.sizes) // 2, len(samples.sizes) - 1})
+            with samples.load(numbers) as batches:
+                parts += sum(samples.sizes), [batch_hash(moved(next(batches), CPU)) for _ in numbers]
+        return quick_hash(parts)[:8]
+
 
 def of_rows(loader: Loader, rows: Rows, size: int, about: str) -> Samples:
     """In batches of that size."""
@@ -63,7 +74,7 @@ class Scorer:
     """Scores targets with the model as it is, in eval mode. The batches are dealt out to the run's lanes."""
 
     def __init__(self, trainer: Trainer, parameters: Sequence[nn.Parameter]) -> None:
-        """`parameters` are those that `gradient` is to be taken for."""
+        """`parameters` are those that `gradient` is to be taken for, if any."""
         self._context, self._task = trainer.context, trainer.task
         self._passes = Passes(trainer, parameters, trainer.context.settings, None)
 
@@ -121,7 +132,8 @@ class Scorer:
         def weighted_loss(batch: Any) -> Losses:
             answer = samples.loss(self._task, batch)
             losses = answer if isinstance(answer, Losses) else Losses(answer)
-            return Losses(losses.loss, torch.ones_like(losses.loss) if losses.weights is None else losses.weights)
+            is_plain = losses.weights is None and losses.loss.ndim > 0  # One mean counts by its batch's rows.
+            return Losses(losses.loss, torch.ones_like(losses.loss) if is_plain else losses.weights)
 
         mine = [first + lane for first in firsts for lane in own if first + lane < count]
         with samples.load([0, *mine]) as loaded, context.runner.evaluating():

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -68,3 +69,24 @@ def placebo(curriculum: Curriculum, plan: Plan, ids: Array, seed: int, strict: b
         others = np.setdiff1d(np.flatnonzero(firsts < plan.schedule_entries), np.concatenate([taken, *chosen]))
         chosen.append(others[np.lexsort((mix(others, mix(np.array([seed]))), abs(dose[others] - own)))[:count]])
     return np.sort(np.concatenate(chosen))
+
+
+def fed_states(curriculum: Curriculum, plan: Plan) -> Array:
+    """Those that withholding would act on."""
+    fed = np.flatnonzero(doses(curriculum, plan)[1] < plan.schedule_entries)
+    return fed if curriculum.withheld is None else np.setdiff1d(fed, curriculum.withheld)
+
+
+def placebos_for(curriculum: Curriculum, plan: Plan, lists: Sequence[Array], count: int) -> list[Array]:
+    """They match the longest of the lists in turn, and share no state as long as there are enough."""
+    size = max(map(len, lists))
+    models, sets = [ids for ids in lists if len(ids) == size], []
+    left = others = np.setdiff1d(fed_states(curriculum, plan), np.concatenate(lists))
+    if count and len(others) < size:
+        raise UserError(f"The run has only {len(others):,} other samples for a placebo of {size:,}. Exclude fewer.")
+    for seed in range(count):
+        left, model = left if len(left) >= size else others, models[seed % len(models)]
+        barred = np.setdiff1d(np.arange(curriculum.states), np.union1d(left, model))
+        sets.append(placebo(replace(curriculum, withheld=barred), plan, np.sort(model), seed, strict=False))
+        left = np.setdiff1d(left, sets[-1])
+    return sets

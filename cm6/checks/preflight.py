@@ -104,6 +104,10 @@ class Preflight:
         with self._occasion(number, buffers):
             return rehearse_backward(self.runner, batch, size, self._random_state(number), buffers)
 
+    def first_batch(self) -> tuple[Any, int]:
+        """With its number of rows."""
+        return self._rows_at(np.arange(size := min(2, self._size))), size
+
     def keep_in_step(self) -> None:
         """For a sharded lane that has no rows."""
         self.rehearse(0, min(2, self._size))

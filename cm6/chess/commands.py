@@ -15,7 +15,7 @@ from cm6.chess.prepare.recipe import LAYOUTS, READERS, SPEEDS, Filters, Recipe
 from cm6.chess.readers.tally import unread_lines
 from cm6.chess.schedule import SHUFFLES, THEORY_LAYOUTS
 from cm6.cli.declaring import Answer, Command, Commands, Flags, preparing, reporting
-from cm6.cli.engine import blaming, tracing
+from cm6.cli.engine import tracing
 from cm6.cli.listing import Job
 from cm6.errors import UserError
 from cm6.tables import Cell, table
@@ -33,12 +33,12 @@ def add_commands(commands: Commands) -> None:
     trace.way(lambda flags: flags.has("fen"), tracing("cm6.chess.queries:trace_position"))
     trace.way(lambda flags: flags.has("games"), tracing("cm6.chess.queries:trace_games"))
 
-    blame = commands.blame
-    blame.section("in chess")
-    blame.flag("--games FILE...", "PGN files; explain the model's loss on the moves of their games")
-    blame.flag("--last-move", "with --games, use only the last move of each game")
-    blame.flag("--encoding NAME", "the text encoding of the --games files", "utf-8")
-    blame.way(lambda flags: flags.has("games"), blaming("cm6.chess.blaming:about_games"))
+    for command, answering in commands.with_targets.items():
+        command.section("in chess")
+        command.flag("--games FILE...", "PGN files; use the model's loss on the moves of their games")
+        command.flag("--last-move", "with --games, use only the last move of each game")
+        command.flag("--encoding NAME", "the text encoding of the --games files", "utf-8")
+        command.way(lambda flags: flags.has("games"), answering("cm6.chess.blaming:about_games"))
 
     uci = commands.new("uci", "play chess as a UCI engine", _uci, reports=False)
     uci.flag("model RUN", "a run, one checkpoint, or the folder of an export")

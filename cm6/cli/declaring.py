@@ -3,7 +3,7 @@
 import argparse
 import inspect
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -129,6 +129,7 @@ class Commands:
     eval: Command
     export: Command
     blame: Command
+    with_targets: Mapping[Command, Callable[[str], Answering]]  # each with its answer to the question of an import path
 
 
 class Flags:

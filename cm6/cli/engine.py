@@ -10,6 +10,9 @@ from cm6.errors import UserError
 
 New = Callable[..., Command]
 
+_LIST = "the samples to exclude: one id to a line, or a CSV from `cm6 trace` or `cm6 blame`"
+_ROWS = "use the loss on these samples: arrays like those of training, as an .npz or a folder of .npy files"
+
 
 def engine_commands(listing: Listing) -> Commands:
     def new(name: str, about: str, answer: Answering, reports: bool = True, job: Job = Job.USE) -> Command:
@@ -24,8 +27,11 @@ def engine_commands(listing: Listing) -> Commands:
     trace = _add_trace(partial(new, job=Job.LOOK))
     _add_checks(partial(new, job=Job.CHECK))
     blame = _add_blame(partial(new, job=Job.EXPLAIN))
-    _add_experiments(partial(new, job=Job.EXPLAIN))
-    return Commands(new, prepare, trace, _add_eval(new), _add_export(new), blame)
+    effect = _add_effect(partial(new, job=Job.EXPLAIN))
+    _add_diagnose(partial(new, job=Job.EXPLAIN))
+    _add_branch(partial(new, job=Job.EXPLAIN))
+    with_targets = {blame: _blaming, effect: _effect_on}
+    return Commands(new, prepare, trace, _add_eval(new), _add_export(new), blame, with_targets)
 
 
 def _add_train(listing: Listing) -> None:
@@ -115,7 +121,7 @@ def _add_checks(new: New) -> None:
     verify.run_flags(code=True)
 
 
-def _add_experiments(new: New) -> None:
+def _add_branch(new: New) -> None:
     answer = reporting("cm6.branch.branching:branch", "cm6.branch.branching:render_branch")
     branch = new(
         "branch",
@@ -124,7 +130,7 @@ def _add_experiments(new: New) -> None:
     )
     branch.flag("run RUN", "the run to branch from")
     branch.flag("--out NEW", "the new run's folder", required=True)
-    branch.flag("--without FILE", "the samples to exclude: one id to a line, or a CSV from `cm6 trace` or `cm6 blame`")
+    branch.flag("--without FILE", _LIST)
     branch.flag("--from-step STEP", "exclude those samples only from this step on")
     branch.flag(
         "--placebo SEED",
@@ -141,15 +147,33 @@ def _add_experiments(new: New) -> None:
         dest="overrides",
     )
 
-    answer = reporting("cm6.branch.effect:effect", "cm6.branch.effect:render_effect")
-    effect = new(
-        "effect", "measure how excluding a branch's samples changed the loss, compared with placebo branches", answer
-    )
-    effect.flag("run RUN", "the run that the branch was made from")
-    effect.flag("branch BRANCH", "the branch, trained to its end")
-    effect.flag("placebos [PLACEBO...]", "branches from `cm6 branch --placebo`, trained to their end")
+
+def _add_effect(new: New) -> Command:
+    about = "measure how a loss changes if the run is trained without some samples, compared with placebos"
+    effect = new("effect", about, _effect_on("cm6.api.blaming:about_rows"))
+    effect.flag("model RUN", "the run folder")
+    effect.flag("branches [BRANCH...]", "in place of --without: a branch that you have trained, and then its placebos")
+    effect.flag("--without FILE", _LIST)
+    effect.flag("--placebos N", "how many reruns exclude as many other samples, to show the drift (default: 4)")
+    effect.flag("--from-step STEP", "exclude the samples only from this step on")
+    effect.flag("--rows SOURCE", f"{_ROWS} (default: the validation set)")
     effect.page_flag("effect.html")
     effect.run_flags(code=True)
+    return effect
+
+
+def _effect_on(question: str) -> Answering:
+    return lambda flags: flags.call("cm6.effect.command:effect", question=flags.bound(question, required=False))
+
+
+def _add_diagnose(new: New) -> None:
+    about = "find why a run's loss jumped or is not finite: some samples, the model's state, or the hardware"
+    diagnose = new("diagnose", about, lambda flags: flags.call("cm6.diagnose.command:diagnose"))
+    diagnose.flag("model RUN", "the run folder; the run may be training, or have failed or ended")
+    diagnose.flag("--step N", "explain the jump near this step (default: the first large one)")
+    diagnose.flag("--out NEW", "if some samples are the cause, set up a branch that goes on without them")
+    diagnose.page_flag("diagnosis.html")
+    diagnose.run_flags(code=True)
 
 
 def _add_trace(new: New) -> Command:
@@ -184,13 +208,10 @@ def tracing(query: str | None) -> Callable[[Flags], Answer]:
 
 def _add_blame(new: New) -> Command:
     about = "find the training samples that most raised or lowered a loss, by default the validation loss"
-    blame = new("blame", about, blaming("cm6.api.blaming:about_rows"))
+    blame = new("blame", about, _blaming("cm6.api.blaming:about_rows"))
     blame.flag("model RUN", "the run folder")
     blame.run_flags(code=True)
-    blame.flag(
-        "--rows SOURCE",
-        "use the loss on these samples: arrays like those of training, as an .npz or a folder of .npy files",
-    )
+    blame.flag("--rows SOURCE", _ROWS)
     blame.flag("--from-step STEP", "forecast the effect of excluding each sample from this step on", 1)
     blame.flag(
         "--check N",
@@ -198,10 +219,10 @@ def _add_blame(new: New) -> Command:
         4,
     )
     blame.flag(
-        "--top N",
+        "--top COUNT",
         (
-            "how many of the most harmful and of the most helpful samples to test and list (default: test 1% of the "
-            "samples, and list 10 at most); with --csv, list only this many harmful ones"
+            "how many of the most harmful and of the most helpful samples to test and list, such as 60 or 5%% "
+            "(default: test 1%% of the samples, and list 10 at most); with --csv, list only this many harmful ones"
         ),
     )
     blame.flag(
@@ -215,7 +236,7 @@ def _add_blame(new: New) -> Command:
     return blame
 
 
-def blaming(question: str) -> Callable[[Flags], Answer]:
+def _blaming(question: str) -> Callable[[Flags], Answer]:
     def answer(flags: Flags) -> Answer:
         if flags["csv"] and (flags["json"] or flags["html"] or flags["by_token"]):
             raise UserError(
@@ -232,10 +253,7 @@ def _add_eval(new: New) -> Command:
     score = new("eval", "score a model, by default on its validation set", answer)
     score.model_flags()
     score.flag("other [OTHER]", "a second model, to compare with the first on the same samples")
-    score.flag(
-        "--rows SOURCE",
-        "use the loss on these samples: arrays like those of training, as an .npz or a folder of .npy files",
-    )
+    score.flag("--rows SOURCE", _ROWS)
     score.flag("--every-checkpoint", "score every checkpoint that the run keeps")
     score.flag(
         "--device",

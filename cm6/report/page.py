@@ -92,13 +92,15 @@ class _Axis:
         return [gap * count for count in range(math.ceil(self.low / gap), math.floor(self.high / gap) + 1)]
 
 
-def line_plot(title: str, lines: Sequence[tuple[str, Points]], steps: int, shaded: Sequence[Span] = ()) -> Markup:
+def line_plot(
+    title: str, lines: Sequence[tuple[str, Points]], steps: int, shaded: Sequence[Span] = (), first: int = 0
+) -> Markup:
     """Named lines over the steps of a run, with their key. Sparse ones have their points marked."""
     if not (values := [value for _, points in lines for _, value in points]):
         return Markup()
     room = 0.05 * (max(values) - min(values)) or 0.01
-    x = _Axis(0, max(steps, 1), _LEFT, 520 - _MARGIN)
-    y = _Axis(max(0, min(values) - room), max(values) + room, _BOTTOM, _TOP)
+    x = _Axis(first, max(steps, first + 1), _LEFT, 520 - _MARGIN)
+    y = _Axis(max(min(values) - room, min(0, *values)), max(values) + room, _BOTTOM, _TOP)
     marks = [_band(x, span, _TOP, _BOTTOM, "shaded") for span in shaded]
     for tick in y.ticks():
         label = f"{100 * tick:g}%" if title == "Accuracy" else f"{tick:g}"

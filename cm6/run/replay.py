@@ -62,17 +62,19 @@ class Replay:
         steps: range,
         curriculum: Curriculum | None = None,
         before: Callable[[int], None] = lambda _: None,
+        midway: Callable[[], None] = lambda: None,
     ) -> Iterator[tuple[int, Outcome]]:
         """Take these steps from the model's present state, and record none of them.
 
-        `curriculum` may withhold other states than the run's. `before` is called with each step's number.
+        `curriculum` may withhold other states than the run's. `before` is called with each step's number, and
+        `midway` while the step's gradient is in place.
         """
         trainer = self.trainer
         feeder = replace(trainer.feeder, curriculum=curriculum or trainer.context.curriculum)
         with feeder.batches(steps.start, steps.stop - 1) as batches:
             for batch in batches:
                 before(batch.step)
-                outcome = trainer.train_step(batch)
+                outcome = trainer.train_step(batch, midway)
                 if trainer.reacts_at(batch.step):
                     self.reacted_to[batch.step] = trainer.validator.validate(trainer.context.curriculum)
                     trainer.react(batch.step, self.reacted_to[batch.step])

@@ -10,7 +10,13 @@ from typing import Self
 
 from cm6.errors import UserError
 
-_SHARING = "train", "blame", "replay"  # the commands that divide their work among torchrun's processes
+_SHARING = (
+    "train",
+    "blame",
+    "effect",
+    "diagnose",
+    "replay",
+)  # the commands that divide their work among torchrun's processes
 _USAGE = "Give a script, as in my_script.py ARGUMENT..., a command, as in cm6 blame RUN, or the flags of cm6 train."
 
 

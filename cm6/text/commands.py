@@ -1,7 +1,9 @@
 """The subcommands of text, and its flags for the engine's."""
 
-from cm6.cli.declaring import Command, Commands, Flags, preparing, render_counts, reporting
-from cm6.cli.engine import blaming, tracing
+from collections.abc import Callable
+
+from cm6.cli.declaring import Answering, Command, Commands, Flags, preparing, render_counts, reporting
+from cm6.cli.engine import tracing
 from cm6.tables import printable
 from cm6.text import windows
 from cm6.text.token_files import DTYPES
@@ -34,20 +36,9 @@ def add_commands(commands: Commands) -> None:
     answer = reporting("cm6.text.scoring:score_documents", "cm6.text.scoring:render_scores")
     score.way(lambda flags: flags.has("documents"), answer)
 
-    blame = commands.blame
-    blame.section("in text")
-    blame.flag("--text TEXT", "explain the model's loss on this text")
-    blame.flag(
-        "--prompt TEXT",
-        "the text that comes before --text; for a model trained on chat, the user's message that --text answers",
-    )
-    blame.flag("--instead TEXT", "ask why the model says --text and not this: explain the difference of their losses")
-    blame.flag("--by-token", "name the tokens of each listed sample that matter most")
-    blame.flag("--documents FILE...", f"explain the loss on these documents: {_DOCUMENTS}")
-    _add_fields(blame)
-    _add_pair(blame)
-    blame.way(lambda flags: flags.has("text", "prompt", "instead"), blaming("cm6.text.blaming:about_text"))
-    blame.way(lambda flags: flags.has("documents"), blaming("cm6.text.blaming:about_documents"))
+    for command, answering in commands.with_targets.items():
+        _add_targets(command, answering)
+    commands.blame.flag("--by-token", "name the tokens of each listed sample that matter most")
 
     commands.export.flag(
         "--format",
@@ -184,3 +175,18 @@ def _render_preparation(report: Report, validation_share: float | None = 0) -> s
 def _listing(title: str, names: list[str]) -> str:
     more = f", and {len(names) - _MOST_NAMED:,} more, which --json names" if len(names) > _MOST_NAMED else ""
     return printable(f"{title}: {', '.join(names[:_MOST_NAMED])}{more}.") if names else ""
+
+
+def _add_targets(command: Command, answering: Callable[[str], Answering]) -> None:
+    command.section("in text")
+    command.flag("--text TEXT", "use the model's loss on this text")
+    command.flag(
+        "--prompt TEXT",
+        "the text that comes before --text; for a model trained on chat, the user's message that --text answers",
+    )
+    command.flag("--instead TEXT", "ask why the model says --text and not this: use the difference of their losses")
+    command.flag("--documents FILE...", f"use the loss on these documents: {_DOCUMENTS}")
+    _add_fields(command)
+    _add_pair(command)
+    command.way(lambda flags: flags.has("text", "prompt", "instead"), answering("cm6.text.blaming:about_text"))
+    command.way(lambda flags: flags.has("documents"), answering("cm6.text.blaming:about_documents"))

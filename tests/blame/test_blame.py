@@ -15,10 +15,10 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import cm6 as api
-from cm6.blame import progress
 from cm6.blame.inquiry import Inquiry
-from cm6.blame.progress import Progress
-from cm6.branch import reruns
+from cm6.reruns import progress
+from cm6.reruns import rerun as reruns
+from cm6.reruns.progress import Progress
 from cm6.train import main
 from tests.api.tasks import Plain, clear, some_arrays
 from tests.harness import DEVICES, Run, contents, flip_bit
@@ -122,7 +122,7 @@ def test_a_stop_in_each_stage_costs_one_step_changes_no_byte_and_keeps_within_th
     for work.stop_at in (("replaying", 17), ("walking", 8), ("checking", 45)):
         cm6("blame", run, *flags, status=130)
         assert 5e4 < sum(map(len, contents(run / "blame").values())) < 2e5
-    assert [path.name.partition("-")[2] for path in run.glob("blame/*/*.csv")] == ["ranking-not-yet-checked.csv"]
+    assert [path.name.partition("-ranking-")[2] for path in run.glob("blame/*/*.csv")] == ["not-yet-checked.csv"]
     assert cm6("blame", run, *flags) == expected
     assert work - steps == {"replaying": 1, "walking": 1, "checking": 1}
     assert contents(run / "blame").keys() == contents(unbroken / "blame").keys()
@@ -163,7 +163,7 @@ def test_a_list_that_fails_is_left_out_and_if_both_do_a_later_step_is_named(cm6,
     assert cm6("blame", *flags, "--csv") == "state,forecast,curriculum\n"
     assert len(cm6("blame", run, "--trust-code", "--csv").split()) == 141
     cm6("blame", *flags, "--check=0")
-    assert [path.name.partition("-")[2] for path in run.glob("blame/*/*.csv")] == ["ranking-helpful-passed.csv"]
+    assert [path.name.partition("-ranking-")[2] for path in run.glob("blame/*/*.csv")] == ["helpful-passed.csv"]
 
     monkeypatch.setattr(Inquiry, "real_changes", lambda *given: real_changes(*given) * (given[1] > 20))
     with pytest.raises(api.RunFailure, match=r"FAIL: .* from step 1\. .* --from-step 24\.") as failure:

@@ -100,9 +100,9 @@ def test_a_script_may_ask_on_rank_0_alone(plain):
 
 
 def blame_in_a_worker(run):
-    from cm6.blame.progress import Progress
-    from cm6.branch import reruns
     from cm6.cli import main
+    from cm6.reruns import rerun as reruns
+    from cm6.reruns.progress import Progress
     from cm6.run import replay
 
     def advance(*arguments, advance=Progress.advance, calls=[]):  # noqa: B006

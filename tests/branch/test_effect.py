@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import cm6 as api
-from cm6.branch.effect import judged
+from cm6.effect.verdict import judged
 from tests.api.conftest import TASKS
 from tests.api.tasks import Plain, some_arrays
 from tests.harness import Run

@@ -14,16 +14,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cm6.blame.progress import Progress
 from cm6.blame.walk.averages import Averages
 from cm6.blame.walk.credits import Credits
 from cm6.blame.walk.curvature import Change, Curvature
 from cm6.blame.walk.history import History
 from cm6.blame.walk.scaling import Scaling
 from cm6.blame.walk.statistics import batch_norms, statistics_loss
-from cm6.branch.reruns import WorkFiles, size_of
 from cm6.distributed.dtensors import inner_products, own_rows, rows_of, spread_like
 from cm6.feed.prefetch import Batch
+from cm6.reruns.progress import Progress
+from cm6.reruns.rerun import WorkFiles, size_of
 from cm6.run.trainer import Trainer
 from cm6.torch_private import add_each, copy_into
 from cm6.types import Array

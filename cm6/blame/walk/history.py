@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cm6.blame.progress import Progress
 from cm6.blame.walk.averages import Averages
 from cm6.blame.walk.scaling import Scaling, StepFactors, step_factors
-from cm6.branch.reruns import Rerun, Reruns, size_of
 from cm6.checks.circumstances import OF_A_FILE, known_differences
 from cm6.errors import UserError
 from cm6.hardware.randomness import generator_of
+from cm6.reruns.progress import Progress
+from cm6.reruns.rerun import Rerun, Reruns, size_of
 from cm6.run.trainer import Trainer
 from cm6.step.optim.clipping import clip_factor
 from cm6.step.optim.lr_schedule import Phases
@@ -83,7 +83,6 @@ class Recorder:
         self._trainer, self._reruns, self._scaling, self._averages = trainer, reruns, scaling, averages
         self._norms = end["metrics"]["steps"]["gradient_norm"]
         self._then = end["environment"], Proof.of(end).circumstances
-        self._was_exact = not (end["inexact"] or trainer.corrections(end["begun_by"]))
 
     @property
     def state_bytes(self) -> int:
@@ -170,15 +169,12 @@ class Recorder:
         own = [state[generator_of(context.hardware.device)].numpy() for state in states]
         return torch.from_numpy(np.stack(context.world.by_lane(own)))
 
-    def repeats_step_after(self, start: int) -> bool:
-        return bool(self._reruns.gradient_norm_after(start) == self._norms[start])
-
     def _admit_difference(self, step: int) -> str:
         """On other hardware, a replay rounds differently. With no such cause, the task or its data has changed."""
         here, now = self._trainer.context.hardware.environment(), self._trainer.circumstances
         (there, then), known = self._then, known_differences(*self._then, here, now)
         changes = differences(there, here) | differences(then or now, now)
-        if self._was_exact and all(name.startswith(_NOT_OF_ROUNDING) for name in changes):
+        if self._reruns.was_exact and all(name.startswith(_NOT_OF_ROUNDING) for name in changes):
             raise UserError(
                 f"Step {step:,} gives another gradient than it did in the run, though the hardware is the same. blame "
                 f"needs the task and the data that the run had. {known}."

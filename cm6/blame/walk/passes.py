@@ -49,17 +49,21 @@ class Passes:
     def __init__(
         self, trainer: Trainer, parameters: Sequence[nn.Parameter], settings: PlannedSettings, traits: Traits | None
     ) -> None:
-        """Without `traits`, a gradient is that of Σ weight·loss ÷ `step_rows`, and isn't divided by the weights."""
+        """Without `traits`, a gradient is that of Σ weight·loss ÷ `step_rows`, and isn't divided by the weights.
+
+        Without `parameters`, there are only `losses`.
+        """
         context = trainer.context
         self.parameters, self.lanes = parameters, context.world.own_lanes(settings.lanes)
         self._runner, self._buffers = context.runner, trainer.state.model.buffers
         self._forward, self._lane_states = _Noting(context.runner, traits), LaneStates(self.lanes, [])
         eager = settings.model_copy(update={"compile": False, "cuda_graphs": False})
-        with self._all_trainable():
-            summed = self._forward, parameters, eager, context.hardware, context.world, self._keep_in_step
-            strategy = choose_strategy(*summed)
-        self._backward = Backward(self._forward, strategy, self._buffers, self._lane_states, context.world)
         self._stand_in: tuple[Any, int] = None, 0
+        if parameters:
+            with self._all_trainable():
+                summed = self._forward, parameters, eager, context.hardware, context.world, self._keep_in_step
+                strategy = choose_strategy(*summed)
+            self._backward = Backward(self._forward, strategy, self._buffers, self._lane_states, context.world)
 
     @contextmanager
     def of(self, loss: Loss | None, stand_in: tuple[Any, int]) -> Iterator[None]:

@@ -1,18 +1,24 @@
 """Takes a run's steps again, with or without some states, on all processes. A rerun carries on after a kill."""
 
+import itertools
+import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+import cm6
 from cm6 import job
+from cm6.checks.circumstances import OF_A_FILE
 from cm6.data.curriculum import entries_of
 from cm6.errors import UserError
+from cm6.reruns.folder import WorkFolder
+from cm6.reruns.progress import Progress
 from cm6.run.replay import Replay
 from cm6.run.trainer import Trainer
 from cm6.step.train_step import Outcome
@@ -22,6 +28,8 @@ from cm6.store.work_file import is_sound, read_work, write_work
 from cm6.task import stored_state
 from cm6.types import Array
 
+Result = TypeVar("Result")
+
 SAVE_SECONDS, _SAVE_SECONDS_A_GB = 20, 100  # between two saves of unfinished work
 
 
@@ -30,10 +38,11 @@ class Rerun:
     start: int  # the step of the checkpoint that it starts from
     without: Array = field(default_factory=lambda: np.empty(0, np.int64))  # sorted ids
     from_step: int = 1  # from which those are withheld
+    last: int | None = None  # by default, the step of the run's newest checkpoint
 
     @property
     def key(self) -> str:
-        return quick_hash([self.start, self.without.tolist(), self.from_step])
+        return quick_hash([self.start, self.without.tolist(), self.from_step, self.last])
 
 
 @dataclass
@@ -75,7 +84,7 @@ class WorkFiles:
 class Reruns:
     """Every process calls its methods. A rerun leaves the model as its last step has made it."""
 
-    def __init__(self, again: Replay, end: Checkpoint, room: float) -> None:
+    def __init__(self, again: Replay, end: Checkpoint, room: float = math.inf) -> None:
         """A rerun goes as far as `end`. It saves itself from time to time, if `room` has the bytes for that."""
         self._again, self._trainer, self._model = again, again.trainer, again.trainer.state.model
         self.files, self.last_step = WorkFiles(again.trainer), end["step"]
@@ -84,6 +93,15 @@ class Reruns:
         self._verified = {self.last_step: end["checksum"]}  # by step. Each checkpoint is hashed only once.
         self._size = size_of(self._changing())
         self.disk = 2 * self._size if 2 * self._size <= room else 0  # A new file is written beside the old.
+        trainer, here = self._trainer, self._trainer.context.hardware.environment()
+        self._norms = end["metrics"]["steps"]["gradient_norm"].tolist()
+        self.was_exact = not (end["inexact"] or trainer.corrections(end["begun_by"]))
+        self._is_at_home = here | {"cm6": ""} == end["environment"] | {"cm6": ""}
+        code = {name: value for name, value in trainer.circumstances.items() if name.startswith(OF_A_FILE)}
+        parts = [cm6.__version__, end["identity"], here, code, trainer.context.traits.answer]
+        # Of all that a rerun depends on, and the same with the weights that it is compared with.
+        self.key_of_any_step = trainer.context.world.from_leader(lambda: quick_hash(parts))
+        self.key = quick_hash([self.key_of_any_step, end["checksum"]["model"]])
 
     def start_before(self, step: int) -> int:
         """The step of the last checkpoint before that one."""
@@ -103,13 +121,50 @@ class Reruns:
         self._verified[step] = checkpoint["checksum"]
         return checkpoint
 
-    def gradient_norm_after(self, start: int) -> float:
-        """Of the run's step after that checkpoint, when it is taken again."""
+    def repeats_step_after(self, start: int) -> bool:
+        """Does the run's step after that checkpoint give the same gradient again?"""
         self.restore(start)
         ((_, outcome),) = self._again.take(range(start + 1, start + 2))
-        return outcome.gradient_norm.item()
+        return bool(outcome.gradient_norm.item() == self._norms[start])
 
-    def first_step_with(self, ids: Array, from_step: int) -> int:
+    def is_exact_from(self, start: int) -> bool:
+        return self.was_exact and self._is_at_home and self.repeats_step_after(start)
+
+    def without(self, ids: Array, from_step: int, is_exact: bool) -> tuple[Rerun, Rerun | None]:
+        """The rerun without those states, and the one to compare it with, unless that is the run itself."""
+        if is_exact:
+            return Rerun(self.start_before(self._first_step_with(ids, from_step)), ids, from_step), None
+        # Rounding alone makes a rerun drift from the run, so the baseline is one that starts where it does.
+        return Rerun(start := self.start_before(from_step), ids, from_step), Rerun(start)
+
+    def result(
+        self,
+        rerun: Rerun,
+        asked: Any,
+        score: Callable[[], Result],
+        folder: WorkFolder,
+        name: str,
+        progress: Progress,
+        doing: str,
+    ) -> Result:
+        """What `score` makes of the model after that rerun, of which `progress` has been told to expect the steps.
+
+        It is kept among the answers to the question of that `name`, under the rerun and what is `asked` of it.
+        """
+        path, left = (
+            folder.answers / f"{name}-{quick_hash([rerun.key, asked])[:16]}.safetensors",
+            self.last_step - rerun.start,
+        )
+        if (known := self.files.read(path)) is not None:
+            progress.skip(left)
+            return known["result"]
+        for number, (step, _) in enumerate(self.take(rerun, folder.unfinished(name) / "rerun.safetensors")):
+            progress.skip(0 if number else step - 1 - rerun.start)
+            progress.advance(doing)
+        self.files.write(path, {"result": (result := score())})
+        return result
+
+    def _first_step_with(self, ids: Array, from_step: int) -> int:
         """The first that withholding these states from that step on would change."""
         curriculum, plan = self._trainer.context.curriculum, self._trainer.context.plan
         for entries in entries_of(curriculum, np.isin(np.arange(curriculum.states), ids)):
@@ -125,29 +180,47 @@ class Reruns:
         before: Callable[[int], None] = lambda _: None,
     ) -> Iterator[tuple[int, Outcome]]:
         """Its steps, or those that a killed process has left. It saves itself in `file`, with the caller's `notes`."""
-        notes, curriculum = {} if notes is None else notes, self._trainer.context.curriculum
-        done, ids = self._resume(rerun, file, notes), rerun.without
-        if curriculum.withheld is not None:
-            ids = np.union1d(ids, curriculum.withheld)
-        without = replace(curriculum, withheld=ids, withheld_from=0) if len(rerun.without) else curriculum
-        earlier = range(done + 1, rerun.from_step)
-        later = range(max(done + 1, rerun.from_step), self.last_step + 1)
-        for steps, data in ((earlier, curriculum), (later, without)):
-            for step, outcome in self._again.take(steps, data, before) if steps else ():
-                yield step, outcome
-                if self.disk and step < self.last_step and self.files.is_due(self._size):
-                    random_states = self._model.lane_states.of_all_lanes(self._trainer.context.world)
-                    state = {"parts": self._changing(), "random": random_states, "notes": notes}
-                    self.files.write(file, {"key": rerun.key, "step": step} | state)
+        notes, last = {} if notes is None else notes, self.last_step if rerun.last is None else rerun.last
+        done = self._resume(rerun, file, notes)
+        for step, outcome in self.steps(range(done + 1, last + 1), rerun.without, rerun.from_step, before):
+            yield step, outcome
+            if self.disk and step < last and self.files.is_due(self._size):
+                self.files.write(file, {"key": rerun.key, "step": step, "notes": notes} | self.present_state())
         self.files.remove(file)
+
+    def steps(
+        self,
+        steps: range,
+        without: Array,
+        from_step: int = 1,
+        before: Callable[[int], None] = lambda _: None,
+        midway: Callable[[], None] = lambda: None,
+    ) -> Iterator[tuple[int, Outcome]]:
+        """Take these from the model's present state, with those states withheld too from that step on."""
+        curriculum, since = self._trainer.context.curriculum, self._trainer.context.settings.without_from
+        edges = sorted({steps.start, steps.stop, *(edge for edge in (from_step, since) if edge in steps)})
+        for span in itertools.starmap(range, itertools.pairwise(edges if steps else ())):
+            data = curriculum
+            if len(without) and span.start >= from_step:
+                own = without[:0] if curriculum.withheld is None or span.start < since else curriculum.withheld
+                data = replace(curriculum, withheld=np.union1d(without, own), withheld_from=0)
+            yield from self._again.take(span, data, before, midway)
+
+    def present_state(self) -> dict[str, Any]:
+        """For a work file. It lacks the weights that never change."""
+        return {"parts": self._changing(), "random": self._model.lane_states.of_all_lanes(self._trainer.context.world)}
+
+    def restore_state(self, saved: dict[str, Any]) -> None:
+        """The model must have had a checkpoint of the run before."""
+        whole = stored_state(self._model.task) | saved["parts"]["model"]
+        self._model.restore(saved["parts"] | {"model": whole}, saved["random"])
 
     def _resume(self, rerun: Rerun, file: Path, notes: dict[str, Any]) -> int:
         """Return the last step that is done."""
         self.restore(rerun.start)
         if not (saved := self.files.read(file)) or saved["key"] != rerun.key:
             return rerun.start
-        frozen = self.read(rerun.start)["model"]
-        self._model.restore(saved["parts"] | {"model": frozen | saved["parts"]["model"]}, saved["random"])
+        self.restore_state(saved)
         notes.update(saved["notes"])
         return saved["step"]
 

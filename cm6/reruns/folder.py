@@ -1,4 +1,4 @@
-"""RUN/blame: the states that all questions share, the finished answers, and the unfinished work of one question."""
+"""A command's folder in a run, such as RUN/blame: its finished answers, and the unfinished work of one question."""
 
 import os
 import shutil
@@ -14,7 +14,7 @@ from cm6.files import lock, remove_partial_files
 
 
 @dataclass(frozen=True)
-class BlameFolder:
+class WorkFolder:
     path: Path
     world: World
 
@@ -22,8 +22,20 @@ class BlameFolder:
     def answers(self) -> Path:
         return self.path / "answers"
 
+    def unfinished(self, key: str) -> Path:
+        return self.path / f"unfinished-{key}"
+
     @contextmanager
-    def locked(self, say: Callable[[str], None]) -> Iterator[None]:
+    def at_work(self, key: str, say: Callable[[str], None], answer_bytes: float) -> Iterator[None]:
+        """Round the long work on the question of that key. It clears away what another has left unfinished."""
+        with self._locked(say):
+            self.only("unfinished", key)
+            self._trim_answers(answer_bytes)
+            yield
+            self.world.from_leader(lambda: shutil.rmtree(self.unfinished(key)))
+
+    @contextmanager
+    def _locked(self, say: Callable[[str], None]) -> Iterator[None]:
         """One command works here at a time, and another waits for its turn."""
         self.world.from_leader(self._make)
         with ExitStack() as held:
@@ -36,7 +48,7 @@ class BlameFolder:
 
     def _make(self) -> None:
         if not os.access(self.path if self.path.exists() else self.path.parent, os.W_OK):
-            raise UserError(f"blame keeps its work in {self.path}, which you can't write. Ask about a copy of the run.")
+            raise UserError(f"cm6 keeps its work in {self.path}, which you can't write. Ask about a copy of the run.")
         self.answers.mkdir(parents=True, exist_ok=True)
 
     def only(self, kind: str, key: str) -> Path:
@@ -52,10 +64,7 @@ class BlameFolder:
         self.world.from_leader(clear)
         return folder
 
-    def remove(self, folder: Path) -> None:
-        self.world.from_leader(lambda: shutil.rmtree(folder))
-
-    def trim_answers(self, most_bytes: float) -> None:
+    def _trim_answers(self, most_bytes: float) -> None:
         """The oldest go first."""
 
         def trim() -> None:

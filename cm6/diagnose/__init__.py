@@ -1,0 +1,1 @@
+"""`cm6 diagnose`: why a run's loss has jumped, or is not finite."""

@@ -1,0 +1,176 @@
+"""From a jump to its cause. A large gradient makes a sample a suspect, and only reruns can convict it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+import numpy as np
+
+from cm6.diagnose.jumps import Jump
+from cm6.diagnose.narrowing import smallest
+from cm6.diagnose.trials import Course, Trials
+
+Cause = Literal["data", "model", "hardware", "none"]
+
+LOOK_BACK, LOOK_AHEAD = 12, 10  # steps round a jump
+_LOUD, _QUIET = 3, 2  # times the usual gradient norm: a suspect step's, and that of one that is rid of its culprits
+_MOST_STEPS = 8  # in which culprits are sought
+_LEAST_DAMAGE = 0.25  # of the recorded rise, that the probe must share
+_CALM = 0.25  # of the damage, that a calm rerun may show. The loss on the probe wanders in any run.
+_EARLIER_DAMAGE = 0.1  # of the damage, that the culprits must do to an earlier model, unless it is a jump in any case
+
+
+@dataclass(frozen=True)
+class Finding:
+    cause: Cause
+    step: int | None  # that did the damage
+    reason: str
+    culprits: dict[int, list[int]] = field(default_factory=dict)  # by step
+    calm: Course | None = None  # without them
+
+    @property
+    def states(self) -> list[int]:
+        return _all(self.culprits)
+
+
+def _all(by_step: dict[int, list[int]]) -> list[int]:
+    return sorted({sample for samples in by_step.values() for sample in samples})
+
+
+@dataclass
+class Search:
+    trials: Trials
+    jump: Jump
+    steps: range  # that are looked at
+    as_it_was: Course  # those steps, each with the probe
+    usual_norm: float
+    earlier: int  # a step well before them, whose model is to be tried too
+
+    def finding(self) -> Finding:
+        damage = self.as_it_was.damage()
+        least = self.jump.harmless if math.isinf(self.jump.rise) else _LEAST_DAMAGE * self.jump.rise
+        if damage <= max(self.jump.harmless, least):
+            reason = "the model does no worse on other samples than before, so the samples there are only harder"
+            return Finding("none", None, reason)
+        self._limit = min(damage / 2, self._noticeable(self.as_it_was))
+        found = self._by_gradients() or self._by_reruns()
+        if not found:
+            reason = "other samples set it off as well, and it comes back without any that stand out"
+            return Finding("model", self._first_damaged(self.as_it_was), reason)
+        return self._tested(self._pruned(found), damage)
+
+    def _without(self, found: dict[int, list[int]], more: Sequence[int] = ()) -> Course:
+        """From the first suspect step, since the earlier ones are the run's own."""
+        steps = range(min(found), self.steps.stop)
+        probed = sorted({*steps[1::3], steps[-1]})
+        return self.trials.course(steps, [*_all(found), *more], probed=probed)
+
+    def _damage(self, course: Course) -> float:
+        """With any that the steps before it have done."""
+        before = min(loss for step, loss in self.as_it_was.probed.items() if step < min(course.norms))
+        return max(course.damage(), course.damage(since=before))
+
+    def _is_calm(self, course: Course) -> bool:
+        return self._damage(course) <= self._limit
+
+    def _noticeable(self, course: Course) -> float:
+        """The rise on the probe that counts, beside that course's. Beside an infinite one, it is a doubling."""
+        damage, first = course.damage(), next(iter(course.probed.values()))
+        return max(self.jump.harmless, abs(first) if math.isinf(damage) else _CALM * damage)
+
+    def _first_damaged(self, course: Course) -> int:
+        """The step by which the probe has noticeably suffered, or else the last."""
+        lowest, noticeable = math.inf, self._noticeable(course)
+        for step, loss in course.probed.items():
+            if loss - (lowest := min(lowest, loss)) > noticeable:
+                return step
+        return max(course.norms)
+
+    def _by_gradients(self) -> dict[int, list[int]]:
+        """After the first blow every gradient is large, so each round looks at the run without the culprits so far."""
+        found, cleared, course = dict[int, list[int]](), set[int](), self.as_it_was
+        while len(cleared) < _MOST_STEPS and self._damage(course) > self.jump.harmless:
+            last = self._first_damaged(course)
+            loud = (at for at, norm in course.norms.items() if at <= last and norm > _LOUD * self.usual_norm)
+            if (step := next((at for at in loud if at not in cleared), None)) is None:
+                break
+            cleared.add(step)
+            if samples := self._loud_samples(step, course.norms[step], _all(found)):
+                found[step] = samples
+                course = self._without(found)
+        return found if self._is_calm(course) else {}
+
+    def _loud_samples(self, step: int, norm: float, known: list[int]) -> list[int]:
+        """None if another step's samples would give the same model a large gradient too."""
+        trials = self.trials
+        of_others = trials.norm(trials.other_step, known, origin=step - 1)
+        if of_others > norm / _LOUD or math.isinf(of_others):
+            return []
+        quiet = _QUIET * max(self.usual_norm, of_others)
+        suspects = [sample for sample in trials.samples_of(step) if sample not in known]
+        return smallest(suspects, lambda some: trials.norm(step, [*known, *some]) <= quiet)
+
+    def _by_reruns(self) -> dict[int, list[int]]:
+        """For samples that do harm with a gradient of the usual size. The whole step must pass the tests first."""
+        last = self._first_damaged(self.as_it_was)
+        for step in (step for step in (last, last - 1) if step in self.steps):
+            whole = {step: self.trials.samples_of(step)}
+            if self._is_calm(self._without(whole)) and self._harm_earlier(whole, self.as_it_was.damage()):
+                return {step: smallest(whole[step], lambda some: self._is_calm(self._without({step: some})))}  # noqa: B023
+        return {}
+
+    def _pruned(self, found: dict[int, list[int]]) -> dict[int, list[int]]:
+        """A step may have been loud and harmless: the run is about as calm with its samples as without."""
+        calmest = self._damage(self._without(found))
+        as_calm = min(self._limit, calmest + max(calmest, self.jump.harmless))
+        for step in list(found):
+            rest = {at: samples for at, samples in found.items() if at != step}
+            if rest and self._damage(self._without(rest)) <= as_calm:
+                found = rest
+        return found
+
+    def _harm_earlier(self, found: dict[int, list[int]], damage: float) -> bool:
+        """The same steps, taken by an earlier model with and without those samples."""
+        steps = range(min(found), min(max(found) + 6, self.steps.stop))
+        with_them, without = (
+            self.trials.course(steps, ids, origin=self.earlier, probed=steps[1::2] or steps)
+            for ids in ([], _all(found))
+        )
+        if math.inf in without.norms.values():
+            return False
+        if math.inf in with_them.norms.values():
+            return True
+        harm = max(with_them.probed[step] - loss for step, loss in without.probed.items())
+        return harm > min(self.jump.harmless, _EARLIER_DAMAGE * damage)
+
+    def _tested(self, found: dict[int, list[int]], damage: float) -> Finding:
+        step, count = min(found), len(_all(found))
+        of_the_model = Finding("model", step, "")
+        if self._is_calm(self._without({step: []}, self._others(found))):
+            reason = (
+                "it is as calm without other samples as without the suspects, so the run was on the edge in any case"
+            )
+            return replace(of_the_model, reason=reason)
+        if not self._harm_earlier(found, damage):
+            reason = f"{count:,} sample(s) set it off, but they are harmless to the model of step {self.earlier:,}"
+            return replace(of_the_model, reason=reason)
+        reason = (
+            "the run is calm without them and still jumps without as many others, and they harm the model of step "
+            f"{self.earlier:,} too"
+        )
+        return Finding("data", step, reason, found, self._without(found))
+
+    def _others(self, found: dict[int, list[int]]) -> list[int]:
+        """As many from the same steps, or where those have too few, from the next ones."""
+        guilty, others = set(_all(found)), list[int]()
+        for step, samples in found.items():
+            nearest = (sample for at in range(step, self.steps.stop) for sample in self.trials.samples_of(at))
+            others += [sample for sample in nearest if sample not in guilty and sample not in others][: len(samples)]
+        return others
+
+
+def usual_norm(norms: Sequence[float]) -> float:
+    """Of the steps before a jump. Most of them lie below it."""
+    known = [norm for norm in norms if 0 < norm < math.inf]
+    return float(np.quantile(known, 0.75)) if known else math.inf

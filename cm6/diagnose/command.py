@@ -1,0 +1,173 @@
+"""`cm6 diagnose`: a diagnosis as a report and as a page, with the branch that goes on."""
+
+import math
+import shlex
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from cm6.blame.listing import sample_figure, sample_text
+from cm6.branch.branching import branch, render_branch
+from cm6.data.items import Datasets
+from cm6.data.withheld import ids_text
+from cm6.diagnose.case import Case, Diagnosis
+from cm6.diagnose.trials import Trials
+from cm6.errors import UserError, whole
+from cm6.model.trained import Trained
+from cm6.report.page import Page, Part, heading, line_plot
+from cm6.report.showings import origin_text
+from cm6.reruns.opening import newest_of, open_run
+from cm6.reruns.rerun import Reruns
+from cm6.run.context import RunContext
+from cm6.tables import Table
+from cm6.types import Report
+
+_LAYERS, _MOST_SHOWN = 8, 50  # that are listed, and samples that the page shows in full
+_SAFELY_BEFORE = 50  # steps before a jump, from which a lower rate is advised
+_KEPT_BYTES = 1e8  # of the results of earlier trials
+
+
+def diagnose(
+    trained: Trained, step: int | None, out: Path | None, html: Path | None, datasets: Datasets | None = None
+) -> tuple[Report, Page | str]:
+    """Under torchrun, the processes that call it share the work. Only the leader gets the page."""
+    if out and out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f"{out} exists already. Name a new folder for the branch.")
+    end = newest_of(trained, "diagnose", least_step=0)
+    with open_run(trained, datasets, end["environment"]["device"], "diagnose") as opened:
+        context, reruns = opened.again.trainer.context, Reruns(opened.again, end)
+        reruns.restore(end["step"])
+        case = Case(opened, reruns, end)
+        del end  # Its tensors are as large as the model and its optimizer.
+        near = None if step is None else whole("--step", step, case.last_step, least=1)
+        with opened.folder.at_work(key := reruns.key_of_any_step[:16], opened.progress.say, _KEPT_BYTES):
+            found = case.diagnosis(trials := Trials(opened, reruns, key), near)
+            report = _report(trained.model, context, found, _layers(trials, found))
+        report["steps_taken"] = math.ceil(trials.cost)
+        if out and found.finding.cause == "data":
+            report["branch"] = context.world.from_leader(lambda: _branch(trained, context, report, out))
+        if rank := context.world.rank:
+            return report | {"rank": rank}, ""
+        return report, _page(report, context, with_samples=bool(html), wants_branch=bool(out))
+
+
+def _layers(trials: Trials, found: Diagnosis) -> list[Report]:
+    """Those whose gradient grew most in the step, beside the same step without the culprits, or an earlier one."""
+    finding, course = found.finding, found.as_it_was
+    if finding.cause not in ("data", "model") or not (course and finding.step):
+        return []
+    step = finding.step
+    calm_step = step if finding.states else min(course.norms)
+    then, usual = trials.layer_norms(step, [], step - 1), trials.layer_norms(calm_step, finding.states, calm_step - 1)
+    growth = {name: np.nan_to_num(norm / usual[name], nan=math.inf) for name, norm in then.items() if usual.get(name)}
+    names = sorted(growth, key=lambda name: -growth[name])[:_LAYERS]
+    return [
+        {"layer": name or "(the task)", "gradient_norm": _finite(then[name]), "usual": _finite(usual[name])}
+        for name in names
+    ]
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None
+
+
+def _report(run: Path, context: RunContext, found: Diagnosis, layers: list[Report]) -> Report:
+    finding, jump = found.finding, found.jump
+    courses = {"with": found.as_it_was, "without": finding.calm}
+    return {
+        "path": str(run),
+        "step": finding.step,
+        "cause": finding.cause,
+        "states": finding.states,
+        "verdict": _verdict(run, found),
+        "jump_step": jump.step if jump and finding.cause != "none" else None,
+        "is_finite": not (found.as_it_was and math.inf in found.as_it_was.norms.values()),
+        "checkpoint": found.checkpoint,
+        "samples": [
+            context.curriculum.describe(state, 0) | {"state": state, "step": step}
+            for step, states in finding.culprits.items()
+            for state in states
+        ],
+        "layers": layers,
+        "curves": {
+            name: [
+                {"step": step, "loss": _finite(loss), "gradient_norm": _finite(course.norms[step])}
+                for step, loss in course.means.items()
+            ]
+            for name, course in courses.items()
+            if course
+        },
+    }
+
+
+def _verdict(run: Path, found: Diagnosis) -> str:
+    finding, jump = found.finding, found.jump
+    if finding.cause == "none" or not jump:
+        return f"NONE: there is no jump{f' at step {jump.step:,}' if jump else ''}: {finding.reason}."
+    what = "is not finite" if math.isinf(jump.rise) else f"jumps by {jump.rise:.3g}"
+    opening = f"{finding.cause.upper()}: the loss {what} at step {jump.step:,}"
+    if finding.cause == "data":
+        steps = ", ".join(f"{step:,}" for step in sorted(finding.culprits))
+        return f"{opening}, because of {len(finding.states):,} sample(s) in step {steps}: {finding.reason}."
+    if finding.cause == "hardware":
+        return (
+            f"{opening}, but {finding.reason}. Have that node checked, and go back with --resume "
+            f"{run}/checkpoints/step-{found.checkpoint:08d}.pt."
+        )
+    at = max(1, jump.step - _SAFELY_BEFORE)
+    return (
+        f"{opening}, and the model's state is the cause: {finding.reason}. To go on with a lower rate, try: cm6 branch "
+        f"{shlex.quote(str(run))} --at {at} --set train.lr=RATE --out NEW"
+    )
+
+
+def _branch(trained: Trained, context: RunContext, report: Report, out: Path) -> Report:
+    """A run has one list of excluded samples, so if the parent has one, these join it from its own step."""
+    from_step = report["step"] if context.curriculum.withheld is None else None
+    with tempfile.TemporaryDirectory() as scratch:
+        (listed := Path(scratch, "without.txt")).write_bytes(ids_text(np.array(report["states"])))
+        return branch(trained.model, out, listed, data=trained.data, from_step=from_step)
+
+
+def _page(report: Report, context: RunContext, with_samples: bool, wants_branch: bool) -> Page:
+    samples, parts = report["samples"], list[Part]([report["verdict"]])
+    for title, measure in (("Loss", "loss"), ("Gradient norm", "gradient_norm")):
+        lines = [
+            (
+                {"with": "the run", "without": "without those samples"}[name],
+                [(at["step"], at[measure]) for at in curve if at[measure] is not None],
+            )
+            for name, curve in report["curves"].items()
+        ]
+        steps = [at["step"] for curve in report["curves"].values() for at in curve]
+        parts += [line_plot(title, lines, max(steps), first=min(steps))] if steps else []
+    if samples:
+        parts.append(heading("The samples"))
+        parts += [sample_figure(context, one, f"step {one['step']:,}") for one in samples[:_MOST_SHOWN] if with_samples]
+        parts.append(
+            Table(
+                ("step", "state", "origin", ""),
+                [(str(one["step"]), str(one["state"]), origin_text(one), sample_text(one)) for one in samples],
+            )
+        )
+    if layers := report["layers"]:
+        norms = [
+            (
+                one["layer"],
+                *("not finite" if one[key] is None else f"{one[key]:.3g}" for key in ("gradient_norm", "usual")),
+            )
+            for one in layers
+        ]
+        beside = "without them" if samples else "before the jump"
+        parts += [
+            heading("The gradients that grew most"),
+            Table(("layer", f"gradient norm in step {report['step']:,}", beside), norms),
+        ]
+    if "branch" in report:
+        parts.append(render_branch(report["branch"]))
+    elif wants_branch:
+        parts.append("No branch was made, since no samples are to blame.")
+    elif samples:
+        parts.append("To go on without them, run this command again with --out NEW. It won't repeat the work.")
+    return Page(f"cm6 diagnose: {Path(report['path']).resolve().name}", parts)

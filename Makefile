@@ -63,6 +63,7 @@ bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.trace
 	$(BIN)/python -m benchmarks.proof
 	$(BIN)/python -m benchmarks.hardware
+	$(BIN)/python -m benchmarks.spikes
 	$(BIN)/python -m benchmarks.mix
 	for part in shuffled effect; do $(BIN)/python -m benchmarks.blame $$part || exit; done
 	$(if $(DATA),for part in lists lds cost memory; do $(BIN)/python -m benchmarks.blame $$part $(DATA) || exit; done)

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import io
 import shutil
 import tempfile
 import time
@@ -26,7 +25,6 @@ from cm6.api.callers_process import in_a_callers_process
 from cm6.blame.answer import Options, open_inquiry
 from cm6.blame.check import Check
 from cm6.blame.inquiry import Inquiry
-from cm6.branch.branching import branch
 from cm6.data.opening import open_curriculum
 from cm6.effect.verdict import judged
 from cm6.model.trained import Trained
@@ -209,21 +207,20 @@ def memory(inputs: Inputs, arguments: argparse.Namespace) -> Lines:
 
 
 def effect(inputs: Inputs, arguments: argparse.Namespace) -> Lines:
-    """Of 40 placebos of one list, each trial takes one for the branch."""
-    folder, run = inputs.folder, blamed_runs.digits(inputs, passes=4).run
-    rng, paths = np.random.default_rng(0), [folder / f"{n}" for n in range(40)]
-    np.savetxt(folder / "list.txt", rng.choice(1400, 28, replace=False), "%d")
-    for seed, path in enumerate(paths):
-        branch(run.path, path, folder / "list.txt", seed)
-        with contextlib.redirect_stdout(io.StringIO()):
-            cm6.fit(blamed_runs.Digits, folder / "data", path)
-    report, lists = run.effect(*paths), [np.loadtxt(path / "without.txt", int) for path in paths]
-    changes = [report, *report["placebos"]]
-    yield "placebos", "false verdicts in 200 trials"
-    for count in (3, 5, 10):
-        trials = (rng.choice(len(paths), 1 + count, replace=False) for _ in range(200))
-        verdicts = (judged([changes[at] for at in trial], [lists[at] for at in trial]) for trial in trials)
-        yield count, sum(any(verdict["beyond_placebos"].values()) for verdict in verdicts)
+    """A random list has 199 placebos. Each of those 200 reruns is the branch of one trial, beside some others."""
+    rng, run = np.random.default_rng(inputs.seed), blamed_runs.digits(inputs, passes=4).run
+    report = run.effect(without=rng.choice(1400, 28, replace=False), placebos=199)
+    reruns, target = [report, *report["placebos"]], report["target"]
+    changes = [target["change"], *target["placebo_changes"]]
+    yield "placebos", "false verdicts on the target, in 200 trials", "on either of the two sets"
+    for count in (3, 4, 10):
+        verdicts = []
+        for branch in range(len(reruns)):
+            trial = np.append(branch, rng.choice(np.delete(np.arange(len(reruns)), branch), count, replace=False))
+            own = target | {"change": changes[trial[0]], "placebo_changes": [changes[at] for at in trial[1:]]}
+            verdicts.append(judged([reruns[at] for at in trial], list(trial[:, None]), own))
+        on_target = sum(verdict["target"]["beyond_placebos"] for verdict in verdicts)
+        yield count, on_target, sum(any(verdict["beyond_placebos"].values()) for verdict in verdicts)
 
 
 def main() -> None:

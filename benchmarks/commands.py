@@ -73,6 +73,10 @@ CHAINS = {
             "cm6 branch run --without ../ids.txt --out branch",
             "cm6 train --config branch/config.yaml",
             "cm6 effect run branch",
+            "cm6 effect run --without ../ids.txt --placebos 3",
+            "cm6 branch run --at 3 --set train.micro_batch=2 --out halved",
+            "cm6 train --config halved/config.yaml",
+            "cm6 diagnose run --step 3",
             "cm6 compare run run",
             "cm6 inspect run branch",
             "cm6 trace run --step 1",
@@ -124,6 +128,7 @@ CHAINS = {
     "examples": [
         Step("examples/digits.py", needs="sklearn"),
         Step("examples/fashion.py runs/fashion ../fashion"),
+        Step("examples/wrong_labels.py ../fashion"),
         Step("examples/gan.py runs/gan ../fashion"),
         Step("examples/dpo.py ../pairs.jsonl ../model", needs="peft"),
     ],

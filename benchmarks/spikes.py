@@ -1,6 +1,6 @@
 """What `cm6 diagnose` finds in runs with planted samples, in runs whose rate is too high, and in calm ones.
 
-python -m benchmarks.spikes [--seed 1000]
+python -m benchmarks.spikes [--seed 2000]
 
 The runs train a small network on scikit-learn's digits. A planted sample has far too large pixels and a wrong label.
 A decoy has the highest loss of its run, but no gradient.
@@ -24,7 +24,7 @@ from torch.nn import functional
 import cm6
 from benchmarks.tasks import digits
 from cm6.tables import table
-from cm6.types import Array, Report, Rows
+from cm6.types import Report, Rows
 
 STEPS, _SIZE, _EVERY = 200, 32, 50  # of a run, of a step, and between checkpoints
 
@@ -64,21 +64,18 @@ def train(rows: Rows, folder: Path, seed: int, settings: dict[str, Any]) -> cm6.
     return cm6.Run(folder, rows, Net)
 
 
-def order_of(folder: Path, seed: int) -> Array:
-    """The ids by step."""
-    return train(some_rows(seed), folder, seed, {}).exposures()["state"].reshape(STEPS, _SIZE)
-
-
-def planted(order: Array, seed: int) -> tuple[Rows, list[int], int]:
-    """With the planted ids, and the step of the first. They lie within four steps."""
+def planted(clean: cm6.Run, seed: int) -> tuple[Rows, list[int], int]:
+    """The rows of that run, the ids of the planted ones, and the step of the first. They lie within four steps."""
     rng, rows = np.random.default_rng(seed), some_rows(seed)
+    order = clean.exposures()["state"].reshape(STEPS, _SIZE)
     step, count = int(rng.integers(60, STEPS - 20)), seed % 3 + 1
     decoy, *ids = (
         int(order[step - 1 + offset, place])
         for offset, place in zip([0, 0, *rng.integers(0, 4, count - 1)], rng.permutation(_SIZE), strict=False)
     )
     rows["image"][ids] *= rng.uniform(40, 120, (count, 1))
-    rows["label"][ids] = (rows["label"][ids] + rng.integers(1, 10, count)) % 10
+    logits = clean.model().get_submodule("net")(torch.from_numpy(rows["image"][ids]))
+    rows["label"][ids] = logits.argmin(1).numpy()  # One that the model might predict would give no gradient.
     rows["extra"][decoy] = 1e4 * (seed % 2)
     return rows, sorted(ids), step
 
@@ -97,7 +94,7 @@ def _cases(folder: Path, first_seed: int) -> Iterator[tuple[str, cm6.Run, list[i
     seeds, found = itertools.count(first_seed), Counter[str]()
     while found["planted"] < 30:
         seed = next(seeds)
-        rows, ids, step = planted(order_of(folder / f"order {seed}", seed), seed)
+        rows, ids, step = planted(train(some_rows(seed), folder / f"clean {seed}", seed, {}), seed)
         if jumps(run := train(rows, folder / f"planted {seed}", seed, {"train.lr": 0.03}), step):
             found["planted"] += 1
             yield "planted", run, ids
@@ -127,7 +124,7 @@ def _cost(report: Report) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seed", type=int, default=1000, help="the first; diagnose was tuned on those from 0")
+    parser.add_argument("--seed", type=int, default=2000, help="the first; diagnose was tuned on lower ones")
     counts, causes, costs = Counter[tuple[str, str]](), dict[str, Counter[str]](), dict[str, float]()
     with tempfile.TemporaryDirectory() as scratch:
         for kind, run, ids in _cases(Path(scratch), parser.parse_args().seed):

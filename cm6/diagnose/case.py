@@ -8,8 +8,9 @@ from itertools import pairwise
 import numpy as np
 
 from cm6.checks.circumstances import OF_A_FILE, known_differences
-from cm6.diagnose.cause import LOOK_AHEAD, LOOK_BACK, Finding, Search, usual_norm
+from cm6.diagnose.cause import LOOK_AHEAD, LOOK_BACK, Finding, Search
 from cm6.diagnose.jumps import Climb, Jump, Levels, level_of
+from cm6.diagnose.suspects import LOUD, usual_norm
 from cm6.diagnose.trials import Course, Trials
 from cm6.errors import RunFailure, UserError
 from cm6.reruns.opening import Opened
@@ -22,6 +23,7 @@ from cm6.types import Array
 
 _MOST_JUMPS = 3  # that are looked into, if the first ones turn out to be only harder samples
 _NEAR = 20  # steps, within which a jump is the one that the user means, or leads to a loss that isn't finite
+_LONGEST = 50  # stretch of bad steps that is looked at
 _EARLIER = 20  # steps before a jump, at least, of the earlier model
 
 
@@ -110,7 +112,7 @@ class Case:
         return self._of(trials, levels.at(step, is_finite=False))
 
     def _of(self, trials: Trials, jump: Jump, through: int = 0) -> Diagnosis:
-        last = min(max(jump.step + LOOK_AHEAD, through), self._context.plan.steps)
+        last = min(max(jump.step + LOOK_AHEAD, through, self._last_loud_step(jump) + 3), self._context.plan.steps)
         if not (kept := [step for step in self._reruns.checkpoints if step < jump.step]):
             raise UserError(f"{self._again.folder.path} keeps no checkpoint before step {jump.step:,}.")
         steps = range(max(jump.step - LOOK_BACK, kept[0] + 1), last + 1)
@@ -123,15 +125,20 @@ class Case:
         as_it_was = trials.course(steps, probed=steps)
         if self._was_milder(as_it_was, jump):
             return self._not_repeated(jump, as_it_was, start)
-        before = [norm for step, norm in (self._norms | as_it_was.norms).items() if -40 < step - jump.step < -3]
+        self._norms |= as_it_was.norms
         well_before = [step for step in kept if 0 < step <= min(jump.step - _EARLIER, steps.start - 1)]
-        earlier = (
-            well_before[-1]
-            if well_before
-            else max(start, min(jump.step - 2 * _EARLIER, steps.start - 1), (start + steps.start) // 2)
-        )
-        finding = Search(trials, jump, steps, as_it_was, usual_norm(before), earlier).finding()
+        on_the_way = max(start, min(jump.step - 2 * _EARLIER, steps.start - 1), (start + steps.start) // 2)
+        earlier = well_before[-1] if well_before else on_the_way
+        finding = Search(trials, jump, steps, as_it_was, self._usual_norm(jump), earlier).finding()
         return Diagnosis(finding, jump, as_it_was, start)
+
+    def _usual_norm(self, jump: Jump) -> float:
+        return usual_norm([self._norms.get(step, 0) for step in range(jump.step - 40, jump.step - 3)])
+
+    def _last_loud_step(self, jump: Jump) -> int:
+        """Of those in a row from the jump on, since a corrupt file may fill many."""
+        loud, steps = LOUD * self._usual_norm(jump), range(jump.step, jump.step + _LONGEST)
+        return next((step for step in steps if self._norms.get(step + 1, 0) <= loud), steps[-1])
 
     def _was_milder(self, course: Course, jump: Jump) -> bool:
         """Have the steps come out otherwise than in the record, with less than half its jump?"""

@@ -1,22 +1,20 @@
 """From a jump to its cause. A large gradient makes a sample a suspect, and only reruns can convict it."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Literal
-
-import numpy as np
 
 from cm6.diagnose.jumps import Jump
 from cm6.diagnose.narrowing import smallest
+from cm6.diagnose.suspects import Suspects
 from cm6.diagnose.trials import Course, Trials
 
 Cause = Literal["data", "model", "hardware", "none"]
 
 LOOK_BACK, LOOK_AHEAD = 12, 10  # steps round a jump
-_LOUD, _QUIET = 3, 2  # times the usual gradient norm: a suspect step's, and that of one that is rid of its culprits
-_MOST_STEPS = 8  # in which culprits are sought
-_LEAST_DAMAGE = 0.25  # of the recorded rise, that the probe must share
+_MOST_ROUNDS = 8  # each of which looks for the culprits of one blow
+_LEAST_DAMAGE = 0.25  # of the recorded rise, that the probe must share, unless it suffers far more than it wanders
 _CALM = 0.25  # of the damage, that a calm rerun may show. The loss on the probe wanders in any run.
 _EARLIER_DAMAGE = 0.1  # of the damage, that the culprits must do to an earlier model, unless it is a jump in any case
 
@@ -47,10 +45,13 @@ class Search:
     usual_norm: float
     earlier: int  # a step well before them, whose model is to be tried too
 
+    def __post_init__(self) -> None:
+        self._suspects = Suspects(self.trials, self.usual_norm)
+
     def finding(self) -> Finding:
         damage = self.as_it_was.damage()
-        least = self.jump.harmless if math.isinf(self.jump.rise) else _LEAST_DAMAGE * self.jump.rise
-        if damage <= max(self.jump.harmless, least):
+        wandering = self.as_it_was.damage(before=self.jump.step - 1)
+        if damage <= max(self.jump.harmless, min(_LEAST_DAMAGE * self.jump.rise, 2 * wandering)):
             reason = "the model does no worse on other samples than before, so the samples there are only harder"
             return Finding("none", None, reason)
         self._limit = min(damage / 2, self._noticeable(self.as_it_was))
@@ -60,11 +61,11 @@ class Search:
             return Finding("model", self._first_damaged(self.as_it_was), reason)
         return self._tested(self._pruned(found), damage)
 
-    def _without(self, found: dict[int, list[int]], more: Sequence[int] = ()) -> Course:
+    def _without(self, found: dict[int, list[int]]) -> Course:
         """From the first suspect step, since the earlier ones are the run's own."""
         steps = range(min(found), self.steps.stop)
         probed = sorted({*steps[1::3], steps[-1]})
-        return self.trials.course(steps, [*_all(found), *more], probed=probed)
+        return self.trials.course(steps, _all(found), probed=probed)
 
     def _damage(self, course: Course) -> float:
         """With any that the steps before it have done."""
@@ -90,26 +91,16 @@ class Search:
     def _by_gradients(self) -> dict[int, list[int]]:
         """After the first blow every gradient is large, so each round looks at the run without the culprits so far."""
         found, cleared, course = dict[int, list[int]](), set[int](), self.as_it_was
-        while len(cleared) < _MOST_STEPS and self._damage(course) > self.jump.harmless:
+        while len(cleared) < _MOST_ROUNDS and self._damage(course) > self.jump.harmless:
             last = self._first_damaged(course)
-            loud = (at for at, norm in course.norms.items() if at <= last and norm > _LOUD * self.usual_norm)
+            loud = (at for at, norm in course.norms.items() if at <= last and self._suspects.is_loud(norm))
             if (step := next((at for at in loud if at not in cleared), None)) is None:
                 break
             cleared.add(step)
-            if samples := self._loud_samples(step, course.norms[step], _all(found)):
-                found[step] = samples
+            if more := self._suspects.from_step(range(step, self.steps.stop), _all(found)):
+                found |= more
                 course = self._without(found)
         return found if self._is_calm(course) else {}
-
-    def _loud_samples(self, step: int, norm: float, known: list[int]) -> list[int]:
-        """None if another step's samples would give the same model a large gradient too."""
-        trials = self.trials
-        of_others = trials.norm(trials.other_step, known, origin=step - 1)
-        if of_others > norm / _LOUD or math.isinf(of_others):
-            return []
-        quiet = _QUIET * max(self.usual_norm, of_others)
-        suspects = [sample for sample in trials.samples_of(step) if sample not in known]
-        return smallest(suspects, lambda some: trials.norm(step, [*known, *some]) <= quiet)
 
     def _by_reruns(self) -> dict[int, list[int]]:
         """For samples that do harm with a gradient of the usual size. The whole step must pass the tests first."""
@@ -124,7 +115,7 @@ class Search:
         """A step may have been loud and harmless: the run is about as calm with its samples as without."""
         calmest = self._damage(self._without(found))
         as_calm = min(self._limit, calmest + max(calmest, self.jump.harmless))
-        for step in list(found):
+        for step in sorted(found.keys() - self._suspects.in_a_stretch):
             rest = {at: samples for at, samples in found.items() if at != step}
             if rest and self._damage(self._without(rest)) <= as_calm:
                 found = rest
@@ -147,7 +138,7 @@ class Search:
     def _tested(self, found: dict[int, list[int]], damage: float) -> Finding:
         step, count = min(found), len(_all(found))
         of_the_model = Finding("model", step, "")
-        if self._is_calm(self._without({step: []}, self._others(found))):
+        if (others := self._others(found)) and self._is_calm(self._without(others)):
             reason = (
                 "it is as calm without other samples as without the suspects, so the run was on the edge in any case"
             )
@@ -161,16 +152,13 @@ class Search:
         )
         return Finding("data", step, reason, found, self._without(found))
 
-    def _others(self, found: dict[int, list[int]]) -> list[int]:
-        """As many from the same steps, or where those have too few, from the next ones."""
-        guilty, others = set(_all(found)), list[int]()
+    def _others(self, found: dict[int, list[int]]) -> dict[int, list[int]]:
+        """As many from the same steps, or where those have too few, from the nearest ones."""
+        taken, others = set(_all(found)), dict[int, list[int]]()
         for step, samples in found.items():
-            nearest = (sample for at in range(step, self.steps.stop) for sample in self.trials.samples_of(at))
-            others += [sample for sample in nearest if sample not in guilty and sample not in others][: len(samples)]
+            nearest = sorted(self.steps, key=lambda at: (abs(at - step), -at))
+            free = ((at, one) for at in nearest for one in self.trials.samples_of(at) if one not in taken)
+            for at, sample in islice(free, len(samples)):
+                taken.add(sample)
+                others.setdefault(at, []).append(sample)
         return others
-
-
-def usual_norm(norms: Sequence[float]) -> float:
-    """Of the steps before a jump. Most of them lie below it."""
-    known = [norm for norm in norms if 0 < norm < math.inf]
-    return float(np.quantile(known, 0.75)) if known else math.inf

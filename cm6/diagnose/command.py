@@ -1,4 +1,4 @@
-"""`cm6 diagnose`: a diagnosis as a report and as a page, with the branch that goes on."""
+"""`cm6 diagnose`: a diagnosis as a report, with the branch that goes on."""
 
 import math
 import shlex
@@ -7,23 +7,21 @@ from pathlib import Path
 
 import numpy as np
 
-from cm6.blame.listing import sample_figure, sample_text
-from cm6.branch.branching import branch, render_branch
+from cm6.branch.branching import branch
 from cm6.data.items import Datasets
 from cm6.data.withheld import ids_text
 from cm6.diagnose.case import Case, Diagnosis
+from cm6.diagnose.page import page_of
 from cm6.diagnose.trials import Trials
 from cm6.errors import UserError, whole
 from cm6.model.trained import Trained
-from cm6.report.page import Page, Part, heading, line_plot
-from cm6.report.showings import origin_text
+from cm6.report.page import Page
 from cm6.reruns.opening import newest_of, open_run
 from cm6.reruns.rerun import Reruns
 from cm6.run.context import RunContext
-from cm6.tables import Table
 from cm6.types import Report
 
-_LAYERS, _MOST_SHOWN = 8, 50  # that are listed, and samples that the page shows in full
+_LAYERS = 8  # that are listed at most
 _SAFELY_BEFORE = 50  # steps before a jump, from which a lower rate is advised
 _KEPT_BYTES = 1e8  # of the results of earlier trials
 
@@ -49,7 +47,7 @@ def diagnose(
             report["branch"] = context.world.from_leader(lambda: _branch(trained, context, report, out))
         if rank := context.world.rank:
             return report | {"rank": rank}, ""
-        return report, _page(report, context, with_samples=bool(html), wants_branch=bool(out))
+        return report, page_of(report, context, with_figures=bool(html), wants_branch=bool(out))
 
 
 def _layers(trials: Trials, found: Diagnosis) -> list[Report]:
@@ -58,12 +56,18 @@ def _layers(trials: Trials, found: Diagnosis) -> list[Report]:
     if finding.cause not in ("data", "model") or not (course and finding.step):
         return []
     step = finding.step
-    calm_step = step if finding.states else min(course.norms)
+    is_partly_calm = finding.states and set(trials.samples_of(step)) - set(finding.states)
+    calm_step = step if is_partly_calm else min(course.norms)
     then, usual = trials.layer_norms(step, [], step - 1), trials.layer_norms(calm_step, finding.states, calm_step - 1)
     growth = {name: np.nan_to_num(norm / usual[name], nan=math.inf) for name, norm in then.items() if usual.get(name)}
     names = sorted(growth, key=lambda name: -growth[name])[:_LAYERS]
     return [
-        {"layer": name or "(the task)", "gradient_norm": _finite(then[name]), "usual": _finite(usual[name])}
+        {
+            "layer": name or "(the task)",
+            "gradient_norm": _finite(then[name]),
+            "usual": _finite(usual[name]),
+            "usual_step": calm_step,
+        }
         for name in names
     ]
 
@@ -108,8 +112,9 @@ def _verdict(run: Path, found: Diagnosis) -> str:
     what = "is not finite" if math.isinf(jump.rise) else f"jumps by {jump.rise:.3g}"
     opening = f"{finding.cause.upper()}: the loss {what} at step {jump.step:,}"
     if finding.cause == "data":
-        steps = ", ".join(f"{step:,}" for step in sorted(finding.culprits))
-        return f"{opening}, because of {len(finding.states):,} sample(s) in step {steps}: {finding.reason}."
+        first, last = min(finding.culprits), max(finding.culprits)
+        steps = f"step {first:,}" if first == last else f"steps {first:,} to {last:,}"
+        return f"{opening}, because of {len(finding.states):,} sample(s) in {steps}: {finding.reason}."
     if finding.cause == "hardware":
         return (
             f"{opening}, but {finding.reason}. Have that node checked, and go back with --resume "
@@ -128,46 +133,3 @@ def _branch(trained: Trained, context: RunContext, report: Report, out: Path) ->
     with tempfile.TemporaryDirectory() as scratch:
         (listed := Path(scratch, "without.txt")).write_bytes(ids_text(np.array(report["states"])))
         return branch(trained.model, out, listed, data=trained.data, from_step=from_step)
-
-
-def _page(report: Report, context: RunContext, with_samples: bool, wants_branch: bool) -> Page:
-    samples, parts = report["samples"], list[Part]([report["verdict"]])
-    for title, measure in (("Loss", "loss"), ("Gradient norm", "gradient_norm")):
-        lines = [
-            (
-                {"with": "the run", "without": "without those samples"}[name],
-                [(at["step"], at[measure]) for at in curve if at[measure] is not None],
-            )
-            for name, curve in report["curves"].items()
-        ]
-        steps = [at["step"] for curve in report["curves"].values() for at in curve]
-        parts += [line_plot(title, lines, max(steps), first=min(steps))] if steps else []
-    if samples:
-        parts.append(heading("The samples"))
-        parts += [sample_figure(context, one, f"step {one['step']:,}") for one in samples[:_MOST_SHOWN] if with_samples]
-        parts.append(
-            Table(
-                ("step", "state", "origin", ""),
-                [(str(one["step"]), str(one["state"]), origin_text(one), sample_text(one)) for one in samples],
-            )
-        )
-    if layers := report["layers"]:
-        norms = [
-            (
-                one["layer"],
-                *("not finite" if one[key] is None else f"{one[key]:.3g}" for key in ("gradient_norm", "usual")),
-            )
-            for one in layers
-        ]
-        beside = "without them" if samples else "before the jump"
-        parts += [
-            heading("The gradients that grew most"),
-            Table(("layer", f"gradient norm in step {report['step']:,}", beside), norms),
-        ]
-    if "branch" in report:
-        parts.append(render_branch(report["branch"]))
-    elif wants_branch:
-        parts.append("No branch was made, since no samples are to blame.")
-    elif samples:
-        parts.append("To go on without them, run this command again with --out NEW. It won't repeat the work.")
-    return Page(f"cm6 diagnose: {Path(report['path']).resolve().name}", parts)

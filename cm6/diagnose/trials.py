@@ -36,12 +36,12 @@ class Course:
     norms: dict[int, float]  # of its gradient. It is infinite where a loss or the gradient isn't finite.
     probed: dict[int, float]  # the loss on the probe after it, and under the step before the first, before them all
 
-    def damage(self, since: float | None = None) -> float:
-        """How far the probe's loss has risen, by default from its lowest until then."""
-        if math.inf in self.norms.values():
+    def damage(self, since: float | None = None, before: float = math.inf) -> float:
+        """How far the probe's loss has risen `before` some step, by default from its lowest until then."""
+        if any(norm == math.inf for step, norm in self.norms.items() if step < before):
             return math.inf
-        losses = np.array(list(self.probed.values()))
-        return float(np.max(losses - (np.minimum.accumulate(losses) if since is None else since)))
+        losses = np.array([loss for step, loss in self.probed.items() if step < before])
+        return float(np.max(losses - (np.minimum.accumulate(losses) if since is None else since), initial=0))
 
 
 class Trials:

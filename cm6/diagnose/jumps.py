@@ -86,5 +86,5 @@ class Levels:
         """The level before each, and how much that varies from step to step."""
         padded = np.concatenate([np.full(_BEFORE, np.nan), self.values])
         before = sliding_window_view(padded, _BEFORE)[steps - 1]
-        changes = np.abs(np.diff(before, axis=1, prepend=before[:, -1:]))
+        changes = np.abs(np.diff(before, axis=1, append=before[:, -1:]))  # With one step before, that gives 0.
         return np.nanmedian(before[:, -_BEFORE // 2 :], 1), np.nanmedian(changes, 1)

@@ -21,6 +21,7 @@ _CORRECTED_IN_0_3 = {
 _CORRECTIONS = _CORRECTED_IN_0_3 | {
     "sliding window": "an hf model now attends window by window, with no mask over a lane, and rounds differently",
     "reordered samples": "if a collate function reorders its samples, none is given another's loss or weight",
+    "empty steps": "a step whose samples are all excluded no longer moves a built-in model by decay or momentum",
 }
 HIDDEN_STATE = "hidden state"  # in a run's `inexact`
 
@@ -146,6 +147,10 @@ def window_corrections(version: str, identity: dict[str, Any], micro_batch: int,
     is_unused = set(getattr(config, "layer_types", None) or ()) == {"full_attention"}
     block = identity["curriculum"].get("block_size") or math.inf  # A Dataset's sequences may have any length.
     return ["sliding window"] if window and not is_unused and micro_batch * block >= window else []
+
+
+def empty_step_corrections(version: str, has_empty_step: Callable[[], bool]) -> list[str]:
+    return ["empty steps"] if _is_before(version, "0.4") and has_empty_step() else []
 
 
 def order_corrections(version: str, reorders: bool) -> list[str]:

@@ -1,6 +1,8 @@
 """The question that blame takes of any task: a loss on some rows."""
 
+import os
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from cm6.api.evaluation import rows_to_score
@@ -35,7 +37,8 @@ def about_rows(
         raise UserError(
             "The run has no validation set. Name the samples to ask about, with --rows or `rows`, or see --help."
         )
-    about = "the validation set" if rows is None else "the samples"
+    named = f"the samples of {Path(rows).name}" if isinstance(rows, str | os.PathLike) else "the given samples"
+    about = "the validation set" if rows is None else named
     asked = samples(rows, about)
     controls = [None] * len(asked) if control is None else samples(control, "the control")
     if len(controls) != len(asked):

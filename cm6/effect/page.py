@@ -1,5 +1,6 @@
 """The report of `cm6 effect`, for people."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
 from cm6.effect.verdict import SETS
@@ -7,46 +8,55 @@ from cm6.report.page import Page, Part, interval_plot
 from cm6.tables import Table
 from cm6.types import Report
 
+_HEADER = "Loss on", "in the run", "change in the branch", "its 95% interval", "change in the placebos"
+
+
+@dataclass(frozen=True)
+class _Measure:
+    """The lists have the branch first. A change is None if that rerun's loss is not finite."""
+
+    title: str
+    loss_before: float
+    changes: list[float | None]
+    intervals: list[list[float] | None]
+
+    def row(self) -> tuple[str, ...]:
+        ours, *others = self.changes
+        finite = sorted(change for change in others if change is not None)
+        placebos = _span([finite[0], finite[-1]] if finite else None) + ", or not finite" * (None in others)
+        change = "not finite" if ours is None else f"{ours:+.4f}"
+        return self.title, f"{self.loss_before:.4f}", change, _span(self.intervals[0]), placebos
+
+    def plot(self, labels: list[str]) -> Part:
+        points = zip(labels, self.changes, self.intervals, strict=True)
+        known = [(label, change, interval) for label, change, interval in points if change is not None]
+        return interval_plot(f"Change in loss on {self.title}", known)
+
 
 def render_effect(report: Report) -> Page:
-    runs, sets = (report, *report["placebos"]), {name: title for name, title in SETS.items() if report[name]}
-    if not report["placebos"]:  # Its own states are the branch's.
-        sets.pop("own", None)
-    names = [f"{'branch' if run is report else 'placebo'} {run['run']}" for run in runs]
-    columns = {
-        f"{title} ({report[name]['states']:,}, loss {report[name]['loss_before']:.4f})": [
-            _text(run[name]) for run in runs
-        ]
-        for name, title in sets.items()
-    }
-    changes = {
-        title: [run[name] and (run[name]["mean_change"], run[name]["interval"]) for run in runs]
-        for name, title in sets.items()
-    }
-    if (target := report["target"]) and not target["is_validation"]:
-        own = [target["change"], *target["placebo_changes"]]
-        texts = ["not finite" if change is None else f"{change:+.4f}" for change in own]
-        columns = {f"{target['about']} (loss {target['loss_before']:.4f})": texts} | columns
-        changes = {"the target": [None if change is None else (change, None) for change in own]} | changes
-    labels = [
-        Path(run["run"]).name if Path(run["run"]).name[1:] else name for run, name in zip(runs, names, strict=True)
-    ]
-    parts: list[Part] = [
-        interval_plot(
-            f"Change in loss on {title}", [(label, *one) for label, one in zip(labels, own, strict=True) if one]
+    measures, labels = _measures(report), [Path(run["run"]).name for run in (report, *report["placebos"])]
+    parts: list[Part] = [measure.plot(labels) for measure in measures]
+    parts.append(Table(_HEADER, [measure.row() for measure in measures]))
+    if (withheld := report["withheld"]) and withheld["groups"] < withheld["states"]:
+        parts.append(
+            f"The excluded samples are from {withheld['groups']:,} group(s), over which the interval is taken."
         )
-        for title, own in changes.items()
-    ]
-    parts.append(
-        Table(("Change in loss, with its 95% interval, on", *columns), list(zip(names, *columns.values(), strict=True)))
-    )
-    groups = f"The excluded samples are from {report['withheld']['groups']:,} group(s). " if report["withheld"] else ""
-    title = f"cm6 effect: {Path(report['run']).name} beside {Path(report['parent']).name}"
-    return Page(title, [*parts, groups + report["verdict"]])
+    title = f"cm6 effect: {Path(report['run']).name} beside {Path(report['parent']).resolve().name}"
+    return Page(title, [*parts, report["verdict"].replace(". On ", ".\nOn ")])
 
 
-def _text(change: Report | None) -> str:
-    if change is None:
-        return ""
-    ends = " to ".join(f"{end:+.4f}" for end in change["interval"] or ()) or "one group, so no interval"
-    return f"{change['mean_change']:+.4f} ({ends})"
+def _measures(report: Report) -> list[_Measure]:
+    runs, measures = (report, *report["placebos"]), []
+    if (target := report["target"]) and not target["is_validation"]:
+        changes = [target["change"], *target["placebo_changes"]]
+        measures.append(_Measure(target["about"], target["loss_before"], changes, [None] * len(runs)))
+    for name, title in SETS.items():
+        if report[name] and (name != "own" or report["placebos"]):  # With no placebo, `own` is `withheld` again.
+            changes, intervals = ([run[name] and run[name][key] for run in runs] for key in ("mean_change", "interval"))
+            title += f" ({report[name]['states']:,})"
+            measures.append(_Measure(title, report[name]["loss_before"], changes, intervals))
+    return measures
+
+
+def _span(ends: list[float] | None) -> str:
+    return " to ".join(f"{end:+.4f}" for end in ends or ())

@@ -77,7 +77,8 @@ def effect_without(
             parent = kept(baseline, ["parent", count], scoring.of_the_parent)
             runs = [kept(rerun, [], partial(scoring.of_run, number)) for number, (rerun, _) in enumerate(pairs)]
         name = Path(without).name if isinstance(without, str | os.PathLike) else "the list"
-        report = scoring.report(parent, runs, [f"without {name}", *map(str, range(1, count + 1))], str(trained.model))
+        names = [f"without {name}", *(f"placebo {number}" for number in range(1, count + 1))]
+        report = scoring.report(parent, runs, names, str(trained.model))
         if report["target"]:
             report["target"]["chosen_by_blame"] = is_selected
         report["verdict"] += f" But {_SELECTED}" * is_selected

@@ -123,12 +123,14 @@ class TrainStep:
             self._follow_freezing()
         result = self.backward(batch)
         midway()
+        # A built-in task runs on blank rows too. With no others, Muon would repeat its last update at full size.
+        unused = result.unused if batch.fed_rows else self._trained
         if update.runs_tasks_code:
             with update.seeded(Purpose.UPDATE, batch.step):
-                norm = update.apply(unused=result.unused)
+                norm = update.apply(unused=unused)
                 update.end_step(batch.step)
         else:
-            norm = update.apply(unused=result.unused)
+            norm = update.apply(unused=unused)
         if self._runner.sharding:
             self._runner.zero_grad()  # A checkpoint's copy or a validation can use the room.
         return Outcome(batch.fed, self._values(result), norm, bool(result.unused))

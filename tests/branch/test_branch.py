@@ -166,6 +166,19 @@ def test_the_loss_keeps_its_divisor_and_a_whole_step_can_be_withheld(parent, lis
     assert norms[1] == pytest.approx([0.75 * norms[0][0], 0])
 
 
+@pytest.mark.parametrize("optimizer", ["batched_muon", "adamw"])
+def test_a_step_with_no_sample_leaves_a_built_in_model_as_it_is(new_run, reference, listing, optimizer):
+    fed = api.Run(reference.path).exposures()
+    settings = f"train.without={listing(fed['state'][fed['step'] == 3])}", f"train.optimizer={optimizer}"
+    run = new_run().train(*settings, "run.checkpoint_every=1", "run.stop_after_step=4")
+    before, empty, after = (torch.load(run.checkpoint(step))["model"] for step in (2, 3, 4))
+    torch.testing.assert_close(empty, before, rtol=0, atol=0)
+    assert not any(torch.equal(after[name], empty[name]) for name in after if name.endswith("qkv.weight"))
+    run.rewrite_newest(lambda checkpoint: checkpoint.update(begun_by="0.3.0"))
+    with pytest.raises(api.UserError, match=r"corrected \(empty steps: "):
+        run.train(*settings)
+
+
 def test_a_placebo_withholds_as_many_others_from_the_same_steps(parent, branch_of, listing):
     fed = api.Run(parent.path).exposures()
     first_steps = fed["step"][np.unique(fed["state"], return_index=True)[1]]

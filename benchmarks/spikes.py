@@ -1,6 +1,6 @@
 """What `cm6 diagnose` finds in runs with planted samples, in runs whose rate is too high, and in calm ones.
 
-python -m benchmarks.spikes [--seed 2000]
+python -m benchmarks.spikes [--seed 3000]
 
 The runs train a small network on scikit-learn's digits. A planted sample has far too large pixels and a wrong label.
 A decoy has the highest loss of its run, but no gradient.
@@ -74,8 +74,7 @@ def planted(clean: cm6.Run, seed: int) -> tuple[Rows, list[int], int]:
         for offset, place in zip([0, 0, *rng.integers(0, 4, count - 1)], rng.permutation(_SIZE), strict=False)
     )
     rows["image"][ids] *= rng.uniform(40, 120, (count, 1))
-    logits = clean.model().get_submodule("net")(torch.from_numpy(rows["image"][ids]))
-    rows["label"][ids] = logits.argmin(1).numpy()  # One that the model might predict would give no gradient.
+    rows["label"][ids] = (rows["label"][ids] + rng.integers(1, 10, count)) % 10
     rows["extra"][decoy] = 1e4 * (seed % 2)
     return rows, sorted(ids), step
 
@@ -95,7 +94,9 @@ def _cases(folder: Path, first_seed: int) -> Iterator[tuple[str, cm6.Run, list[i
     while found["planted"] < 30:
         seed = next(seeds)
         rows, ids, step = planted(train(some_rows(seed), folder / f"clean {seed}", seed, {}), seed)
-        if jumps(run := train(rows, folder / f"planted {seed}", seed, {"train.lr": 0.03}), step):
+        run = train(rows, folder / f"planted {seed}", seed, {"train.lr": 0.03})
+        fed = run.exposures()  # If the model happens to predict a planted label, that sample has no gradient.
+        if jumps(run, step) and (fed["loss"][np.isin(fed["state"], ids)] > 1).all():
             found["planted"] += 1
             yield "planted", run, ids
     while found["rate too high"] < 10:
@@ -124,7 +125,7 @@ def _cost(report: Report) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seed", type=int, default=2000, help="the first; diagnose was tuned on lower ones")
+    parser.add_argument("--seed", type=int, default=3000, help="the first; diagnose was tuned on lower ones")
     counts, causes, costs = Counter[tuple[str, str]](), dict[str, Counter[str]](), dict[str, float]()
     with tempfile.TemporaryDirectory() as scratch:
         for kind, run, ids in _cases(Path(scratch), parser.parse_args().seed):

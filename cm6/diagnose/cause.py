@@ -6,7 +6,6 @@ from itertools import islice
 from typing import Literal
 
 from cm6.diagnose.jumps import Jump
-from cm6.diagnose.narrowing import smallest
 from cm6.diagnose.suspects import Suspects
 from cm6.diagnose.trials import Course, Trials
 
@@ -15,7 +14,7 @@ Cause = Literal["data", "model", "hardware", "none"]
 LOOK_BACK, LOOK_AHEAD = 12, 10  # steps round a jump
 _MOST_ROUNDS = 8  # each of which looks for the culprits of one blow
 _LEAST_DAMAGE = 0.25  # of the recorded rise, that the probe must share, unless it suffers far more than it wanders
-_CALM = 0.25  # of the damage, that a calm rerun may show. The loss on the probe wanders in any run.
+_CALM = 1 / 3  # of the damage, that a calm rerun may show. The loss on the probe wanders in any run.
 _EARLIER_DAMAGE = 0.1  # of the damage, that the culprits must do to an earlier model, unless it is a jump in any case
 
 
@@ -55,7 +54,7 @@ class Search:
             reason = "the model does no worse on other samples than before, so the samples there are only harder"
             return Finding("none", None, reason)
         self._limit = min(damage / 2, self._noticeable(self.as_it_was))
-        found = self._by_gradients() or self._by_reruns()
+        found = self._by_gradients() or self._by_whole_steps()
         if not found:
             reason = "other samples set it off as well, and it comes back without any that stand out"
             return Finding("model", self._first_damaged(self.as_it_was), reason)
@@ -70,7 +69,7 @@ class Search:
     def _damage(self, course: Course) -> float:
         """With any that the steps before it have done."""
         before = min(loss for step, loss in self.as_it_was.probed.items() if step < min(course.norms))
-        return max(course.damage(), course.damage(since=before))
+        return course.damage(since=before)
 
     def _is_calm(self, course: Course) -> bool:
         return self._damage(course) <= self._limit
@@ -102,14 +101,24 @@ class Search:
                 course = self._without(found)
         return found if self._is_calm(course) else {}
 
-    def _by_reruns(self) -> dict[int, list[int]]:
-        """For samples that do harm with a gradient of the usual size. The whole step must pass the tests first."""
+    def _by_whole_steps(self) -> dict[int, list[int]]:
+        """For samples that do harm with a gradient of the usual size. Where a run is on the edge, any step may seem
+        to, so these must do much of the damage to the earlier model too.
+        """
         last = self._first_damaged(self.as_it_was)
-        for step in (step for step in (last, last - 1) if step in self.steps):
-            whole = {step: self.trials.samples_of(step)}
-            if self._is_calm(self._without(whole)) and self._harm_earlier(whole, self.as_it_was.damage()):
-                return {step: smallest(whole[step], lambda some: self._is_calm(self._without({step: some})))}  # noqa: B023
+        stretch = self._suspects.unlike_others(range(self.jump.step, self.steps.stop), self.jump.rise / 2)
+        for steps in (stretch, [last], [last - 1]):
+            whole = {step: self.trials.samples_of(step) for step in steps if step in self.steps}
+            if whole and self._is_calm(self._without(whole)) and self._harm_earlier(whole) > self._limit:
+                return whole if len(whole) > 1 else self._halved(*whole.popitem())
         return {}
+
+    def _halved(self, step: int, samples: list[int]) -> dict[int, list[int]]:
+        """As long as one half is enough. Each test is a rerun, so a finer search would cost too much."""
+        for half in (samples[: len(samples) // 2], samples[len(samples) // 2 :]) if len(samples) > 1 else ():
+            if self._is_calm(self._without({step: half})):
+                return self._halved(step, half)
+        return {step: samples}
 
     def _pruned(self, found: dict[int, list[int]]) -> dict[int, list[int]]:
         """A step may have been loud and harmless: the run is about as calm with its samples as without."""
@@ -121,19 +130,18 @@ class Search:
                 found = rest
         return found
 
-    def _harm_earlier(self, found: dict[int, list[int]], damage: float) -> bool:
-        """The same steps, taken by an earlier model with and without those samples."""
+    def _harm_earlier(self, found: dict[int, list[int]]) -> float:
+        """How much worse an earlier model does on the probe if it takes the same steps with those samples."""
         steps = range(min(found), min(max(found) + 6, self.steps.stop))
         with_them, without = (
             self.trials.course(steps, ids, origin=self.earlier, probed=steps[1::2] or steps)
             for ids in ([], _all(found))
         )
         if math.inf in without.norms.values():
-            return False
+            return 0
         if math.inf in with_them.norms.values():
-            return True
-        harm = max(with_them.probed[step] - loss for step, loss in without.probed.items())
-        return harm > min(self.jump.harmless, _EARLIER_DAMAGE * damage)
+            return math.inf
+        return max(with_them.probed[step] - loss for step, loss in without.probed.items())
 
     def _tested(self, found: dict[int, list[int]], damage: float) -> Finding:
         step, count = min(found), len(_all(found))
@@ -143,7 +151,7 @@ class Search:
                 "it is as calm without other samples as without the suspects, so the run was on the edge in any case"
             )
             return replace(of_the_model, reason=reason)
-        if not self._harm_earlier(found, damage):
+        if self._harm_earlier(found) <= min(self.jump.harmless, _EARLIER_DAMAGE * damage):
             reason = f"{count:,} sample(s) set it off, but they are harmless to the model of step {self.earlier:,}"
             return replace(of_the_model, reason=reason)
         reason = (

@@ -108,9 +108,6 @@ class Trials:
         asked = [self._first, self._checkpoint, start, steps.start, steps.stop, ids.tolist(), list(probed)]
         return self._kept_course(asked, taken)
 
-    def norm(self, step: int, without: Iterable[int] = (), origin: int | None = None) -> float:
-        return self.course(range(step, step + 1), without, origin).norms[step]
-
     def layer_norms(self, step: int, without: Iterable[int], origin: int) -> dict[str, float]:
         """Of each module's own gradient in that step."""
         norms, group, ids = dict[str, float](), self._trainer.context.runner.shards_in, _sorted(without)

@@ -18,7 +18,8 @@ SETS = {
 }
 
 # On each side. The target's verdict may be false 5% of the time, and so may those on the two other sets together.
-_OF_THE_TARGET, _OF_A_SET = 0.975, 0.9875
+# These aim at 4%, since real reruns stray far a little more often than Student's t expects.
+_OF_THE_TARGET, _OF_A_SET = 0.98, 0.99
 
 
 def judged(changed: Sequence[Report], lists: Sequence[Array], target: Report | None = None) -> Report:

@@ -73,6 +73,15 @@ def test_a_stretch_of_corrupt_steps_is_named_whole(tmp_path):
     assert (report["cause"], report["step"], report["states"]) == ("data", STEP, sorted(bad))
 
 
+@pytest.mark.parametrize("rate", [0.005, 0.02])
+def test_a_stretch_of_shifted_labels_is_named_though_no_sample_stands_out(tmp_path, rate):
+    rows, bad = spikes.some_rows(0), [one for step in range(STEP, STEP + 5) for one in ids_at(step, range(32))]
+    rows["label"][bad] = (rows["label"][bad] + 1) % 10
+    run = trained(tmp_path, rows, {"model.options.optimizer": "adamw", "train.lr": rate})
+    report = api.Run(run, task=spikes.Net).diagnose()
+    assert (report["cause"], report["step"], report["states"]) == ("data", STEP, sorted(bad))
+
+
 def test_harder_samples_that_do_no_harm_are_no_jump(tmp_path):
     rows = spikes.some_rows(0)
     rows["extra"][[one for step in range(STEP, STEP + 3) for one in ids_at(step, range(32))]] = 5

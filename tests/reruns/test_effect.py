@@ -78,4 +78,4 @@ def test_the_verdict_on_a_target_is_false_about_one_time_in_twenty(placebos):
     for ours, *others in rng.normal(1, 3, (1500, placebos + 1)):
         target = {"about": "it", "change": ours, "placebo_changes": others}
         verdicts.append(judged([{"own": None, "validation": None}], lists, target)["target"]["beyond_placebos"])
-    assert 0.03 < np.mean(verdicts) < 0.065
+    assert 0.025 < np.mean(verdicts) < 0.055

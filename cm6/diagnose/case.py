@@ -23,7 +23,7 @@ from cm6.types import Array
 
 _MOST_JUMPS = 3  # that are looked into, if the first ones turn out to be only harder samples
 _NEAR = 20  # steps, within which a jump is the one that the user means, or leads to a loss that isn't finite
-_LONGEST = 50  # stretch of bad steps that is looked at
+_LONGEST, _LULL = 50, 5  # steps, of a stretch of large gradients that is looked at, and of a gap in it
 _EARLIER = 20  # steps before a jump, at least, of the earlier model
 
 
@@ -136,9 +136,12 @@ class Case:
         return usual_norm([self._norms.get(step, 0) for step in range(jump.step - 40, jump.step - 3)])
 
     def _last_loud_step(self, jump: Jump) -> int:
-        """Of those in a row from the jump on, since a corrupt file may fill many."""
-        loud, steps = LOUD * self._usual_norm(jump), range(jump.step, jump.step + _LONGEST)
-        return next((step for step in steps if self._norms.get(step + 1, 0) <= loud), steps[-1])
+        """Of those that closely follow the jump and each other, since a corrupt file may fill many."""
+        loud, last = LOUD * self._usual_norm(jump), jump.step
+        for step in range(jump.step, jump.step + _LONGEST):
+            if step <= last + _LULL and self._norms.get(step, 0) > loud:
+                last = step
+        return last
 
     def _was_milder(self, course: Course, jump: Jump) -> bool:
         """Have the steps come out otherwise than in the record, with less than half its jump?"""

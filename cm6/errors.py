@@ -19,8 +19,9 @@ class RunFailure(Exception):
 
 
 DIAGNOSE = (
-    "To find the cause, run `cm6 diagnose RUN` on the run's folder, or for a Dataset, cm6.Run(path, dataset, Task)"
-    ".diagnose(). If some samples are the cause, its --out makes a branch that goes on without them."
+    "To find the cause, run `cm6 diagnose RUN` on the run's folder. For a Dataset, call cm6.Run(path, dataset, Task, "
+    "validation=..., collate=...).diagnose() with what cm6.fit had. If some samples are the cause, its --out makes a "
+    "branch that goes on without them."
 )
 
 

@@ -55,12 +55,13 @@ def branch(
 ) -> dict[str, Any]:
     """`data` is the branch's curriculum: another, or the parent's own if that has moved.
 
-    With `at`, the settings of training that `overrides` give hold only from that step on.
+    With `at`, the settings of training that `overrides` give hold only from that step on, and so does a new list.
     """
     source, new = RunFolder(run), RunFolder(out.resolve())
     source.read_status()
     if at is not None:
-        overrides = as_changes(source, overrides, at)
+        from_step = at if without and from_step is None else from_step
+        overrides = as_changes(source, overrides, at) if overrides or not without else ()
     before, overrides = (
         load_config(source.config),
         [*overrides, *[f"train.without_from={from_step}"] * (from_step is not None)],

@@ -14,9 +14,10 @@ def as_changes(parent: RunFolder, overrides: Sequence[str], at: int) -> list[str
     at, keys = whole("--at", at, least=1), [override.partition("=")[0].strip() for override in overrides]
     names = [key.removeprefix("train.") for key in keys if not key.startswith("run.")]
     before, asked = load_config(parent.config).train, load_config(parent.config, overrides).train
-    if not names or not set(names) <= set(CHANGEABLE):
+    if (others := [key for key in keys if key.removeprefix("train.") in set(names) - set(CHANGEABLE)]) or not names:
         allowed = ", ".join(f"train.{name}" for name in CHANGEABLE)
-        raise UserError(f"--at changes settings from a step on. Name some with --set, and only among these: {allowed}.")
+        fault = f"{others[0]} can't change in mid-run" if others else "--at has nothing to change"
+        raise UserError(f"{fault}. With --at, --set takes only these: {allowed}.")
     if "muon_lr" in names and before.optimizer == "adamw":
         raise UserError("The run's train.optimizer is adamw, so train.muon_lr would change nothing. Set train.lr.")
     by_step = {change["step"]: dict(change) for change in before.changes}

@@ -33,12 +33,18 @@ def whole_number(text: str) -> int:
 
 def step_range(text: str) -> tuple[int, int]:
     """The first and the last, from `7` or from `7-12`."""
-    first, dash, last = text.partition("-") if re.fullmatch(r"[\d_]+-[\d_]+", text) else (text, "", "")
-    return whole_number(first), whole_number(last if dash else first)
+    if not (found := re.fullmatch(r"([\d_]+)(?:-([\d_]+))?", text)):
+        raise argparse.ArgumentTypeError(f"expected a step such as 40, or a range such as 40-45, not {text:.40}")
+    first, last = whole_number(found[1]), whole_number(found[2] or found[1])
+    if last < first:
+        raise argparse.ArgumentTypeError(f"a range begins with its earlier step, as in {last}-{first}")
+    return first, last
 
 
 def count_or_share(text: str) -> int | str:
     """A share keeps its percent sign."""
+    if text.startswith(("0.", ".")) and not text.endswith("%"):
+        raise argparse.ArgumentTypeError(f"expected a number of samples, or a share such as 5%, not {text:.40}")
     return text if text.endswith("%") else whole_number(text)
 
 

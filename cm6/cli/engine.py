@@ -137,7 +137,9 @@ def _add_branch(new: New) -> None:
         "as a control, exclude as many other, comparable samples instead, chosen with this seed",
         dest="placebo_seed",
     )
-    branch.flag("--at STEP", "let the rates, the decay, the clipping or the batch size of --set change at this step")
+    branch.flag(
+        "--at STEP", "make the change only from this step on; --set then takes rates, decay, clipping and batch size"
+    )
     branch.flag("--data DIR", "the curriculum that the branch trains on, such as a longer mix (default: the run's)")
     branch.flag(
         "--set KEY=VALUE",

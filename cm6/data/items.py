@@ -14,6 +14,8 @@ from cm6.data.manifest import TICKET, Manifest
 from cm6.errors import UserError
 from cm6.types import Array, Rows
 
+SAME_DATA = "Give cm6.Run the same data=, validation= and collate= that cm6.fit had."
+
 LAYOUT = "dataset"
 TRAINING, VALIDATION = range(2)  # the sides
 
@@ -100,6 +102,11 @@ class Datasets:
     passes: float = 1
     loader: Any = None  # the DataLoader that the training set came in
     validation_loader: Any = None
+
+    def lacks_a_part(self, manifest: Manifest) -> bool:
+        """That the run with this schedule had."""
+        lacks_validation = manifest.validation_states and not len(self.validation)
+        return bool(lacks_validation or (manifest.rows.collated and not self.collate))
 
     @classmethod
     def of(cls, data: Any, validation: Any, collate: Collate | None, passes: float = 1) -> Self | None:

@@ -10,7 +10,7 @@ import numpy as np
 from cm6.checks.circumstances import OF_A_FILE, known_differences
 from cm6.diagnose.cause import LOOK_AHEAD, LOOK_BACK, Finding, Search
 from cm6.diagnose.jumps import Climb, Jump, Levels, level_of
-from cm6.diagnose.suspects import LOUD, usual_norm
+from cm6.diagnose.suspects import EXTREME, LOUD, usual_norm
 from cm6.diagnose.trials import Course, Trials
 from cm6.errors import RunFailure, UserError
 from cm6.reruns.opening import Opened
@@ -22,6 +22,7 @@ from cm6.store.proof import Proof
 from cm6.types import Array
 
 _MOST_JUMPS = 3  # that are looked into, if the first ones turn out to be only harder samples
+_LARGE = 5  # times the rise that is harmless
 _NEAR = 20  # steps, within which a jump is the one that the user means, or leads to a loss that isn't finite
 _LONGEST, _LULL = 50, 5  # steps, of a stretch of large gradients that is looked at, and of a gap in it
 _EARLIER = 20  # steps before a jump, at least, of the earlier model
@@ -68,23 +69,40 @@ class Case:
 
     def diagnosis(self, trials: Trials, near: int | None) -> Diagnosis:
         """Of the jump `near` that step, or else of what ended the run, or else of the first large jump."""
-        if self.failed_at and (near is None or abs(near - self.failed_at) <= LOOK_AHEAD):
+        if self.failed_at and near is not None and abs(near - self.failed_at) <= LOOK_AHEAD:
             return self._of_the_failure(trials, self.failed_at)
         levels = Levels(self._recorded)
         jumps = levels.jumps()
         if near is not None:
-            jumps = sorted(
-                (one for one in jumps if abs(one.step - near) <= _NEAR), key=lambda one: abs(one.step - near)
-            )
-            jumps = jumps[:1] or [levels.at(near)]
+            nearest = min(jumps, key=lambda jump: abs(jump.step - near), default=None)
+            return self._of(trials, nearest if nearest and abs(nearest.step - near) <= _NEAR else levels.at(near))
+        if self.failed_at:
+            last = self._of_the_failure(trials, self.failed_at)
+            if last.finding.cause != "model":
+                return last
+            # Samples may have brought the model into that state.
+            first = self._of_the_first(trials, [jump for jump in jumps if last.jump and jump.step < last.jump.step])
+            return first if first.finding.cause == "data" else last
         if not jumps and (climb := levels.climb()):
             return self._of_a_climb(trials, climb)
+        return self._of_the_first(trials, jumps)
+
+    def _of_the_first(self, trials: Trials, jumps: list[Jump]) -> Diagnosis:
+        """That is large and does damage, since later ones may only follow from it."""
         largest = max((jump.rise for jump in jumps), default=0)
+        in_order = sorted(jumps, key=lambda jump: (jump.rise < min(largest / 2, _LARGE * jump.harmless), jump.step))
         found = Diagnosis(Finding("none", None, "no two steps in a row have a clearly higher loss than those before"))
-        for jump in sorted(jumps, key=lambda jump: (jump.rise < largest / 2, jump.step))[:_MOST_JUMPS]:
+        for jump in in_order[:_MOST_JUMPS]:
             if (found := self._of(trials, jump)).finding.cause != "none":
                 break
         return found
+
+    def loudest_step(self) -> tuple[int, float] | None:
+        """With how many times the usual gradient it had, if that is extreme."""
+        if (usual := usual_norm(list(self._norms.values()))) == math.inf:
+            return None
+        step = max(self._norms, key=self._norms.__getitem__)
+        return (step, self._norms[step] / usual) if self._norms[step] > EXTREME * usual else None
 
     def _of_a_climb(self, trials: Trials, climb: Climb) -> Diagnosis:
         if (found := self._of(trials, climb.steepest)).finding.cause != "none":

@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Literal
 
 from cm6.diagnose.jumps import Jump
-from cm6.diagnose.suspects import Suspects
+from cm6.diagnose.suspects import EXTREME, Suspects
 from cm6.diagnose.trials import Course, Trials
 
 Cause = Literal["data", "model", "hardware", "none"]
@@ -25,6 +25,7 @@ class Finding:
     reason: str
     culprits: dict[int, list[int]] = field(default_factory=dict)  # by step
     calm: Course | None = None  # without them
+    triggers: dict[int, list[int]] = field(default_factory=dict)  # that set off a jump which is the model's fault
 
     @property
     def states(self) -> list[int]:
@@ -139,6 +140,8 @@ class Search:
         )
         if math.inf in without.norms.values():
             return 0
+        if max(with_them.norms.values()) > EXTREME * max(self.usual_norm, *without.norms.values()):
+            return math.inf  # If Adam has met them before, it hides what they do.
         if math.inf in with_them.norms.values():
             return math.inf
         return max(with_them.probed[step] - loss for step, loss in without.probed.items())
@@ -153,7 +156,7 @@ class Search:
             return replace(of_the_model, reason=reason)
         if self._harm_earlier(found) <= min(self.jump.harmless, _EARLIER_DAMAGE * damage):
             reason = f"{count:,} sample(s) set it off, but they are harmless to the model of step {self.earlier:,}"
-            return replace(of_the_model, reason=reason)
+            return replace(of_the_model, reason=reason, triggers=found, calm=self._without(found))
         reason = (
             "the run is calm without them and still jumps without as many others, and they harm the model of step "
             f"{self.earlier:,} too"

@@ -42,6 +42,11 @@ def diagnose(
         with opened.folder.at_work(key := reruns.key_of_any_step[:16], opened.progress.say, _KEPT_BYTES):
             found = case.diagnosis(trials := Trials(opened, reruns, key), near)
             report = _report(trained.model, context, found, _layers(trials, found))
+        if found.finding.cause == "none" and (loudest := case.loudest_step()):
+            report["verdict"] += (
+                f" But step {loudest[0]:,} had {loudest[1]:,.0f} times the usual gradient. `cm6 trace --step "
+                f"{loudest[0]}` lists its samples with their losses, and `cm6 effect` measures what they did."
+            )
         report["steps_taken"] = math.ceil(trials.cost)
         if out and found.finding.cause == "data":
             report["branch"] = context.world.from_leader(lambda: _branch(trained, context, report, out))
@@ -90,7 +95,7 @@ def _report(run: Path, context: RunContext, found: Diagnosis, layers: list[Repor
         "checkpoint": found.checkpoint,
         "samples": [
             context.curriculum.describe(state, 0) | {"state": state, "step": step}
-            for step, states in finding.culprits.items()
+            for step, states in (finding.culprits or finding.triggers).items()
             for state in states
         ],
         "layers": layers,

@@ -28,7 +28,7 @@ def page_of(report: Report, context: RunContext, with_figures: bool, wants_branc
         parts.append(render_branch(report["branch"]))
     elif wants_branch:
         parts.append("No branch was made, since no samples are to blame.")
-    elif report["samples"]:
+    elif report["states"]:
         parts.append("To go on without them, run this command again with --out NEW. It won't repeat the work.")
     return Page(f"cm6 diagnose: {Path(report['path']).resolve().name}", parts)
 

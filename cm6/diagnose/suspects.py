@@ -12,6 +12,7 @@ from cm6.diagnose.narrowing import smallest
 from cm6.diagnose.trials import Course, Trials
 
 LOUD, _QUIET = 3, 2  # times the usual gradient norm: a suspect step's, and that of one that is rid of its culprits
+EXTREME = 100  # times the usual gradient norm, which no ordinary sample gives any model
 _ALIKE = 0.7  # of the first bad step's extra loss, that a later step must have to be bad throughout too
 _PARTS, _TRIED_PARTS = 16, (0, 1 / 3, 2 / 3, 1)  # of a step, and the places of those that must each be loud
 

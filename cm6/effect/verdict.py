@@ -13,7 +13,7 @@ from cm6.types import Array, Report
 FEWEST = 3  # placebos
 SETS = {
     "withheld": "the samples that the branch excludes",
-    "own": "the samples that each run excludes",
+    "own": "each run's own excluded samples",
     "validation": "validation",
 }
 

@@ -33,7 +33,8 @@ Result = TypeVar("Result")
 
 NEEDS_DATASET = (
     "The run was trained on a Dataset. A run doesn't store your Dataset, so this can only be done in Python: call "
-    "blame, evaluate, verify or effect on the run that cm6.fit returns, or on cm6.Run(path, dataset, Task)."
+    "blame, diagnose, effect, evaluate or verify on the run that cm6.fit returns, or on cm6.Run(path, dataset, Task, "
+    "validation=..., collate=...)."
 )
 
 

@@ -75,7 +75,7 @@ def trace(
 def _of_steps(record: Record, first: int, last: int, most: float) -> Array:
     """By step and lane."""
     plan = record.plan
-    steps = range(whole("--step", first, plan.steps, least=1), whole("--step", last, plan.steps, least=first) + 1)
+    steps = range(whole("--step", first, plan.steps, least=1), whole("--step", last, plan.steps, least=1) + 1)
     if len(steps) > 1 and (count := plan.cursor(last) - plan.cursor(first - 1)) > most:
         raise UserError(f"Those steps have {count:,} samples. To list more than {most:,}, use --csv.")
     entries = np.concatenate([plan.entries(span).ravel() for span in plan.spans(steps)])

@@ -12,7 +12,8 @@ from tqdm import tqdm
 
 from cm6.config.loading import load_config
 from cm6.data.curriculum import Curriculum
-from cm6.data.items import Datasets
+from cm6.data.items import SAME_DATA, Datasets
+from cm6.data.manifest import read_manifest
 from cm6.distributed.world import join_world
 from cm6.errors import UserError
 from cm6.files import read_json
@@ -138,6 +139,8 @@ def open_replay(
     }
     own = {"run.stage_dir": None, "train.without": folder.without if identity["train"].get("without") else None}
     config = load_config(folder.config, values=own | {key: value for key, value in given.items() if value})
+    if datasets and config.run.data and datasets.lacks_a_part(read_manifest(config.run.data)):
+        raise UserError(SAME_DATA)
     alone = processes == "one" or (processes == "all if sharded" and not config.train.shard)
     patience = _PATIENCE if processes == "all that come" else None
     with join_world(timedelta(minutes=config.run.timeout_minutes), alone, patience) as world:

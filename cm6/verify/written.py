@@ -16,7 +16,7 @@ from cm6.config.loading import load_config
 from cm6.config.settings import Config
 from cm6.data.curriculum import Curriculum
 from cm6.data.gather import Chains, read_again
-from cm6.data.items import Datasets
+from cm6.data.items import SAME_DATA, Datasets
 from cm6.data.manifest import MANIFEST, read_manifest
 from cm6.data.opening import open_curriculum
 from cm6.data.plan import Plan
@@ -177,9 +177,8 @@ def curriculum(evidence: Evidence) -> Finding:
     if found := problems(examine(data, manifest, evidence.full)):
         raise Broken(f"{data} fails the audit: {found[0]}")
     if given := evidence.datasets:
-        lacks_collate = manifest.rows.collated and not given.collate
-        if not manifest.rows.length or lacks_collate or (manifest.validation_states and not len(given.validation)):
-            raise CannotCheck("Give cm6.Run the same data=, validation= and collate= that cm6.fit had.")
+        if not manifest.rows.length or given.lacks_a_part(manifest):
+            raise CannotCheck(SAME_DATA)
         if (len(given.training), len(given.validation)) != (manifest.unique_states, manifest.validation_states):
             raise Broken("the data or the validation has another length than it had")
         loader = Loader(manifest.rows, CPU, given, workers=evidence.config.run.workers)

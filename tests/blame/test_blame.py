@@ -171,7 +171,7 @@ def test_a_list_that_fails_is_left_out_and_if_both_do_a_later_step_is_named(cm6,
     assert (failure.value.from_step, failure.value.check["passed"]) == (24, False)
     assert "Most harmful" not in cm6("blame", *flags, status=1)
     assert cm6("blame", *flags, "--csv", status=1) == ""
-    assert [path.name.partition("-")[2] for path in run.glob("blame/*/*.csv")] == ["ranking-failed.csv"]
+    assert [path.name.partition("-ranking-")[2] for path in run.glob("blame/*/*.csv")] == ["failed.csv"]
 
 
 def test_on_other_hardware_the_baseline_is_a_rerun_there(run, tmp_path, monkeypatch, capsys):

@@ -115,7 +115,7 @@ def test_with_its_own_optimizer_train_lr_becomes_the_tasks_rate(tmp_path):
         (kinds.Weighted, "train.lr=0.5", "the task's own scheduler decides"),
         (Classifier, "train.weight_decay=0.5", "has its own optimizers"),
         (Standard, "train.micro_batch=2", "as for a DataLoader"),
-        (Standard, "train.seed=2", "only among these"),
+        (Standard, "train.seed=2", "train.seed can't change"),
         (Standard, "train.muon_lr=0.5", "would change nothing"),
     ],
 )
@@ -131,3 +131,11 @@ def test_a_step_past_the_end_and_malformed_changes_are_refused(light_reference, 
     for changes in ("[{lr: 1}]", "[{step: 2, lr: -1}]", "[{step: 3, lr: 1}, {step: 2, lr: 1}]", "[{step: 2, seed: 1}]"):
         with pytest.raises(UserError, match=r"train\.changes can't be"):
             load_config(None, [f"train.changes={changes}"])
+
+
+def test_a_list_that_is_given_with_at_is_excluded_from_that_step_on(parent, branch_of, listing):
+    flags = "--without", listing(range(100))
+    (_, at), (_, since) = (
+        branch_of(parent, *flags, f"{flag}=7", name=flag, train=False) for flag in ("--at", "--from-step")
+    )
+    assert at["first_difference"] == since["first_difference"] == 7

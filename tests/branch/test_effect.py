@@ -44,7 +44,7 @@ def test_a_planted_effect_stands_out_from_its_placebos_and_a_placebos_does_not(
 
     others = cm6("effect", run.path, *placebos, branch.path, "--trust-code", "--json")
     assert others["beyond_placebos"] == {"own": False, "validation": False}
-    assert "the samples that each run excludes" not in cm6("effect", run.path, branch.path, "--trust-code")
+    assert "own excluded samples" not in cm6("effect", run.path, branch.path, "--trust-code")
     for few in (placebos[:2], placebos[:1] * 3):
         assert "Can't tell" in cm6("effect", run.path, branch.path, *few, "--trust-code")
     smaller, _ = branch_of(run, "--without", listing(range(20, 25)), name="smaller")

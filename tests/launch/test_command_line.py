@@ -19,7 +19,7 @@ def test_the_help_lists_each_command_once_under_its_job():
     assert jobs["train"] == ["train", "sbatch"]
     assert jobs["look at a run"] == ["inspect", "trace"]
     assert jobs["check a run"] == ["compare", "replay", "verify"]
-    assert jobs["ask which data caused something"] == ["blame", "branch", "effect"]
+    assert jobs["ask which data caused something"] == ["blame", "effect", "diagnose", "branch"]
     assert {"eval", "export", "sample", "uci"} <= set(jobs["use the model"])
     listed = [name for names in jobs.values() for name in names]
     assert sorted(listed) == sorted({words[0] for words in commands_of(parser)})

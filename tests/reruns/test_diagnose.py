@@ -1,6 +1,10 @@
+import contextlib
+
 import numpy as np
 import pytest
 import torch
+from torch import nn
+from torch.utils.data import TensorDataset
 
 import cm6 as api
 from benchmarks import spikes
@@ -134,3 +138,45 @@ def test_a_few_among_many_are_narrowed_down_in_few_tests(seed):
     guilty, tests = set(np.random.default_rng(seed).choice(512, seed + 1, replace=False).tolist()), []
     assert set(smallest(range(512), lambda some: tests.append(some) or guilty <= set(some))) == guilty
     assert len(tests) <= 2 * 9 * len(guilty)
+
+
+class Line(api.Task):
+    def __init__(self, data, optimizer="sgd"):
+        super().__init__()
+        self.net, self.optimizer = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 1)), optimizer
+
+    def forward(self, batch):
+        return (self.net(batch[0])[:, 0] - batch[1]) ** 2
+
+    def optimizers(self, settings):
+        return torch.optim.SGD(self.parameters(), 0.003, 0.9) if self.optimizer == "sgd" else None
+
+
+def with_an_outlier(folder, target, passes, settings=()):
+    x = torch.randn(1640, 8, generator=torch.Generator().manual_seed(0))
+    y = x[:, :4].sum(1).index_fill(0, torch.tensor(777), target)
+    training, validation = TensorDataset(x[:1600], y[:1600]), TensorDataset(x[1600:], y[1600:])
+    own = {"train.micro_batch": 8, "train.lr": 0.01, "run.checkpoint_every": 25, "run.pictures": False}
+    with contextlib.suppress(api.RunFailure):
+        api.fit(Line, training, folder, own | dict(settings), validation=validation, passes=passes, config="plain")
+    with pytest.raises(api.UserError, match="the same data=, validation="):
+        api.Run(folder, training, Line).diagnose()
+    return api.Run(folder, training, Line, validation=validation)
+
+
+@pytest.mark.parametrize(("optimizer", "target"), [("sgd", 3e3), ("adamw", 1e6)])
+def test_an_outlier_that_returns_in_each_epoch_is_named(tmp_path, optimizer, target):
+    report = with_an_outlier(tmp_path, target, 3, {"model.options.optimizer": optimizer}).diagnose()
+    assert (report["cause"], report["states"]) == ("data", [777])
+
+
+def test_an_outlier_that_clipping_has_tamed_is_no_jump_but_its_step_is_named(tmp_path):
+    run = with_an_outlier(tmp_path, 1e6, 1, {"train.clip_norm": 1})
+    fed, report = run.exposures(), run.diagnose()
+    assert (report["cause"], f"--step {fed['step'][fed['state'] == 777][0]}`" in report["verdict"]) == ("none", True)
+
+
+def test_blame_sees_an_outlier_whose_loss_is_too_large_for_fp32_to_show_a_change(tmp_path):
+    run = with_an_outlier(tmp_path, 1e6, 1, {"model.options.optimizer": "adamw"})
+    forecasts, real = run.blame(check=0)["forecast"], run.effect(without=[777], placebos=0)["target"]["change"]
+    assert (forecasts.argmin(), 0.25 < forecasts[777] / real < 4) == (777, True)

@@ -22,6 +22,7 @@ class _LaneChanges:
     ids: Array
     tokens: Array  # the change of each one's losses, times their shares
     weights: Array  # each one's Σ weight
+    rounding: Array  # of each one's change, at least
 
 
 def _lane_changes(batch: Batch, change: Change, index: int) -> _LaneChanges | None:
@@ -31,7 +32,18 @@ def _lane_changes(batch: Batch, change: Change, index: int) -> _LaneChanges | No
     shares, ids = before.shares(batch.step_rows, None), batch.fed.ids[index][batch.fed.given[index]]
     tokens = torch.where(shares == 0, 0, (after.objective - before.objective).detach() * shares)
     weights = np.ones(len(ids)) if before.row_weights is None else before.row_weights.cpu().numpy()
-    return _LaneChanges(ids[ids >= 0], tokens.view(len(ids), -1).cpu().numpy()[ids >= 0], weights[ids >= 0])
+    sizes = torch.where(shares == 0, 0, (before.objective.detach() * shares).abs()).view(len(ids), -1).sum(1)
+    by_row = ids, tokens.view(len(ids), -1).cpu().numpy(), weights, torch.finfo(tokens.dtype).eps * sizes.cpu().numpy()
+    return _LaneChanges(*(array[ids >= 0] for array in by_row))
+
+
+def _without_rounding(rows: Array, rounding: Array, change: Change) -> Array:
+    """A huge loss, such as an outlier's, rounds its own change away. It gets what the others leave of the step's."""
+    is_lost = rounding > np.maximum(np.abs(rows) / 100, np.median(np.abs(rows)))
+    if not (change.slope and 0 < is_lost.sum() < len(rows) / 2):
+        return rows
+    shares = np.where(is_lost, rounding, 0)
+    return rows + (change.slope() - rows.sum()) * shares / shares.sum()
 
 
 @dataclass(frozen=True)
@@ -53,8 +65,9 @@ class Credits:
         ids, weights = np.concatenate([lane.ids for lane in lanes]), np.concatenate([lane.weights for lane in lanes])
         if not (total_weight := weights.sum(dtype=float)):
             return
-        factor *= len(ids) / total_weight  # as the step divides its gradient by a row's mean weight
-        rows = factor * np.concatenate([lane.tokens.sum(1, dtype=float) for lane in lanes])
+        scale = len(ids) / total_weight  # as the step divides its gradient by a row's mean weight
+        rows = scale * np.concatenate([lane.tokens.sum(1, dtype=float) for lane in lanes])
+        rows = factor * _without_rounding(rows, scale * np.concatenate([lane.rounding for lane in lanes]), change)
         if not np.isfinite(rows).all():
             raise RunFailure(
                 f"The losses of step {batch.step:,} are not finite near the run's weights, so blame can't walk back "
@@ -64,7 +77,7 @@ class Credits:
         rows += rows.sum() * (1 / len(ids) - weights / total_weight)
         self._add_rows(batch.step, ids, rows)
         if self.context.curriculum.manifest.rows.block_size:
-            self._add_tokens(ids, [factor * row for lane in lanes for row in lane.tokens])
+            self._add_tokens(ids, [factor * scale * row for lane in lanes for row in lane.tokens])
 
     def _add_rows(self, step: int, ids: Array, values: Array) -> None:
         """A state that the step has twice gets both values at its first entry."""

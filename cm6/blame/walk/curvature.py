@@ -34,6 +34,7 @@ class Change:
     before: Lanes
     after: Lanes
     by_logits: bool  # Is the gradient a Gauss-Newton product?
+    slope: Callable[[], float] | None = None  # of the step's loss along the move, by its gradient. It moves the model.
 
 
 class Curvature:
@@ -92,7 +93,13 @@ class Curvature:
         copy_into(self.weights, weights)
         unmoved, before = passes.gradient(batch, random_states)
         add_each(gradient, unmoved, alpha=-1)
-        return Change(gradient, before, after, by_logits=False)
+
+        def slope() -> float:
+            move()
+            add_each(self.weights, weights, alpha=-1)
+            return float(inner_products(unmoved, self.weights, self._shards_in).sum())
+
+        return Change(gradient, before, after, by_logits=False, slope=slope)
 
     def _random_states(self, step: int) -> list[RandomState]:
         """If the run seeds its lanes at each step, these are its own."""

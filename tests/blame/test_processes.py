@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import signal
 import sys
 from datetime import timedelta
 from pathlib import Path
@@ -16,6 +15,7 @@ import cm6 as api
 from benchmarks.warm import WarmJob
 from tests.api.tasks import clear
 from tests.harness import contents
+from tests.reruns.killing import kill_if_asked
 
 
 class Averaged(api.Task):
@@ -101,16 +101,9 @@ def test_a_script_may_ask_on_rank_0_alone(plain):
 
 def blame_in_a_worker(run):
     from cm6.cli import main
-    from cm6.reruns import rerun as reruns
-    from cm6.reruns.progress import Progress
     from cm6.run import replay
 
-    def advance(*arguments, advance=Progress.advance, calls=[]):  # noqa: B006
-        calls.append(advance(*arguments))
-        if os.environ.get("KILL_AT") == str(len(calls)):
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    Progress.advance, reruns.SAVE_SECONDS = advance, -1 if "KILL_AT" in os.environ else 99
+    kill_if_asked()
     if only := os.environ.get("ONLY_RANK"):
         replay._PATIENCE = timedelta(seconds=0.1)
         if os.environ["RANK"] != only:

@@ -1,9 +1,7 @@
 """Under torchrun and through a real kill, `diagnose` and `effect` give the answer of one unbroken process."""
 
 import json
-import os
 import shutil
-import signal
 import sys
 from pathlib import Path
 
@@ -11,6 +9,8 @@ import numpy as np
 import pytest
 
 from benchmarks.warm import WarmJob
+from cm6.cli import main
+from tests.reruns.killing import kill_if_asked
 from tests.reruns.spiking import planted_rows, trained
 
 
@@ -40,19 +40,6 @@ def test_killed_on_two_processes_it_carries_on_to_the_answer_of_one(cm6, tmp_pat
     assert not list(run.glob(f"{command}/unfinished-*"))
 
 
-def command_in_a_worker(arguments):
-    from cm6.cli import main
-    from cm6.reruns import rerun
-    from cm6.reruns.progress import Progress
-
-    def advance(*arguments, advance=Progress.advance, calls=[]):  # noqa: B006
-        calls.append(advance(*arguments))
-        if os.environ.get("KILL_AT") == str(len(calls)):
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    Progress.advance, rerun.SAVE_SECONDS = advance, -1 if "KILL_AT" in os.environ else 99
-    return main(arguments)
-
-
 if __name__ == "__main__":
-    sys.exit(command_in_a_worker(sys.argv[1:]))
+    kill_if_asked()
+    sys.exit(main(sys.argv[1:]))

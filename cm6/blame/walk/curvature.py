@@ -110,7 +110,7 @@ class Curvature:
         """Of a move that is long enough for fp32 and short enough to be straight. The model keeps its weights."""
         weights, inputs = [weight.clone() for weight in self.weights], StepInputs.of_one_lane(*self._trial)
         lengths = _LENGTHS_FOR_LOGITS if self._logits else _LENGTHS_FOR_GRADIENTS
-        scale, size = self.norm(weights) or 1, self.norm(direction)
+        scale, size = self.norm(weights) or 1, self.norm(direction) or 1
         state = seeded_state(self._seed, (Purpose.TRIAL, 0), self._runner.device)
 
         def losses_at(length: float) -> Tensor:

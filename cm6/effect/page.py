@@ -1,5 +1,6 @@
 """The report of `cm6 effect`, for people."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -42,7 +43,7 @@ def render_effect(report: Report) -> Page:
             f"The excluded samples are from {withheld['groups']:,} group(s), over which the interval is taken."
         )
     title = f"cm6 effect: {Path(report['run']).name} beside {Path(report['parent']).resolve().name}"
-    return Page(title, [*parts, report["verdict"].replace(". On ", ".\nOn ")])
+    return Page(title, [*parts, re.sub(r"(?<=\.) (?=On |But )", "\n", report["verdict"])])
 
 
 def _measures(report: Report) -> list[_Measure]:

@@ -21,7 +21,6 @@ _CORRECTED_IN_0_3 = {
 _CORRECTIONS = _CORRECTED_IN_0_3 | {
     "sliding window": "an hf model now attends window by window, with no mask over a lane, and rounds differently",
     "reordered samples": "if a collate function reorders its samples, none is given another's loss or weight",
-    "empty steps": "a step whose samples are all excluded no longer moves a built-in model by decay or momentum",
 }
 HIDDEN_STATE = "hidden state"  # in a run's `inexact`
 
@@ -91,16 +90,17 @@ def upgraded_checkpoint(stored: dict[str, Any]) -> dict[str, Any]:
         "losses": {"after_step": step, "hashes": ("",)},
         "not_measured": ("arithmetic", "content") if step else (),
     }
-    unrecorded = {
+    unrecorded: dict[str, Any] = {
         "begun_by": stored["environment"]["cm6"],
-        "traits": {"weighted": None, "rows_interact": None},
         "buffers": None,
         "schedulers": {},
     }
-    retired = {"first_steps"}
-    if _is_before(stored["environment"]["cm6"], "0.4"):  # It took its fingerprints in another way.
-        retired.add("gained")
-    return unrecorded | stored | {"proof": {key: value for key, value in proof.items() if key not in retired}}
+    traits, retired = stored.get("traits", {"weighted": None, "rows_interact": None}), {"first_steps"}
+    if _is_before(stored["environment"]["cm6"], "0.4"):
+        retired.add("gained")  # It took its fingerprints in another way.
+        traits = {"coasts": bool(stored["identity"]["train"].get("without"))} | traits  # A branch's copy has its own.
+    proof = {key: value for key, value in proof.items() if key not in retired}
+    return unrecorded | stored | {"traits": traits, "proof": proof}
 
 
 def results_tell_of_proof(checkpoint: Mapping[str, Any]) -> bool:
@@ -147,10 +147,6 @@ def window_corrections(version: str, identity: dict[str, Any], micro_batch: int,
     is_unused = set(getattr(config, "layer_types", None) or ()) == {"full_attention"}
     block = identity["curriculum"].get("block_size") or math.inf  # A Dataset's sequences may have any length.
     return ["sliding window"] if window and not is_unused and micro_batch * block >= window else []
-
-
-def empty_step_corrections(version: str, has_empty_step: Callable[[], bool]) -> list[str]:
-    return ["empty steps"] if _is_before(version, "0.4") and has_empty_step() else []
 
 
 def order_corrections(version: str, reorders: bool) -> list[str]:

@@ -46,11 +46,11 @@ class Tally:
             self.exposures += np.bincount(groups, times, len(self.names))
         self.sizes = self.samples.sum(1)
 
-    def add(self, ids: Array, showings: Array) -> None:
-        """Each of these samples has been trained on once more than its showing says."""
-        groups, before = self._grouping.of(ids).astype(np.int64), showings.astype(np.int64)
-        self.samples += self._by_band(groups, before + 1) - self._by_band(groups, before)
-        self.latest[:] = np.bincount(groups, minlength=len(self.names))
+    def add(self, ids: Array, before: Array, now: Array) -> None:
+        """How often each of these different samples had been trained on, and has been now."""
+        groups = self._grouping.of(ids).astype(np.int64)
+        self.samples += self._by_band(groups, now) - self._by_band(groups, before)
+        self.latest[:] = np.bincount(groups, now - before, len(self.names))
         self.exposures += self.latest
 
     def _by_band(self, groups: Array, times: Array) -> Array:
@@ -70,6 +70,9 @@ class Coverage:
         tallies = {name: Tally(grouping, self.bands, counts) for name, grouping in groupings.items()}
         self.by_grouping = {name: tally for name, tally in tallies.items() if np.count_nonzero(tally.sizes) > 1}
 
-    def add(self, ids: Array, showings: Array) -> None:
+    def add(self, trained: Array, counts: Array) -> None:
+        """`trained` are the ids of the latest steps, which the `counts` of all samples already include."""
+        ids, times = np.unique(trained, return_counts=True)
+        now = counts[ids].astype(np.int64)
         for tally in (self.whole, *self.by_grouping.values()):
-            tally.add(ids, showings)
+            tally.add(ids, now - times, now)

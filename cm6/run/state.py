@@ -61,6 +61,8 @@ class TrainState:
         traits: StoredTraits = {"weighted": self.weighted, "rows_interact": self.rows_interact}
         if self.model.lane_states.reseeds:
             traits["reseeds"] = True
+        if self.model.coasts:
+            traits["coasts"] = True
         if not self.knows_rows:
             traits["knows_rows"] = False
         return {
@@ -102,6 +104,7 @@ class TrainState:
         """The run keeps those of its first launch, since the checks may find otherwise on other hardware."""
         self.knows_rows &= stored.get("knows_rows", True)
         self.model.lane_states.reseeds = stored.get("reseeds", False)
+        self.model.coasts = stored.get("coasts", False)
         if (weighted := stored["weighted"]) not in (None, self.weighted):
             raise UserError(
                 f"the task gave {'' if weighted else 'no '}loss weights before, so its code must have changed"

@@ -37,7 +37,6 @@ from cm6.upgrades import (
     HIDDEN_STATE,
     corrected_since,
     corrections_text,
-    empty_step_corrections,
     hf_faults,
     order_corrections,
     window_corrections,
@@ -201,7 +200,6 @@ class Trainer:
             version, self.state.weighted, lambda: self._needed_filler_rows, self._left_unused, *of_hf
         )
         found += order_corrections(version, context.traits.reorders)
-        found += empty_step_corrections(version, lambda: self._has_step_of_blanks)
         return found + window_corrections(version, identity, context.settings.micro_batch, self.task)
 
     @cached_property
@@ -209,11 +207,6 @@ class Trainer:
         context = self.context
         steps = short_steps(context.curriculum, context.plan)
         return any(self.state.rows_interact or not (rows.any() or context.built_in) for _, rows in steps)
-
-    @cached_property
-    def _has_step_of_blanks(self) -> bool:
-        steps = short_steps(self.context.curriculum, self.context.plan)
-        return bool(self.context.built_in) and not all(rows.any() for _, rows in steps)
 
     def admit_corrections(self) -> None:
         """Refuse to go on otherwise than the cm6 that began the run would have, or note that it has."""

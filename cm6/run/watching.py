@@ -11,7 +11,6 @@ from cm6.dashboard.board import Dashboard
 from cm6.dashboard.charts import BY_DATA, OVERVIEW, Chart, planned, score_points, training_points
 from cm6.dashboard.coverage import Coverage
 from cm6.dashboard.pictures import coverage_picture, samples_picture
-from cm6.dashboard.tags import fed_part
 from cm6.data.curriculum import Grouping
 from cm6.errors import explain
 from cm6.feed.shown import Parts, parts_of, shown_samples
@@ -65,7 +64,7 @@ class Watcher:
 
     def plot_training(self, exposures: Exposures, means: Scalars, slices: Scalars) -> Scalars:
         """Return the exposures of each group, by tag."""
-        self._coverage.add(*fed_part(exposures, self._trainer.context.curriculum)[1:])
+        self._coverage.add(exposures.ids[exposures.ids >= 0], self._trainer.state.ledger.counts)
         self._dashboard.plot(self._trainer.step, training_points(means, slices, self._coverage))
         return {
             f"exposure/{axis}_{name}": count

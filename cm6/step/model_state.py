@@ -27,7 +27,7 @@ Controls = tuple[TaskState, list[dict[str, Any]], list[dict[str, Any]]]
 _LEAST_APART = 1 << 22  # frozen weights that are worth a file of their own
 
 
-@dataclass(frozen=True)
+@dataclass
 class ModelState:
     task: Task
     buffers: Buffers
@@ -37,6 +37,7 @@ class ModelState:
     device: torch.device
     sharding: ShardedModel | None
     runs_tasks_code: bool  # Has it optimizers or hooks of its own? They may change frozen weights, and its `TaskState`.
+    coasts: bool = False  # Does momentum move it in a step with no samples? So it did in a run from before cm6 0.4.
 
     @classmethod
     def of(

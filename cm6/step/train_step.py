@@ -124,7 +124,7 @@ class TrainStep:
         result = self.backward(batch)
         midway()
         # A built-in task runs on blank rows too. With no others, Muon would repeat its last update at full size.
-        unused = result.unused if batch.fed_rows else self._trained
+        unused = result.unused if batch.fed_rows or self.state.coasts else self._trained
         if update.runs_tasks_code:
             with update.seeded(Purpose.UPDATE, batch.step):
                 norm = update.apply(unused=unused)

@@ -48,6 +48,7 @@ class StoredTraits(TypedDict):
     weighted: bool | None
     rows_interact: bool | None
     reseeds: NotRequired[bool]
+    coasts: NotRequired[bool]
     knows_rows: NotRequired[bool]  # False if the run's files hold no loss for any sample
 
 

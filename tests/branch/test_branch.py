@@ -174,9 +174,6 @@ def test_a_step_with_no_sample_leaves_a_built_in_model_as_it_is(new_run, referen
     before, empty, after = (torch.load(run.checkpoint(step))["model"] for step in (2, 3, 4))
     torch.testing.assert_close(empty, before, rtol=0, atol=0)
     assert not any(torch.equal(after[name], empty[name]) for name in after if name.endswith("qkv.weight"))
-    run.rewrite_newest(lambda checkpoint: checkpoint.update(begun_by="0.3.0"))
-    with pytest.raises(api.UserError, match=r"corrected \(empty steps: "):
-        run.train(*settings)
 
 
 def test_a_placebo_withholds_as_many_others_from_the_same_steps(parent, branch_of, listing):

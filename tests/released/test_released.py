@@ -342,11 +342,15 @@ def test_a_stored_export_is_a_parent(stored, enter, release, name):
     assert child["identity"]["train"]["init_from"] == sha256
 
 
-def test_a_stored_run_is_branched_and_the_branch_has_the_releases_weights(written_here, enter, cm6):
+def test_a_stored_run_is_branched_and_the_branch_has_the_releases_weights_until_its_empty_step(
+    written_here, enter, cm6
+):
     enter(written_here(SECOND))
     cm6("branch", *SECOND.branches["branch"].split(), "--out=again")
-    launch(request_of(["--config=again/config.yaml"]))
-    assert_resumed_alike(SECOND, RunFolder(Path("again")), RunFolder(Path("finished/branch")))
+    launch(request_of(["--config=again/config.yaml", f"--set=run.keep_steps=[{PAUSE}, 5, 6]"]))
+    again, theirs = RunFolder(Path("again")), read_checkpoint(RunFolder(Path("paused/branch")).checkpoint(PAUSE))
+    paused, before, empty = (read_checkpoint(again.checkpoint(step))["model"] for step in (PAUSE, 5, 6))
+    torch.testing.assert_close((paused, empty), (theirs["model"], before), rtol=0, atol=0)
 
 
 def test_stored_runs_verify_on_any_cpu_and_a_stored_child_tells_of_its_parent(stored, cm6, monkeypatch):

@@ -175,7 +175,7 @@ def chat(inputs: Inputs) -> Case:
     tokenizer.chat_template = _TEMPLATE
     tokenizer.save_pretrained(inputs.folder / "tokenizer")
     with zstandard.open(inputs.data / "chat/gsm8k-train.jsonl.zst", "rt") as file:
-        shortest = np.random.default_rng(inputs.seed).permutation(sorted(file, key=len)[:400])[:140]
+        shortest = np.random.default_rng(inputs.seed).permutation(sorted(file, key=len)[:600])[:450]
     (problems := inputs.folder / "problems.jsonl").write_text("".join(shortest))
     where = [problems], inputs.folder / "data", inputs.folder / "tokenizer"
     prepare_chat(*where, 128, "question", "answer", validation_share=0.1, workers=1)
@@ -189,4 +189,4 @@ def wikitext(inputs: Inputs, settings: Mapping[str, Any] = {}) -> Case:
     prepare_text(
         [paragraphs], inputs.folder / "data", DISTILGPT2, 16, seed=inputs.seed, validation_share=0.01, workers=1
     )
-    return Case(inputs.fit("hf", {"train.max_steps": 16, **settings}, "hf"), inputs.held_out(), shared_tokens(1))
+    return Case(inputs.fit("hf", {"train.max_steps": 64, **settings}, "hf"), inputs.held_out(), shared_tokens(1))

@@ -87,7 +87,7 @@ class Dcgan(Classifier):
         return DataLoader(torch.rand(42, 1, 8, 8, generator=torch.Generator().manual_seed(0)), 12, shuffle=True)
 
     def noise(self, *shape):
-        DRAWN.append(drawn := torch.randn(shape))
+        DRAWN.append(drawn := torch.randn(shape, device=next(self.parameters()).device))
         return drawn
 
     def forward(self, real):
@@ -311,7 +311,7 @@ class Buckets(Classifier):
         return DataLoader(data := sentences(31), batch_sampler=ByLength(data), collate_fn=longest_first)
 
     def forward(self, tokens):
-        packed = pack_padded_sequence(self.embedding(tokens), (tokens > 0).sum(1), batch_first=True)
+        packed = pack_padded_sequence(self.embedding(tokens), (tokens > 0).sum(1).cpu(), batch_first=True)
         return functional.cross_entropy(self.head(self.gru(packed)[1][0]), tokens[:, 0], reduction="none")
 
     def mean_loss(self, tokens):
@@ -419,15 +419,16 @@ class Auroc(Classifier):
 KINDS = Dcgan, WganGp, Sam, Lbfgs, Plateau, Unfreezing, Weighted, Buckets, Lstm, Ema, T5, Auroc
 
 
-def fit(kind, folder, stop_after_step=None):
-    settings = {"train.lanes": 2, "run.device": "cpu", "run.stop_after_step": stop_after_step} | kind.settings
-    return cm6.fit(
-        kind, kind.loader(), folder, settings, validation=kind.validation, passes=kind.passes, config="plain"
-    )
+def fit(kind, folder, device, stop_after_step=None):
+    settings = {"train.lanes": 2, "run.device": device, "run.stop_after_step": stop_after_step} | kind.settings
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # The plain loops run on the CPU.
+        return cm6.fit(
+            kind, kind.loader(), folder, settings, validation=kind.validation, passes=kind.passes, config="plain"
+        )
 
 
 if __name__ == "__main__":
     from tests.loops import kinds
 
-    for name, stop in json.loads(sys.argv[2]).items():
-        fit(getattr(kinds, name), Path(sys.argv[1]) / name, stop)
+    for name, stop in json.loads(sys.argv[3]).items():
+        fit(getattr(kinds, name), Path(sys.argv[1]) / name, sys.argv[2], stop)

@@ -10,35 +10,41 @@ import torch
 
 from benchmarks.job import CHECKOUT
 from benchmarks.warm import WarmJob
+from tests.harness import DEVICES
 from tests.loops import kinds
 
 PAUSE = 6  # in the middle of an epoch
 each_kind = pytest.mark.parametrize("kind", kinds.KINDS, ids=lambda kind: kind.__name__)
 
 
+@pytest.fixture(scope="module", params=DEVICES)
+def device(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def straight(tmp_path_factory):
+def straight(tmp_path_factory, device):
     """For a kind, its run that never stopped, and the noise that this drew."""
     folder, made = tmp_path_factory.mktemp("straight"), {}
 
     def of(kind):
         if kind not in made:
             kinds.DRAWN.clear()
-            made[kind] = kinds.fit(kind, folder / kind.__name__), list(kinds.DRAWN)
+            made[kind] = kinds.fit(kind, folder / kind.__name__, device), [noise.cpu() for noise in kinds.DRAWN]
         return made[kind]
 
     return of
 
 
 @pytest.fixture(scope="module")
-def moved(tmp_path_factory):
+def moved(tmp_path_factory, device):
     """Every second kind goes from one process to two. The others have begun on two, and are yet to end on one."""
     folder = tmp_path_factory.mktemp("moved")
     for kind in kinds.KINDS[::2]:
-        kinds.fit(kind, folder / kind.__name__, PAUSE)
+        kinds.fit(kind, folder / kind.__name__, device, PAUSE)
     stops = {kind.__name__: PAUSE if number % 2 else None for number, kind in enumerate(kinds.KINDS)}
     with WarmJob(
-        [folder, json.dumps(stops)], script=Path(kinds.__file__), environment={"PYTHONPATH": str(CHECKOUT)}
+        [folder, device, json.dumps(stops)], script=Path(kinds.__file__), environment={"PYTHONPATH": str(CHECKOUT)}
     ) as job:
         assert job.wait() == 0, job.output
     return folder
@@ -72,8 +78,8 @@ def test_it_ends_with_the_weights_of_its_plain_loop(straight, kind):
 
 
 @each_kind
-def test_it_ends_bitwise_identical_after_a_pause_and_a_move_and_verifies(straight, moved, kind):
-    run = kinds.fit(kind, moved / kind.__name__)
+def test_it_ends_bitwise_identical_after_a_pause_and_a_move_and_verifies(straight, moved, kind, device):
+    run = kinds.fit(kind, moved / kind.__name__, device)
     assert run.results == straight(kind)[0].results
     assert run.results["exact"]
     assert run.verify(full=True)["status"] == "PASS"

@@ -36,6 +36,11 @@ SHARED_DATA = CHECKOUT.parent / "shared" / "data"
 needs_real_data = pytest.mark.skipif(not SHARED_DATA.is_dir(), reason="needs real games in ../shared/data")
 
 
+def slow(*values):
+    """A case of a test that only `make test-slow` runs."""
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 @dataclass(frozen=True)
 class Run(RunFolder):
     data: Path

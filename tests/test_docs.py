@@ -22,6 +22,7 @@ from tests.text.corpora import saved_tokenizer
 PAGES = [CHECKOUT / "README.md", CHECKOUT / "CHANGELOG.md", *sorted(CHECKOUT.glob("docs/*.md"))]
 
 
+@pytest.mark.slow
 def test_the_tutorial_runs_as_written_and_prints_what_it_says(cm6, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
@@ -83,6 +84,7 @@ def test_the_ported_loop_and_trainer_script_do_what_the_originals_do(tmp_path, m
     assert logged == [2]
 
 
+@pytest.mark.slow
 def test_the_other_training_loops_learn_what_they_should(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     code = re.findall(r"```python\n(.*?)```", (CHECKOUT / "docs/loops.md").read_text(), re.DOTALL)
@@ -99,6 +101,7 @@ def test_the_readme_shows_the_example_that_is_tested():
     assert f"```python\n{(CHECKOUT / 'examples/digits.py').read_text()}```" in PAGES[0].read_text()
 
 
+@pytest.mark.slow
 def test_the_blame_example_finds_most_wrong_labels_and_does_better_without_them(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     runpy.run_path(str(CHECKOUT / "examples/blame.py"), run_name="__main__")
@@ -114,6 +117,7 @@ def test_the_rows_example_makes_a_curriculum(cm6, tmp_path, monkeypatch):
     assert cm6("inspect", "data/mine", "--json")["schedule_entries"] == 1000
 
 
+@pytest.mark.slow
 def test_the_planted_sentence_experiment_runs_as_written_on_a_tiny_model(cm6, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "input.txt").write_text("\n\n".join(f"kato {number}" for number in range(300)))

@@ -49,6 +49,7 @@ def descendants(pid):
     return children + [one for child in children for one in descendants(child)]
 
 
+@pytest.mark.slow
 def test_killed_and_resumed_with_other_processes_and_workers_it_ends_the_same(pictures, straight, tmp_path):
     late = straight.exposures()["state"][28]
     with script(

@@ -14,7 +14,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 import cm6 as api
 from benchmarks.warm import WarmJob
 from tests.api.tasks import clear
-from tests.harness import contents
+from tests.harness import contents, slow
 from tests.reruns.killing import kill_if_asked
 
 
@@ -71,7 +71,7 @@ def plain(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("settings", "likeness"),
-    [({}, 0.9999), ({"train.shard": True}, 0.999), ({"train.shard": True, "train.precision": "bf16"}, 0.9)],
+    [({}, 0.9999), slow({"train.shard": True}, 0.999), slow({"train.shard": True, "train.precision": "bf16"}, 0.9)],
     ids=["DDP", "FSDP", "bf16"],
 )
 def test_killed_on_two_processes_it_gives_the_answer_of_one(plain, tmp_path, settings, likeness, monkeypatch):

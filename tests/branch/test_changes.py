@@ -10,7 +10,7 @@ from cm6.config.loading import load_config
 from cm6.config.settings import BatchSettings
 from cm6.data.plan import EMPTY, Plan
 from cm6.errors import UserError
-from tests.harness import STEPS, Run
+from tests.harness import STEPS, Run, slow
 from tests.loops import kinds
 from tests.loops.kinds import Classifier, points
 
@@ -74,7 +74,9 @@ def test_a_branch_is_the_plain_loop_that_changes_those_settings_and_keeps_adams_
     assert branch.verify(full=True)["status"] == "PASS"
 
 
-@pytest.mark.parametrize("own", ["train.optimizer=batched_muon", "train.optimizer=muon", "train.shard=true"])
+@pytest.mark.parametrize(
+    "own", ["train.optimizer=batched_muon", slow("train.optimizer=muon"), slow("train.shard=true")]
+)
 def test_it_ends_as_its_config_does_from_step_0_on_any_processes_and_is_traced_and_verified(run, cm6, tmp_path, own):
     flags = "--at=12", *sets(*CHANGES, "train.muon_lr=0.001"), "--out", tmp_path / "new"
     cm6("branch", run.train(own).path, *flags)

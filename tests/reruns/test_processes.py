@@ -10,6 +10,7 @@ import pytest
 
 from benchmarks.warm import WarmJob
 from cm6.cli import main
+from tests.harness import slow
 from tests.reruns.killing import kill_if_asked
 from tests.reruns.spiking import planted_rows, trained
 
@@ -19,7 +20,7 @@ def on_two(*arguments, **environment):
         return job.wait(), job.output
 
 
-@pytest.mark.parametrize(("command", "is_sharded", "kill_at"), [("diagnose", True, 90), ("effect", False, 70)])
+@pytest.mark.parametrize(("command", "is_sharded", "kill_at"), [slow("diagnose", True, 90), ("effect", False, 70)])
 def test_killed_on_two_processes_it_carries_on_to_the_answer_of_one(cm6, tmp_path, command, is_sharded, kill_at):
     rows, ids = planted_rows()
     run = trained(tmp_path, rows, {"train.shard": is_sharded})

@@ -160,6 +160,7 @@ def test_only_a_released_run_whose_lanes_could_fill_a_window_is_told_of_it(tmp_p
     assert window_corrections(version, identity, 2, task) == ["sliding window"] * is_met
 
 
+@pytest.mark.slow
 def test_a_package_of_kernels_is_not_used(tmp_path):
     for name in ("mamba_ssm", "causal_conv1d", "fla"):
         (tmp_path / f"{name}.py").write_text(f"print('{name} is imported')")

@@ -215,6 +215,7 @@ def test_the_sketch_by_which_memory_is_estimated_has_the_models_weights(base, lo
     assert described(sketch) == described(build_task(settings, rows, 0))
 
 
+@pytest.mark.slow
 def test_the_preference_example_learns_and_keeps_the_text_tools(cm6, base, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     pairs = [

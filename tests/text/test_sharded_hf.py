@@ -6,7 +6,7 @@ import transformers
 
 from cm6 import Run as Opened
 from cm6.text.tokenizing import prepare_chat
-from tests.harness import DEVICES, Run
+from tests.harness import DEVICES, Run, slow
 from tests.text.chats import publish_chat_model, some_conversations
 from tests.text.corpora import jsonl
 from tests.train.test_sharding import SHARD, SIX_LANES, assert_close
@@ -31,7 +31,7 @@ def tuning(base, tmp_path):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("settings", [(), (LORA, "train.precision=bf16")], ids=["whole", "lora"])
+@pytest.mark.parametrize("settings", [(), slow((LORA, "train.precision=bf16"))], ids=["whole", "lora"])
 def test_any_number_of_processes_and_checkpointing_give_the_same_bytes(tuning, settings, device, cm6, tmp_path):
     straight, moved = (tuning(name, SHARD, *settings, f"run.device={device}") for name in ("straight", "moved"))
     moved.torchrun("run.stop_after_step=2", CHECKPOINTING)
@@ -44,6 +44,7 @@ def test_any_number_of_processes_and_checkpointing_give_the_same_bytes(tuning, s
     torch.testing.assert_close(exported(x).logits, Opened(moved.path).model().inner(x).logits)
 
 
+@pytest.mark.slow
 def test_blame_gives_a_sharded_bf16_base_the_forecasts_of_a_whole_one(tuning, cm6):
     runs = (
         tuning(str(len(more)), LORA, "train.precision=bf16", *more).train() for more in ((), (SHARD, CHECKPOINTING))

@@ -4,11 +4,11 @@ import pytest
 
 from cm6.chess.prepare.rows import prepare_rows
 from tests.chess.prepare.own_rows import some_rows, write_composite
-from tests.harness import DEVICES, Run
+from tests.harness import DEVICES, Run, slow
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("kind", ["rows", "composite", "tokens", "looped"])
+@pytest.mark.parametrize("kind", ["rows", "composite", "tokens", slow("looped")])
 def test_a_pause_and_a_change_of_process_count_change_nothing(data, text_data, tmp_path, kind, device):
     settings = [f"run.device={device}", "model.loops=4" if kind == "looped" else "model.kind=causal"]
     folder, order = {"tokens": text_data, "looped": data}.get(kind, tmp_path / "rows"), None

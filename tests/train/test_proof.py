@@ -55,6 +55,7 @@ def test_an_edit_that_changes_nothing_is_let_through(own):
 
 
 @pytest.mark.parametrize("variable", ["MKL_CBWR=COMPATIBLE", "OMP_THREAD_LIMIT=1"])
+@pytest.mark.slow
 def test_a_resume_under_another_variable_is_right_or_refused(new_run, variable):
     name, value = variable.split("=")
     settings = "train.threads=2", "model.width=128", "train.lanes=1", "train.micro_batch=16", "train.max_steps=5"

@@ -20,7 +20,7 @@ from cm6.store.nested import snapshot
 from cm6.store.tensor_files import safetensors_pieces
 from cm6.train.dry_run import check
 from cm6.verify import retraining
-from tests.harness import DEVICES, Run, flip_bit, two_nodes
+from tests.harness import DEVICES, Run, flip_bit, slow, two_nodes
 
 SHARD, SIX_LANES = "train.shard=true", ("train.lanes=6", "train.micro_batch=2")
 
@@ -92,7 +92,9 @@ def assert_close(sharded, plain, tolerance=1e-4):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(("task", "optimizer"), [("Mixed", "adamw"), ("Mixed", "batched_muon"), ("Averaging", "adamw")])
+@pytest.mark.parametrize(
+    ("task", "optimizer"), [("Mixed", "adamw"), slow("Mixed", "batched_muon"), slow("Averaging", "adamw")]
+)
 def test_two_three_and_one_process_give_the_bytes_of_one_and_the_unsharded_losses(mixed, task, optimizer, device):
     settings = f"train.optimizer={optimizer}", f"run.device={device}"
     straight, moved = (mixed(name, SHARD, *settings, task=task) for name in ("straight", "moved"))
@@ -110,6 +112,7 @@ def test_the_built_in_models_do_too(new_run, settings):
     assert_close(straight, new_run(*common).train(), 0.01 if "bf16" in settings else 1e-4)
 
 
+@pytest.mark.slow
 def test_killed_on_two_nodes_it_ends_with_the_bytes_of_one_process(mixed, undisturbed):
     run, node = mixed("run", SHARD), {"flags": two_nodes(), "processes": 1, "fault": ["die_after_flushing", 5]}
     with run.start(**node) as first, run.start(**node) as second:
@@ -122,6 +125,7 @@ def test_killed_on_two_nodes_it_ends_with_the_bytes_of_one_process(mixed, undist
     assert run.result == undisturbed.result
 
 
+@pytest.mark.slow
 def test_every_command_takes_a_sharded_run(mixed, cm6, tmp_path):
     run, trust = mixed("run", SHARD).train(), "--trust-code"
     stored = safetensors.torch.load_file(file_beside(run.checkpoint(7), "step"))

@@ -26,6 +26,7 @@ def verified(cm6, run, *flags, status=0):
 
 
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="needs a second instruction set")
+@pytest.mark.slow
 def test_a_run_from_another_instruction_set_is_consistent_and_counts_only_what_was_recomputed(run, reference, cm6):
     with run.start(cold=True, processes=1, environment=AVX2) as job:
         assert job.wait() == 0, job.output

@@ -55,6 +55,7 @@ def test_eval_agrees_with_the_tasks_own_loss_and_runs_no_code_unasked(cm6, maia,
     assert beside["loss"] / 3 < cm6("eval", trained().path, *flags, "--json")["games"]["loss"]
 
 
+@pytest.mark.slow
 def test_it_plays_whole_games_through_python_chess(maia):
     assert play_match([*engine_command(maia), "--trust-code"], None, games=2, seed=0).total() == 2
     lines = []

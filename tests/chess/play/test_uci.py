@@ -37,6 +37,7 @@ def test_the_handshake_needs_neither_torch_nor_weights(tmp_path):
     assert (done.returncode, done.stdout.splitlines()[-1], done.stderr) == (0, b"uciok", b"")
 
 
+@pytest.mark.slow
 def test_whole_games_through_python_chess_have_only_legal_moves(trained):
     outcomes = play_match(engine_command(trained().path), None, games=4, seed=0)
     assert outcomes.total() == 4
@@ -74,6 +75,7 @@ def test_temperature_0_always_plays_the_likeliest_move(talk, trained):
     assert best_moves(talk(*["go"] * 20)) == [max(chances, key=chances.get)] * 20
 
 
+@pytest.mark.slow
 def test_a_temperature_samples_from_the_tempered_probabilities_and_a_seed_repeats_it(talk, trained):
     options = "setoption name Temperature value 0.5", "setoption name Seed value 1"
     moves = best_moves(talk(*options, *["go"] * 1000))

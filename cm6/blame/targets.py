@@ -17,6 +17,7 @@ from cm6.errors import UserError
 from cm6.feed.batches import batch_hash, moved
 from cm6.feed.loader import Loader
 from cm6.feed.prefetch import StepInputs
+from cm6.hardware.flags import differentiable_in_eval_mode
 from cm6.hardware.randomness import CPU, Purpose, RandomState, seeded_state
 from cm6.run.trainer import Trainer
 from cm6.store.nested import quick_hash
@@ -99,7 +100,7 @@ class Scorer:
 
         for sign, samples in target.terms:
             parts = totals if sign > 0 else [torch.zeros_like(total) for total in totals]
-            with self._rounds(samples) as rounds:
+            with self._rounds(samples) as rounds, differentiable_in_eval_mode(self._task):
                 _, weight = self._sums(itertools.starmap(added, rounds))
             for total, part in zip(totals, parts, strict=True):
                 part /= weight

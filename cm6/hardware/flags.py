@@ -151,10 +151,23 @@ def kept_flags(names: Iterable[str] | None = None) -> Iterator[None]:
         set_flags(before)
 
 
+@contextmanager
+def differentiable_in_eval_mode(task: nn.Module) -> Iterator[None]:
+    """cuDNN's RNNs have a backward pass only in training mode, so a task with an RNN does without cuDNN here."""
+    without_cudnn = {"torch.backends.cudnn.enabled": False} if _has_rnns(task) else {}
+    with kept_flags(without_cudnn):
+        set_flags(without_cudnn)
+        yield
+
+
+def _has_rnns(task: nn.Module) -> bool:
+    return any(isinstance(part, nn.RNNBase) for part in task.modules())
+
+
 def shortened_fp32(task: nn.Module, device: torch.device) -> dict[str, list[str]]:
     """The task's kinds of operation that may round their fp32 inputs, by the format: TF32 or bf16."""
     has_convolutions = any(isinstance(part, _CONVOLUTIONS) for part in task.modules())
-    has_rnns = any(isinstance(part, nn.RNNBase) for part in task.modules())
+    has_rnns = _has_rnns(task)
     kinds = {"matrix products": ("matmul", True), "convolutions": ("conv", has_convolutions), "RNNs": ("rnn", has_rnns)}
     found: dict[str, list[str]] = {}
     for kind, (operation, is_used) in kinds.items():

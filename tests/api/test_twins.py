@@ -101,7 +101,7 @@ def test_separate_rows_on_three_lanes_train_and_validate_as_one_plain_batch(twin
 @pytest.mark.parametrize("withheld", [0, 9])
 @pytest.mark.parametrize("name", ["Negatives", "Normed", "Averaged", "Counting", "ResNet", "LongRope"])
 def test_rows_that_act_on_each_other_train_on_one_lane_as_in_plain_torch(twin, name, withheld, device):
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+    with torch.backends.cudnn.flags(torch.backends.cudnn.enabled, allow_tf32=False):
         run = twin(name, "run.validate_every=2", f"run.device={device}", lanes=1, without=np.arange(withheld)).train()
     assert_twins(run, *plain_loop(run), rtol=1e-3, atol=1e-4 if name == "ResNet" else 1e-5)
 

@@ -148,6 +148,27 @@ def test_under_dropout_it_foresees_small_real_changes(tmp_path, device):
     np.testing.assert_allclose(check["forecast"], check["real"], atol=0.05 * np.abs(check["real"]).max())
 
 
+class Recurrent(Convex):
+    def __init__(self, data):
+        super().__init__(data)
+        self.net, self.lstm = nn.Linear(5, 6).double(), nn.LSTM(2, 5, batch_first=True).double()
+
+    def forward(self, batch):
+        is_by_cudnn = torch.backends.cudnn.enabled  # as it would be on a GPU
+        assert self.training or not (torch.is_grad_enabled() and is_by_cudnn), "cuDNN has no such backward pass."
+        return super().forward(batch | {"x": self.lstm(batch["x"].view(-1, 2, 2))[0][:, -1]})
+
+    def optimizers(self, settings):
+        return OPTIMIZERS["sgd"](self.parameters())
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_an_lstm_is_blamed_without_a_backward_pass_of_cudnn_in_eval_mode(tmp_path, device):
+    settings = {"train.micro_batch": 4, "run.device": device, "train.clip_norm": None, "train.warmup_steps": 0}
+    check = cm6.fit(Recurrent, some_rows(96, 0), tmp_path, settings).blame(some_rows(8, 1), check=12).check
+    np.testing.assert_allclose(check["forecast"], check["real"], atol=0.05 * np.abs(check["real"]).max())
+
+
 @pytest.mark.parametrize(
     "make",
     [

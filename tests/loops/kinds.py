@@ -421,7 +421,7 @@ KINDS = Dcgan, WganGp, Sam, Lbfgs, Plateau, Unfreezing, Weighted, Buckets, Lstm,
 
 def fit(kind, folder, device, stop_after_step=None):
     settings = {"train.lanes": 2, "run.device": device, "run.stop_after_step": stop_after_step} | kind.settings
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # The plain loops run on the CPU.
+    with torch.backends.cudnn.flags(torch.backends.cudnn.enabled, allow_tf32=False):  # The plain loops run on the CPU.
         return cm6.fit(
             kind, kind.loader(), folder, settings, validation=kind.validation, passes=kind.passes, config="plain"
         )

@@ -16,6 +16,7 @@ from cm6.hardware.gpus import choose_device
 from cm6.model.building import build_task, load_tensors, reloaded_sha256
 from cm6.model.importing import permitted_task
 from cm6.model.objects import load_objects, move_objects, objects_of
+from cm6.model.references import move_task
 from cm6.store.folder import RunFolder, home_of
 from cm6.store.lineage import past_of
 from cm6.store.record import find_curriculum
@@ -66,7 +67,8 @@ class Trained:
             task.get_submodule("trunk").budget = whole("--loops", self.loops, most, least=1)  # type: ignore[assignment]
         if self.place.type == "cuda":
             set_flags(WITHOUT_A_COMPILER)
-        self._load_objects(task.eval().to(self.place))
+        move_task(task.eval(), self.place)
+        self._load_objects(task)
         return task
 
     def _load_objects(self, task: Task) -> None:

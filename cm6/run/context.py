@@ -22,6 +22,7 @@ from cm6.feed.item_hashes import ItemComparison, compare_items
 from cm6.feed.loader import Loader
 from cm6.hardware.device import Hardware, set_up_hardware
 from cm6.model.building import build_task, reloaded_sha256
+from cm6.model.references import move_task, references_following
 from cm6.step.forward import TaskRunner, Traits
 from cm6.store.folder import RunFolder
 from cm6.store.identity import Identity, describe, differences, run_identity
@@ -114,9 +115,8 @@ def build_context(
     loaded = world.from_leader(partial(_loaded_by, built))  # Other weights on another rank show in the preflight.
     identity = run_identity(config, curriculum.manifest, ids_sha256(curriculum.withheld), loaded, reacts)
     runner = TaskRunner(built, device, hardware.bf16, keeps_casts=not train.shard)
-    if train.shard:
-        runner.sharding = world.together(partial(ShardedModel, runner, built, hardware, world))
-    preflight = Preflight(runner if train.shard else runner.to(device), curriculum, plan, seed, loader)
+    world.together(partial(_place, runner, train.shard, hardware, world))
+    preflight = Preflight(runner, curriculum, plan, seed, loader)
     traits, *others = world.gather(world.together(preflight.traits))
     if rank := next((rank for rank, theirs in enumerate(others, 1) if theirs != traits), None):
         if not config.run.allow_inexact:
@@ -167,6 +167,15 @@ def _compare_items(
     """Each process has its own copy of the dataset. This is the worst that any of them finds."""
     found = world.gather(world.together(lambda: compare_items(loader, schedule, curriculum.manifest, just_surveyed)))
     return min(found, key=lambda one: (not one.change, one.share))
+
+
+def _place(runner: TaskRunner, shard: bool, hardware: Hardware, world: World) -> None:
+    """Put the task on the device, whole or in shards. It has been built on the CPU."""
+    if shard:
+        with references_following(runner.task):
+            runner.sharding = ShardedModel(runner, runner.task, hardware, world)
+    else:
+        move_task(runner.task, hardware.device)
 
 
 def _loaded_by(task: Task) -> dict[str, Any]:

@@ -106,6 +106,19 @@ def test_rows_that_act_on_each_other_train_on_one_lane_as_in_plain_torch(twin, n
     assert_twins(run, *plain_loop(run), rtol=1e-3, atol=1e-4 if name == "ResNet" else 1e-5)
 
 
+def test_lists_of_weights_that_init_has_made_follow_them_into_shards(twin):
+    run = twin("Averaged", "train.shard=true", lanes=1).train()
+    expected = dict(plain_loop(run)[0].state_dict())
+    torch.testing.assert_close(
+        dict(cm6.Run(run.path).model(twins.Averaged).state_dict()), expected, rtol=1e-3, atol=1e-5
+    )
+
+
+def test_on_two_processes_those_lists_give_the_bytes_of_one(twin):
+    one, two = (twin("Averaged", "train.shard=true", lanes=6) for _ in range(2))
+    assert two.torchrun("run.stop_after_step=4").torchrun(processes=3).result == one.train().result
+
+
 @pytest.mark.parametrize("name", ["Normed", "Counting", "ResNet"])
 def test_the_trial_and_the_count_of_flops_leave_no_mark_on_the_buffers(twin, name, monkeypatch):
     monkeypatch.setattr("cm6.run.context.peak_flops", lambda *_: 1.0)

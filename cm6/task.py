@@ -15,6 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from cm6.config.settings import PlannedSettings
 from cm6.errors import UserError
+from cm6.users_code import count_as_users
 
 if TYPE_CHECKING:
     from cm6.step.optim.schedulers import EveryPass
@@ -57,6 +58,10 @@ class Task(nn.Module):
     looked_up: Mapping[str, str] = {}  # further options, with which the trained task is built without loading anything
     reloaded: frozenset[str] = frozenset()  # frozen weights that it loads at each launch. Only their hash is stored.
     widens: bool = False  # Are its bf16 weights to become fp32, block by block, as they are sharded?
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        count_as_users(cls)
 
     def __init__(self, data: object = None) -> None:
         super().__init__()

@@ -8,6 +8,8 @@ from functools import cache
 from pathlib import Path
 from types import FunctionType, ModuleType
 
+_USERS_PACKAGES = {"__main__"}  # which under `python -m cProfile`, for one, has the file of a library
+
 
 class TaskError(Exception):
     """An error of the system inside a task. In cm6's own code, one would be told in a line, with no traceback."""
@@ -21,12 +23,19 @@ def in_users_code() -> Iterator[None]:
         raise TaskError(f"the task raised {error!r}") from error
 
 
+def count_as_users(task: type) -> None:
+    """The package of a task is the user's own, even if pip has installed it."""
+    _USERS_PACKAGES.add(task.__module__.partition(".")[0])
+
+
 def is_users(code: type | FunctionType | ModuleType) -> bool:
     module = code.__name__ if isinstance(code, ModuleType) else code.__module__ or ""
-    if module.startswith(("cm6.", "torch.")):
+    if module.partition(".")[0] in ("cm6", "torch"):
         return False
+    if module.partition(".")[0] in _USERS_PACKAGES:
+        return True
     file = getattr(sys.modules.get(module), "__file__", None)
-    return not _is_installed(Path(file)) if file else module == "__main__"
+    return file is not None and not _is_installed(Path(file))
 
 
 @cache

@@ -30,9 +30,10 @@ def count_as_users(task: type) -> None:
 
 def is_users(code: type | FunctionType | ModuleType) -> bool:
     module = code.__name__ if isinstance(code, ModuleType) else code.__module__ or ""
-    if module.partition(".")[0] in ("cm6", "torch"):
+    package = module.partition(".")[0]
+    if package in ("cm6", "torch"):
         return False
-    if module.partition(".")[0] in _USERS_PACKAGES:
+    if package in _USERS_PACKAGES:
         return True
     file = getattr(sys.modules.get(module), "__file__", None)
     return file is not None and not _is_installed(Path(file))

@@ -6,6 +6,7 @@ Each folder in cases/chat has an input with a trait of a public one, a template,
 import json
 import math
 import random
+import sys
 from pathlib import Path
 
 import pyarrow
@@ -222,7 +223,8 @@ def calling(arguments, **properties):
 
 
 def test_a_schema_that_is_nested_too_deeply_is_refused(prepare, tmp_path):
-    tool = '{"name": "f", "parameters": ' + '{"items": ' * 700 + "1" + "}" * 701
+    depth = sys.getrecursionlimit() * 7 // 10  # Compiling raises the limit, so it depends on the tests before this one.
+    tool = '{"name": "f", "parameters": ' + '{"items": ' * depth + "1" + "}" * (depth + 1)
     (tmp_path / "a.jsonl").write_text(f'{{"prompt": "q", "completion": "a", "tools": [{tool}]}}')
     with pytest.raises(UserError, match=r"line 1 is nested too deeply"):
         prepare(tmp_path / "a.jsonl")
